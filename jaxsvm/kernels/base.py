@@ -1,0 +1,174 @@
+"""The kernel protocol, and the sums, products and multiples that it is closed under."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsvm.kernels.rows import Rows, as_rows, count
+
+# How many numbers a `pair` function may be given at once.
+_PAIR_BATCH = 2**22
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a hashable field that is not a parameter: never traced, differentiated or tuned."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def positive(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a parameter that must stay positive, and so is tuned in log space."""
+    return dataclasses.field(default=default, metadata={"positive": True})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, positive))
+class Kernel:
+    """k(a, b), the similarity of two rows.
+
+    A subclass becomes a frozen dataclass and a pytree that compares by value. It declares its
+    fields and writes `pair`; overriding `prepare`, `gram` and `diagonal` only makes it faster.
+
+    >>> class Cauchy(Kernel):
+    ...     width: float = positive(1.0)
+    ...
+    ...     def pair(self, a, b):
+    ...         return 1 / (1 + jnp.sum((a - b) ** 2) / self.width)
+    >>> Cauchy(4.0)([[0.0]], [[0.0], [2.0]]).tolist()
+    [[1.0, 0.5]]
+    """
+
+    # Makes `numpy_number * kernel` reach `__rmul__`.
+    __array_ufunc__ = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "pair" in vars(cls):
+            # A parent's shortcuts describe the parent's `pair`, not this one.
+            for name in {"prepare", "gram", "diagonal", "shift_invariant"} - vars(cls).keys():
+                setattr(cls, name, vars(Kernel)[name])
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+    def pair(self, a: Rows, b: Rows) -> Array:
+        """k(a, b) for two single rows."""
+        raise NotImplementedError(f"{type(self).__name__} must define pair(self, a, b).")
+
+    def prepare(self, X: Rows) -> Rows:
+        """Do the work that is needed once per row. `gram` and `diagonal` take the result."""
+        return X
+
+    def gram(self, A: Rows, B: Rows) -> Array:
+        """The matrix k(A[i], B[j]), for prepared rows."""
+
+        @jax.checkpoint
+        def against_B(a: Rows) -> Array:
+            return jax.vmap(lambda b: self.pair(a, b))(B)
+
+        numbers = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(B))
+        batch_size = max(1, min(_PAIR_BATCH // max(numbers, 1), count(A)))
+        return lax.map(against_B, A, batch_size=batch_size)
+
+    def diagonal(self, A: Rows) -> Array:
+        """The vector k(A[i], A[i]), for prepared rows."""
+        return jax.vmap(self.pair)(A, A)
+
+    @property
+    def shift_invariant(self) -> bool:
+        """Whether k(a + c, b + c) = k(a, b). If so, rows are centred, which saves digits."""
+        return False
+
+    def __call__(self, A: Any, B: Any = None) -> Array:
+        """The Gram matrix between the rows of A and those of B, or of A again."""
+        prepared = self.prepare(as_rows(A))
+        return self.gram(prepared, prepared if B is None else self.prepare(as_rows(B)))
+
+    def __add__(self, other: Kernel) -> Kernel:
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __mul__(self, other: Kernel | ArrayLike) -> Kernel:
+        if isinstance(other, Kernel):
+            return Product(self, other)
+        if np.ndim(other) != 0 or not (isinstance(other, jax.core.Tracer) or np.greater(other, 0)):
+            raise ValueError(f"A kernel's weight must be one positive number, got {other!r}.")
+        return Scaled(other, self)
+
+    __rmul__ = __mul__
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (self, other))
+        return structure == other_structure and all(map(np.array_equal, ours, theirs))
+
+    def __hash__(self) -> int:
+        leaves, structure = jax.tree.flatten(self)
+        return hash((structure, *(tuple(np.ravel(leaf).tolist()) for leaf in leaves)))
+
+
+class Scaled(Kernel):
+    """weight · k(a, b), written `weight * kernel`."""
+
+    weight: ArrayLike = positive()
+    kernel: Kernel
+
+    def pair(self, a: Rows, b: Rows) -> Array:
+        return self.weight * self.kernel.pair(a, b)
+
+    def prepare(self, X: Rows) -> Rows:
+        return self.kernel.prepare(X)
+
+    def gram(self, A: Rows, B: Rows) -> Array:
+        return self.weight * self.kernel.gram(A, B)
+
+    def diagonal(self, A: Rows) -> Array:
+        return self.weight * self.kernel.diagonal(A)
+
+    @property
+    def shift_invariant(self) -> bool:
+        return self.kernel.shift_invariant
+
+
+class _Combination(Kernel):
+    """Two kernels, joined entry by entry."""
+
+    left: Kernel
+    right: Kernel
+
+    def _join(self, left: Array, right: Array) -> Array:
+        raise NotImplementedError
+
+    def pair(self, a: Rows, b: Rows) -> Array:
+        return self._join(self.left.pair(a, b), self.right.pair(a, b))
+
+    def prepare(self, X: Rows) -> Rows:
+        return self.left.prepare(X), self.right.prepare(X)
+
+    def gram(self, A: Rows, B: Rows) -> Array:
+        return self._join(self.left.gram(A[0], B[0]), self.right.gram(A[1], B[1]))
+
+    def diagonal(self, A: Rows) -> Array:
+        return self._join(self.left.diagonal(A[0]), self.right.diagonal(A[1]))
+
+    @property
+    def shift_invariant(self) -> bool:
+        return self.left.shift_invariant and self.right.shift_invariant
+
+
+class Sum(_Combination):
+    """left(a, b) + right(a, b), written `left + right`."""
+
+    def _join(self, left: Array, right: Array) -> Array:
+        return jnp.add(left, right)
+
+
+class Product(_Combination):
+    """left(a, b) · right(a, b), written `left * right`."""
+
+    def _join(self, left: Array, right: Array) -> Array:
+        return jnp.multiply(left, right)

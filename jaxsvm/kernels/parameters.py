@@ -1,0 +1,63 @@
+"""A kernel's fields by name, and in the unconstrained space where they are tuned."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.kernels.base import Kernel
+
+K = TypeVar("K", bound=Kernel)
+
+
+class Field(NamedTuple):
+    path: str  # such as "left__gamma"
+    value: Any
+    positive: bool
+
+
+def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
+    """Every field of a kernel and of the kernels inside it."""
+    for field in dataclasses.fields(kernel):
+        path, value = prefix + field.name, getattr(kernel, field.name)
+        yield Field(path, value, field.metadata.get("positive", False))
+        if isinstance(value, Kernel):
+            yield from fields(value, f"{path}__")
+
+
+def replace(kernel: Any, path: str, value: Any) -> Any:
+    """A copy of the kernel with a new value in the field at `path`."""
+    name, _, rest = path.partition("__")
+    if rest:
+        value = replace(getattr(kernel, name), rest, value)
+    return dataclasses.replace(kernel, **{name: value})
+
+
+def unconstrain(kernel: K) -> K:
+    """The kernel with the logarithm in each positive field, for an optimiser to move freely.
+
+    >>> from jaxsvm.kernels import RBF
+    >>> float(unconstrain(RBF(1.0)).gamma)
+    0.0
+    """
+    return _map_positive(jnp.log, kernel)
+
+
+def constrain(kernel: K) -> K:
+    """The inverse of `unconstrain`: back to natural units.
+
+    >>> from jaxsvm.kernels import RBF
+    >>> float(constrain(RBF(0.0)).gamma)
+    1.0
+    """
+    return _map_positive(jnp.exp, kernel)
+
+
+def _map_positive(function: Callable[[Array], Array], kernel: K) -> K:
+    for field in fields(kernel):
+        if field.positive:
+            kernel = replace(kernel, field.path, jax.tree.map(function, field.value))
+    return kernel

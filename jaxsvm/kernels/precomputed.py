@@ -1,0 +1,47 @@
+"""A kernel whose values the caller has already computed."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.rows import float_dtype
+
+
+class _Indexed(NamedTuple):
+    similarities: Array  # to every training row
+    position: Array  # among the training rows
+
+
+class Precomputed(Kernel):
+    """k(a, b) = a[position of b]: each row holds its similarities to the training rows.
+
+    Fit on the symmetric (n, n) Gram matrix, and predict on an (m, n) one. Derivatives in the
+    training matrix hold for symmetric changes.
+
+    >>> Precomputed()([[0.5, 0.25]], jnp.eye(2)).tolist()
+    [[0.5, 0.25]]
+    """
+
+    def pair(self, a: _Indexed, b: _Indexed) -> Array:
+        return a.similarities[b.position]
+
+    def prepare(self, X: Array) -> _Indexed:
+        if X.ndim != 2:
+            raise ValueError(f"A precomputed kernel must be a matrix, got shape {X.shape}.")
+        return _Indexed(X.astype(float_dtype(X)), jnp.arange(len(X)))
+
+    def gram(self, A: _Indexed, B: _Indexed) -> Array:
+        return A.similarities[:, B.position]
+
+    def diagonal(self, A: _Indexed) -> Array:
+        # Only training rows have a diagonal, and every fit asks for it. JAX would clamp a
+        # position that is out of range without a word.
+        n, columns = A.similarities.shape
+        if n != columns:
+            raise ValueError(
+                f"A precomputed kernel must be square to fit on: expected shape {(n, n)}, "
+                f"got {(n, columns)}."
+            )
+        return super().diagonal(A)

@@ -1,0 +1,83 @@
+"""Kernel matrix times vector, in bounded memory and differentiable to every order."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.rows import Rows, count, take
+
+_TILE = 256
+
+Size = TypeVar("Size", int, Array)
+
+
+@jax.custom_batching.custom_vmap
+def lane_max(value: Array) -> Array:
+    """The identity, but under `vmap` the unbatched maximum over the lanes.
+
+    A branch on a batched value runs both ways; a branch on this one stays a branch.
+    """
+    return value
+
+
+@lane_max.def_vmap
+def _lane_max_vmap(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
+    return lane_max(values.max(0, initial=0)), False
+
+
+def pieces(total: Size, size: int) -> Size:
+    """How many pieces of `size` cover `total`."""
+    return -(-total // size)
+
+
+def marked_first(mask: Array, size: int) -> Array:
+    """The indices where `mask` holds, padded to `size` with the index one past the end."""
+    places = jnp.where(mask, jnp.cumsum(mask, dtype=jnp.int32) - 1, size)
+    indices = jnp.arange(len(mask), dtype=jnp.int32)
+    return jnp.full(size, len(mask), jnp.int32).at[places].set(indices, mode="drop")
+
+
+def product(
+    kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array
+) -> Array:
+    """K(A, B) @ weights for prepared rows, over the masked `columns`; 0 where not `wanted`.
+
+    Masked rows and columns are moved to the front, and tiles past them are skipped, so the cost
+    is that of the masks. The trip counts are static, since reverse mode needs that, and each
+    tile is recomputed on the way back, or reverse mode would store the whole matrix.
+    """
+    if count(A) == 0:
+        return jnp.zeros(0, weights.dtype)
+    row_tiles, row_used = _tiles(wanted)
+    column_tiles, column_used = _tiles(columns)
+    tiled_B = take(B, column_tiles)
+    tiled_weights = weights.at[column_tiles].get(mode="fill", fill_value=0)
+    zero = jnp.zeros(row_tiles.shape[1], weights.dtype)
+
+    @jax.checkpoint
+    def term(a: Rows, used: Array, b: Rows, w: Array) -> Array:
+        return lax.cond(used, lambda: (kernel.gram(a, b).astype(w.dtype) * w).sum(1), lambda: zero)
+
+    @jax.checkpoint
+    def tile_sum(tile: tuple[Array, Rows]) -> Array:
+        used, a = tile
+
+        def add_up() -> Array:
+            terms = column_used, tiled_B, tiled_weights
+            return lax.scan(lambda total, args: (total + term(a, *args), None), zero, terms)[0]
+
+        return lax.cond(used, add_up, lambda: zero)
+
+    sums = lax.map(tile_sum, (row_used, take(A, row_tiles)))
+    return jnp.zeros(count(A), weights.dtype).at[row_tiles].add(sums, mode="drop")
+
+
+def _tiles(mask: Array) -> tuple[Array, Array]:
+    """The masked indices in tiles, and which tiles hold any."""
+    size = min(_TILE, len(mask))
+    starts = jnp.arange(0, len(mask), size)
+    tiles = marked_first(mask, len(starts) * size).reshape(-1, size)
+    return tiles, starts < lane_max(mask.sum())

@@ -1,0 +1,68 @@
+"""Rows: any pytree whose leaves share a leading axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+Rows = Any
+
+
+def as_array(values: Any) -> Array:
+    """A JAX array from an array, a list (of tracers, too) or a DataFrame."""
+    if isinstance(values, jax.Array | list | tuple):
+        return jnp.asarray(values)
+    array = np.asarray(values)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"Expected a dense array of numbers, got {type(values).__name__}.")
+    return jnp.asarray(array)
+
+
+def as_rows(X: Any) -> Rows:
+    """X with JAX arrays for leaves. Integers stay integers, since a kernel may index with them."""
+
+    def widened(values: Any) -> Array:
+        array = as_array(values)
+        narrowest = jnp.float32 if _is_float(array) else jnp.int32
+        return array.astype(jnp.promote_types(array.dtype, narrowest))
+
+    rows = jax.tree.map(widened, X, is_leaf=lambda node: isinstance(node, list))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(rows)]
+    if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(f"The arrays of X must share a leading axis of rows, got shapes {shapes}.")
+    return rows
+
+
+def count(rows: Rows) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def take(rows: Rows, index: Array) -> Rows:
+    """The rows at `index`. An index past the end, which marks padding, gives the last row."""
+    return jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), rows)
+
+
+def float_dtype(rows: Rows) -> np.dtype:
+    """The dtype in which to compute with these rows."""
+    return jnp.result_type(float, *filter(_is_float, jax.tree.leaves(rows)))
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """Give all numbers one dtype, but for integer arrays.
+
+    One stray float64 would promote a whole float32 block, and each scalar type compiles anew.
+    """
+
+    def convert(leaf: Any) -> Any:
+        is_number = isinstance(leaf, int | np.integer) or _is_float(leaf)
+        library = jnp if isinstance(leaf, jax.Array) else np
+        return library.asarray(leaf, dtype if is_number else None)
+
+    return jax.tree.map(convert, tree)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
