@@ -1,0 +1,1 @@
+"""One quadratic programme: its statement, its Gram matrix, its solver and its derivative."""

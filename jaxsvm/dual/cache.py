@@ -1,0 +1,58 @@
+"""Whole rows of K, kept for the variables that move round after round."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxsvm.kernels.product import marked_first, pieces
+
+_WRITTEN = 64  # rows at a time
+
+
+class RowCache(NamedTuple):
+    """A ring that overwrites its oldest rows. Writes are contiguous, so XLA makes them in place."""
+
+    values: Array  # (slots, rows)
+    stamps: Array  # for each row, how many had been written before it, or -1
+    written: Array
+
+    def load(self, index: Array, compute: Callable[[Array], Array]) -> "RowCache":
+        """A cache that holds the rows at `index`, whose missing ones come from `compute`."""
+        stamps = self.stamps.at[index].get(mode="clip")
+        # Rows that this very call might overwrite count as missing too.
+        oldest_safe = jnp.maximum(self.written + len(index) + _WRITTEN - self._ring, 0)
+        missing = (index < len(self.stamps)) & (stamps < oldest_safe)
+        places = marked_first(missing, len(index)).reshape(-1, _WRITTEN)
+        chunks = index.at[places].get(mode="fill", fill_value=len(self.stamps))
+
+        def write(c: Array, cache: RowCache) -> RowCache:
+            slot = cache.written % self._ring
+            values = lax.dynamic_update_slice_in_dim(
+                cache.values, compute(chunks[c]), slot, 0, allow_negative_indices=False
+            )
+            stamps = cache.written + jnp.arange(_WRITTEN, dtype=cache.written.dtype)
+            stamps = cache.stamps.at[chunks[c]].set(stamps, mode="drop")
+            return RowCache(values, stamps, cache.written + _WRITTEN)
+
+        return lax.fori_loop(0, pieces(missing.sum(), _WRITTEN), write, self)
+
+    def product(self, index: Array, weights: Array, used: Array) -> Array:
+        """weights @ K[index], over the first `used` entries, whose rows must be loaded."""
+        slots = (self.stamps[index] % self._ring).astype(jnp.uint32)
+
+        def add(k: Array, total: Array) -> Array:
+            return total + weights[k] * self.values[slots[k]]
+
+        return lax.fori_loop(0, used, add, jnp.zeros_like(self.values[0]))
+
+    @property
+    def _ring(self) -> int:
+        return len(self.values)
+
+
+def empty_cache(slots: int, n: int, dtype: DTypeLike) -> RowCache:
+    values = jnp.zeros((slots - slots % _WRITTEN, n), dtype)
+    return RowCache(values, jnp.full(n, -1, jnp.int32), jnp.zeros((), jnp.int32))

@@ -1,0 +1,179 @@
+"""The solver's access to K: its blocks, and its products with a block of changes.
+
+Stored, recomputed, cached and mixed-precision matrices all answer the same calls:
+
+- `diagonal`, and `rounding`, the relative error of an entry;
+- `on_block(index, use)`, which is use(K[index, index]), in whichever dtype K has;
+- `product(cache, wanted, index, weights)`, which is K[:, index] @ weights on the wanted rows and
+  0 on the others, beside the updated cache. It costs only the weights that are not 0.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxsvm.dual.cache import RowCache, empty_cache
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
+from jaxsvm.dual.problem import Problem
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.product import marked_first, pieces
+from jaxsvm.kernels.rows import Rows, cast, take
+
+BLOCK = 1024  # variables optimised together
+_TILE, _CHUNK = 1024, 128  # rows and columns evaluated together, to stay in the processor's cache
+_WIDE = 200  # numbers in a row from which it is quicker to read K back than to compute it
+
+Cache = RowCache | None
+T = TypeVar("T")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Matrix:
+    diagonal: Array
+    layout: Layout
+
+    @property
+    def rounding(self) -> Array:
+        return jnp.asarray(jnp.finfo(self.diagonal.dtype).eps)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class StoredGram(_Matrix):
+    """K as a matrix, for a problem that fits in one block."""
+
+    matrix: Array
+
+    def on_block(self, index: Array, use: Callable[[Array], T]) -> T:
+        return use(take(take(self.matrix, index).T, index))
+
+    def product(
+        self, cache: Cache, wanted: Array, index: Array, weights: Array
+    ) -> tuple[Cache, Array]:
+        dense = self.layout.add(jnp.zeros(len(wanted), weights.dtype), index, weights)
+        return cache, jnp.where(wanted, jnp.matmul(self.matrix, dense, precision="highest"), 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TiledGram(_Matrix):
+    """K evaluated on demand, a tile at a time."""
+
+    kernel: Kernel
+    rows: Rows  # prepared
+
+    def on_block(self, index: Array, use: Callable[[Array], T]) -> T:
+        rows = self.layout.rows(self.rows, index)
+        return use(self.entries(rows, rows))
+
+    def product(
+        self, cache: Cache, wanted: Array, index: Array, weights: Array
+    ) -> tuple[Cache, Array]:
+        moved, n_moved = marked_first(weights != 0, len(index)), (weights != 0).sum()
+        index = self.layout.get(index, moved, len(wanted))
+        narrow = self.layout.get(weights, moved).astype(self.diagonal.dtype)
+        if cache is None:
+            sums = self._computed_product(wanted, index, narrow, n_moved)
+        else:
+            cache = cache.load(index, self._whole_rows)
+            sums = jnp.where(wanted, cache.product(index, narrow, n_moved), 0)
+        return cache, sums.astype(weights.dtype)
+
+    def entries(self, A: Rows, B: Rows) -> Array:
+        return self.kernel.gram(A, B).astype(self.diagonal.dtype)
+
+    def _computed_product(self, wanted: Array, index: Array, weights: Array, used: Array) -> Array:
+        n = len(wanted)
+        tiles = marked_first(wanted, pieces(n, _TILE) * _TILE).reshape(-1, _TILE)
+        columns = self.layout.rows(self.rows, index.reshape(-1, _CHUNK))
+        weights = weights.reshape(-1, _CHUNK)
+
+        def fill_tile(t: Array, sums: Array) -> Array:
+            rows = take(self.rows, tiles[t])
+
+            def add_chunk(c: Array, total: Array) -> Array:
+                return total + (weights[c][:, None] * self.entries(take(columns, c), rows)).sum(0)
+
+            total = lax.fori_loop(0, pieces(used, _CHUNK), add_chunk, jnp.zeros(_TILE, sums.dtype))
+            return sums.at[tiles[t]].set(total, mode="drop")
+
+        n_tiles = jnp.where(used > 0, pieces(wanted.sum(), _TILE), 0)
+        return lax.fori_loop(0, n_tiles, fill_tile, jnp.zeros(n, weights.dtype))
+
+    def _whole_rows(self, index: Array) -> Array:
+        return self.entries(self.layout.rows(self.rows, index), self.rows)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MixedGram(_Matrix):
+    """K in float32, which is three times quicker, until `precise` is set. One program does both."""
+
+    rough: TiledGram
+    exact: TiledGram
+    precise: Array
+
+    @property
+    def rounding(self) -> Array:
+        return jnp.where(self.precise, self.exact.rounding, self.rough.rounding)
+
+    def on_block(self, index: Array, use: Callable[[Array], T]) -> T:
+        return lax.cond(
+            self.precise,
+            lambda: self.exact.on_block(index, use),
+            lambda: self.rough.on_block(index, use),
+        )
+
+    def product(
+        self, cache: Cache, wanted: Array, index: Array, weights: Array
+    ) -> tuple[Cache, Array]:
+        # A cache that passed through a branch would be copied. Weights of 0 cost nothing.
+        cache, rough = self.rough.product(cache, wanted, index, jnp.where(self.precise, 0, weights))
+        return cache, lax.cond(
+            self.precise, lambda: self.exact.product(None, wanted, index, weights)[1], lambda: rough
+        )
+
+
+Gram = StoredGram | TiledGram | MixedGram
+
+
+def fits_one_block(problem: Problem) -> bool:
+    return problem.linear.shape[-1] <= BLOCK
+
+
+def gram_of(problem: Problem, *, mixed: bool = False) -> Gram:
+    """The problem's K, in the problem's dtype or, if `mixed`, starting in float32."""
+    prepared = problem.kernel.prepare(problem.rows)
+
+    def tiled(dtype: DTypeLike) -> TiledGram:
+        kernel, rows = cast((problem.kernel, prepared), dtype)
+        return TiledGram(kernel.diagonal(rows).astype(dtype), ONE_DEVICE, kernel, rows)
+
+    exact = tiled(problem.linear.dtype)
+    if fits_one_block(problem):
+        return StoredGram(exact.diagonal, ONE_DEVICE, exact.entries(exact.rows, exact.rows))
+    if mixed:
+        return MixedGram(exact.diagonal, ONE_DEVICE, tiled(jnp.float32), exact, jnp.array(False))
+    return exact
+
+
+def cache_for(gram: Gram, cache_size: float) -> Cache:
+    """An empty cache of at most `cache_size` MB, where one pays."""
+    if isinstance(gram, MixedGram):
+        return cache_for(gram.rough, cache_size)
+    if isinstance(gram, StoredGram):
+        return None
+    n, dtype = len(gram.diagonal), gram.diagonal.dtype
+    width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(gram.rows))
+    # Clearing a slot costs a third of filling it, and few problems have more rows on the margin.
+    slots = int(
+        min(cache_size * 2**20 / (n * dtype.itemsize), max(6 * BLOCK, n // 8), n + 2 * BLOCK)
+    )
+    return empty_cache(slots, n, dtype) if width >= _WIDE and slots >= 2 * BLOCK else None

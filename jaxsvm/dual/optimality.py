@@ -1,0 +1,64 @@
+"""The optimality conditions: how far a state is from them, and the solution that it stands for."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.problem import Problem, Solution, Status
+from jaxsvm.dual.state import State
+
+
+class Violations(NamedTuple):
+    """At the optimum, no variable that can rise has a steeper ascent than one that can fall."""
+
+    ascent: Array  # p − Hβ
+    can_rise: Array
+    can_fall: Array
+    highest: Array  # in each group, the ascent of the best variable to raise
+    lowest: Array  # and of the best to lower
+
+    @property
+    def gap(self) -> Array:
+        return jnp.maximum((self.highest - self.lowest).max(), 0)
+
+    @property
+    def middle(self) -> Array:
+        """In each group, a level that tends to its multiplier."""
+        middle = (self.highest + self.lowest) / 2
+        return jnp.where(jnp.isfinite(middle), middle, 0)
+
+
+def violations(problem: Problem, state: State, layout: Layout) -> Violations:
+    """The violations among the variables that are awake."""
+    ascent = problem.ascent(state.coef, state.field)
+    awake = problem.by_variable(state.awake)
+    can_rise = awake & (state.coef < problem.upper)
+    can_fall = awake & (state.coef > problem.lower)
+    highest = layout.max(ascent, problem.members & can_rise)
+    lowest = -layout.max(-ascent, problem.members & can_fall)
+    return Violations(ascent, can_rise, can_fall, highest, lowest)
+
+
+def solution_of(problem: Problem, state: State) -> Solution:
+    """Read an ended state.
+
+    A multiplier is the mean ascent of its group's free variables. With none, any value between two
+    ends is optimal, and it is their midpoint, or the only end that there is.
+    """
+    ascent, free = problem.ascent(state.coef, state.field), problem.free(state.coef)
+    can_rise = problem.members & (state.coef < problem.upper)
+    can_fall = problem.members & (state.coef > problem.lower)
+    ends = _largest(ascent, can_rise) | _largest(-ascent, can_fall)
+    anchors = jnp.where(problem.spread((problem.members & free).any(1)), free, ends)
+    multipliers = jnp.where(
+        state.status == Status.NON_FINITE, jnp.nan, problem.means(ascent, anchors)
+    )
+    return Solution(state.coef, multipliers, anchors, state.status, state.steps, state.gap)
+
+
+def _largest(values: Array, masks: Array) -> Array:
+    """A mask of the one largest value within each of the masks."""
+    index = jnp.where(masks, values, -jnp.inf).argmax(1)
+    return (masks & (jnp.arange(len(values)) == index[:, None])).any(0)

@@ -1,0 +1,123 @@
+"""The quadratic programme that every SVM is a case of, and what solving it returns."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.product import product
+from jaxsvm.kernels.rows import Rows, count
+
+
+class Status(enum.IntEnum):
+    """How a fit ended. A machine's `status` is an integer array that compares with these.
+
+    >>> Status(0).name
+    'CONVERGED'
+    """
+
+    CONVERGED = 0
+    """The gap is within `tol`."""
+    OUT_OF_STEPS = 1
+    """`max_steps` ran out, or rounding left no step that helps. Scale X, or use float64."""
+    INFEASIBLE = 2
+    """There is no solution: a hard margin on classes that overlap, or a negative C or weight."""
+    NON_FINITE = 3
+    """The input holds NaN or infinity, or the kernel overflowed."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """min ½ βᵀHβ − pᵀβ with H = K[r, r] + diag d, in a box, with a fixed sum in each group.
+
+    A variable whose bounds are both 0 is removed, which serves padding, folds and weights.
+    """
+
+    kernel: Kernel
+    rows: Rows
+    linear: Array  # p
+    lower: Array
+    upper: Array
+    totals: Array  # Σβ in each group
+    diagonal: Array | None = None  # d; None is 0
+    row_map: Array | None = None  # r, the row of each variable; None is the identity
+    group: Array | None = None  # the group of each variable; None is a single group
+
+    @property
+    def members(self) -> Array:
+        """A (groups, variables) mask of the variables in each group."""
+        if self.group is None:
+            return jnp.ones((1, len(self.linear)), bool)
+        return self.group == jnp.arange(len(self.totals))[:, None]
+
+    @property
+    def live(self) -> Array:
+        """A mask of the variables that have room to move."""
+        return self.lower < self.upper
+
+    def support(self, coef: Array) -> Array:
+        """A mask of the variables that are not 0, or would leave 0 if the problem changed."""
+        return (coef != 0) | self.free(coef)
+
+    def free(self, coef: Array) -> Array:
+        return (self.lower < coef) & (coef < self.upper)
+
+    def ascent(self, coef: Array, field: Array) -> Array:
+        """p − Hβ, the direction in which the objective improves, from field = Kβ by row."""
+        ascent = self.linear - self.by_variable(field)
+        return ascent if self.diagonal is None else ascent - self.diagonal * coef
+
+    def field(self, coef: Array, wanted: Array, columns: Array) -> Array:
+        """Kβ by row, differentiably, at the `wanted` variables, where β is 0 outside `columns`."""
+        rows = self.kernel.prepare(self.rows)
+        weights, wanted, columns = map(self.by_row, (coef, wanted, columns))
+        return product(self.kernel, rows, rows, weights, wanted=wanted, columns=columns)
+
+    def by_variable(self, per_row: Array) -> Array:
+        """The value of each variable's row."""
+        return per_row if self.row_map is None else per_row[self.row_map]
+
+    def by_row(self, per_variable: Array) -> Array:
+        """The sum over each row's variables, or for a mask, whether any is set."""
+        if self.row_map is None:
+            return per_variable
+        zeros = jnp.zeros(count(self.rows), per_variable.dtype).at[self.row_map]
+        return zeros.max(per_variable) if per_variable.dtype == bool else zeros.add(per_variable)
+
+    def spread(self, per_group: Array) -> Array:
+        """The value of each variable's group."""
+        return per_group[0] if self.group is None else per_group[self.group]
+
+    def sums(self, values: Array, mask: Array | bool = True) -> Array:
+        """The sum of the masked values in each group."""
+        return jnp.where(self.members & mask, values, 0).sum(1)
+
+    def means(self, values: Array, mask: Array) -> Array:
+        """The mean of the masked values in each group, or 0 where there are none."""
+        return self.sums(values, mask) / jnp.maximum((self.members & mask).sum(1), 1)
+
+
+class Solution(NamedTuple):
+    coef: Array  # β
+    multipliers: Array  # of each group's sum; with one group, the intercept
+    anchors: Array  # a mask: each multiplier is the mean of p − Hβ over these
+    status: Array
+    steps: Array
+    gap: Array
+
+
+class Budget(NamedTuple):
+    """When to stop."""
+
+    tol: Array
+    max_steps: Array
+
+
+def default_max_steps(n_variables: int) -> int:
+    """Far more pair updates than a well-scaled problem needs, and few enough to end."""
+    return min(10**6 + 10**4 * n_variables, 2 * 10**9)

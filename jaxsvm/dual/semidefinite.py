@@ -1,0 +1,59 @@
+"""A dense solve that survives the singular matrices that duplicate rows give."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+_ATTEMPTS, _REFINEMENTS = 5, 4
+
+
+class _Factor(NamedTuple):
+    cholesky: Array
+    kept: Array
+    ridge: Array
+    attempts: Array
+    settled: Array
+
+
+def solve_semidefinite(matrix: Array, right: Array, magnitudes: Array) -> Array:
+    """A solution of matrix · x = r for each row r of `right`, for a diagonal of about 1.
+
+    Unknowns that depend on earlier ones are held at 0, the same ones for every r, so that forward
+    and reverse mode agree. A solution is NaN if its residual is large beside its `magnitudes`.
+    """
+    factor = _factorise(matrix)
+
+    def residual(x: Array) -> Array:
+        return jnp.where(factor.kept, right - jnp.matmul(x, matrix, precision="highest"), 0)
+
+    def refine(_: Array, x: Array) -> Array:
+        return x + cho_solve((factor.cholesky, True), residual(x).T).T
+
+    x = lax.fori_loop(0, _REFINEMENTS, refine, jnp.zeros_like(right))
+    allowed = jnp.finfo(matrix.dtype).eps ** 0.25 * magnitudes
+    return jnp.where((jnp.linalg.norm(residual(x), axis=1) <= allowed)[:, None], x, jnp.nan)
+
+
+def _factorise(matrix: Array) -> _Factor:
+    """Cholesky with a ridge just above rounding. A pivot that is only ridge is a dependent row."""
+
+    def attempt(last: _Factor) -> _Factor:
+        kept, ridge = last.kept, last.ridge
+        reduced = jnp.where(kept[:, None] & kept, matrix, 0) + jnp.diag(jnp.where(kept, ridge, 1))
+        cholesky = lax.linalg.cholesky(reduced, symmetrize_input=False)
+        pivots = jnp.diag(cholesky) ** 2
+        dependent, broke_down = pivots < 4 * ridge, jnp.isnan(pivots).any()
+        return _Factor(
+            cholesky,
+            kept & ~dependent,
+            jnp.where(broke_down, 8 * ridge, ridge),
+            last.attempts + 1,
+            ~broke_down & ~dependent.any(),
+        )
+
+    ridge = jnp.asarray(jnp.finfo(matrix.dtype).eps * len(matrix) ** 0.5, matrix.dtype)
+    kept = jnp.ones(len(matrix), bool)
+    first = _Factor(jnp.zeros_like(matrix), kept, ridge, jnp.array(0), jnp.array(False))
+    return lax.while_loop(lambda last: ~last.settled & (last.attempts < _ATTEMPTS), attempt, first)
