@@ -1,0 +1,1 @@
+"""scikit-learn estimators: input checks, labels, padding, progress and warnings."""

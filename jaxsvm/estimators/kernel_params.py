@@ -1,0 +1,119 @@
+"""From an estimator's `kernel`, `gamma`, `degree` and `coef0` to a kernel object."""
+
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags, check_array, check_scalar
+
+from jaxsvm.estimators.inputs import number
+from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+
+_NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
+
+
+class KernelEstimator(BaseEstimator):
+    """An estimator whose parameters include its kernel's fields, as paths like `kernel__gamma`."""
+
+    kernel: Any
+    gamma: Any
+    degree: int
+    coef0: float
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters; if `deep`, with those of a kernel object."""
+        params = super().get_params(deep)
+        return params | _paths(self.kernel) if deep else params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. Kernels are immutable, so a path into one builds a new kernel."""
+        kernel = params.get("kernel", self.kernel)
+        for path in sorted(params):
+            if path in _paths(kernel):
+                value = params.pop(path)
+                kernel = parameters.replace(kernel, path.removeprefix("kernel__"), value)
+        return super().set_params(**params | {"kernel": kernel})
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = is_precomputed(self.kernel)
+        tags.input_tags.sparse = True
+        return tags
+
+    def _is_callable_kernel(self) -> bool:
+        return callable(self.kernel) and not isinstance(self.kernel, Kernel | type)
+
+    def _called_kernel(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        gram = check_array(self.kernel(A, B), dtype=np.float64, input_name="kernel(A, B)")
+        if gram.shape != (len(A), len(B)):
+            raise ValueError(f"kernel(A, B) must have shape {(len(A), len(B))}, got {gram.shape}.")
+        return gram
+
+    def _make_kernel(self, X: np.ndarray, weights: np.ndarray) -> Kernel:
+        if is_precomputed(self.kernel) and X.shape[0] != X.shape[1]:
+            raise ValueError(
+                f"A precomputed kernel must be a square matrix: expected shape "
+                f"{(len(X), len(X))}, got {X.shape}."
+            )
+        if isinstance(self.kernel, Kernel):
+            for field in parameters.fields(self.kernel):
+                if field.positive:
+                    _non_negative(f"kernel__{field.path}", field.value)
+            return self.kernel
+        if self._is_callable_kernel():
+            return Precomputed()
+        if self.kernel not in _NAMES:
+            raise ValueError(
+                f"kernel must be one of {_NAMES}, a Kernel object or a function, got {self.kernel!r}."
+            )
+        gamma, coef0 = self._gamma(X, weights), number("coef0", self.coef0, minimum=-np.inf)
+        degree = int(check_scalar(self.degree, "degree", Integral, min_val=0))
+        kernels = (
+            Linear(),
+            Polynomial(degree, gamma, coef0),
+            RBF(gamma),
+            Sigmoid(gamma, coef0),
+            Precomputed(),
+        )
+        return kernels[_NAMES.index(self.kernel)]
+
+    def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
+        if not isinstance(self.gamma, str):
+            return _non_negative("gamma", self.gamma)
+        if self.gamma == "auto":
+            return 1 / X.shape[1]
+        if self.gamma != "scale":
+            raise ValueError(
+                f"gamma must be 'scale', 'auto', a number or a vector, got {self.gamma!r}."
+            )
+        # Weighted, so that a weight of k is the same as k copies of the row.
+        mean = np.average(X.mean(1), weights=weights)
+        variance = np.average(((X - mean) ** 2).mean(1), weights=weights)
+        return float(1 / (X.shape[1] * variance)) if variance > 0 else 1.0
+
+
+def is_precomputed(kernel: Any) -> bool:
+    """Whether X holds similarities to the training rows rather than features."""
+    parts = kernel, *_paths(kernel).values()
+    return kernel == "precomputed" or any(isinstance(part, Precomputed) for part in parts)
+
+
+def _paths(kernel: Any) -> dict[str, Any]:
+    if not isinstance(kernel, Kernel):
+        return {}
+    return {field.path: field.value for field in parameters.fields(kernel, "kernel__")}
+
+
+def _non_negative(name: str, value: Any) -> Any:
+    if np.ndim(value) == 0:
+        return number(name, value, strict=False)
+    return check_array(
+        value,
+        ensure_2d=False,
+        allow_nd=True,
+        dtype=np.float64,
+        copy=True,
+        ensure_non_negative=True,
+        input_name=name,
+    )

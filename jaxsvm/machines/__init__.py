@@ -1,0 +1,1 @@
+"""Each SVM as a statement of the one programme, and a reading of its solution."""

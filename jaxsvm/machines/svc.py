@@ -1,0 +1,156 @@
+"""C-support vector classification."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsvm.dual.problem import Budget, Problem
+from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels.rows import Rows
+from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, centred, solved
+from jaxsvm.machines.machine import Machine, per_lane
+
+Loss = Literal["hinge", "squared_hinge"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Classifier(Machine):
+    """A machine that separates two classes."""
+
+    def predict(self, X: Any) -> Array:
+        """1 where f(x) > 0, and −1 elsewhere."""
+        return jnp.where(self.decision_function(X) > 0, 1, -1)
+
+    @property
+    @per_lane
+    def slack(self) -> Array:
+        """ξ = max(0, 1 − y f(x)) for each training row, and 0 for a row without weight."""
+        live = self.problem.live
+        shortfall = 1 - self.problem.linear * (self._field(live) + self.solution.multipliers[0])
+        return jnp.where(live, jnp.maximum(shortfall, 0), 0)
+
+    @property
+    @per_lane
+    def margin(self) -> Array:
+        """2 / ‖w‖, the width of the margin in the kernel's feature space."""
+        return 2 / jnp.sqrt(self._squared_norm())
+
+    @property
+    @per_lane
+    def primal_objective(self) -> Array:
+        """½‖w‖² + C Σ weight · loss(ξ). A hard margin has only the first term."""
+        problem = self.problem
+        if problem.diagonal is None:
+            costs = problem.upper - problem.lower
+            losses = jnp.where(jnp.isinf(costs), 0, costs) * self.slack
+        else:
+            losses = _half_reciprocal(problem.diagonal) * self.slack**2
+        return self._squared_norm() / 2 + losses.sum()
+
+    def _squared_norm(self) -> Array:
+        return jnp.maximum((self.dual_coef * self._field(self.support)).sum(), 0)
+
+
+def fit_svc(
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    *,
+    C: ArrayLike = 1.0,
+    loss: Loss = "hinge",
+    sample_weight: Any = None,
+    tol: ArrayLike = 1e-3,
+    max_steps: ArrayLike | None = None,
+    cache_size: float = CACHE_SIZE,
+    init: Any = None,
+) -> Classifier:
+    """Minimise ½‖w‖² + C Σ weight · loss(1 − y f(x)), where f(x) = w·φ(x) + b.
+
+    It composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`. Derivatives reach the kernel's
+    parameters, C, the weights and X. It computes in JAX's dtype for X.
+
+    Args:
+        kernel: The similarity φ(a)·φ(b).
+        X: The training rows: an array, or a pytree of arrays with a common leading axis.
+        y: One label per row; `y > 0` is the positive class.
+        C: The cost of violating the margin; `inf` is the hard margin.
+        loss: `"hinge"` or `"squared_hinge"`.
+        sample_weight: A factor on C for each row; 0 removes the row.
+        tol: The largest violation of the optimality conditions to accept.
+        max_steps: A limit on pair updates, by default a million and 10,000 per row.
+        cache_size: Working memory in MB, per `vmap` lane.
+        init: An earlier machine, or its `dual_coef`, to start from. Its C, kernel and weights may
+            differ. It carries no gradient.
+
+    Returns:
+        A machine. A failed fit raises nothing: check `converged`.
+
+    >>> from jaxsvm import kernels
+    >>> machine = fit_svc(kernels.Linear(), [[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
+    >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.margin), 3)
+    ([-1, 1], 2.0)
+    """
+    if loss not in ("hinge", "squared_hinge"):
+        raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
+    given = Inputs(kernel, X)
+    y, C, weights = given.per_row("y", y), given.number("C", C), given.weights(sample_weight)
+    start, budget = given.init(init), given.budget(tol, max_steps)
+    return _fit(given.kernel, given.rows, y, C, weights, start, budget, loss, cache_size)
+
+
+@partial(jax.jit, static_argnames=("loss", "cache_size"))
+def _fit(
+    kernel: Kernel,
+    rows: Rows,
+    y: Array,
+    C: Array,
+    weights: Array,
+    init: Init,
+    budget: Budget,
+    loss: Loss,
+    cache_size: float,
+) -> Classifier:
+    rows, origin = centred(kernel, rows, weights)
+    problem = svc_problem(kernel, rows, y, C, weights, loss)
+    return Classifier(problem, solved(problem, init, budget, cache_size), origin)
+
+
+def svc_problem(
+    kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array, loss: Loss = "hinge"
+) -> Problem:
+    """The dual: p = ±1, Σβ = 0, and y·β between 0 and C · weight.
+
+    The squared hinge has no upper bound, and 1 / (2 C · weight) on the diagonal instead.
+    """
+    signs = jnp.where(jnp.isnan(y), y, jnp.where(y > 0, 1, -1))
+    # An infinite C must not meet a weight of 0, in the value or in the derivative.
+    hard = jnp.isposinf(C) & (weights > 0)
+    costs = jnp.where(weights == 0, 0, jnp.where(jnp.isposinf(C), 1, C) * weights)
+    diagonal = None
+    if loss == "squared_hinge":
+        diagonal, hard = jnp.where(hard, 0, _half_reciprocal(costs)), costs > 0
+    limits = jnp.where(hard, jnp.inf, costs)
+    lower, upper = jnp.where(signs > 0, 0, -limits), jnp.where(signs > 0, limits, 0)
+    return Problem(kernel, rows, signs, lower, upper, jnp.zeros(1, signs.dtype), diagonal)
+
+
+def svc_lanes(kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array) -> Problem:
+    """One problem for each row of `weights`, all sharing the kernel and the rows."""
+    return replace(_lanes(y, C, weights), kernel=kernel, rows=rows)
+
+
+@jax.jit
+@partial(jax.vmap, in_axes=(None, None, 0))
+def _lanes(y: Array, C: Array, weights: Array) -> Problem:
+    return svc_problem(Linear(), None, y, C, weights)
+
+
+def _half_reciprocal(values: Array) -> Array:
+    """1 / (2 values), and 0 with a finite derivative where they are 0."""
+    return jnp.where(values > 0, 0.5 / jnp.where(values > 0, values, 1), 0)

@@ -1,0 +1,1 @@
+"""Validation losses, the cross-validated objective, and the descent on it."""
