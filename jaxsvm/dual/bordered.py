@@ -13,7 +13,7 @@ from jaxsvm.dual.problem import Budget, Problem, default_max_steps
 from jaxsvm.dual.semidefinite import solve_semidefinite
 from jaxsvm.dual.solver import solve
 from jaxsvm.dual.state import failed
-from jaxsvm.kernels.product import marked_first
+from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import take
 
 Sides = tuple[Array, Array]  # one value per variable, and one per group
@@ -29,22 +29,25 @@ def solve_bordered(
 
     The system is extended by the identity to the other variables, and to groups with none in F.
     """
-    any_free = (problem.members & free).any(1)
+    n, any_free = len(free), (problem.members & free).any(1)
+    active = jnp.append(free, any_free)
 
-    def apply(unknowns: Sides) -> Sides:
-        v, b = unknowns
+    def apply(unknowns: Array) -> Array:
+        v, b = unknowns[:n], unknowns[n:]
         hessian_v = problem.by_variable(problem.field(v, free, free))
         if problem.diagonal is not None:
             hessian_v += problem.diagonal * v
-        top = jnp.where(free, hessian_v + problem.spread(b), v)
-        return top, jnp.where(any_free, problem.sums(v, free), b)
+        sides = jnp.append(hessian_v + problem.spread(b), problem.sums(v, free))
+        return jnp.where(active, sides, unknowns)
 
-    def invert(_: Any, sides: Sides) -> Sides:
-        top, sums = sides
-        v, b = _lane_solver(cache_size)((problem, free, tol), (top[None], sums[None]))
-        return jnp.where(free, v[0], top), jnp.where(any_free, b[0], sums)
+    def invert(_: Any, sides: Array) -> Array:
+        stack = jnp.where(active, sides, 0)[None]
+        v, b = _lane_solver(cache_size)((problem, free, tol), (stack[:, :n], stack[:, n:]))
+        return jnp.where(active, jnp.append(v, b), sides)
 
-    return lax.custom_linear_solve(apply, (top, sums), invert, symmetric=True)
+    # One vector, since JAX cannot transpose a solve that has a constant among its right sides.
+    unknowns = lax.custom_linear_solve(apply, jnp.append(top, sums), invert, symmetric=True)
+    return unknowns[:n], unknowns[n:]
 
 
 def _lane_solver(cache_size: float) -> Any:
@@ -133,7 +136,7 @@ def _by_block_solver(
     counts = jnp.maximum((problem.members & free).sum(1), 1)
 
     def solve_one(sides: Sides) -> Sides:
-        top, sums = jnp.where(free, sides[0], 0), sides[1]
+        top, sums = sides
         scale = jnp.maximum(abs(top).max(), abs(sums / counts).max())
         scale = jnp.where(scale == 0, 1, scale)
         system = replace(
@@ -143,4 +146,4 @@ def _by_block_solver(
         scale = jnp.where(~failed(solution.status) & (solution.gap <= 10 * tol), scale, jnp.nan)
         return scale * solution.coef, scale * solution.multipliers
 
-    return lax.map(solve_one, (top, jnp.where((problem.members & free).any(1), sums, 0)))
+    return lax.map(solve_one, (top, sums))

@@ -1,7 +1,7 @@
 """The solver driven from Python in short bursts, to a gap that holds in float64.
 
-Between bursts Python can show progress and answer Ctrl-C. The problems come as lanes: they share a
-kernel and rows, and all their other arrays have a leading axis. x64 must be on.
+Between bursts Python can show progress and answer Ctrl-C. The problems come as lanes, and x64 must
+be on.
 """
 
 import time
@@ -11,12 +11,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxsvm.dual.gram import Cache, Gram, MixedGram, cache_for, gram_of
+from jaxsvm.dual.lanes import over_lanes, own_part, with_shared
 from jaxsvm.dual.optimality import solution_of
+from jaxsvm.dual.probe import probed_rows, worst_gap
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
 from jaxsvm.dual.solver import advance
 from jaxsvm.dual.state import RUNNING, State, failed, reopen, start
@@ -24,7 +25,6 @@ from jaxsvm.dual.state import RUNNING, State, failed, reopen, start
 _BURST_SECONDS = 0.25
 _FIRST_WORK = 2e7  # kernel entries, before the speed is known
 _RECHECKS = 2
-_PROBED = 128  # rows of each of two kinds
 
 Progress = Callable[[int, float], None]  # told the steps and the gap
 
@@ -39,15 +39,14 @@ def solve_in_bursts(
 ) -> Solution:
     """Solve each lane, in float32 blocks as far as they go. The result holds NumPy arrays.
 
-    Recomputing all of the gap in float64 would cost as much as the fit. So the rounding error is
-    measured on a few rows, and only a lane where it could take the gap past 2 × `tol` pays.
+    A lane whose gap may then be past 2 × `tol` has its field recomputed, and goes on in float64.
     """
     problems = jax.device_put(problems)
     gram, states, cache = _begin(problems, init, cache_size)
 
     def run(states: State, steps: int) -> State:
         nonlocal cache
-        budget, work = Budget(np.float64(tol), np.int32(steps)), _FIRST_WORK
+        budget, work = Budget(*jax.device_put((np.float64(tol), np.int32(steps)))), _FIRST_WORK
         while (np.asarray(states.status) == RUNNING).any():
             began = time.perf_counter()
             states, cache = jax.block_until_ready(
@@ -55,9 +54,8 @@ def solve_in_bursts(
             )
             work *= min(8, _BURST_SECONDS / (time.perf_counter() - began))
             if progress and steps:
-                progress(
-                    int(np.sum(jax.device_get(states.steps))), np.max(jax.device_get(states.gap))
-                )
+                taken, gaps = jax.device_get((states.steps, states.gap))
+                progress(int(taken.sum()), gaps.max())
         return states
 
     if isinstance(gram, MixedGram):
@@ -65,16 +63,16 @@ def solve_in_bursts(
         first_states = states
         states = run(states, min(max_steps, default_max_steps(init.shape[1]) // 10))
         gram = replace(gram, precise=jax.device_put(np.True_))
-        if failed(np.asarray(states.status)).any():
+        if failed(jax.device_get(states.status)).any():
             states = first_states
     states = run(states, max_steps)
 
-    probed = np.asarray(_probed_rows(problems, gram))
     for rechecks in range(_RECHECKS + 1):
+        probed = np.asarray(_probed_rows(problems, states, gram, tol))
         fresh = run(_reopen(problems, states, probed), 0)
-        worst_gap = np.asarray(_worst_gap(problems, gram, states, fresh))
+        worst = np.asarray(_worst_gap(problems, states, fresh, probed, gram))
         status = np.asarray(states.status)
-        doubted = (status == Status.CONVERGED) & ~(worst_gap <= 2 * tol)
+        doubted = (status == Status.CONVERGED) & ~(worst <= 2 * tol)
         again = doubted | (status == Status.OUT_OF_STEPS) & (rechecks == 0)
         if rechecks == _RECHECKS or not again.any():
             break
@@ -83,24 +81,8 @@ def solve_in_bursts(
     solution = jax.device_get(_solutions(problems, states))
     return solution._replace(
         status=np.where(doubted, np.int32(Status.OUT_OF_STEPS), status),
-        gap=np.where(doubted, worst_gap, solution.gap),
+        gap=np.where(doubted, worst, solution.gap),
     )
-
-
-def over_lanes(function: Callable[..., Any], problems: Problem, *arguments: Any) -> Any:
-    """function(problem, *arguments) for each lane in turn, stacked."""
-    return lax.map(
-        lambda lane: function(_joined(problems, lane[0]), *lane[1:]), (_own(problems), *arguments)
-    )
-
-
-def _own(problems: Problem) -> Problem:
-    """What differs between the lanes."""
-    return replace(problems, kernel=None, rows=None)  # type: ignore[arg-type]
-
-
-def _joined(problems: Problem, own: Problem) -> Problem:
-    return replace(own, kernel=problems.kernel, rows=problems.rows)
 
 
 @partial(jax.jit, static_argnames="cache_size")
@@ -115,45 +97,23 @@ def _burst(
 ) -> tuple[State, Cache]:
     def advance_lane(shared: tuple[Cache, Array], lane: tuple[Problem, State]) -> tuple[Any, State]:
         (cache, work), (own, state) = shared, lane
-        state, cache, work = advance(_joined(problems, own), gram, state, cache, budget, work)
+        problem = with_shared(own, problems.kernel, problems.rows)
+        state, cache, work = advance(problem, gram, state, cache, budget, work)
         return (cache, work), state
 
-    (cache, _), states = lax.scan(advance_lane, (cache, work), (_own(problems), states))
+    (cache, _), states = lax.scan(advance_lane, (cache, work), (own_part(problems), states))
     return states, cache
 
 
 @jax.jit
-def _probed_rows(problems: Problem, gram: Gram) -> Array:
-    """Evenly spaced rows, and the largest ones, whose kernel entries are rounded worst."""
-    tiled = gram.exact if isinstance(gram, MixedGram) else None
-
-    def choose(problem: Problem) -> Array:
-        live = problem.by_row(problem.live)
-        if tiled is None:
-            return live
-        floats = (leaf for leaf in jax.tree.leaves(tiled.rows) if leaf.dtype.kind == "f")
-        sizes = sum(((leaf**2).reshape(len(leaf), -1).sum(1) for leaf in floats), tiled.diagonal)
-        spaced = live & (jnp.cumsum(live) % (live.sum() // _PROBED + 1) == 0)
-        return gram.layout.put(spaced, gram.layout.top(sizes, live, _PROBED), True)
-
-    return over_lanes(choose, problems)
+def _probed_rows(problems: Problem, states: State, gram: Gram, tol: Array) -> Array:
+    return over_lanes(partial(probed_rows, gram=gram, tol=tol), problems, states)
 
 
 @jax.jit
-def _reopen(problems: Problem, states: State, doubted: Array) -> State:
-    return over_lanes(reopen, problems, states, doubted)
+def _worst_gap(problems: Problem, states: State, fresh: State, probed: Array, gram: Gram) -> Array:
+    return over_lanes(partial(worst_gap, gram=gram), problems, states, fresh, probed)
 
 
-@jax.jit
-def _worst_gap(problems: Problem, gram: Gram, states: State, fresh: State) -> Array:
-    """The gap, if its two ends were each twice as wrong as the worst row that was recomputed."""
-    measured = abs(fresh.field - states.field).max(1)
-    # Float64 has its own rounding, which recomputing in float64 repeats instead of revealing.
-    terms = over_lanes(Problem.by_row, problems, states.coef) * gram.diagonal
-    unseen = jnp.finfo(terms.dtype).eps * jnp.linalg.norm(terms, axis=1)
-    return states.gap + 4 * measured + unseen
-
-
-@jax.jit
-def _solutions(problems: Problem, states: State) -> Solution:
-    return over_lanes(solution_of, problems, states)
+_reopen = jax.jit(partial(over_lanes, reopen))
+_solutions = jax.jit(partial(over_lanes, solution_of))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxsvm.kernels.product import marked_first, pieces
+from jaxsvm.kernels.ordering import marked_first, pieces
 
 _WRITTEN = 64  # rows at a time
 

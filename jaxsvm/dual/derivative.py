@@ -67,7 +67,7 @@ def _tangent(function: Any, primals: tuple, tangents: tuple) -> Array:
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
 
     def of_moving(moved: dict[int, Array]) -> Array:
-        return function(*structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return function(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
 

@@ -22,7 +22,7 @@ from jaxsvm.dual.cache import RowCache, empty_cache
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.product import marked_first, pieces
+from jaxsvm.kernels.ordering import alternating, marked_first, pieces
 from jaxsvm.kernels.rows import Rows, cast, take
 
 BLOCK = 1024  # variables optimised together
@@ -76,7 +76,7 @@ class TiledGram(_Matrix):
     def product(
         self, cache: Cache, wanted: Array, index: Array, weights: Array
     ) -> tuple[Cache, Array]:
-        moved, n_moved = marked_first(weights != 0, len(index)), (weights != 0).sum()
+        moved, n_moved = alternating(weights, len(index)), (weights != 0).sum()
         index = self.layout.get(index, moved, len(wanted))
         narrow = self.layout.get(weights, moved).astype(self.diagonal.dtype)
         if cache is None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsvm.dual.gram import Gram
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.dual.state import State
@@ -39,6 +40,17 @@ def violations(problem: Problem, state: State, layout: Layout) -> Violations:
     highest = layout.max(ascent, problem.members & can_rise)
     lowest = -layout.max(-ascent, problem.members & can_fall)
     return Violations(ascent, can_rise, can_fall, highest, lowest)
+
+
+def near_violation(problem: Problem, found: Violations, band: Array | float = 0) -> Array:
+    """A mask of the variables that are in a violating pair, or within `band` of it."""
+    rising = found.can_rise & (found.ascent >= problem.spread(found.lowest) - band)
+    return rising | found.can_fall & (found.ascent <= problem.spread(found.highest) + band)
+
+
+def field_noise(problem: Problem, state: State, gram: Gram) -> Array:
+    """About how far the field moves when each kernel entry has a random relative error of 1."""
+    return jnp.sqrt(gram.layout.sum((problem.by_row(state.coef) * gram.diagonal) ** 2))
 
 
 def solution_of(problem: Problem, state: State) -> Solution:

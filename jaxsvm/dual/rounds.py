@@ -20,7 +20,7 @@ def block_size(problem: Problem) -> int:
 def improve_block(
     problem: Problem, gram: Gram, state: State, budget: Budget
 ) -> tuple[State, Array, Array]:
-    """The state with better coefficients, and the rows and changes that its field has yet to see."""
+    """The state with better coefficients, and the rows and changes that its field still lacks."""
     layout = gram.layout
     found = violations(problem, state, layout)
     # Measured from the middle, the ascent keeps its digits in float32 however small the gap.
@@ -51,7 +51,7 @@ def improve_block(
     if not fits_one_block(problem):
         free = (lower < new_coef) & (new_coef < upper)
         state = state._replace(kept=index[jnp.argsort(~free, stable=True)[: len(state.kept)]])
-    return state, rows, new_coef - coef
+    return state, rows.astype(index.dtype), new_coef - coef
 
 
 def _working_set(

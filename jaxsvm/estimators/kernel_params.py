@@ -29,10 +29,10 @@ class KernelEstimator(BaseEstimator):
     def set_params(self, **params: Any) -> Self:
         """Set parameters. Kernels are immutable, so a path into one builds a new kernel."""
         kernel = params.get("kernel", self.kernel)
-        for path in sorted(params):
-            if path in _paths(kernel):
-                value = params.pop(path)
-                kernel = parameters.replace(kernel, path.removeprefix("kernel__"), value)
+        for path in sorted(name for name in params if name.startswith("kernel__")):
+            if path not in _paths(kernel):
+                raise ValueError(f"Invalid parameter {path!r}: {kernel!r} has {[*_paths(kernel)]}.")
+            kernel = parameters.replace(kernel, path.removeprefix("kernel__"), params.pop(path))
         return super().set_params(**params | {"kernel": kernel})
 
     def __sklearn_tags__(self) -> Tags:
@@ -65,7 +65,7 @@ class KernelEstimator(BaseEstimator):
             return Precomputed()
         if self.kernel not in _NAMES:
             raise ValueError(
-                f"kernel must be one of {_NAMES}, a Kernel object or a function, got {self.kernel!r}."
+                f"kernel must be one of {_NAMES}, a Kernel or a function, got {self.kernel!r}."
             )
         gamma, coef0 = self._gamma(X, weights), number("coef0", self.coef0, minimum=-np.inf)
         degree = int(check_scalar(self.degree, "degree", Integral, min_val=0))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxsvm.dual.gram import BLOCK
+from jaxsvm.dual.lanes import own_part, with_shared
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import cast
@@ -27,7 +28,7 @@ def pad_last(values: np.ndarray, size: int) -> np.ndarray:
 
 
 def pad_rows(X: np.ndarray, size: int, origin: np.ndarray | None = None) -> np.ndarray:
-    """A copy of X less its origin, filled up with its first row: not every kernel is defined at 0."""
+    """X less its origin, filled up with its first row, since not every kernel is defined at 0."""
     rows = np.empty((size, X.shape[1]))
     np.subtract(X, 0 if origin is None else origin, out=rows[: len(X)])
     rows[len(X) :] = rows[0]
@@ -72,8 +73,6 @@ def unpadded(machine: Machine, n: int) -> Machine:
     """The machine of the only lane of a padded fit, on the user's n rows, in NumPy arrays."""
     problem, solution = machine.problem, machine.solution
     rows = problem.rows[:n, :n] if is_precomputed(problem.kernel) else problem.rows[:n]
-    lanes = jax.device_get((replace(problem, kernel=None, rows=None), solution))
+    lanes = jax.device_get((own_part(problem), solution))
     own, solution = jax.tree.map(lambda leaf: leaf[0, :n] if leaf.ndim == 2 else leaf[0], lanes)
-    return replace(
-        machine, problem=replace(own, kernel=problem.kernel, rows=rows), solution=solution
-    )
+    return replace(machine, problem=with_shared(own, problem.kernel, rows), solution=solution)

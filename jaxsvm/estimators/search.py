@@ -3,7 +3,6 @@
 import itertools
 import time
 import warnings
-from collections.abc import Callable
 from copy import deepcopy
 from numbers import Integral
 from typing import Any, Self
@@ -39,7 +38,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     """Tune C and the kernel's positive parameters by gradient instead of by grid.
 
     Each evaluation fits all folds, starting from their last solutions, and differentiates a
-    smoothed validation error through the fits. The descent is in log space, starts at the
+    smoothed hinge loss through the fits. The descent is in log space, starts at the
     estimator's own values, and stops when the loss no longer falls. The best point is the
     evaluation with the highest cross-validated accuracy.
 
@@ -112,7 +111,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             task, list(self._splitter(labels).split(rows, labels, groups)), labels, weights
         )
         self._record(*self._search(task, space, folds, deadline), space)
-        vars(self).pop("best_estimator_", None)
+        self.__dict__.pop("best_estimator_", None)
         if self.refit:
             best = clone(self.estimator).set_params(**self.best_params_)
             self.best_estimator_ = best.fit(X, y, sample_weight)
@@ -162,10 +161,8 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             raise ValueError(
                 "cv must give folds that each validate on a row with weight above zero."
             )
-        training, validation = (
-            padding.pad_last(np.array(w), len(task.rows)) for w in (training, validation)
-        )
-        return Folds(task.rows, task.signs, training, validation)
+        padded = (padding.pad_last(np.array(w), len(task.rows)) for w in (training, validation))
+        return Folds(task.rows, task.signs, *padded)
 
     def _optimizer(self) -> optax.GradientTransformation:
         optimizer = default_optimizer if self.optimizer is None else self.optimizer
@@ -173,14 +170,15 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             if not hasattr(optax, optimizer):
                 raise ValueError(f"optimizer must name an optax optimiser, got {optimizer!r}.")
             return getattr(optax, optimizer)(LEARNING_RATE / 2)
-        return optimizer() if isinstance(optimizer, Callable) else optimizer
+        return optimizer() if callable(optimizer) else optimizer
 
     def _search(
         self, task: Task, space: SearchSpace, folds: Folds, deadline: float
     ) -> tuple[list[dict[str, Any]], np.ndarray]:
         """The history, and the accuracy of each evaluation on each fold."""
         cross_validate = CrossValidation(folds, task.tol, task.max_steps, task.cache_size)
-        history, accuracies = [], []
+        history: list[dict[str, Any]] = []
+        accuracies = []
 
         def evaluate(logs: np.ndarray) -> tuple[float, np.ndarray]:
             found = cross_validate(space.point(logs))
@@ -211,8 +209,8 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
         unconverged = sum(not row["converged"] for row in history)
         if unconverged:
             warnings.warn(
-                f"A fold did not converge in {unconverged} of {len(history)} evaluations, which did "
-                "not steer the descent. Try scaling X, an upper bound on C, or a higher max_iter.",
+                f"A fold did not converge in {unconverged} of {len(history)} evaluations. "
+                "They did not steer the descent. Try scaling X, a bound on C or a higher max_iter.",
                 ConvergenceWarning,
                 stacklevel=4,
             )

@@ -103,12 +103,14 @@ class Kernel:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Kernel):
             return NotImplemented
-        (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (self, other))
-        return structure == other_structure and all(map(np.array_equal, ours, theirs))
+        return self._value() == other._value()
 
     def __hash__(self) -> int:
+        return hash(self._value())
+
+    def _value(self) -> tuple[Any, ...]:
         leaves, structure = jax.tree.flatten(self)
-        return hash((structure, *(tuple(np.ravel(leaf).tolist()) for leaf in leaves)))
+        return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
 
 
 class Scaled(Kernel):
@@ -118,16 +120,16 @@ class Scaled(Kernel):
     kernel: Kernel
 
     def pair(self, a: Rows, b: Rows) -> Array:
-        return self.weight * self.kernel.pair(a, b)
+        return self.kernel.pair(a, b) * self.weight
 
     def prepare(self, X: Rows) -> Rows:
         return self.kernel.prepare(X)
 
     def gram(self, A: Rows, B: Rows) -> Array:
-        return self.weight * self.kernel.gram(A, B)
+        return self.kernel.gram(A, B) * self.weight
 
     def diagonal(self, A: Rows) -> Array:
-        return self.weight * self.kernel.diagonal(A)
+        return self.kernel.diagonal(A) * self.weight
 
     @property
     def shift_invariant(self) -> bool:

@@ -1,17 +1,14 @@
 """Kernel matrix times vector, in bounded memory and differentiable to every order."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import Rows, count, take
 
 _TILE = 256
-
-Size = TypeVar("Size", int, Array)
 
 
 @jax.custom_batching.custom_vmap
@@ -26,18 +23,6 @@ def lane_max(value: Array) -> Array:
 @lane_max.def_vmap
 def _lane_max_vmap(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
     return lane_max(values.max(0, initial=0)), False
-
-
-def pieces(total: Size, size: int) -> Size:
-    """How many pieces of `size` cover `total`."""
-    return -(-total // size)
-
-
-def marked_first(mask: Array, size: int) -> Array:
-    """The indices where `mask` holds, padded to `size` with the index one past the end."""
-    places = jnp.where(mask, jnp.cumsum(mask, dtype=jnp.int32) - 1, size)
-    indices = jnp.arange(len(mask), dtype=jnp.int32)
-    return jnp.full(size, len(mask), jnp.int32).at[places].set(indices, mode="drop")
 
 
 def product(

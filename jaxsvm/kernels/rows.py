@@ -18,7 +18,8 @@ def as_array(values: Any) -> Array:
     array = np.asarray(values)
     if array.dtype.kind in "OSU":
         raise TypeError(f"Expected a dense array of numbers, got {type(values).__name__}.")
-    return jnp.asarray(array)
+    # JAX remembers the dtype that it gave this very object, even once x64 has been switched.
+    return jnp.asarray(array.view())
 
 
 def as_rows(X: Any) -> Rows:

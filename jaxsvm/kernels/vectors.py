@@ -106,8 +106,8 @@ class _Normed(NamedTuple):
 class RBF(Kernel):
     """k(a, b) = exp(−Σ gamma (a − b)²), with one gamma or one per feature.
 
-    >>> RBF(0.3)([[-1.0]], [[-2.0], [1.0]]).round(4)
-    Array([[0.7408, 0.3012]], dtype=float32)
+    >>> [round(k, 4) for k in RBF(0.3)([[-1.0]], [[-2.0], [1.0]])[0].tolist()]
+    [0.7408, 0.3012]
     """
 
     gamma: ArrayLike = positive(1.0)

@@ -41,7 +41,7 @@ class Machine:
 
     problem: Problem
     solution: Solution
-    origin: Array | None  # subtracted from every row, where that leaves the model unchanged
+    origin: Any  # subtracted from every row, where that leaves the model unchanged, or None
 
     def decision_function(self, X: Any) -> Array:
         """f(x) for each row of X. It costs only the support vectors."""

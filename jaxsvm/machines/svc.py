@@ -1,6 +1,6 @@
 """C-support vector classification."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsvm.dual.lanes import with_shared
 from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.rows import Rows
@@ -140,9 +141,11 @@ def svc_problem(
     return Problem(kernel, rows, signs, lower, upper, jnp.zeros(1, signs.dtype), diagonal)
 
 
-def svc_lanes(kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array) -> Problem:
+def svc_lanes(
+    kernel: Kernel, rows: Rows, y: ArrayLike, C: ArrayLike, weights: ArrayLike
+) -> Problem:
     """One problem for each row of `weights`, all sharing the kernel and the rows."""
-    return replace(_lanes(y, C, weights), kernel=kernel, rows=rows)
+    return with_shared(_lanes(y, C, weights), kernel, rows)
 
 
 @jax.jit

@@ -1,36 +1,36 @@
 """The cross-validated loss of a classifier, and its gradient, with all folds in one program."""
 
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvm.dual.bursts import over_lanes, solve_in_bursts
+from jaxsvm.dual.bursts import solve_in_bursts
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import carry_over
+from jaxsvm.dual.lanes import over_lanes, own_part
 from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.svc import svc_lanes
-from jaxsvm.tuning.losses import smoothed_error
+from jaxsvm.tuning.losses import smoothed_hinge
 
 
 class Folds(NamedTuple):
     """Folds as weights on the same rows: a weight of 0 leaves a row out."""
 
     rows: Rows
-    signs: Array
-    training: Array  # (folds, rows)
-    validation: Array  # (folds, rows)
+    signs: Any
+    training: Any  # (folds, rows)
+    validation: Any  # (folds, rows)
 
 
 class Point(NamedTuple):
     kernel: Kernel
-    C: Array
+    C: Any
 
 
 class Evaluation(NamedTuple):
@@ -52,7 +52,7 @@ class CrossValidation:
         folds = self._folds
         problems = svc_lanes(point.kernel, folds.rows, folds.signs, point.C, folds.training)
         earlier, coef = self._last or (problems, np.zeros(folds.training.shape))
-        init = _carry_over(earlier, coef, problems)
+        init = _carry_over(own_part(earlier), coef, own_part(problems))
         solutions = solve_in_bursts(problems, init, self._tol, self._max_steps, self._cache_size)
         self._last = problems, solutions.coef
         found = _loss_and_gradient(point, folds, solutions, self._tol, self._cache_size)
@@ -60,10 +60,7 @@ class CrossValidation:
         return Evaluation(float(loss), gradient, accuracies, solutions)
 
 
-@jax.jit
-def _carry_over(earlier: Problem, coef: Array, problems: Problem) -> Array:
-    earlier, problems = (replace(p, kernel=None, rows=None) for p in (earlier, problems))
-    return jax.vmap(carry_over)(earlier, coef, problems)
+_carry_over = jax.jit(jax.vmap(carry_over))
 
 
 @partial(jax.jit, static_argnames="cache_size")
@@ -75,7 +72,7 @@ def _loss_and_gradient(
         coef, multipliers, *_ = implicit(cache_size, problem, solution, tol)
         decision = problem.field(coef, weights > 0, coef != 0) + multipliers[0]
         correct = (decision > 0) == (folds.signs > 0)
-        losses = smoothed_error(decision, folds.signs)
+        losses = smoothed_hinge(decision, folds.signs)
         return jnp.average(losses, weights=weights), jnp.average(correct, weights=weights)
 
     problems = svc_lanes(point.kernel, folds.rows, folds.signs, point.C, folds.training)

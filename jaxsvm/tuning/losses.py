@@ -3,11 +3,12 @@
 import jax
 from jax import Array
 
+_SHARPNESS = 4
 
-def smoothed_error(decision: Array, signs: Array) -> Array:
-    """The error of each row, with its step rounded off over the width of the margin.
 
-    That width is fixed. One fitted to the decision values would be blind to their scale, and let
-    C sink to 0.
+def smoothed_hinge(decision: Array, signs: Array) -> Array:
+    """max(0, 1 − y f) for each row, with its corner rounded off.
+
+    It sees the scale of f. A loss with a fitted sigmoid does not, and lets C sink to 0.
     """
-    return jax.nn.sigmoid(-3 * signs * decision)
+    return jax.nn.softplus(_SHARPNESS * (1 - signs * decision)) / _SHARPNESS

@@ -1,0 +1,84 @@
+"""What the solver does between rounds: stop, shrink, or wake the rows that it put to sleep."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.dual.gram import Gram
+from jaxsvm.dual.optimality import Violations, field_noise, near_violation, violations
+from jaxsvm.dual.problem import Budget, Problem, Status
+from jaxsvm.dual.state import RUNNING, State
+
+_WAKING_COST = 2**23  # the bookkeeping of waking the sleepers, in kernel entries
+
+
+def review(problem: Problem, gram: Gram, state: State, budget: Budget, shrinks: bool) -> State:
+    """Decide what comes next: another round, waking the sleepers, or the end."""
+    layout, live = gram.layout, problem.by_row(problem.live)
+    awake = jnp.where(state.waking, live, state.awake)
+    sleepers = layout.sum(live & ~awake)
+    state = state._replace(
+        awake=awake,
+        last_field=jnp.where(sleepers == 0, state.field, state.last_field),
+        owed=jnp.where(sleepers == 0, 0, state.owed),
+        effort=jnp.where(sleepers == 0, 0, state.effort),
+    )
+    state, unbounded = _follow_ray(problem, gram, state)
+    found = violations(problem, state, layout)
+    broken = layout.sum(problem.live & ~jnp.isfinite(found.ascent)) > 0
+    floor = jnp.maximum(state.attainable, _resolution(problem, gram, state, found))
+    stopped = (found.gap <= jnp.fmax(budget.tol, floor)) | (state.steps >= budget.max_steps)
+    status = jnp.select(
+        [broken, unbounded, ~stopped | (sleepers > 0), found.gap <= budget.tol],
+        [Status.NON_FINITE, Status.INFEASIBLE, RUNNING, Status.CONVERGED],
+        Status.OUT_OF_STEPS,
+    )
+    # Rows put to sleep by mistake make rounds futile, so wake them whenever that is cheap
+    # beside the rounds since they last woke.
+    debt = sleepers.astype(state.effort.dtype) * layout.sum(state.owed != 0)
+    waking = (sleepers > 0) & (stopped | (state.effort > 2 * debt + _WAKING_COST))
+    state = state._replace(
+        waking=waking, gap=jnp.where(broken, jnp.nan, found.gap), status=status.astype(jnp.int32)
+    )
+    return _shrink(problem, state, found, ~stopped & ~waking) if shrinks else state
+
+
+def _shrink(problem: Problem, state: State, found: Violations, allowed: Array) -> State:
+    """Put to sleep the rows whose variables are at a bound and in no violating pair."""
+    dozing = allowed & state.awake & ~problem.by_row(near_violation(problem, found))
+    return state._replace(
+        awake=state.awake & ~dozing, field=jnp.where(dozing, state.last_field, state.field)
+    )
+
+
+def _resolution(problem: Problem, gram: Gram, state: State, found: Violations) -> Array:
+    """The gap below which violations are only rounding: of the field, of β, or of narrow blocks."""
+    sizes = 2 * (abs(problem.linear) + abs(problem.by_variable(state.field)))
+    sizes += problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
+    eps = jnp.finfo(sizes.dtype).eps
+    own = eps * gram.layout.max(sizes, near_violation(problem, found))
+    return own + (gram.rounding - eps) * field_noise(problem, state, gram)
+
+
+def _follow_ray(problem: Problem, gram: Gram, state: State) -> tuple[State, Array]:
+    """With a hard margin, stretch β to its best multiple, and tell whether there is none.
+
+    Any multiple of β is then feasible, and the best is pᵀβ / βᵀKβ. When the classes overlap, pairs
+    alone make β grow linearly; this makes it grow geometrically, until βᵀKβ is lost in rounding.
+    """
+    total = gram.layout.sum
+    bounds = jnp.stack([problem.lower, problem.upper])
+    has_end = (jnp.isfinite(bounds) & (bounds != 0)).any(0)
+    if problem.diagonal is not None:
+        has_end |= problem.diagonal != 0
+    is_cone = (total(has_end) == 0) & (problem.totals == 0).all()
+
+    coef = problem.by_row(state.coef)
+    linear, quadratic = total(problem.linear * state.coef), total(coef * state.field)
+    mass = total(abs(coef) * jnp.sqrt(abs(gram.diagonal)))
+    rising = is_cone & (linear > 0)
+    unbounded = rising & (quadratic <= gram.rounding * mass**2)
+    scale = jnp.where(rising & ~unbounded & (linear > 1.25 * quadratic), linear / quadratic, 1)
+    stretched = {
+        name: scale * getattr(state, name) for name in ("coef", "field", "last_field", "owed")
+    }
+    return state._replace(**stretched), unbounded
