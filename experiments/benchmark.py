@@ -1,0 +1,118 @@
+"""Time SVC beside scikit-learn, and beside oneDAL if it is installed, and check every answer.
+
+python experiments/benchmark.py [--data DIR] [--only NAME ...]
+"""
+
+import argparse
+import importlib.util
+import os
+import platform
+import statistics
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+from sklearn import svm
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.utils import gen_batches
+
+import jaxsvm
+
+import suite
+
+TOL, CACHE_SIZE = 1e-3, 2000
+COLUMNS = "Set", "Rows × features", "Dual objective", "Gap", "First call", "Warm"
+
+
+def fit_seconds(model: Any, X: Any, y: np.ndarray) -> float:
+    began = time.perf_counter()
+    model.fit(X, y)
+    return time.perf_counter() - began
+
+
+def median_seconds(model: Any, X: Any, y: np.ndarray) -> float:
+    """The median of three fits, or one fit that takes over 10 s."""
+    first = fit_seconds(model, X, y)
+    if first > 10:
+        return first
+    return statistics.median([first, fit_seconds(model, X, y), fit_seconds(model, X, y)])
+
+
+def objective_and_gap(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    """Both from the returned coefficients alone, in NumPy float64."""
+    coef = np.zeros(len(y))
+    coef[model.support_] = sparse.csr_array(model.dual_coef_).toarray()[0]
+    vectors, weights = X[model.support_], coef[model.support_]
+    batches = gen_batches(len(y), 1024)
+    field = np.concatenate([rbf_kernel(X[b], vectors, model.gamma) @ weights for b in batches])
+    ascent = y - field
+    can_rise, can_fall = coef < model.C * (y > 0), coef > -model.C * (y < 0)
+    return coef @ (y - field / 2), ascent[can_rise].max() - ascent[can_fall].min()
+
+
+def peers() -> dict[str, Any]:
+    """Each peer's class, and the form of X in which it is quickest."""
+    found = {
+        "scikit-learn": (svm.SVC, lambda X: sparse.csr_matrix(X) if (X != 0).mean() < 0.15 else X)
+    }
+    if importlib.util.find_spec("sklearnex"):
+        from sklearnex.svm import SVC
+
+        found["oneDAL"] = SVC, lambda X: X.astype(np.float32)
+    return found
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="the suite's folder; else generated problems")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these sets")
+    arguments = parser.parse_args()
+
+    others = peers()
+    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "scikit-learn"))
+    print(
+        f"{platform.machine()}, {os.cpu_count()} cores, {jax.devices()[0].device_kind}; {versions}\n"
+    )
+    print_row(*COLUMNS, *others)
+    print_row(*["---"] * (len(COLUMNS) + len(others)))
+    ratios, misses = {name: [] for name in others}, []
+    for case, X, y in suite.public(arguments.data) if arguments.data else suite.generated():
+        if arguments.only and case.name not in arguments.only:
+            continue
+        options = dict(C=case.C, gamma=case.gamma, tol=TOL, cache_size=CACHE_SIZE)
+        model = jaxsvm.SVC(**options)
+        jax.clear_caches()
+        first, warm = fit_seconds(model, X, y), median_seconds(model, X, y)
+        cells, fitted = [], {}
+        for name, (kind, form) in others.items():
+            fitted[name] = kind(**options)
+            seconds = median_seconds(fitted[name], form(X), y)
+            ratios[name].append(seconds / warm)
+            cells.append(f"{seconds:.2f} s ({seconds / warm:.1f} ×)")
+
+        objective, gap = objective_and_gap(model, X, y)
+        best = max(objective_and_gap(fitted["scikit-learn"], X, y)[0], case.objective or 0)
+        if objective < best * (1 - 1e-5) or gap > 2 * TOL:
+            misses.append(case.name)
+        figures = f"{objective:.2f}", f"{gap:.4f}", f"{first:.1f} s", f"{warm:.2f} s"
+        print_row(case.name, f"{len(X):,} × {X.shape[1]}", *figures, *cells)
+
+    if not ratios["scikit-learn"]:
+        sys.exit("No set was found.")
+    means = (f"{statistics.geometric_mean(values):.1f} ×" for values in ratios.values())
+    print_row("Geometric mean", *[""] * (len(COLUMNS) - 1), *means)
+    if misses:
+        sys.exit(f"Short of LIBSVM's objective, or past twice tol, on: {', '.join(misses)}")
+
+
+if __name__ == "__main__":
+    main()

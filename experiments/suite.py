@@ -1,0 +1,88 @@
+"""The binary suite: its data, its settings and its known optima. See docs/performance.md."""
+
+import gzip
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from sklearn.datasets import load_svmlight_file, make_classification
+from sklearn.preprocessing import StandardScaler
+
+# Where the Debian package dataset-fashion-mnist puts its files.
+DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+POSITIVE = 1, "1", "g"  # how these sets write their positive class
+
+
+class Case(NamedTuple):
+    name: str
+    C: float
+    gamma: float
+    objective: float | None = None  # LIBSVM's dual objective
+    standardise: bool = False
+    published_as: str | None = None  # the file's name at its origin, if that differs
+
+
+SUITE = [
+    Case("spambase", 10, 0.01, 5892.12, True, "spambase.data"),
+    Case("magic", 10, 0.1, 53711.38, True, "magic04.data"),
+    Case("a9a", 1, 0.05, 10725.85),
+    Case("ijcnn1", 32, 2, 60076.8),
+    Case("w8a", 8, 0.05, 7972.0),
+    Case("cod_rna_scaled", 10, 0.125, 63599.5, True, "cod-rna"),
+    Case("fashion_0_6", 10, 0.01, 20342.3),
+]
+
+
+def read(folder: Path, *names: str) -> tuple[np.ndarray, np.ndarray]:
+    """Dense float64 rows and labels of ±1, from the first file in the folder with such a name."""
+    for path in (folder / f"{name}{end}" for name in names for end in (".npz", "", ".txt", ".bz2")):
+        if not path.is_file():
+            continue
+        if path.suffix == ".npz":
+            with np.load(path) as arrays:
+                X, y = arrays["X"], arrays["y"]
+        elif path.suffix == ".data":
+            table = np.loadtxt(path, delimiter=",", dtype=str)
+            X, y = table[:, :-1], table[:, -1]
+        else:
+            X, y = load_svmlight_file(str(path))
+            X = X.toarray()
+        return X.astype(np.float64), np.array(
+            [1 if label in POSITIVE else -1 for label in y.tolist()]
+        )
+    raise FileNotFoundError(f"no file named {' or '.join(names)} in {folder}")
+
+
+def read_fashion(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    """T-shirts against shirts, from Fashion-MNIST's training files."""
+    images, labels = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
+    folder = folder if (folder / images).exists() else DEBIAN_FASHION
+    X = np.frombuffer(gzip.decompress((folder / images).read_bytes()), np.uint8, offset=16)
+    y = np.frombuffer(gzip.decompress((folder / labels).read_bytes()), np.uint8, offset=8)
+    kept = np.isin(y, (0, 6))
+    return X.reshape(len(y), -1)[kept] / 255, np.where(y[kept] == 6, 1, -1)
+
+
+def load(case: Case, folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    if case.name == "fashion_0_6":
+        return read_fashion(folder)
+    X, y = read(folder, *filter(None, (case.name, case.published_as)))
+    return StandardScaler().fit_transform(X) if case.standardise else X, y
+
+
+def public(folder: Path) -> Iterator[tuple[Case, np.ndarray, np.ndarray]]:
+    for case in SUITE:
+        try:
+            yield case, *load(case, folder)
+        except FileNotFoundError as error:
+            print(f"Skipping {case.name}: {error}")
+
+
+def generated() -> Iterator[tuple[Case, np.ndarray, np.ndarray]]:
+    for name, rows, features in ("long", 20_000, 10), ("middle", 10_000, 60), ("wide", 6_000, 400):
+        X, y = make_classification(
+            rows, features, n_informative=8, n_clusters_per_class=4, flip_y=0.03, random_state=0
+        )
+        yield Case(name, 10, 1 / features), StandardScaler().fit_transform(X), 2 * y - 1

@@ -1,0 +1,68 @@
+"""Problems and independent checks, in NumPy float64."""
+
+import contextlib
+
+import jax
+import numpy as np
+
+
+def blobs(n=60, features=3, seed=0, distance=1.0):
+    """Two overlapping clouds, labelled 0 and 1 in turn."""
+    y = np.arange(n) % 2
+    return np.random.default_rng(seed).normal(size=(n, features)) + distance * y[:, None], y
+
+
+def signs(y):
+    return np.where(y > 0, 1.0, -1.0)
+
+
+def optimality_gap(gram, y, coef, costs, diagonal=0.0):
+    """The largest violation of the optimality conditions, once feasibility has been asserted."""
+    y, coef = signs(y), np.asarray(coef, np.float64)
+    lower, upper = np.where(y > 0, 0, -costs), np.where(y > 0, costs, 0)
+    assert np.all((lower <= coef) & (coef <= upper))
+    assert abs(coef.sum()) <= 1e-11 * max(abs(coef).sum(), 1)
+    ascent = y - gram @ coef - diagonal * coef
+    return ascent[coef < upper].max() - ascent[coef > lower].min()
+
+
+def dual_objective(gram, coef):
+    coef = np.asarray(coef, np.float64)
+    return abs(coef).sum() - coef @ gram @ coef / 2
+
+
+def all_coefficients(estimator, n):
+    """An estimator's `dual_coef_`, with a 0 for each row that is no support vector."""
+    coef = np.zeros(n)
+    coef[estimator.support_] = estimator.dual_coef_[0]
+    return coef
+
+
+def slope(function, point, direction, step=1e-5):
+    """The central difference of `function` at a pytree `point`, along `direction`."""
+
+    def at(t):
+        return function(jax.tree.map(lambda x, d: x + t * d, point, direction))
+
+    return jax.tree.map(lambda a, b: (a - b) / (2 * step), at(step), at(-step))
+
+
+def differences(function, vector):
+    """The Jacobian by central differences, with the inputs on the last axis."""
+    return np.stack([slope(function, vector, unit) for unit in np.eye(len(vector))], -1)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects one entry for each program that is compiled."""
+    events = []
+
+    def listener(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)

@@ -1,0 +1,146 @@
+"""The promises of docs/design.md that cut across the library."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import svm
+from sklearn.base import clone
+from sklearn.metrics.pairwise import rbf_kernel
+
+from jaxsvm import SVC, GradientSearchCV, fit_svc
+from jaxsvm.dual import bursts
+from jaxsvm.kernels import RBF
+
+from reference import all_coefficients, blobs, compilations, dual_objective, optimality_gap
+
+X, y = blobs()
+LONG_X, LONG_Y = blobs(2000)  # more than one block, so that the fit starts in float32
+
+
+def two_distant_clouds():
+    """Centring cannot help here, and float32 keeps no digit of the distances in the small cloud."""
+    return LONG_X + 1e4 * (np.arange(2000) < 30)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("rows", "C", "gamma", "tol"),
+    [
+        (LONG_X, 1, 0.5, 1e-3),
+        (LONG_X, 1, 0.5, 1e-9),
+        (LONG_X, 3e3, 0.02, 1e-3),
+        (LONG_X, 10, 1e4, 1e-3),
+        (two_distant_clouds(), 10, 0.5, 1e-3),
+    ],
+    ids=["plain", "tight tol", "huge C", "huge gamma", "distant rows"],
+)
+def test_the_answer_is_the_optimum_in_float64(rows, C, gamma, tol):
+    ours, peer = (kind(C=C, gamma=gamma, tol=tol).fit(rows, LONG_Y) for kind in (SVC, svm.SVC))
+    gram, coef = rbf_kernel(rows, gamma=gamma), all_coefficients(ours, 2000)
+    assert optimality_gap(gram, LONG_Y, coef, C) <= 2 * tol
+    best = dual_objective(gram, all_coefficients(peer, 2000))
+    assert dual_objective(gram, coef) >= best * (1 - 1e-5)
+    assert_allclose(ours.decision_function(rows), gram @ coef + ours.intercept_, atol=1e-5)
+
+
+def test_a_hard_margin_beyond_one_block():
+    with pytest.raises(ValueError, match="not separable"):
+        SVC(kernel="linear", C=np.inf).fit(LONG_X, LONG_Y)
+    # This margin is too thin for float32 to tell from none.
+    rows = LONG_X.copy()
+    rows[:, 0] = (abs(rows[:, 0]) * (np.arange(2000) >= 200) + 5e-4) * (2 * LONG_Y - 1)
+    assert SVC(kernel="linear", C=np.inf).fit(rows, LONG_Y).score(rows, LONG_Y) == 1
+
+
+@pytest.fixture
+def interruptible():
+    """A process started in the background inherits SIGINT as ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.parametrize("wrap", [clone, GradientSearchCV])
+def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, interruptible):
+    model = wrap(SVC(kernel="linear", max_iter=2 * 10**8)).fit(X, y)
+    before = model.decision_function(X)
+    interrupt = threading.Timer(1, signal.raise_signal, [signal.SIGINT])
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        interrupt.start()
+        model.fit(1e6 * X, y)
+    assert_array_equal(model.decision_function(X), before)
+    assert time.monotonic() - began < 20
+
+
+def test_memory_follows_the_budget():
+    n, features, cache_size = 100_000, 200, 1000
+
+    def loss(gamma, X, y):
+        return fit_svc(RBF(gamma), X, y, cache_size=cache_size).decision_function(X).sum()
+
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(), (n, features), (n,)]]
+    memory = jax.jit(jax.grad(loss)).lower(*shapes).compile().memory_analysis()
+    copy_of_X = 4 * n * features  # the Gram matrix would be 500 of these
+    assert memory.temp_size_in_bytes < cache_size * 2**20 + 8 * copy_of_X
+
+
+def test_importing_changes_nothing_global():
+    script = """
+import os, jax
+before = dict(jax.config.values), dict(os.environ)
+import sklearn.base
+before = before[0], dict(os.environ)
+import jaxsvm
+assert (dict(jax.config.values), dict(os.environ)) == before
+jax.config.update("jax_num_cpu_devices", 3)  # an error once a backend has started
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_estimators_give_float64_and_leave_x64_alone():
+    plain = SVC().fit(X, y)
+    assert not jax.config.jax_enable_x64
+    with jax.enable_x64(True):
+        expected = SVC().fit(X, y).decision_function(X)
+    assert_array_equal(plain.decision_function(X), expected, strict=True)
+    assert expected.dtype == plain.dual_coef_.dtype == plain.margin_.dtype == np.float64
+
+
+@pytest.mark.parametrize(("rows", "labels"), [(X, y), (LONG_X, LONG_Y)], ids=["short", "long"])
+def test_an_estimator_compiles_once(rows, labels):
+    SVC().fit(rows, labels).predict(rows)
+    changes = [
+        (0.01, "scale", 1e-3),
+        (2, 1, 1e-8),
+        (np.float32(3), np.float64(0.1), 1e-3),
+        (1e3, 0.01, 1e-3),
+    ]
+    with compilations() as compiled:
+        for fewer, (C, gamma, tol) in enumerate(changes):
+            part = slice(3 * fewer, None)
+            clone(SVC(C=C, gamma=gamma, tol=tol)).fit(rows[part], labels[part]).predict(rows[part])
+        assert not compiled
+        jax.jit(lambda value: value + 1)(0)
+        assert compiled
+
+
+def test_the_same_call_gives_the_same_result_whatever_the_bursts(monkeypatch):
+    rows, labels, weights = LONG_X.copy(), LONG_Y.copy(), np.ones(2000)
+    first = SVC(C=10).fit(rows, labels, weights)
+    monkeypatch.setattr(bursts, "_BURST_SECONDS", 1e-6)
+    second = SVC(C=10).fit(rows, labels, weights)
+    assert_array_equal(first.dual_coef_, second.dual_coef_)
+    assert_array_equal(rows, LONG_X)
+    assert_array_equal(labels, LONG_Y)
+    assert (weights == 1).all()
+
+    before = first.decision_function(X)
+    rows[:] = 0
+    assert_array_equal(first.decision_function(X), before)
