@@ -79,9 +79,8 @@ def main() -> None:
 
     others = peers()
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "scikit-learn"))
-    print(
-        f"{platform.machine()}, {os.cpu_count()} cores, {jax.devices()[0].device_kind}; {versions}\n"
-    )
+    device = jax.devices()[0].device_kind
+    print(f"{platform.machine()}, {os.cpu_count()} cores, {device}; {versions}\n")
     print_row(*COLUMNS, *others)
     print_row(*["---"] * (len(COLUMNS) + len(others)))
     ratios, misses = {name: [] for name in others}, []

@@ -54,9 +54,11 @@ def _implicit_jvp(
         d_ascent -= problem.by_variable(problem.field(d_free, anchors & ~free, free))
     d_multipliers = jnp.where(any_free, d_multipliers, problem.means(d_ascent, anchors))
 
-    validity = jnp.where(failed(solution.status), jnp.nan, jnp.ones_like(solution.gap))
+    # A failed fit has no derivative. Every input has a part in this NaN, so reverse mode sees it.
+    inputs = sum(tangent.sum() for tangent in _moving(d_problem).values())
+    flaw = jnp.where(failed(solution.status), jnp.nan, jnp.zeros_like(solution.gap)) * inputs
     d_solution = jax.tree.map(_zero_tangent, solution)._replace(
-        coef=validity * (d_bounded + d_free), multipliers=validity * d_multipliers
+        coef=d_bounded + d_free + flaw, multipliers=d_multipliers + flaw
     )
     return solution, d_solution
 
@@ -64,12 +66,18 @@ def _implicit_jvp(
 def _tangent(function: Any, primals: tuple, tangents: tuple) -> Array:
     """`jax.jvp` along only the leaves that move, so that an X held still costs nothing."""
     leaves, structure = jax.tree.flatten(primals)
-    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+    moving = _moving(tangents)
 
     def of_moving(moved: dict[int, Array]) -> Array:
         return function(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+
+def _moving(tangents: Any) -> dict[int, Array]:
+    """The leaves that are not known to be 0, by position."""
+    leaves = enumerate(jax.tree.leaves(tangents))
+    return {i: t for i, t in leaves if type(t) is not SymbolicZero and t.dtype != jax.dtypes.float0}
 
 
 def _dense(tangent: Any) -> Array:
