@@ -198,3 +198,12 @@ def test_float32_at_the_default_tol_is_within_a_per_cent():
         rough = jax.grad(loss, (0, 1))(0.5, 2.0)
     assert rough[0].dtype == np.float32
     assert_allclose(rough, [exact["kernel"].gamma, exact["C"]], rtol=1e-2)
+
+
+def test_weights_of_any_size_leave_the_squared_hinge_its_gradient():
+    inputs = inputs_with(sample_weight=np.where(np.arange(60) % 7 == 0, 1e-18, 1.0))
+
+    def loss(gamma):
+        return loss_of(inputs | dict(kernel=RBF(gamma)), loss="squared_hinge")
+
+    assert_allclose(jax.grad(loss)(0.5), slope(loss, 0.5, 1), rtol=1e-4)

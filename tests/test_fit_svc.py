@@ -168,6 +168,8 @@ def test_other_bad_arguments_are_named():
         fit_svc("rbf", X, y)
     with pytest.raises(TypeError, match="dense"):
         fit_svc(RBF(), sparse.csr_array(X), y)
+    with pytest.raises(TypeError, match=r"y must .* numbers"):
+        fit_svc(RBF(), X, ["a", "b"] * 30)
 
 
 def test_other_forms_of_input_give_the_same_machine():
@@ -205,3 +207,20 @@ def test_nested_vmap_over_everything_equals_a_loop():
     for i, j in np.ndindex(2, 3):
         alone = fit(Cs[i], gammas[j], rows[j], labels[j], weights[j])
         assert_allclose(decisions[i, j], alone.decision_function(NEW), atol=1e-6)
+
+
+@pytest.mark.parametrize(("loss", "C"), [("squared_hinge", 1), ("hinge", 1e8)])
+def test_a_far_too_large_start_leaves_no_rounding_behind(loss, C):
+    rows = X.astype("f4")
+    cold = fit_svc(RBF(5.0), rows, y, C=C, loss=loss)
+    for init in fit_svc(Linear(), rows, y, C=np.inf), 1e7 * signs(y):
+        warm = fit_svc(RBF(5.0), rows, y, C=C, loss=loss, init=init)
+        assert warm.converged
+        assert_allclose(warm.decision_function(rows), cold.decision_function(rows), atol=5e-3)
+
+
+def test_a_removed_row_may_hold_nan():
+    weights = np.arange(60) >= 5
+    holes = np.where(weights[:, None], X, np.nan), np.where(weights, y, np.nan)
+    machines = (fit_svc(RBF(0.5), *data, sample_weight=weights) for data in (holes, (X, y)))
+    assert_allclose(*(machine.decision_function(NEW) for machine in machines))

@@ -150,3 +150,28 @@ def test_tiled_product_and_its_gradient_equal_the_plain_ones():
 
     assert_allclose(tiled(0.3), plain(0.3), atol=1e-11)
     assert_allclose(jax.grad(lambda g: tiled(g).sum())(0.3), slope(plain, 0.3, 1).sum(), rtol=1e-6)
+
+
+def test_float32_keeps_distances_far_from_the_origin():
+    far = (A + 1e4).astype("f4")
+    assert_allclose(RBF(np.float32(0.5))(far), RBF(0.5)(A), atol=2e-3)
+
+
+def test_a_combinations_pair_prepares_the_rows_of_its_parts():
+    class Cosine(kernels.Kernel):
+        def prepare(self, X):
+            return X / jnp.linalg.norm(X, axis=1, keepdims=True)
+
+        def pair(self, a, b):
+            return a @ b
+
+    expected = 2 * pairwise.cosine_similarity(A, B) + A @ B.T
+    assert_allclose((2 * Cosine() + Linear()).pair(A[0], B[1]), expected[0, 1])
+
+
+def test_kernels_inside_a_tuple_are_unconstrained_too():
+    class Several(kernels.Kernel):
+        parts: tuple
+
+    free = kernels.unconstrain(Several((RBF(1.0), RBF.from_sigma([0.5**0.5]))))
+    assert_allclose(np.hstack(jax.tree.leaves(free)), 0, atol=1e-12)

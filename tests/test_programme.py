@@ -148,5 +148,8 @@ def test_pauses_change_nothing_and_the_end_is_optimal(features):
 def test_a_singular_system_is_solved_and_an_indefinite_one_is_nan():
     vectors = np.random.default_rng(0).normal(size=(8, 3)) / 2
     matrix, right = vectors @ vectors.T, vectors[:, :1].T
-    assert_allclose(solve_semidefinite(matrix, right, np.ones(1)) @ matrix, right, atol=1e-10)
-    assert np.isnan(solve_semidefinite(matrix - np.eye(8) / 10, right, np.ones(1))).all()
+    checks = np.ones(1), np.zeros(8, bool)
+    assert_allclose(solve_semidefinite(matrix, right, *checks) @ matrix, right, atol=1e-10)
+    assert np.isnan(solve_semidefinite(matrix - np.eye(8) / 10, right, *checks)).all()
+    # Rows that only rounding makes dependent must not be dropped in silence.
+    assert np.isnan(solve_semidefinite(matrix, right + 1, np.ones(1), np.ones(8, bool))).all()

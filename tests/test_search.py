@@ -11,7 +11,7 @@ from sklearn.datasets import make_moons
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold, cross_val_score
 
-from jaxsvm import SVC, GradientSearchCV
+from jaxsvm import SVC, GradientSearchCV, kernels
 from jaxsvm.kernels import RBF
 from jaxsvm.tuning.folds import CrossValidation, Folds, Point
 
@@ -77,7 +77,7 @@ def test_a_second_search_compiles_nothing_and_repeats_the_first():
 
 
 def test_params_bounds_and_kernel_paths():
-    options = dict(params=["kernel__gamma"], bounds={"kernel__gamma": (0.01, 0.2)})
+    options = dict(params=["kernel__gamma"], bounds={"kernel__gamma": (None, 0.2)})
     search = GradientSearchCV(SVC(kernel=RBF(0.1), C=3), **options).fit(X, y)
     assert search.best_params_ == {"kernel__gamma": pytest.approx(0.2)}
     assert search.best_estimator_.C == 3 and search.best_estimator_.kernel_.gamma <= 0.2
@@ -93,7 +93,9 @@ def test_groups_reach_the_splitter_and_weightless_rows_do_not_count():
     )
 
 
-@pytest.mark.parametrize("optimizer", ["adam", optax.adam(0.5), lambda: optax.adam(0.5)])
+@pytest.mark.parametrize(
+    "optimizer", ["adam", optax.adam, optax.adam(0.5), lambda: optax.adam(0.5)]
+)
 def test_each_form_of_optimizer_takes_its_own_step(optimizer):
     search = GradientSearchCV(SVC(), optimizer=optimizer, max_evaluations=2).fit(X, y)
     assert_allclose(abs(np.log(search.history_[1]["C"])), 0.5, rtol=1e-4)
@@ -114,7 +116,7 @@ def test_limits_refit_and_progress(capsys):
 
 
 def test_an_unconverged_fold_is_reported_and_does_not_steer():
-    with pytest.warns(ConvergenceWarning, match="did not converge"):
+    with pytest.warns(ConvergenceWarning, match="did not converge.*Nothing was tuned"):
         search = GradientSearchCV(SVC(max_iter=3), refit=False).fit(X, y)
     assert [row["converged"] for row in search.history_] == [False]
 
@@ -133,6 +135,9 @@ def test_an_unconverged_fold_is_reported_and_does_not_steer():
         (dict(params=["degree"]), {}, r"some of \['C', 'gamma'\]"),
         (dict(bounds={"C": (2, 1)}), {}, "bounds for C"),
         (dict(optimizer="adamant"), {}, "adamant"),
+        (dict(optimizer="lbfgs"), {}, "line search"),
+        (dict(optimizer=0.1), {}, "optimizer must be"),
+        (dict(cv=[(np.flatnonzero(y), np.arange(9))]), {}, "training fold has only 1 class"),
         (dict(max_evaluations=0), {}, "max_evaluations"),
     ],
 )
@@ -142,3 +147,18 @@ def test_bad_input_is_named_and_leaves_the_search_whole(options, data, message):
     with pytest.raises(ValueError, match=message):
         search.set_params(**options).fit(**dict(X=X, y=y) | data)
     assert_array_equal(search.decision_function(X), before)
+
+
+def test_a_kernel_may_have_integer_fields():
+    class Selected(kernels.Kernel):
+        columns: np.ndarray
+        gamma: float = kernels.positive(1.0)
+
+        def pair(self, a, b):
+            return RBF(self.gamma).pair(a[self.columns], b[self.columns])
+
+    ours, plain = (
+        GradientSearchCV(SVC(kernel=kernel, tol=1e-9), max_evaluations=2, refit=False).fit(X, y)
+        for kernel in (Selected(np.array([1, 0])), RBF(1.0))
+    )
+    assert ours.history_[1] == pytest.approx(plain.history_[1], rel=1e-5)

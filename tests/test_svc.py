@@ -228,3 +228,22 @@ def test_a_pickle_predicts_the_same():
 def test_verbose_shows_the_gap(capsys):
     SVC(verbose=True).fit(X, y)
     assert "gap=" in capsys.readouterr().err
+
+
+def test_the_model_keeps_its_own_copy_of_a_kernel():
+    gammas = np.ones(3)
+    model = SVC(kernel=RBF(gammas)).fit(X, y)
+    before = model.decision_function(NEW)
+    gammas *= 9
+    assert_array_equal(model.decision_function(NEW), before)
+
+
+def test_the_machine_keeps_the_digits_of_distant_rows():
+    model = SVC().fit(X + 1e8, y)
+    expected = model.decision_function(X + 1e8)
+    assert_allclose(model.machine_.decision_function(X + 1e8), expected, atol=1e-4)
+
+
+def test_an_overflow_in_prediction_is_an_error():
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        SVC(kernel="poly", degree=2).fit(X, y).predict(1e200 * NEW)

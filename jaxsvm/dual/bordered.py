@@ -102,28 +102,30 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
     rows = index if problem.row_map is None else take(problem.row_map, index)
     prepared = take(problem.kernel.prepare(problem.rows), rows)
     hessian = problem.kernel.gram(prepared, prepared).astype(top.dtype)
-    if problem.diagonal is not None:
-        hessian += jnp.diag(take(problem.diagonal, index))
     hessian = jnp.where(used[:, None] & used, hessian, 0)
-    scale = abs(jnp.diag(hessian)).max()
-    scale = jnp.where(scale > 0, scale, 1)
+    diagonal = used * (0 if problem.diagonal is None else take(problem.diagonal, index))
+    # In these units the diagonal is about 1, however much a small weight has raised one entry.
+    heights = abs(jnp.diag(hessian)).max() + diagonal
+    units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
+    hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
 
-    members = (take(problem.members.T, index).T & used).astype(top.dtype)
-    averages = members / jnp.maximum(members.sum(1, keepdims=True), 1)
+    members = units * (take(problem.members.T, index).T & used)
+    lengths = (members**2).sum(1, keepdims=True)
+    averages = members / jnp.where(lengths > 0, lengths, 1)
 
     def centre(vectors: Array) -> Array:
         return vectors - _matmul(_matmul(vectors, averages.T), members)
 
-    # The directions that centring removes, and the padding, get a curvature of `scale`.
+    # The directions that centring removes, and the padding, get a curvature of 1.
     filler = _matmul(members.T, averages) + jnp.diag(~used)
-    matrix = centre(centre(hessian).T) / scale + filler
+    matrix = centre(centre(hessian).T) + filler
     mean_rows = _matmul(averages, hessian)
-    top_free = jnp.where(used, take(top.T, index).T, 0)
-    rest = (top_free - _matmul(sums, mean_rows)) / scale
-    u = solve_semidefinite(matrix, centre(rest), jnp.linalg.norm(rest, axis=1))
+    top_free = jnp.where(used, units * take(top.T, index).T, 0)
+    rest = top_free - _matmul(sums, mean_rows)
+    u = solve_semidefinite(matrix, centre(rest), jnp.linalg.norm(rest, axis=1), diagonal > 0)
     v = _matmul(sums, averages) + centre(u)
     b = _matmul(top_free, averages.T) - _matmul(v, mean_rows.T)
-    return jnp.zeros_like(top).at[:, index].set(v, mode="drop"), b
+    return jnp.zeros_like(top).at[:, index].set(units * v, mode="drop"), b
 
 
 def _by_block_solver(

@@ -9,6 +9,7 @@ from jaxsvm.dual.problem import Budget, Problem, Status
 from jaxsvm.dual.state import RUNNING, State
 
 _WAKING_COST = 2**23  # the bookkeeping of waking the sleepers, in kernel entries
+_OVERSHOOT = 16  # how many times its best multiple a warm start may be
 
 
 def review(problem: Problem, gram: Gram, state: State, budget: Budget, shrinks: bool) -> State:
@@ -60,24 +61,28 @@ def _resolution(problem: Problem, gram: Gram, state: State, found: Violations) -
 
 
 def _follow_ray(problem: Problem, gram: Gram, state: State) -> tuple[State, Array]:
-    """With a hard margin, stretch β to its best multiple, and tell whether there is none.
+    """Move β to its best multiple, pᵀβ / βᵀHβ, where that helps, and tell whether there is none.
 
-    Any multiple of β is then feasible, and the best is pᵀβ / βᵀKβ. When the classes overlap, pairs
-    alone make β grow linearly; this makes it grow geometrically, until βᵀKβ is lost in rounding.
+    With a hard margin any multiple is feasible. When the classes overlap, pairs alone make β grow
+    linearly; stretching makes it grow geometrically, until βᵀKβ is lost in rounding. And a warm
+    start that is far too large is shrunk, or its rounding errors would outlive it.
     """
     total = gram.layout.sum
+    diagonal = jnp.zeros_like(state.coef) if problem.diagonal is None else problem.diagonal
     bounds = jnp.stack([problem.lower, problem.upper])
-    has_end = (jnp.isfinite(bounds) & (bounds != 0)).any(0)
-    if problem.diagonal is not None:
-        has_end |= problem.diagonal != 0
-    is_cone = (total(has_end) == 0) & (problem.totals == 0).all()
+    has_end = (jnp.isfinite(bounds) & (bounds != 0)).any(0) | (diagonal != 0)
+    excludes_zero = (problem.lower > 0) | (problem.upper < 0)
+    can_shrink = (total(excludes_zero) == 0) & (problem.totals == 0).all()
 
     coef = problem.by_row(state.coef)
-    linear, quadratic = total(problem.linear * state.coef), total(coef * state.field)
+    linear = jnp.maximum(total(problem.linear * state.coef), 0)
+    quadratic = total(coef * state.field) + total(diagonal * state.coef**2)
     mass = total(abs(coef) * jnp.sqrt(abs(gram.diagonal)))
-    rising = is_cone & (linear > 0)
+    rising = can_shrink & (total(has_end) == 0) & (linear > 0)
     unbounded = rising & (quadratic <= gram.rounding * mass**2)
-    scale = jnp.where(rising & ~unbounded & (linear > 1.25 * quadratic), linear / quadratic, 1)
+    too_small = rising & ~unbounded & (linear > 1.25 * quadratic)
+    too_large = can_shrink & (state.steps == 0) & (quadratic > _OVERSHOOT * linear)
+    scale = jnp.where(too_small | too_large, linear / quadratic, 1)
     stretched = {
         name: scale * getattr(state, name) for name in ("coef", "field", "last_field", "owed")
     }

@@ -17,23 +17,25 @@ class _Factor(NamedTuple):
     settled: Array
 
 
-def solve_semidefinite(matrix: Array, right: Array, magnitudes: Array) -> Array:
+def solve_semidefinite(matrix: Array, right: Array, magnitudes: Array, definite: Array) -> Array:
     """A solution of matrix · x = r for each row r of `right`, for a diagonal of about 1.
 
     Unknowns that depend on earlier ones are held at 0, the same ones for every r, so that forward
     and reverse mode agree. A solution is NaN if its residual is large beside its `magnitudes`.
+    The `definite` unknowns can only seem dependent, through rounding, so their residual counts too.
     """
     factor = _factorise(matrix)
 
-    def residual(x: Array) -> Array:
-        return jnp.where(factor.kept, right - jnp.matmul(x, matrix, precision="highest"), 0)
+    def residual(x: Array, counted: Array) -> Array:
+        return jnp.where(counted, right - jnp.matmul(x, matrix, precision="highest"), 0)
 
     def refine(_: Array, x: Array) -> Array:
-        return x + cho_solve((factor.cholesky, True), residual(x).T).T
+        return x + cho_solve((factor.cholesky, True), residual(x, factor.kept).T).T
 
     x = lax.fori_loop(0, _REFINEMENTS, refine, jnp.zeros_like(right))
     allowed = jnp.finfo(matrix.dtype).eps ** 0.25 * magnitudes
-    return jnp.where((jnp.linalg.norm(residual(x), axis=1) <= allowed)[:, None], x, jnp.nan)
+    errors = jnp.linalg.norm(residual(x, factor.kept | definite), axis=1)
+    return jnp.where((errors <= allowed)[:, None], x, jnp.nan)
 
 
 def _factorise(matrix: Array) -> _Factor:

@@ -1,8 +1,10 @@
 """From an estimator's `kernel`, `gamma`, `degree` and `coef0` to a kernel object."""
 
+from copy import deepcopy
 from numbers import Integral
 from typing import Any, Self
 
+import jax
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array, check_scalar
@@ -60,7 +62,7 @@ class KernelEstimator(BaseEstimator):
             for field in parameters.fields(self.kernel):
                 if field.positive:
                     _non_negative(f"kernel__{field.path}", field.value)
-            return self.kernel
+            return deepcopy(jax.device_get(self.kernel))
         if self._is_callable_kernel():
             return Precomputed()
         if self.kernel not in _NAMES:

@@ -61,12 +61,16 @@ def decision_values(machine: Machine, X: np.ndarray) -> np.ndarray:
             tile = jax.device_put(pad_rows(part, tile_size, machine.origin))
             for sums in [_tile_product(kernel, tile, *chunk) for chunk in chunks]:
                 values[first : first + tile_size] += np.asarray(sums)[: len(part)]
+    if not np.isfinite(values).all():
+        raise ValueError(
+            "The kernel gave NaN or infinity on X. Scale it as the training rows were."
+        )
     return values
 
 
 @jax.jit
 def _tile_product(kernel: Kernel, A: jax.Array, B: jax.Array, weights: jax.Array) -> jax.Array:
-    return (kernel(A, B) * weights).sum(1)
+    return (kernel.gram(kernel.prepare(A), kernel.prepare(B)) * weights).sum(1)
 
 
 def unpadded(machine: Machine, n: int) -> Machine:

@@ -8,9 +8,8 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-import optax
 from scipy.stats import rankdata
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
+from sklearn.base import MetaEstimatorMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import StratifiedKFold, check_cv
 from sklearn.utils import Tags, check_scalar, get_tags
@@ -20,12 +19,11 @@ from tqdm.auto import tqdm
 
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import inputs, outcome, padding
+from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.search_space import SearchSpace
 from jaxsvm.estimators.svc import SVC, Task
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer, descend
 from jaxsvm.tuning.folds import CrossValidation, Folds
-
-_LEFT_OUT = "an optax object, which pickling left out"
 
 
 def _refits(search: "GradientSearchCV") -> bool:
@@ -34,7 +32,7 @@ def _refits(search: "GradientSearchCV") -> bool:
     return True
 
 
-class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
+class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     """Tune C and the kernel's positive parameters by gradient instead of by grid.
 
     Each evaluation fits all folds, starting from their last solutions, and differentiates a
@@ -72,7 +70,7 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
         estimator: SVC,
         *,
         params: list[str] | None = None,
-        bounds: dict[str, tuple[float, float]] | None = None,
+        bounds: dict[str, tuple[float | None, float | None]] | None = None,
         cv: Any = 5,
         optimizer: Any = None,
         max_evaluations: int = 50,
@@ -138,12 +136,6 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         return deepcopy(get_tags(self.estimator))
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        if isinstance(self.optimizer, optax.GradientTransformation):
-            return state | {"optimizer": _LEFT_OUT}
-        return state
-
     def _splitter(self, labels: np.ndarray) -> Any:
         if isinstance(self.cv, Integral):
             return StratifiedKFold(self.cv, shuffle=True, random_state=self.random_state)
@@ -155,6 +147,10 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
         def weighted(indices: Any) -> np.ndarray:
             return weights * np.bincount(np.arange(len(labels))[indices], minlength=len(labels))
 
+        if any(len(np.unique(labels[weighted(train) > 0])) < 2 for train, _ in splits):
+            raise ValueError(
+                "A training fold has only 1 class. Give each class more rows, or change cv."
+            )
         training = [self.estimator._weigh(labels, weighted(train))[2] for train, _ in splits]
         validation = [weighted(test) for _, test in splits]
         if not splits or not all(fold.any() for fold in validation):
@@ -163,14 +159,6 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             )
         padded = (padding.pad_last(np.array(w), len(task.rows)) for w in (training, validation))
         return Folds(task.rows, task.signs, *padded)
-
-    def _optimizer(self) -> optax.GradientTransformation:
-        optimizer = default_optimizer if self.optimizer is None else self.optimizer
-        if isinstance(optimizer, str):
-            if not hasattr(optax, optimizer):
-                raise ValueError(f"optimizer must name an optax optimiser, got {optimizer!r}.")
-            return getattr(optax, optimizer)(LEARNING_RATE / 2)
-        return optimizer() if callable(optimizer) else optimizer
 
     def _search(
         self, task: Task, space: SearchSpace, folds: Folds, deadline: float
@@ -191,7 +179,9 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
             # A fold that did not converge must not steer the descent.
             return found.loss if converged else np.nan, space.gradient(logs, found.gradient)
 
-        steps = descend(evaluate, space.start, space.limits, self._optimizer())
+        optimizer = default_optimizer if self.optimizer is None else self.optimizer
+        optimizer = make_optimizer(optimizer, LEARNING_RATE / 2)
+        steps = descend(evaluate, space.start, space.limits, optimizer)
         with tqdm(desc="Tuning", total=self.max_evaluations, disable=not self.verbose) as bar:
             for _ in itertools.islice(steps, self.max_evaluations):
                 bar.set_postfix(
@@ -208,9 +198,10 @@ class GradientSearchCV(MetaEstimatorMixin, BaseEstimator):
     ) -> None:
         unconverged = sum(not row["converged"] for row in history)
         if unconverged:
+            effect = "They did not steer the descent" if history[1:] else "Nothing was tuned"
             warnings.warn(
                 f"A fold did not converge in {unconverged} of {len(history)} evaluations. "
-                "They did not steer the descent. Try scaling X, a bound on C or a higher max_iter.",
+                f"{effect}. Try scaling X, a bound on C or a higher max_iter.",
                 ConvergenceWarning,
                 stacklevel=4,
             )

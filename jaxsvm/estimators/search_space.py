@@ -20,7 +20,7 @@ class SearchSpace:
         estimator: SVC,
         task: Task,
         names: list[str] | None,
-        bounds: dict[str, tuple[float, float]] | None,
+        bounds: dict[str, Any] | None,
     ) -> None:
         self._fixed = Point(task.kernel, task.C)
         self._prefix = "kernel__" if isinstance(estimator.kernel, Kernel) else ""
@@ -40,7 +40,9 @@ class SearchSpace:
             value = np.asarray(values[name], float)
             if not (np.isfinite(value) & (value > 0)).all():
                 raise ValueError(f"To be tuned, {name} must start finite and above 0, got {value}.")
-            low, high = bounds.get(name, (value / _REACH, value * _REACH))
+            low, high = bounds.get(name, (None, None))
+            low = value / _REACH if low is None else low
+            high = value * _REACH if high is None else high
             if not np.all(
                 np.greater_equal(low, 0) & np.less_equal(low, high) & np.greater(high, 0)
             ):

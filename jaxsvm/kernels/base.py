@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsvm.kernels.rows import Rows, as_rows, count
+from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
 
 # How many numbers a `pair` function may be given at once.
 _PAIR_BATCH = 2**22
@@ -56,7 +56,7 @@ class Kernel:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
     def pair(self, a: Rows, b: Rows) -> Array:
-        """k(a, b) for two single rows."""
+        """k(a, b) for two single rows. The default `gram` and `diagonal` give it prepared ones."""
         raise NotImplementedError(f"{type(self).__name__} must define pair(self, a, b).")
 
     def prepare(self, X: Rows) -> Rows:
@@ -85,8 +85,13 @@ class Kernel:
 
     def __call__(self, A: Any, B: Any = None) -> Array:
         """The Gram matrix between the rows of A and those of B, or of A again."""
-        prepared = self.prepare(as_rows(A))
-        return self.gram(prepared, prepared if B is None else self.prepare(as_rows(B)))
+        A, B = as_rows(A), as_rows(A if B is None else B)
+        if self.shift_invariant and isinstance(B, Array) and A.shape[1:] == B.shape[1:]:
+            origin = lax.stop_gradient(
+                jnp.nan_to_num(B.mean(0, float_dtype(B)), posinf=0, neginf=0)
+            )
+            A, B = A - origin, B - origin
+        return self.gram(self.prepare(A), self.prepare(B))
 
     def __add__(self, other: Kernel) -> Kernel:
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
@@ -113,6 +118,11 @@ class Kernel:
         return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
 
 
+def _through_gram(kernel: Kernel, a: Rows, b: Rows) -> Array:
+    """`pair` for a kernel made of others, each of which may need its rows prepared."""
+    return kernel(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
+
+
 class Scaled(Kernel):
     """weight · k(a, b), written `weight * kernel`."""
 
@@ -120,7 +130,7 @@ class Scaled(Kernel):
     kernel: Kernel
 
     def pair(self, a: Rows, b: Rows) -> Array:
-        return self.kernel.pair(a, b) * self.weight
+        return _through_gram(self, a, b)
 
     def prepare(self, X: Rows) -> Rows:
         return self.kernel.prepare(X)
@@ -146,7 +156,7 @@ class _Combination(Kernel):
         raise NotImplementedError
 
     def pair(self, a: Rows, b: Rows) -> Array:
-        return self._join(self.left.pair(a, b), self.right.pair(a, b))
+        return _through_gram(self, a, b)
 
     def prepare(self, X: Rows) -> Rows:
         return self.left.prepare(X), self.right.prepare(X)

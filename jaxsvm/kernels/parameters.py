@@ -26,11 +26,19 @@ def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
         yield Field(path, value, field.metadata.get("positive", False))
         if isinstance(value, Kernel):
             yield from fields(value, f"{path}__")
+        elif isinstance(value, tuple | list):
+            for position, part in enumerate(value):
+                if isinstance(part, Kernel):
+                    yield from fields(part, f"{path}__{position}__")
 
 
 def replace(kernel: Any, path: str, value: Any) -> Any:
     """A copy of the kernel with a new value in the field at `path`."""
     name, _, rest = path.partition("__")
+    if isinstance(kernel, tuple | list):
+        parts = list(kernel)
+        parts[int(name)] = replace(parts[int(name)], rest, value)
+        return type(kernel)(parts)
     if rest:
         value = replace(getattr(kernel, name), rest, value)
     return dataclasses.replace(kernel, **{name: value})

@@ -1,5 +1,6 @@
 """Rows: any pytree whose leaves share a leading axis."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,13 +12,15 @@ from jax.typing import DTypeLike
 Rows = Any
 
 
-def as_array(values: Any) -> Array:
+def as_array(values: Any, name: str = "X") -> Array:
     """A JAX array from an array, a list (of tracers, too) or a DataFrame."""
-    if isinstance(values, jax.Array | list | tuple):
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
         return jnp.asarray(values)
     array = np.asarray(values)
     if array.dtype.kind in "OSU":
-        raise TypeError(f"Expected a dense array of numbers, got {type(values).__name__}.")
+        raise TypeError(
+            f"{name} must be dense and hold numbers, got {type(values).__name__} of {array.dtype}."
+        )
     # JAX remembers the dtype that it gave this very object, even once x64 has been switched.
     return jnp.asarray(array.view())
 
@@ -39,6 +42,15 @@ def as_rows(X: Any) -> Rows:
 
 def count(rows: Rows) -> int:
     return len(jax.tree.leaves(rows)[0])
+
+
+def check_like(X: Rows, training: Rows) -> None:
+    shapes = partial(jax.tree.map, lambda leaf: (count(X), *leaf.shape[1:]))
+    if shapes(X) != shapes(training):
+        raise ValueError(
+            f"X must have rows like the training rows: expected shape {shapes(training)}, "
+            f"got {shapes(X)}. For a single row, pass X[None]."
+        )
 
 
 def take(rows: Rows, index: Array) -> Rows:

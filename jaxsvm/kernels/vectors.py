@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -115,7 +116,7 @@ class RBF(Kernel):
     @classmethod
     def from_sigma(cls, sigma: ArrayLike) -> Self:
         """The Gaussian of width sigma: gamma = 1 / (2 sigma²)."""
-        return cls(1 / (2 * sigma**2))
+        return cls(1 / (2 * (np.array(sigma) if isinstance(sigma, list | tuple) else sigma) ** 2))
 
     def pair(self, a: Array, b: Array) -> Array:
         return jnp.exp(-jnp.sum(self._gammas() * jnp.ravel(a - b) ** 2))

@@ -41,7 +41,7 @@ class Inputs:
         return jnp.asarray(value, self.dtype)
 
     def per_row(self, name: str, values: Any) -> Array:
-        array = as_array(values)
+        array = as_array(values, name)
         if array.shape != (self.n,):
             raise ValueError(
                 f"{name} must have shape {(self.n,)}, one per row of X, got {array.shape}."
@@ -78,6 +78,13 @@ def origin_of(kernel: Kernel, rows: Rows, weights: Any) -> Any:
 
 
 def centred(kernel: Kernel, rows: Rows, weights: Array) -> tuple[Rows, Array | None]:
+    """The rows to solve with, and their origin. A removed row may have held NaN."""
+
+    def filled(leaf: Array) -> Array:
+        removed = (weights == 0).reshape(-1, *[1] * (leaf.ndim - 1))
+        return jnp.where(removed & ~jnp.isfinite(leaf), leaf[weights.argmax()], leaf)
+
+    rows = jax.tree.map(filled, rows)
     origin = lax.stop_gradient(origin_of(kernel, rows, weights))
     return rows if origin is None else rows - origin, origin
 

@@ -1,18 +1,19 @@
 """A fitted kernel machine: f(x) = Σ β k(x, row) + b, with its diagnostics."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial, wraps
+from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.product import product
-from jaxsvm.kernels.rows import Rows, as_rows, cast, count
+from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count
 
 
 def per_lane(method: Callable[..., Array]) -> Callable[..., Array]:
@@ -45,6 +46,10 @@ class Machine:
 
     def decision_function(self, X: Any) -> Array:
         """f(x) for each row of X. It costs only the support vectors."""
+        origin = self.origin
+        if type(X) is type(origin) is np.ndarray and X.shape[1:] == origin.shape:
+            # An estimator's origin has digits that JAX would round away unless x64 is on.
+            return replace(self, origin=None)._decision_function(as_rows(X - origin))
         return self._decision_function(as_rows(X))
 
     @property
@@ -125,12 +130,7 @@ class Machine:
 
     @per_lane
     def _decision_function(self, X: Rows) -> Array:
-        shapes = partial(jax.tree.map, lambda leaf: (count(X), *leaf.shape[1:]))
-        if shapes(X) != shapes(self.problem.rows):
-            raise ValueError(
-                f"X must have rows like the training rows: expected shape "
-                f"{shapes(self.problem.rows)}, got {shapes(X)}."
-            )
+        check_like(X, self.problem.rows)
         X = cast(X, self.dual_coef.dtype)
         new = self.kernel.prepare(X if self.origin is None else X - self.origin)
         old = self.kernel.prepare(self.problem.rows)

@@ -129,7 +129,7 @@ def svc_problem(
 
     The squared hinge has no upper bound, and 1 / (2 C · weight) on the diagonal instead.
     """
-    signs = jnp.where(jnp.isnan(y), y, jnp.where(y > 0, 1, -1))
+    signs = jnp.where(jnp.isnan(y) & (weights != 0), y, jnp.where(y > 0, 1, -1))
     # An infinite C must not meet a weight of 0, in the value or in the derivative.
     hard = jnp.isposinf(C) & (weights > 0)
     costs = jnp.where(weights == 0, 0, jnp.where(jnp.isposinf(C), 1, C) * weights)

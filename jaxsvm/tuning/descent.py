@@ -21,14 +21,13 @@ def descend(
     evaluate: Callable[[np.ndarray], tuple[float, np.ndarray]],
     start: np.ndarray,
     limits: tuple[np.ndarray, np.ndarray],
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformationExtraArgs,
 ) -> Iterator[None]:
     """Descend within the limits, pausing after each evaluation, until the loss stops falling.
 
     `evaluate` gives the loss and its gradient. Where they are not finite, the descent falls back
     half way to the best point.
     """
-    optimizer = optax.with_extra_args_support(optimizer)
     point = best_point = np.clip(start, *limits)
     state, best_loss, idle = optimizer.init(point), np.inf, 0
     while idle < _PATIENCE:

@@ -64,7 +64,7 @@ _carry_over = jax.jit(jax.vmap(carry_over))
 
 
 @partial(jax.jit, static_argnames="cache_size")
-@partial(jax.value_and_grad, has_aux=True)
+@partial(jax.value_and_grad, has_aux=True, allow_int=True)
 def _loss_and_gradient(
     point: Point, folds: Folds, solutions: Solution, tol: Array, cache_size: float
 ) -> tuple[Array, Array]:
