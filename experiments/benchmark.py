@@ -5,12 +5,8 @@ python experiments/benchmark.py [--data DIR] [--only NAME ...]
 
 import argparse
 import importlib.util
-import os
-import platform
 import statistics
 import sys
-import time
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +20,17 @@ from sklearn.utils import gen_batches
 import jaxsvm
 
 import suite
+from measure import (
+    fit_seconds,
+    median_seconds,
+    print_header,
+    print_machine,
+    print_row,
+    sparse_if_quicker,
+)
 
 TOL, CACHE_SIZE = 1e-3, 2000
 COLUMNS = "Set", "Rows × features", "Dual objective", "Gap", "First call", "Warm"
-
-
-def fit_seconds(model: Any, X: Any, y: np.ndarray) -> float:
-    began = time.perf_counter()
-    model.fit(X, y)
-    return time.perf_counter() - began
-
-
-def median_seconds(model: Any, X: Any, y: np.ndarray) -> float:
-    """The median of three fits, or one fit that takes over 10 s."""
-    first = fit_seconds(model, X, y)
-    if first > 10:
-        return first
-    return statistics.median([first, fit_seconds(model, X, y), fit_seconds(model, X, y)])
 
 
 def objective_and_gap(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[float, float]:
@@ -57,18 +47,12 @@ def objective_and_gap(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[float, 
 
 def peers() -> dict[str, Any]:
     """Each peer's class, and the form of X in which it is quickest."""
-    found = {
-        "scikit-learn": (svm.SVC, lambda X: sparse.csr_matrix(X) if (X != 0).mean() < 0.15 else X)
-    }
+    found = {"scikit-learn": (svm.SVC, sparse_if_quicker)}
     if importlib.util.find_spec("sklearnex"):
         from sklearnex.svm import SVC
 
         found["oneDAL"] = SVC, lambda X: X.astype(np.float32)
     return found
-
-
-def print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
@@ -78,11 +62,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     others = peers()
-    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "scikit-learn"))
-    device = jax.devices()[0].device_kind
-    print(f"{platform.machine()}, {os.cpu_count()} cores, {device}; {versions}\n")
-    print_row(*COLUMNS, *others)
-    print_row(*["---"] * (len(COLUMNS) + len(others)))
+    print_machine()
+    print_header(*COLUMNS, *others)
     ratios, misses = {name: [] for name in others}, []
     for case, X, y in suite.public(arguments.data) if arguments.data else suite.generated():
         if arguments.only and case.name not in arguments.only:

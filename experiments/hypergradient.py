@@ -4,12 +4,6 @@ python experiments/hypergradient.py --data DIR [--only NAME ...]
 """
 
 import argparse
-import multiprocessing
-import resource
-import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -19,6 +13,7 @@ import numpy as np
 from jaxsvm import SVC, fit_svc, kernels
 
 import suite
+from measure import in_new_process
 
 
 def estimator_fit(case: suite.Case, folder: Path) -> None:
@@ -37,20 +32,6 @@ def hypergradient(case: suite.Case, folder: Path, x64: bool, tol: float) -> np.n
 
     with jax.enable_x64(x64):
         return np.asarray(jax.jit(jax.grad(loss))(np.log([case.gamma, case.C]), X, y))
-
-
-def measured(job: Callable[..., object], *arguments: object) -> tuple[object, str]:
-    began = time.perf_counter()
-    result = job(*arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    return result, f"{peak / 1e9:.2f} GB, {time.perf_counter() - began:.0f} s with compiling"
-
-
-def in_new_process(job: Callable[..., object], *arguments: object) -> tuple[object, str]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measured, job, *arguments).result()
 
 
 def main() -> None:

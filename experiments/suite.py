@@ -72,8 +72,9 @@ def load(case: Case, folder: Path) -> tuple[np.ndarray, np.ndarray]:
     return StandardScaler().fit_transform(X) if case.standardise else X, y
 
 
-def public(folder: Path) -> Iterator[tuple[Case, np.ndarray, np.ndarray]]:
-    for case in SUITE:
+def public(folder: Path, *names: str) -> Iterator[tuple[Case, np.ndarray, np.ndarray]]:
+    """The sets with these names, or all of them."""
+    for case in (case for case in SUITE if case.name in names or not names):
         try:
             yield case, *load(case, folder)
         except FileNotFoundError as error:

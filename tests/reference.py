@@ -66,3 +66,21 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def violations(scores, y, epsilon=None):
+    """The hinge's, or with an epsilon, the tube's."""
+    return np.maximum(1 - signs(y) * scores if epsilon is None else abs(y - scores) - epsilon, 0)
+
+
+def primal_objective(coef, intercept, X, y, costs=1.0, power=1, epsilon=None):
+    coef = np.ravel(coef).astype(np.float64)
+    losses = violations(X @ coef + np.ravel(intercept), y, epsilon) ** power
+    return coef @ coef / 2 + np.sum(costs * losses)
+
+
+def line(n=60, features=3, seed=0):
+    """A noisy linear regression."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(n, features))
+    return X, X @ random.normal(size=features) + 2 + 0.3 * random.normal(size=n)

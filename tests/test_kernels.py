@@ -175,3 +175,8 @@ def test_kernels_inside_a_tuple_are_unconstrained_too():
 
     free = kernels.unconstrain(Several((RBF(1.0), RBF.from_sigma([0.5**0.5]))))
     assert_allclose(np.hstack(jax.tree.leaves(free)), 0, atol=1e-12)
+
+
+def test_float32_stays_float32_with_x64_on(x64):
+    rows = np.ones((2, 3), np.float32)
+    assert RBF(np.float32(0.5))(rows).dtype == RBF(0.5)(rows).dtype == np.float32

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.datasets import load_iris
+from sklearn import svm
+from sklearn.datasets import load_iris, make_moons
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 
-from jaxsvm import SVC
+from jaxsvm import SVC, LinearSVC
 from jaxsvm.kernels import RBF, Polynomial
 
 from reference import blobs
@@ -51,8 +52,9 @@ def test_the_kernel_trick():
 def test_iris_petals():
     X, species = load_iris(return_X_y=True)
     petals, labels = X[:100, 2:], species[:100].copy()
-    pipeline = make_pipeline(StandardScaler(), SVC(kernel="linear")).fit(X[:, 2:], species == 2)
-    assert pipeline[-1].intercept_[0] == pytest.approx(-2.85, abs=5e-3)
+    for model in SVC(kernel="linear", C=1), LinearSVC(C=1, loss="hinge"):
+        make_pipeline(StandardScaler(), model).fit(X[:, 2:], species == 2)
+        assert model.intercept_[0] == pytest.approx(-2.85, abs=5e-3)
 
     hard = SVC(kernel="linear", C=np.inf)
     assert hard.fit(petals, labels).score(petals, labels) == 1
@@ -60,3 +62,22 @@ def test_iris_petals():
     with pytest.raises(ValueError, match="not separable"):
         hard.fit(petals, labels)
     assert SVC(kernel="linear").fit(petals, labels).score(petals, labels) == 0.99
+
+
+POLY, NARROW = dict(kernel="poly", degree=3, coef0=1, C=5), dict(kernel="rbf", gamma=5, C=0.001)
+
+
+@pytest.mark.parametrize(
+    ("degree", "ours", "peer"),
+    [
+        (3, LinearSVC(C=10, loss="hinge"), svm.SVC(kernel="linear", C=10)),
+        (1, SVC(**POLY), svm.SVC(**POLY)),
+        (1, SVC(**NARROW), svm.SVC(**NARROW)),
+    ],
+    ids=["polynomial features", "polynomial kernel", "rbf"],
+)
+def test_the_moons(degree, ours, peer):
+    X, y = make_moons(100, noise=0.15, random_state=42)
+    steps = PolynomialFeatures(degree, include_bias=degree > 1), StandardScaler()
+    scores = [make_pipeline(*steps, model).fit(X, y).decision_function(X) for model in (ours, peer)]
+    assert_allclose(*scores, atol=0.01 * abs(scores[1]).max())

@@ -1,20 +1,22 @@
 """Checks on what a user hands to an estimator."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import wraps
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import check_array, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
-_MAX_DENSE = 2**28  # numbers in a sparse X that is made dense: 2 GB
+from jaxsvm.primal.matrix import Matrix
+
+_MAX_DENSE = 2**28  # numbers in a dense array that we make from X: 2 GB
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -48,17 +50,33 @@ def number(
     return float(value)
 
 
-def training_data(estimator: BaseEstimator, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    X, y = validate_data(estimator, X, y, accept_sparse="csr", dtype=np.float64)
+def count(name: str, value: Any, *, minimum: int = 1) -> int:
+    return int(check_scalar(value, name, Integral, min_val=minimum))
+
+
+def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
+    if not isinstance(value, Hashable) or value not in options:
+        raise ValueError(f"{name} must be one of {options}, got {value!r}.")
+    return value
+
+
+def training_data(
+    estimator: BaseEstimator, X: Any, y: Any, *, reset: bool = True
+) -> tuple[Matrix, np.ndarray]:
+    """Float64 rows, dense or CSR, with labels or float64 targets."""
+    X, y = validate_data(estimator, X, y, accept_sparse="csr", dtype=np.float64, reset=reset)
+    if not is_classifier(estimator):
+        return X, check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
     check_classification_targets(y)
-    return _dense(X), y
+    return X, y
 
 
-def new_rows(estimator: BaseEstimator, X: Any) -> np.ndarray:
-    return _dense(validate_data(estimator, X, accept_sparse="csr", dtype=np.float64, reset=False))
+def new_rows(estimator: BaseEstimator, X: Any) -> Matrix:
+    check_is_fitted(estimator)
+    return validate_data(estimator, X, accept_sparse="csr", dtype=np.float64, reset=False)
 
 
-def row_weights(sample_weight: Any, n: int) -> np.ndarray:
+def row_weights(sample_weight: Any, n: int, *, may_be_empty: bool = False) -> np.ndarray:
     given = 1.0 if sample_weight is None else sample_weight
     given = np.full(n, given) if isinstance(given, Real) else given
     weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
@@ -66,23 +84,30 @@ def row_weights(sample_weight: Any, n: int) -> np.ndarray:
         raise ValueError(f"sample_weight must have shape {(n,)}, one per row, got {weights.shape}.")
     if (weights < 0).any():
         raise ValueError("sample_weight holds a negative weight; weights must be zero or more.")
-    if not weights.any():
+    if not (may_be_empty or weights.any()):
         raise ValueError("Every sample weight is zero, so there is nothing to fit.")
     return weights
 
 
-def check_two_classes(labels: np.ndarray, weights: np.ndarray) -> None:
-    found = len(np.unique(labels[weights > 0]))
-    if found < 2:
-        raise ValueError(f"A classifier needs 2 classes with weight above zero, got {found} class.")
+def weighted_rows(
+    X: Matrix, y: np.ndarray, weights: np.ndarray
+) -> tuple[Matrix, np.ndarray, np.ndarray]:
+    """Without the rows whose weight is 0."""
+    kept = weights > 0
+    return (X, y, weights) if kept.all() else (X[kept], y[kept], weights[kept])
 
 
-def _dense(X: Any) -> np.ndarray:
+def dense(X: Matrix) -> np.ndarray:
     if not sparse.issparse(X):
         return X
-    if math.prod(X.shape) > _MAX_DENSE:
-        raise ValueError(
-            f"A sparse X is made dense, and its shape {X.shape} is past the limit of "
-            f"{_MAX_DENSE:,} entries. Reduce its columns first, for example with TruncatedSVD."
-        )
+    check_dense_size(X.shape)
     return X.toarray()
+
+
+def check_dense_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > _MAX_DENSE:
+        raise ValueError(
+            f"A kernel takes dense rows, and an array of shape {shape} is past the limit of "
+            f"{_MAX_DENSE:,} entries. Reduce the columns first, for example with TruncatedSVD, "
+            "or use a linear estimator."
+        )

@@ -1,18 +1,19 @@
 """From an estimator's `kernel`, `gamma`, `degree` and `coef0` to a kernel object."""
 
 from copy import deepcopy
-from numbers import Integral
 from typing import Any, Self
 
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, check_array, check_scalar
+from sklearn.utils import Tags, check_array
 
-from jaxsvm.estimators.inputs import number
+from jaxsvm.estimators.inputs import count, number
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+from jaxsvm.primal.frame import Moments
 
 _NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
+_WITHOUT_GAMMA = "linear", "precomputed"
 
 
 class KernelEstimator(BaseEstimator):
@@ -70,7 +71,7 @@ class KernelEstimator(BaseEstimator):
                 f"kernel must be one of {_NAMES}, a Kernel or a function, got {self.kernel!r}."
             )
         gamma, coef0 = self._gamma(X, weights), number("coef0", self.coef0, minimum=-np.inf)
-        degree = int(check_scalar(self.degree, "degree", Integral, min_val=0))
+        degree = count("degree", self.degree, minimum=0)
         kernels = (
             Linear(),
             Polynomial(degree, gamma, coef0),
@@ -83,15 +84,18 @@ class KernelEstimator(BaseEstimator):
     def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
         if not isinstance(self.gamma, str):
             return _non_negative("gamma", self.gamma)
-        if self.gamma == "auto":
+        if self.gamma == "auto" or (self.gamma == "scale" and self.kernel in _WITHOUT_GAMMA):
             return 1 / X.shape[1]
         if self.gamma != "scale":
             raise ValueError(
                 f"gamma must be 'scale', 'auto', a number or a vector, got {self.gamma!r}."
             )
         # Weighted, so that a weight of k is the same as k copies of the row.
-        mean = np.average(X.mean(1), weights=weights)
-        variance = np.average(((X - mean) ** 2).mean(1), weights=weights)
+        with np.errstate(all="ignore"):
+            columns = Moments.of(X, weights)
+            variance = columns.variance.mean() + columns.mean.var()
+        if not np.isfinite(variance):
+            raise ValueError("X is so large that its squares overflow. Scale it first.")
         return float(1 / (X.shape[1] * variance)) if variance > 0 else 1.0
 
 

@@ -1,6 +1,7 @@
 """The `optimizer` parameter: an optax name, a factory or an optax object."""
 
 import inspect
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,20 +23,32 @@ class OptaxEstimator(BaseEstimator):
         return state
 
 
-def make_optimizer(given: Any, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
-    """The optimiser itself. A name, or a factory that needs a learning rate, gets this one."""
-    advice = (
-        "optimizer must be an optax optimiser without a line search, its name, "
-        f"or a function that returns one, got {given!r}."
-    )
-    optimizer = getattr(optax, given, None) if isinstance(given, str) else given
+def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTransformation, bool]:
+    """The optimiser, and whether it took this rate, as a name or a factory that needs one does."""
+    if isinstance(given, optax.GradientTransformation):
+        return given, False
     try:
-        if callable(optimizer):
-            rate = inspect.signature(optimizer).parameters.get("learning_rate")
-            needs_rate = rate is not None and rate.default in (rate.empty, None)
-            optimizer = optimizer(learning_rate=learning_rate) if needs_rate else optimizer()
-        optimizer, point = optax.with_extra_args_support(optimizer), np.ones(1)
-        optimizer.update(point, optimizer.init(point), point, value=1.0)
+        return _made(getattr(optax, given) if isinstance(given, str) else given, learning_rate)
     except (TypeError, AttributeError) as error:
-        raise ValueError(advice) from error
+        raise ValueError(
+            "optimizer must be an optax optimiser, its name, or a function that returns one, "
+            f"got {given!r}."
+        ) from error
+
+
+def without_line_search(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    optimizer, point = optax.with_extra_args_support(optimizer), np.ones(1)
+    try:
+        optimizer.update(point, optimizer.init(point), point, value=1.0)
+    except TypeError as error:
+        raise ValueError("optimizer must be an optax optimiser without a line search.") from error
     return optimizer
+
+
+# Each new optax object is a new closure, which would be compiled anew.
+@lru_cache(maxsize=32)
+def _made(factory: Any, learning_rate: float) -> tuple[optax.GradientTransformation, bool]:
+    rate = inspect.signature(factory).parameters.get("learning_rate")
+    needs_rate = rate is not None and rate.default in (rate.empty, None)
+    optimizer = factory(learning_rate=learning_rate) if needs_rate else factory()
+    return optax.with_extra_args_support(optimizer), needs_rate

@@ -13,7 +13,7 @@ from jaxsvm.dual.problem import Solution, Status
 
 
 @contextmanager
-def progress_bar(verbose: bool) -> Iterator[Progress | None]:
+def progress_bar(verbose: int) -> Iterator[Progress | None]:
     if not verbose:
         yield None
         return
@@ -39,16 +39,14 @@ def raise_if_failed(solution: Solution) -> None:
         )
 
 
-def warn_if_unconverged(solution: Solution, tol: float, max_steps: int) -> None:
-    if solution.status == Status.CONVERGED:
-        return
-    if solution.steps >= max_steps:
+def warn_of_gap(gap: float, tol: float, steps: int, max_steps: int, stacklevel: int) -> None:
+    if steps >= max_steps:
         cause, remedy = f"it reached its limit of {max_steps:,} steps", "raise max_iter"
     else:
         cause, remedy = "rounding errors are as large as that", "raise tol"
     warnings.warn(
-        f"The solver stopped with a gap of {solution.gap:.3g}, above tol={tol:g}: {cause}. "
+        f"The solver stopped with a gap of {gap:.3g}, above tol={tol:g}: {cause}. "
         f"Try scaling X (for example with StandardScaler), lower C, or {remedy}.",
         ConvergenceWarning,
-        stacklevel=4,
+        stacklevel=stacklevel,
     )

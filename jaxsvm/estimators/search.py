@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import inputs, outcome, padding
-from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
+from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer, without_line_search
 from jaxsvm.estimators.search_space import SearchSpace
 from jaxsvm.estimators.svc import SVC, Task
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer, descend
@@ -101,7 +101,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         )
         deadline = time.monotonic() + seconds
         rows, labels = inputs.training_data(self, X, y)
-        weights = inputs.row_weights(sample_weight, len(labels))
+        rows, weights = inputs.dense(rows), inputs.row_weights(sample_weight, len(labels))
         self.classes_ = self.estimator._weigh(labels, weights)[0]
         task = self.estimator._task(rows, labels, weights)
         space = SearchSpace(self.estimator, task, self.params, self.bounds)
@@ -180,8 +180,8 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
             return found.loss if converged else np.nan, space.gradient(logs, found.gradient)
 
         optimizer = default_optimizer if self.optimizer is None else self.optimizer
-        optimizer = make_optimizer(optimizer, LEARNING_RATE / 2)
-        steps = descend(evaluate, space.start, space.limits, optimizer)
+        optimizer = make_optimizer(optimizer, LEARNING_RATE / 2)[0]
+        steps = descend(evaluate, space.start, space.limits, without_line_search(optimizer))
         with tqdm(desc="Tuning", total=self.max_evaluations, disable=not self.verbose) as bar:
             for _ in itertools.islice(steps, self.max_evaluations):
                 bar.set_postfix(

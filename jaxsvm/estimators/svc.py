@@ -1,17 +1,16 @@
 """`SVC`: scikit-learn's interface to C-support vector classification."""
 
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from sklearn.base import ClassifierMixin
-from sklearn.utils import Tags, check_scalar, compute_class_weight
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.bursts import solve_in_bursts
 from jaxsvm.dual.problem import Status, default_max_steps
-from jaxsvm.estimators import inputs, outcome, padding
+from jaxsvm.estimators import inputs, labels, outcome, padding
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import cast
@@ -99,7 +98,7 @@ class SVC(ClassifierMixin, KernelEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to the rows X and labels y. A weight of k counts as k copies of its row."""
         X, y = inputs.training_data(self, X, y)
-        weights = inputs.row_weights(sample_weight, len(y))
+        X, weights = inputs.dense(X), inputs.row_weights(sample_weight, len(y))
         self.classes_, self.class_weight_, costs = self._weigh(y, weights)
         task = self._task(X, y, weights)
         costs = padding.pad_last(costs[None], len(task.rows))
@@ -111,9 +110,10 @@ class SVC(ClassifierMixin, KernelEstimator):
             )
         machine = padding.unpadded(Classifier(problems, solutions, task.origin), len(y))
         outcome.raise_if_failed(machine.solution)
-        outcome.warn_if_unconverged(machine.solution, task.tol, task.max_steps)
         self.kernel_, self.machine_ = task.kernel, machine
         self._describe(X)
+        if not self.converged_:
+            outcome.warn_of_gap(self.gap_, task.tol, self.steps_, task.max_steps, stacklevel=4)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -127,7 +127,7 @@ class SVC(ClassifierMixin, KernelEstimator):
                     f"features as input: a precomputed kernel has a column for each training row, "
                     f"so the expected shape is {(shape[0], self.n_features_in_)}."
                 )
-        X = inputs.new_rows(self, X)
+        X = inputs.dense(inputs.new_rows(self, X))
         if self._training_rows is not None:
             X = self._called_kernel(X, self._training_rows)
         return padding.decision_values(self.machine_, X)
@@ -157,30 +157,19 @@ class SVC(ClassifierMixin, KernelEstimator):
 
     def _weigh(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         """The classes, their weights, and each row's factor on C."""
-        classes, labels = np.unique(y, return_inverse=True)
+        classes, codes = np.unique(y, return_inverse=True)
         if len(classes) > 2:
             raise ValueError(
                 f"Only binary classification is supported, and y has {len(classes)} classes. "
                 "Wrap the estimator in OneVsOneClassifier."
             )
-        inputs.check_two_classes(labels, weights)
-        if not (self.class_weight in (None, "balanced") or isinstance(self.class_weight, dict)):
-            raise ValueError(
-                f"class_weight must be a dict, 'balanced' or None, got {self.class_weight!r}."
-            )
-        by_class = compute_class_weight(
-            self.class_weight, classes=classes, y=y, sample_weight=weights
-        )
-        if not (np.isfinite(by_class) & (by_class >= 0)).all():
-            raise ValueError(f"Each class_weight must be finite and zero or more, got {by_class}.")
-        costs = weights * by_class[labels]
-        inputs.check_two_classes(labels, costs)
-        return classes, by_class, costs
+        by_class = labels.class_weights(self.class_weight, classes, codes, weights)
+        return classes, by_class, weights * by_class[codes]
 
     def _task(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Task:
         C, tol = inputs.number("C", self.C, inf=True), inputs.number("tol", self.tol)
         cache_size = inputs.number("cache_size", self.cache_size)
-        max_iter = check_scalar(self.max_iter, "max_iter", Integral, min_val=-1)
+        max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)
         max_steps = default_max_steps(len(y)) if max_iter == -1 else min(max_iter, 2**31 - 1)
         kernel = self._make_kernel(X, weights)
         if self._is_callable_kernel():

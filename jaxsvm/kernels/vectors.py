@@ -13,12 +13,13 @@ from jaxsvm.kernels.base import Kernel, positive, static
 from jaxsvm.kernels.rows import count, float_dtype
 
 
-def _vectors(X: Array) -> Array:
+def vectors(X: Array) -> Array:
     """One flat floating-point vector per row."""
     return X.reshape(len(X), math.prod(X.shape[1:])).astype(float_dtype(X))
 
 
-def _dots(A: Array, B: Array) -> Array:
+def dots(A: Array, B: Array) -> Array:
+    """A Bᵀ."""
     if A.shape[1] != B.shape[1]:
         raise ValueError(f"Cannot compare rows of {A.shape[1]} and of {B.shape[1]} features.")
     # Accelerators would otherwise round float32 to 10 bits.
@@ -28,17 +29,17 @@ def _dots(A: Array, B: Array) -> Array:
 class _DotProduct(Kernel):
     """A function of a·b."""
 
-    def _profile(self, dots: Array) -> Array:
+    def _profile(self, products: Array) -> Array:
         raise NotImplementedError
 
     def pair(self, a: Array, b: Array) -> Array:
         return self._profile(jnp.vdot(a, b))
 
     def prepare(self, X: Array) -> Array:
-        return _vectors(X)
+        return vectors(X)
 
     def gram(self, A: Array, B: Array) -> Array:
-        return self._profile(_dots(A, B))
+        return self._profile(dots(A, B))
 
     def diagonal(self, A: Array) -> Array:
         return self._profile((A * A).sum(1))
@@ -51,8 +52,8 @@ class Linear(_DotProduct):
     [[11.0]]
     """
 
-    def _profile(self, dots: Array) -> Array:
-        return dots
+    def _profile(self, products: Array) -> Array:
+        return products
 
 
 class Polynomial(_DotProduct):
@@ -66,8 +67,8 @@ class Polynomial(_DotProduct):
     gamma: ArrayLike = positive(1.0)
     coef0: ArrayLike = 0.0
 
-    def _profile(self, dots: Array) -> Array:
-        return (_single(self.gamma) * dots + self.coef0) ** self.degree
+    def _profile(self, products: Array) -> Array:
+        return (_single(self.gamma) * products + self.coef0) ** self.degree
 
 
 class Sigmoid(_DotProduct):
@@ -80,8 +81,8 @@ class Sigmoid(_DotProduct):
     gamma: ArrayLike = positive(1.0)
     coef0: ArrayLike = 0.0
 
-    def _profile(self, dots: Array) -> Array:
-        return jnp.tanh(_single(self.gamma) * dots + self.coef0)
+    def _profile(self, products: Array) -> Array:
+        return jnp.tanh(_single(self.gamma) * products + self.coef0)
 
 
 def _single(gamma: ArrayLike) -> ArrayLike:
@@ -122,20 +123,18 @@ class RBF(Kernel):
         return jnp.exp(-jnp.sum(self._gammas() * jnp.ravel(a - b) ** 2))
 
     def prepare(self, X: Array) -> _Normed:
-        vectors, gammas = _vectors(X), self._gammas()
-        if len(gammas) not in (1, vectors.shape[1]):
-            raise ValueError(f"gamma has {len(gammas)} entries for {vectors.shape[1]} features.")
+        flat, gammas = vectors(X), self._gammas()
+        if len(gammas) not in (1, flat.shape[1]):
+            raise ValueError(f"gamma has {len(gammas)} entries for {flat.shape[1]} features.")
         # The cap in `gram` would hide a negative gamma.
-        return _Normed(
-            vectors, (gammas * vectors**2).sum(1) + jnp.where(gammas < 0, jnp.nan, 0).sum()
-        )
+        return _Normed(flat, (jnp.where(gammas < 0, jnp.nan, gammas) * flat**2).sum(1))
 
     def gram(self, A: _Normed, B: _Normed) -> Array:
-        dots = _dots(2 * self._gammas() * A.vectors, B.vectors)
+        products = dots(2 * self._gammas() * A.vectors, B.vectors)
         # Expanding the square leaves rounding noise, which a large gamma would blow up. Erring
         # upwards by as much and capping at 0 gives equal rows a similarity of 1.
-        shade = 1 - 2 * jnp.finfo(dots.dtype).eps
-        return jnp.exp(_capped(dots - (shade * A.norms)[:, None] - shade * B.norms))
+        shade = 1 - 2 * jnp.finfo(products.dtype).eps
+        return jnp.exp(_capped(products - (shade * A.norms)[:, None] - shade * B.norms))
 
     def diagonal(self, A: _Normed) -> Array:
         return jnp.ones(count(A), float_dtype(A))

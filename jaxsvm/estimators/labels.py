@@ -1,0 +1,59 @@
+"""From a user's labels and class weights to targets of ±1, and from scores back to labels."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils import compute_class_weight
+
+ABSENT = -1e9  # the score of a class that had no weight
+
+
+def class_weights(
+    class_weight: Any, classes: np.ndarray, codes: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Each class's factor on C, for data that must hold two classes."""
+    present = _present(classes, codes, weights)
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        by_class, kept = np.ones(len(classes)), weights > 0
+        by_class[present] = compute_class_weight(
+            "balanced", classes=np.flatnonzero(present), y=codes[kept], sample_weight=weights[kept]
+        )
+    else:
+        by_class = stated_weights(class_weight, classes)
+    _present(classes, codes, weights * by_class[codes])
+    return by_class
+
+
+def stated_weights(class_weight: Any, classes: np.ndarray) -> np.ndarray:
+    if not (class_weight is None or isinstance(class_weight, dict)):
+        raise ValueError(f"class_weight must be a dict, 'balanced' or None, got {class_weight!r}.")
+    by_class = compute_class_weight(class_weight, classes=classes, y=classes)
+    if not (np.isfinite(by_class) & (by_class >= 0)).all():
+        raise ValueError(f"Each class_weight must be finite and zero or more, got {by_class}.")
+    return by_class
+
+
+def against_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
+    """A column of ±1 for each class; with two classes, only the second's."""
+    columns = np.arange(n_classes) if n_classes > 2 else np.array([1])
+    return np.where(codes[:, None] == columns, 1.0, -1.0)
+
+
+def decisions(scores: np.ndarray) -> np.ndarray:
+    """Scores by output, in the shape that scikit-learn gives them."""
+    if not np.isfinite(scores).all():
+        raise ValueError("X gave scores of NaN or infinity. Scale it as the training rows were.")
+    return scores[:, 0] if scores.shape[1] == 1 else scores
+
+
+def predicted(classes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    return classes[scores.argmax(1) if scores.ndim == 2 else (scores > 0).astype(int)]
+
+
+def _present(classes: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    present = np.bincount(codes, weights, len(classes)) > 0
+    if present.sum() < 2:
+        raise ValueError(
+            f"A classifier needs 2 classes with weight above zero, got {present.sum()} class."
+        )
+    return present

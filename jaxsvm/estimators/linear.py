@@ -1,0 +1,235 @@
+"""`LinearSVC` and `LinearSVR`: scikit-learn's interface to the exact linear solver."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.extmath import safe_sparse_dot
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsvm.estimators import inputs, labels, outcome
+from jaxsvm.primal.exact.solver import LinearFit, LinearSolver, Settings
+from jaxsvm.primal.losses import loss_named
+from jaxsvm.primal.matrix import Matrix, dense
+
+
+class _LinearEstimator(BaseEstimator):
+    tol: float
+    fit_intercept: bool
+    verbose: int
+    max_iter: int
+    coef_: Any
+    intercept_: Any
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    @contextmanager
+    def _solver(self, X: Matrix, weights: np.ndarray, l1: bool = False) -> Iterator[LinearSolver]:
+        intercept = inputs.choice("fit_intercept", self.fit_intercept, (True, False))
+        tol, steps = (
+            inputs.number("tol", self.tol),
+            inputs.count("max_iter", self.max_iter, minimum=0),
+        )
+        try:
+            with outcome.progress_bar(self.verbose) as bar, np.errstate(over="raise"):
+                yield LinearSolver(X, weights, Settings(l1, intercept, tol, steps, bar))
+        except FloatingPointError as error:
+            raise ValueError(
+                "The objective overflowed. Scale X, for example with StandardScaler, or lower C."
+            ) from error
+
+    def _conclude(self, fits: list[LinearFit]) -> None:
+        self.n_iter_, self.gap_ = (
+            max(fit.steps for fit in fits),
+            float(max(fit.gap for fit in fits)),
+        )
+        self.converged_ = bool(self.gap_ <= self.tol)
+        if not self.fit_intercept and not self.intercept_.any():
+            self.intercept_ = 0.0
+        if not self.converged_:
+            outcome.warn_of_gap(self.gap_, self.tol, self.n_iter_, self.max_iter, stacklevel=5)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = inputs.new_rows(self, X)
+        scores = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
+        return labels.decisions(scores.reshape(X.shape[0], -1))
+
+
+class LinearSVC(ClassifierMixin, _LinearEstimator):
+    """A linear classifier, solved exactly: min penalty(w) + C Σ weight · loss(1 − y (w·x + b)).
+
+    The intercept is not penalised, so the hinge loss gives the model of `SVC(kernel="linear")`.
+
+    Parameters:
+        penalty: "l2" is ½‖w‖², and "l1" is ‖w‖₁, which sets weights to exactly 0.
+        loss: "squared_hinge" or "hinge".
+        tol: The duality gap to accept, as a share of the objective.
+        C: The cost of violating the margin, which is finite.
+        multi_class: "ovr" fits each class against the rest. "crammer_singer" fits all in one
+            programme, with the hinge and "l2" whatever `loss` and `penalty` say.
+        fit_intercept: Whether b is fitted, or 0.
+        class_weight: A factor on C by label, or "balanced".
+        verbose: Whether to show a progress bar.
+        max_iter: A limit on Newton steps.
+        dual, intercept_scaling, random_state: Accepted as in scikit-learn, and without effect.
+
+    Attributes:
+        classes_, coef_, intercept_, n_iter_: As in scikit-learn.
+        converged_, gap_: Whether `tol` was met, and the relative duality gap.
+
+    >>> model = LinearSVC(loss="hinge", C=10).fit([[0], [1], [3]], ["no", "no", "yes"])
+    >>> model.coef_.round(3).tolist(), model.intercept_.round(3).tolist()
+    ([[1.0]], [-2.0])
+    """
+
+    def __init__(
+        self,
+        penalty: str = "l2",
+        loss: str = "squared_hinge",
+        *,
+        dual: bool | str = "auto",
+        tol: float = 1e-4,
+        C: float = 1.0,
+        multi_class: str = "ovr",
+        fit_intercept: bool = True,
+        intercept_scaling: float = 1,
+        class_weight: dict[Any, float] | str | None = None,
+        verbose: int = 0,
+        random_state: Any = None,
+        max_iter: int = 1000,
+    ) -> None:
+        self.penalty = penalty
+        self.loss = loss
+        self.dual = dual
+        self.tol = tol
+        self.C = C
+        self.multi_class = multi_class
+        self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.random_state = random_state
+        self.max_iter = max_iter
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to the rows X and labels y. A weight of k counts as k copies of its row."""
+        X, y = inputs.training_data(self, X, y)
+        weights = inputs.row_weights(sample_weight, len(y))
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        by_class = labels.class_weights(self.class_weight, self.classes_, codes, weights)
+        C, loss = inputs.number("C", self.C), loss_named(self.loss, regression=False)
+        l1 = inputs.choice("penalty", self.penalty, ("l1", "l2")) == "l1"
+        joint = inputs.choice("multi_class", self.multi_class, ("ovr", "crammer_singer")) != "ovr"
+
+        X, codes, weights = inputs.weighted_rows(X, codes, weights * (by_class[codes] > 0))
+        present, costs = np.unique(codes), C * weights * by_class[codes]
+        with self._solver(X, weights, l1 and not joint) as solver:
+            if joint:
+                fits = [solver.crammer_singer(1.0 * (codes[:, None] == present), costs)]
+            elif len(present) == 2:
+                fits = [solver.margins(loss, np.where(codes == present[1], 1.0, -1.0), costs)]
+            else:
+                # As in scikit-learn, a class's weight counts only in its own fit.
+                own = (codes == code for code in present)
+                fits = [
+                    solver.margins(loss, 2.0 * rows - 1, np.where(rows, costs, C * weights))
+                    for rows in own
+                ]
+        self._arrange(np.vstack([np.c_[fit.coef, fit.intercept] for fit in fits]), present)
+        self._conclude(fits)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """f(x) for each row and class. With two classes, one value: positive for `classes_[1]`."""
+        return self._scores(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label of each row."""
+        scores = self._scores(X)
+        return labels.predicted(self.classes_, scores)
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a sparse array, which saves memory after an "l1" fit."""
+        check_is_fitted(self)
+        self.coef_ = sparse.csr_array(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Store `coef_` as a NumPy array again."""
+        check_is_fitted(self)
+        self.coef_ = dense(self.coef_)
+        return self
+
+    def _arrange(self, outputs: np.ndarray, present: np.ndarray) -> None:
+        """Set `coef_` and `intercept_` from rows of [w, b] for the classes that have weight."""
+        if len(self.classes_) == 2:
+            table = outputs if len(outputs) == 1 else np.diff(outputs, axis=0)
+        else:
+            table = np.zeros((len(self.classes_), outputs.shape[1]))
+            table[:, -1] = labels.ABSENT
+            table[present] = np.r_[-outputs, outputs] if len(outputs) == 1 else outputs
+        self.coef_, self.intercept_ = table[:, :-1].copy(), table[:, -1].copy()
+
+
+class LinearSVR(RegressorMixin, _LinearEstimator):
+    """A linear regressor, solved exactly: min ½‖w‖² + C Σ weight · loss(|y − w·x − b| − ε).
+
+    Parameters:
+        epsilon: The half-width of the tube in which an error costs nothing.
+        loss: "epsilon_insensitive" or "squared_epsilon_insensitive".
+
+    The other parameters and the attributes are those of `LinearSVC`.
+
+    >>> LinearSVR(C=10).fit([[0], [1], [3]], [1001, 1003, 1007]).intercept_.round(2).tolist()
+    [1001.0]
+    """
+
+    def __init__(
+        self,
+        *,
+        epsilon: float = 0.0,
+        tol: float = 1e-4,
+        C: float = 1.0,
+        loss: str = "epsilon_insensitive",
+        fit_intercept: bool = True,
+        intercept_scaling: float = 1.0,
+        dual: bool | str = "auto",
+        verbose: int = 0,
+        random_state: Any = None,
+        max_iter: int = 1000,
+    ) -> None:
+        self.epsilon = epsilon
+        self.tol = tol
+        self.C = C
+        self.loss = loss
+        self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
+        self.dual = dual
+        self.verbose = verbose
+        self.random_state = random_state
+        self.max_iter = max_iter
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to the rows X and targets y. A weight of k counts as k copies of its row."""
+        X, y = inputs.training_data(self, X, y)
+        X, y, weights = inputs.weighted_rows(X, y, inputs.row_weights(sample_weight, len(y)))
+        C, loss = inputs.number("C", self.C), loss_named(self.loss, regression=True)
+        epsilon = inputs.number("epsilon", self.epsilon, strict=False)
+        with self._solver(X, weights) as solver:
+            fit = solver.margins(loss, y, C * weights, epsilon)
+        self.coef_, self.intercept_ = fit.coef[0], fit.intercept
+        self._conclude([fit])
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """f(x) for each row."""
+        return self._scores(X)

@@ -1,0 +1,184 @@
+"""What `PrimalSVC` and `PrimalSVR` share: fitting in rounds, and resuming on a stream."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+from tqdm.auto import tqdm
+
+from jaxsvm.estimators import inputs, labels
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
+from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
+from jaxsvm.estimators.padding import padded_size
+from jaxsvm.kernels import Linear
+from jaxsvm.kernels.ordering import pieces
+from jaxsvm.kernels.rows import cast
+from jaxsvm.primal import stream
+from jaxsvm.primal.chunks import Data
+from jaxsvm.primal.descent import ADAM, Optimizer, State, Trainer, default_batch_size, prepared
+from jaxsvm.primal.frame import Weights
+from jaxsvm.primal.losses import loss_named
+from jaxsvm.primal.maps import FeatureMap, Fourier, Nystroem
+from jaxsvm.primal.matrix import Matrix, quickest_form
+
+_EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
+_FLOOR = 0.01  # of the objective at w = 0: smaller objectives are settled to `tol` times this
+
+
+class PrimalEstimator(KernelEstimator, OptaxEstimator):
+    C: float
+    loss: str
+    n_components: int
+    feature_map: str
+    batch_size: int | None
+    max_iter: int | None
+    tol: float | None
+    n_samples: float | None
+    random_state: Any
+    verbose: bool
+
+    _regression: bool
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "history_")
+
+    def _fit(self, data: Data) -> None:
+        tol = None if self.tol is None else inputs.number("tol", self.tol, strict=False)
+        data = _weighted_rows(data)
+        self._begin(data)
+        trainer, state = self._prepare(data, None)
+        batches = pieces(len(data.weights), self._batch_size(data))
+        max_iter = max(_EPOCHS, pieces(_STEPS, batches)) if self.max_iter is None else self.max_iter
+        max_iter = inputs.count("max_iter", max_iter)
+        floor = _FLOOR * stream.objective(trainer, state.weights, data) + np.finfo(float).tiny
+        history, ends, change = [], [], math.inf
+        with tqdm(desc="Training", unit=" epochs", disable=not self.verbose) as bar:
+            for epochs in [max_iter] if tol is None else stream.rounds(batches, max_iter):
+                for objective in self._run(trainer, data, epochs):
+                    history.append(objective)
+                    bar.set_postfix(objective=f"{objective:.6g}", refresh=False)
+                    bar.update()
+                ends.append(history[-1])
+                change = stream.unsettled(ends, floor)
+                if tol is None or change <= tol:
+                    break
+            else:
+                _warn(change, max_iter)
+        self._finish(history)
+
+    def _partial_fit(self, data: Data) -> None:
+        fitted = self.__sklearn_is_fitted__()
+        if not data.weights.any():
+            if fitted:
+                return
+            raise ValueError("Every weight of the first batch is zero, so there is nothing to fit.")
+        data = _weighted_rows(data)
+        if not fitted:
+            self._begin(data)
+        total = None if self.n_samples is None else inputs.number("n_samples", self.n_samples)
+        trainer, _ = self._prepare(data, total)
+        self._finish(np.r_[self.history_ if fitted else [], *self._run(trainer, data, 1)])
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = inputs.new_rows(self, X)
+        weights = Weights(self._state.weights.coef, self.intercept_)
+        with jax.enable_x64(True):
+            return labels.decisions(stream.scores(self._map, weights, X))
+
+    def _coef(self) -> np.ndarray:
+        check_is_fitted(self)
+        if self._map is not None:
+            raise AttributeError("Only a model with the linear kernel has a coef_.")
+        return self._state.weights.coef.T
+
+    def _begin(self, data: Data) -> None:
+        """Forget earlier training, and draw the feature map from these rows."""
+        if is_precomputed(self.kernel) or self._is_callable_kernel():
+            raise ValueError(
+                "A precomputed kernel or a plain function cannot be applied batch by batch. "
+                "Subclass kernels.Kernel, or use the dual estimator."
+            )
+        self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        self.kernel_ = self._make_kernel(data.X, data.weights)
+        self._map = jax.device_get(self._draw_map(data.X, data.weights))
+        self._state: Any = None
+        self._survey: Any = None
+
+    def _draw_map(self, X: Matrix, weights: np.ndarray) -> FeatureMap | None:
+        size = inputs.count("n_components", self.n_components)
+        kind = inputs.choice("feature_map", self.feature_map, ("nystroem", "fourier"))
+        if type(self.kernel_) is Linear:
+            return None
+        kernel, n = cast(self.kernel_, np.float64), len(weights)
+        inputs.check_dense_size((max(size, 256), X.shape[1]))
+        if kind == "fourier":
+            return Fourier.drawn(kernel, inputs.dense(X[:1]), jax.random.key(self._seed), size)
+        shares = weights / weights.sum()
+        drawn = np.random.default_rng(self._seed).choice(n, min(size, n), replace=False, p=shares)
+        # Repeated landmarks change nothing, and let nearby row counts share a compiled program.
+        landmarks = inputs.dense(X[np.resize(drawn, min(size, padded_size(n)))])
+        return Nystroem.principal(kernel, landmarks)
+
+    def _prepare(self, data: Data, total: float | None) -> tuple[Trainer, State]:
+        """Take the rows into account. C applies to the weight `total`, or to all seen so far."""
+        C, loss = inputs.number("C", self.C), loss_named(self.loss, regression=self._regression)
+        epsilon = inputs.number("epsilon", getattr(self, "epsilon", 0), strict=False)
+        given = self.optimizer
+        optimizer = ADAM if given is None else Optimizer(*make_optimizer(given, 1.0))
+        self._survey = stream.surveyed(self._survey, data, self._map, self._seed)
+        rows, features, targets, _ = self._survey
+        if not np.isfinite([features.variance.sum(), targets.variance.sum()]).all():
+            raise ValueError("X or y is so large that its squares overflow. Scale it first.")
+        cost = C * targets.weight * (1 if total is None else total / rows)
+        trainer, self._state = prepared(
+            optimizer, loss, cost, epsilon, features, targets, self._map, self._state
+        )
+        return trainer, self._state
+
+    def _run(self, trainer: Trainer, data: Data, epochs: int) -> Iterator[float]:
+        row_weight = self._survey.targets.weight / self._survey.rows
+        size, ceiling = self._batch_size(data), float(trainer.cost) * float(trainer.ceiling)
+        run = stream.run(trainer, self._state, data, row_weight, size, epochs, self._seed)
+        for self._state, objective in run:
+            if self._state.diverged or not objective < ceiling:
+                raise ValueError(
+                    f"The optimiser diverged at step {max(int(self._state.steps), 1)}. Try scaling "
+                    "X (for example with StandardScaler), or a lower learning rate."
+                )
+            yield objective
+
+    def _batch_size(self, data: Data) -> int:
+        n = len(data.weights)
+        if self.batch_size is None:
+            return default_batch_size(n)
+        return min(inputs.count("batch_size", self.batch_size), padded_size(n))
+
+    def _finish(self, history: Any) -> None:
+        self._state = jax.tree.map(np.array, self._state)
+        self.history_, self.n_iter_ = np.array(history), len(history)
+        self.intercept_, self.steps_ = self._state.weights.intercept, int(self._state.steps)
+
+
+def _weighted_rows(data: Data) -> Data:
+    X, targets, weights = inputs.weighted_rows(*data)
+    return Data(quickest_form(X), targets, weights)
+
+
+def _warn(change: float, max_iter: int) -> None:
+    state = (
+        "too few to judge"
+        if math.isinf(change)
+        else f"and the objective still moved by {change:.2g}"
+    )
+    warnings.warn(
+        f"Training stopped at max_iter={max_iter} epochs, {state}, so tol is not met. Try scaling "
+        "X, lower C, or raise max_iter; tol=None trains for max_iter epochs without this check.",
+        ConvergenceWarning,
+        stacklevel=5,
+    )

@@ -1,0 +1,146 @@
+"""Mini-batch subgradient descent on ½‖w‖² + C Σ weight · loss, one optax step at a time."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxsvm.kernels.vectors import dots
+from jaxsvm.primal.frame import Frame, Moments, Weights
+from jaxsvm.primal.losses import Loss
+from jaxsvm.primal.maps import FeatureMap
+
+Values = Any  # a NumPy array on its way to the device, or a JAX array
+
+_BLOWN_UP = 1e8  # times the usual loss
+
+
+class Optimizer(NamedTuple):
+    transformation: optax.GradientTransformation
+    paced: bool  # whether its learning rate is 1, for the trainer to choose coordinates and rates
+
+
+# Without eps_root, a coordinate whose gradient is 0 gives the training a derivative of NaN.
+ADAM = Optimizer(optax.adam(1.0, eps_root=1e-16), paced=True)
+
+
+class SparseRows(NamedTuple):
+    """The entries of a batch, padded with zeros."""
+
+    values: Values
+    rows: Values
+    columns: Values
+
+
+class Batch(NamedTuple):
+    rows: Values | SparseRows
+    targets: Values  # (rows, outputs)
+    shares: Values  # the rows' weights, scaled to add up to 1 in a typical batch
+    rate: Values  # from `annealed`
+
+
+class State(NamedTuple):
+    weights: Weights
+    opt_state: Any
+    steps: Array
+    diverged: Array  # if so, the rest is as it was before the step that failed
+
+
+def default_batch_size(n: int) -> int:
+    """A power of two that gives a short epoch a few steps."""
+    return min(max(1 << (n - 1).bit_length(), 64) // 4, 256)
+
+
+def annealed(step: Any, steps: int, done: Any) -> Any:
+    """The rate at each step of a run. It falls to 0, from a height that earlier runs lower.
+
+    The cube leaves many steps at low rates, which a hinge needs to settle on its kinks.
+    """
+    return (steps / (steps + done)) ** 0.5 * (1 - step / steps) ** 3
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Trainer:
+    """The optimiser sees the objective over C Σ weight: the mean loss, plus a small penalty."""
+
+    optimizer: Optimizer = field(metadata={"static": True})
+    loss: Loss = field(metadata={"static": True})
+    cost: Array  # C Σ weight
+    epsilon: Array
+    feature_map: FeatureMap | None
+    frame: Frame
+    pace: Array  # the highest learning rate
+    ceiling: Array  # a mean objective past this means that the descent has diverged
+
+    def enter(self, state: State) -> State:
+        """The state with its weights in the frame, as `step` takes it."""
+        return state._replace(weights=self.frame.point(state.weights))
+
+    def leave(self, state: State) -> State:
+        return state._replace(weights=self.frame.weights(state.weights))
+
+    def step(self, state: State, batch: Batch) -> State:
+        frame, scale = self.frame, self.frame.unit ** (1 + self.loss.squared)
+
+        def value_fn(point: Weights) -> Array:
+            return self.mean_objective(frame.weights(point), batch) / scale
+
+        value, gradient = jax.value_and_grad(value_fn)(state.weights)
+        updates, opt_state = optax.with_extra_args_support(self.optimizer.transformation).update(
+            gradient, state.opt_state, state.weights, value=value, grad=gradient, value_fn=value_fn
+        )
+        if self.optimizer.paced:
+            updates = optax.tree.scale(batch.rate * self.pace, updates)
+        point = optax.apply_updates(state.weights, updates)
+        sound = (value * scale < self.ceiling) & jnp.isfinite(optax.tree.sum(point))
+        sound &= ~state.diverged
+        moved = State(point, opt_state, state.steps + 1, state.diverged)
+        return optax.tree.where(sound, moved, state._replace(diverged=~sound))
+
+    def mean_objective(self, weights: Weights, batch: Batch) -> Array:
+        scores = self._products(batch, weights.coef) + weights.intercept
+        losses = self.loss(scores, batch.targets, self.epsilon)
+        return (weights.coef**2).sum() / (2 * self.cost) + (batch.shares[:, None] * losses).sum()
+
+    def _products(self, batch: Batch, coef: Array) -> Array:
+        if isinstance(batch.rows, SparseRows):
+            values, rows, columns = batch.rows
+            terms = values[:, None] * coef[columns]
+            return jax.ops.segment_sum(terms, rows, len(batch.shares), indices_are_sorted=True)
+        if self.feature_map is None:
+            return dots(batch.rows, coef.T)
+        return self.feature_map.scores(batch.rows, coef)
+
+
+@partial(jax.jit, static_argnames=("optimizer", "loss"))
+def prepared(
+    optimizer: Optimizer,
+    loss: Loss,
+    cost: Array,
+    epsilon: Array,
+    features: Moments,
+    targets: Moments,
+    feature_map: FeatureMap | None,
+    earlier: State | None,
+) -> tuple[Trainer, State]:
+    """A trainer that suits the data, and the state in which it starts or resumes."""
+    frame = Frame.fitting(loss, cost, features, targets) if optimizer.paced else Frame()
+    ceiling = _BLOWN_UP * (1 + targets.variance.max()) ** (1 if loss.squared else 0.5)
+    trainer = Trainer(
+        optimizer, loss, cost, epsilon, feature_map, frame, frame.rate(features), ceiling
+    )
+    coef = jnp.zeros((len(features.mean), len(targets.mean)), targets.mean.dtype)
+    weights = Weights(coef, targets.mean * loss.regression)
+    opt_state = optimizer.transformation.init(frame.point(weights))
+    fresh = State(weights, opt_state, jnp.int32(0), jnp.bool(False))
+    state = fresh if earlier is None else earlier._replace(diverged=fresh.diverged)
+    if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
+        raise ValueError("Training began with another kind of optimizer, whose state does not fit.")
+    return trainer, jax.tree.map(
+        lambda new, like: jnp.asarray(new, jnp.result_type(like)), state, fresh
+    )

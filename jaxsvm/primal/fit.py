@@ -1,0 +1,183 @@
+"""`fit_primal`: the optax trainer as a pure function."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsvm.kernels import Linear, static
+from jaxsvm.kernels.ordering import pieces
+from jaxsvm.kernels.rows import as_array
+from jaxsvm.machines.fitting import Inputs
+from jaxsvm.primal.descent import (
+    ADAM,
+    Batch,
+    Optimizer,
+    State,
+    annealed,
+    default_batch_size,
+    prepared,
+)
+from jaxsvm.primal.frame import Moments, Weights
+from jaxsvm.primal.losses import Loss, loss_named
+
+_EPOCHS, _STEPS = 20, 4000  # the least of each, by default
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class PrimalMachine:
+    """What `fit_primal` returns: f(x) = w·x + b, as a pytree. A failure is data: see `diverged`."""
+
+    coef: Array
+    intercept: Array
+    history: Array  # the objective after each epoch
+    opt_state: Any
+    steps: Array
+    diverged: Array  # if so, training stopped after `steps` steps, or the input was invalid
+    regression: bool = static()
+
+    def decision_function(self, X: Any) -> Array:
+        """f(x) for each row of X."""
+        X, features = as_array(X), self.coef.shape[-1]
+        if X.shape[1:] != (features,):
+            raise ValueError(f"X must have shape (rows, {features}), got {X.shape}.")
+        return jnp.matmul(self.coef, X.T, precision="highest") + self.intercept[..., None]
+
+    def predict(self, X: Any) -> Array:
+        """f(x) for a regression loss. Otherwise 1 where f(x) > 0, and −1 elsewhere."""
+        scores = self.decision_function(X)
+        return scores if self.regression else jnp.where(scores > 0, 1, -1)
+
+
+def fit_primal(
+    X: Any,
+    y: Any,
+    *,
+    C: ArrayLike = 1.0,
+    loss: str = "hinge",
+    epsilon: ArrayLike = 0.1,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    key: Array | None = None,
+    sample_weight: Any = None,
+    init: PrimalMachine | None = None,
+) -> PrimalMachine:
+    """Descend ½‖w‖² + C Σ weight · loss(y, w·x + b) by mini-batch subgradients.
+
+    It composes with `jit` and `vmap`. With a squared loss, derivatives unroll the training and
+    reach C, epsilon, the weights, X and regression targets. With a kinked loss they would be wrong,
+    and raise an error.
+
+    Args:
+        X: The training rows, as a matrix.
+        y: One target per row. With a hinge loss, `y > 0` is the positive class.
+        C: The cost of a unit of loss, which is finite.
+        loss: `"hinge"`, `"squared_hinge"`, `"epsilon_insensitive"` or
+            `"squared_epsilon_insensitive"`.
+        epsilon: The half-width of a regression loss's tube.
+        optimizer: Any optax optimiser. It sees the objective over C Σ weight. The default is Adam,
+            with steps that suit each feature's scale and fall to 0 by the last epoch.
+        batch_size: The most rows in a step, by default 256, or fewer for short data.
+        epochs: Passes over the rows, by default 20, or enough for 4,000 steps.
+        key: Shuffles the rows for each epoch.
+        sample_weight: A factor on C for each row; 0 removes the row.
+        init: An earlier result, whose weights, `opt_state` and shuffling are resumed.
+
+    >>> machine = fit_primal([[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
+    >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
+    ([-1, 1], 0.5)
+    """
+    kind, given = loss_named(loss), Inputs(Linear(), as_array(X))
+    X, y = given.rows.astype(given.dtype), given.per_row("y", y)
+    if X.ndim != 2:
+        raise ValueError(f"X must be a matrix of rows and features, got shape {X.shape}.")
+    if not (init is None or isinstance(init, PrimalMachine)):
+        raise TypeError(f"init must be a result of fit_primal, got {type(init).__name__}.")
+    if init is not None and init.coef.shape != X.shape[1:]:
+        raise ValueError(f"init has a coef of shape {init.coef.shape}, and X has shape {X.shape}.")
+    for name, value in ("batch_size", batch_size), ("epochs", epochs):
+        if value is not None and value < 1:
+            raise ValueError(f"{name} must be at least 1, got {value}.")
+    batches = pieces(given.n, batch_size or default_batch_size(given.n))
+    epochs = epochs or max(_EPOCHS, pieces(_STEPS, batches))
+    if not kind.regression:
+        y = jnp.where(jnp.isnan(y), y, jnp.where(y > 0, 1, -1))
+    C, epsilon = given.number("C", C), given.number("epsilon", epsilon)
+    arguments = X, y, C, epsilon, given.weights(sample_weight), init
+    return _fit(
+        *(arguments if kind.squared else _underivable(arguments)),
+        jax.random.key(0) if key is None else key,
+        ADAM if optimizer is None else Optimizer(optimizer, paced=False),
+        kind,
+        batches,
+        epochs,
+    )
+
+
+@jax.custom_jvp
+def _underivable(arguments: Any) -> Any:
+    return arguments
+
+
+@_underivable.defjvp
+def _refuse(arguments: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "fit_primal cannot be differentiated with a kinked loss: its unrolled steps do not see the "
+        "kinks move, so the slope would be wrong. Use fit_svc or fit_svr with kernels.Linear(), "
+        "or a squared loss."
+    )
+
+
+@partial(jax.jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
+def _fit(
+    X: Array,
+    y: Array,
+    C: Array,
+    epsilon: Array,
+    weights: Array,
+    init: PrimalMachine | None,
+    key: Array,
+    optimizer: Optimizer,
+    loss: Loss,
+    batches: int,
+    epochs: int,
+) -> PrimalMachine:
+    # A removed row may have held NaN.
+    X, targets = (jnp.where((weights != 0)[:, None], part, 0) for part in (X, y[:, None]))
+    total, size = weights.sum(), pieces(len(X), batches)
+    moments = Moments.of(X, weights), Moments.of(targets, weights)
+    solvable = (C > 0) & jnp.isfinite(C) & (weights >= 0).all()
+    cost, earlier = jnp.where(solvable, C * total, jnp.nan), None
+    if init is not None:
+        resumed = Weights(init.coef[:, None], init.intercept[None])
+        earlier = State(resumed, init.opt_state, init.steps, init.diverged)
+    trainer, start = prepared(optimizer, loss, cost, epsilon, *moments, None, earlier)
+
+    @jax.checkpoint
+    def epoch(state: State, index: Array) -> tuple[State, Array]:
+        order = jax.random.permutation(jax.random.fold_in(key, state.steps), len(X))
+        order = jnp.pad(order, (0, size * batches - len(X)), constant_values=len(X))
+        dealt = order.reshape(size, batches).T
+        rows, wanted, shares = (
+            part.at[dealt].get(mode="fill", fill_value=0)
+            for part in (X, targets, weights * batches / total)
+        )
+        steps = (index * batches + jnp.arange(batches)).astype(X.dtype)
+        rates = annealed(steps, epochs * batches, start.steps.astype(X.dtype))
+        stack = Batch(rows, wanted, shares, rates)
+        state, _ = lax.scan(lambda state, batch: (trainer.step(state, batch), None), state, stack)
+        whole = Batch(X, targets, weights / total, rates[0])
+        return state, trainer.cost * trainer.mean_objective(trainer.leave(state).weights, whole)
+
+    state, history = lax.scan(epoch, trainer.enter(start), jnp.arange(epochs))
+    (coef, intercept), opt_state, steps, diverged = trainer.leave(state)
+    return PrimalMachine(
+        coef[:, 0], intercept[0], history, opt_state, steps, diverged, loss.regression
+    )

@@ -1,0 +1,101 @@
+"""Feature maps φ with φ(a)·φ(b) ≈ k(a, b), as pytrees that a compiled step applies to its batch."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from jaxsvm.kernels import RBF, Kernel
+from jaxsvm.kernels.base import Scaled
+from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.vectors import dots, vectors
+
+
+class Nystroem(NamedTuple):
+    """φ(x) = k(x, landmarks) · basis, where the basis is orthonormal in the kernel's space."""
+
+    kernel: Kernel
+    landmarks: Rows
+    basis: Array
+
+    @classmethod
+    def smooth(cls, kernel: Kernel, landmarks: Rows) -> Self:
+        """From a Cholesky factor, which has a derivative even where eigenvalues repeat."""
+        gram = kernel(landmarks)
+        identity = jnp.eye(len(gram), dtype=gram.dtype)
+        limits = jnp.finfo(gram.dtype)
+        jitter = 4 * limits.eps * jnp.trace(gram) + limits.tiny
+        factor = jnp.linalg.cholesky(gram + jitter * identity)
+        return cls(kernel, landmarks, solve_triangular(factor, identity, lower=True).T)
+
+    @classmethod
+    def principal(cls, kernel: Kernel, landmarks: Rows) -> Self:
+        """Along the principal axes, whose features are nearly uncorrelated and so train quickly."""
+        gram = np.asarray(_gram(kernel, landmarks))
+        if not np.isfinite(gram).all():
+            raise ValueError("The kernel gave NaN or infinity. Scale X, and check its parameters.")
+        values, axes = np.linalg.eigh(gram)
+        kept = values > len(values) * np.finfo(values.dtype).eps * abs(values).max()
+        return cls(kernel, landmarks, axes / np.sqrt(np.where(kept, values, np.inf)))
+
+    @property
+    def size(self) -> int:
+        return len(self.basis)
+
+    def features(self, rows: Rows) -> Array:
+        return dots(self.kernel(rows, self.landmarks), self.basis.T)
+
+    def scores(self, rows: Rows, coef: Array) -> Array:
+        """φ(rows) · coef, without a product by the basis for each row."""
+        return dots(self.kernel(rows, self.landmarks), dots(coef.T, self.basis))
+
+
+class Fourier(NamedTuple):
+    """φ(x) = amplitude · cos(frequencies · x + phases), after Rahimi and Recht."""
+
+    frequencies: Array
+    phases: Array
+    amplitude: Array
+
+    @classmethod
+    def drawn(cls, kernel: Kernel, rows: Rows, key: Array, size: int) -> Self:
+        if isinstance(kernel, Scaled):
+            inner = cls.drawn(kernel.kernel, rows, key, size)
+            return inner._replace(amplitude=jnp.sqrt(kernel.weight) * inner.amplitude)
+        if type(kernel) is not RBF:
+            raise ValueError(
+                f"Fourier features need an RBF kernel or a multiple of one, got {kernel!r}. "
+                "The Nyström map takes any kernel."
+            )
+        rows = kernel.prepare(rows[:1]).vectors
+        # Each frequency serves twice, a quarter turn apart, which cancels the noise of its phase.
+        pairs, turns = np.divmod(np.arange(size), 2)
+        normal_key, phase_key = jax.random.split(key)
+        normal = jax.random.normal(normal_key, (pairs[-1] + 1, rows.shape[1]), rows.dtype)
+        phases = jax.random.uniform(phase_key, (len(normal),), rows.dtype)[pairs]
+        return cls(
+            jnp.sqrt(2 * jnp.ravel(jnp.asarray(kernel.gamma))) * normal[pairs],
+            2 * np.pi * (phases + turns.astype(rows.dtype) / 4),
+            jnp.sqrt(2 / size),
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.phases)
+
+    def features(self, rows: Array) -> Array:
+        return self.amplitude * jnp.cos(dots(vectors(rows), self.frequencies) + self.phases)
+
+    def scores(self, rows: Array, coef: Array) -> Array:
+        return dots(self.features(rows), coef.T)
+
+
+FeatureMap = Nystroem | Fourier
+
+
+@jax.jit
+def _gram(kernel: Kernel, rows: Rows) -> Array:
+    return kernel(rows)

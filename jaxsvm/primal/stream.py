@@ -1,0 +1,136 @@
+"""The trainer driven from the host, a chunk at a time: flat memory, any length, and Ctrl-C."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm.kernels.ordering import pieces
+from jaxsvm.primal.chunks import Data, chunks
+from jaxsvm.primal.descent import Batch, State, Trainer, annealed
+from jaxsvm.primal.frame import Moments, Weights
+from jaxsvm.primal.maps import FeatureMap
+from jaxsvm.primal.matrix import Matrix, dense
+
+_FIRST_ROUND = 200  # steps
+_TILE = 256  # rows that a feature map takes at once
+_SAMPLE = 2048  # rows that are enough to measure a feature map
+_SLAB = 2**22  # entries of X to measure at once
+
+
+class Survey(NamedTuple):
+    """What has been seen of a stream."""
+
+    rows: int
+    features: Moments
+    targets: Moments
+    highest: np.ndarray  # target of each output, which is −1 for a class that has not appeared
+
+
+@np.errstate(all="ignore")
+def surveyed(
+    earlier: Survey | None, data: Data, feature_map: FeatureMap | None, seed: int
+) -> Survey:
+    X, targets, weights = data
+    n, parts = len(weights), []
+    if feature_map is None:
+        size = max(_SLAB * n // max(X.size, 1), 1)
+        parts = [Moments.of(X[i : i + size], weights[i : i + size]) for i in range(0, n, size)]
+    elif earlier is None or earlier.rows < _SAMPLE:
+        sample = np.random.default_rng(seed).permutation(n)[:_SAMPLE]
+        parts = [Moments.of(_tiled(_features, X[sample], feature_map), weights[sample])]
+    of_targets, highest = Moments.of(targets, weights), targets.max(0)
+    if earlier is None:
+        return Survey(n, reduce(Moments.joined, parts), of_targets, highest)
+    return Survey(
+        earlier.rows + n,
+        reduce(Moments.joined, parts, earlier.features),
+        earlier.targets.joined(of_targets),
+        np.maximum(earlier.highest, highest),
+    )
+
+
+def scores(feature_map: FeatureMap | None, weights: Weights, X: Matrix) -> np.ndarray:
+    """f(X), with a column for each output."""
+    if feature_map is None:
+        return X @ np.asarray(weights.coef) + np.asarray(weights.intercept)
+    return _tiled(_products, X, feature_map, weights.coef) + np.asarray(weights.intercept)
+
+
+def rounds(batches: int, max_epochs: int) -> Iterator[int]:
+    """Epochs in runs that double, so that the last two runs show how much there is left to gain."""
+    epochs = pieces(_FIRST_ROUND, batches)
+    while 3 * epochs <= max_epochs:
+        yield epochs
+        epochs, max_epochs = 2 * epochs, max_epochs - epochs
+    yield max_epochs
+
+
+def unsettled(objectives: list[float], floor: float) -> float:
+    """The relative change between the last two runs, unless the one before makes it look lucky."""
+    if len(objectives) < 3:
+        return np.inf
+    earlier, last = abs(np.diff(objectives[-3:]))
+    return max(last, earlier / 8) / (objectives[-1] + floor)
+
+
+def run(
+    trainer: Trainer,
+    state: State,
+    data: Data,
+    row_weight: float,
+    batch_size: int,
+    epochs: int,
+    seed: int,
+) -> Iterator[tuple[State, float]]:
+    """Anneal over some epochs, giving the state and the objective after each.
+
+    `row_weight` is the stream's mean weight. The objective takes these rows to be typical of it.
+    """
+    n, done = len(data.weights), int(state.steps)
+    batches, mapped = pieces(n, batch_size), trainer.feature_map.size if trainer.feature_map else 0
+    shared = data._replace(weights=data.weights * batches / (n * row_weight))
+    trainer, state = jax.device_put((trainer, state))
+    for epoch in range(epochs):
+        order = np.random.default_rng([seed, done + epoch * batches]).permutation(n)
+        rates = annealed(epoch * batches + np.arange(batches), epochs * batches, done)
+        for chunk, count in chunks(shared, order, rates, batch_size, mapped):
+            # Waiting here lets the host cut one chunk ahead, and no more.
+            state = _train(trainer, jax.block_until_ready(state), chunk, count)
+        yield state, objective(trainer, state.weights, data)
+
+
+@np.errstate(all="ignore")
+def objective(trainer: Trainer, weights: Weights, data: Data) -> float:
+    found = scores(trainer.feature_map, weights, data.X)
+    losses = trainer.loss(found, data.targets, float(trainer.epsilon)).sum(1)
+    penalty = np.square(weights.coef).sum() / 2
+    return penalty + float(trainer.cost) * np.average(losses, weights=data.weights)
+
+
+@jax.jit
+def _train(trainer: Trainer, state: State, chunk: Batch, count: Array) -> State:
+    def step(index: Array, state: State) -> State:
+        return trainer.step(state, jax.tree.map(lambda part: part[index], chunk))
+
+    return trainer.leave(lax.fori_loop(0, count, step, trainer.enter(state)))
+
+
+def _tiled(function: Any, X: Matrix, *arguments: Any) -> np.ndarray:
+    """function(rows, *arguments) on tiles of one shape."""
+    n, arguments = X.shape[0], jax.device_put(arguments)
+    tiles = (np.arange(first, first + _TILE).clip(max=n - 1) for first in range(0, n, _TILE))
+    return np.concatenate([np.asarray(function(dense(X[tile]), *arguments)) for tile in tiles])[:n]
+
+
+@jax.jit
+def _features(rows: Array, feature_map: FeatureMap) -> Array:
+    return feature_map.features(rows)
+
+
+@jax.jit
+def _products(rows: Array, feature_map: FeatureMap, coef: Array) -> Array:
+    return feature_map.scores(rows, coef)
