@@ -79,7 +79,8 @@ def stream_of_ten_million() -> str:
     exact = LinearSVC(loss="hinge").fit(*generated(10**6))
     return (
         f"{peaks[9]:.2f} GB after one million rows, {peaks[-1]:.2f} GB after ten; "
-        f"accuracy {model.score(*held_out):.2%} (LinearSVC on a million: {exact.score(*held_out):.2%})"
+        f"accuracy {model.score(*held_out):.2%} "
+        f"(LinearSVC on one million: {exact.score(*held_out):.2%})"
     )
 
 

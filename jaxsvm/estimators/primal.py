@@ -28,7 +28,8 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         batch_size: The most rows in a step, by default 256, or fewer for short data.
         max_iter: A limit on the epochs of `fit`, by default 1,000, or enough for 20,000 steps.
         tol: `fit` stops once twice as many epochs change the objective by less than this share.
-            With `None` it anneals once, over `max_iter` epochs.
+            "auto" is 0.003, or 0.03 with a feature map, which is an approximation already. With
+            `None` it anneals once, over `max_iter` epochs.
         class_weight: A factor on C by label, or for `fit`, "balanced".
         n_samples: The rows in the whole stream, for `partial_fit`. By default, those seen so far.
         random_state: Draws the feature map and shuffles the rows.
@@ -60,7 +61,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         optimizer: Any = None,
         batch_size: int | None = None,
         max_iter: int | None = None,
-        tol: float | None = 3e-3,
+        tol: float | str | None = "auto",
         class_weight: dict[Any, float] | str | None = None,
         n_samples: int | None = None,
         random_state: Any = 0,
@@ -177,7 +178,7 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
         optimizer: Any = None,
         batch_size: int | None = None,
         max_iter: int | None = None,
-        tol: float | None = 3e-3,
+        tol: float | str | None = "auto",
         n_samples: int | None = None,
         random_state: Any = 0,
         verbose: bool = False,

@@ -21,7 +21,16 @@ from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import cast
 from jaxsvm.primal import stream
 from jaxsvm.primal.chunks import Data
-from jaxsvm.primal.descent import ADAM, Optimizer, State, Trainer, default_batch_size, prepared
+from jaxsvm.primal.descent import (
+    ADAM,
+    Optimizer,
+    State,
+    Trainer,
+    annealed,
+    default_batch_size,
+    prepared,
+    streaming,
+)
 from jaxsvm.primal.frame import Weights
 from jaxsvm.primal.losses import loss_named
 from jaxsvm.primal.maps import FeatureMap, Fourier, Nystroem
@@ -38,7 +47,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
     feature_map: str
     batch_size: int | None
     max_iter: int | None
-    tol: float | None
+    tol: float | str | None
     n_samples: float | None
     random_state: Any
     verbose: bool
@@ -49,9 +58,9 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         return hasattr(self, "history_")
 
     def _fit(self, data: Data) -> None:
-        tol = None if self.tol is None else inputs.number("tol", self.tol, strict=False)
         data = _weighted_rows(data)
         self._begin(data)
+        tol = self._tol()
         trainer, state = self._prepare(data, None)
         batches = pieces(len(data.weights), self._batch_size(data))
         max_iter = max(_EPOCHS, pieces(_STEPS, batches)) if self.max_iter is None else self.max_iter
@@ -60,7 +69,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         history, ends, change = [], [], math.inf
         with tqdm(desc="Training", unit=" epochs", disable=not self.verbose) as bar:
             for epochs in [max_iter] if tol is None else stream.rounds(batches, max_iter):
-                for objective in self._run(trainer, data, epochs):
+                for objective in self._run(trainer, data, epochs, annealed):
                     history.append(objective)
                     bar.set_postfix(objective=f"{objective:.6g}", refresh=False)
                     bar.update()
@@ -83,7 +92,9 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
             self._begin(data)
         total = None if self.n_samples is None else inputs.number("n_samples", self.n_samples)
         trainer, _ = self._prepare(data, total)
-        self._finish(np.r_[self.history_ if fitted else [], *self._run(trainer, data, 1)])
+        self._finish(
+            np.r_[self.history_ if fitted else [], *self._run(trainer, data, 1, streaming)]
+        )
 
     def _scores(self, X: Any) -> np.ndarray:
         X = inputs.new_rows(self, X)
@@ -141,10 +152,12 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         )
         return trainer, self._state
 
-    def _run(self, trainer: Trainer, data: Data, epochs: int) -> Iterator[float]:
+    def _run(
+        self, trainer: Trainer, data: Data, epochs: int, schedule: stream.Schedule
+    ) -> Iterator[float]:
         row_weight = self._survey.targets.weight / self._survey.rows
         size, ceiling = self._batch_size(data), float(trainer.cost) * float(trainer.ceiling)
-        run = stream.run(trainer, self._state, data, row_weight, size, epochs, self._seed)
+        run = stream.run(trainer, self._state, data, row_weight, size, epochs, schedule, self._seed)
         for self._state, objective in run:
             if self._state.diverged or not objective < ceiling:
                 raise ValueError(
@@ -152,6 +165,11 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
                     "X (for example with StandardScaler), or a lower learning rate."
                 )
             yield objective
+
+    def _tol(self) -> float | None:
+        if self.tol == "auto":
+            return 3e-3 if self._map is None else 3e-2
+        return None if self.tol is None else inputs.number("tol", self.tol, strict=False)
 
     def _batch_size(self, data: Data) -> int:
         n = len(data.weights)
@@ -178,7 +196,7 @@ def _warn(change: float, max_iter: int) -> None:
     )
     warnings.warn(
         f"Training stopped at max_iter={max_iter} epochs, {state}, so tol is not met. Try scaling "
-        "X, lower C, or raise max_iter; tol=None trains for max_iter epochs without this check.",
+        "X, lower C, or raise max_iter. LinearSVC and LinearSVR solve exactly.",
         ConvergenceWarning,
         stacklevel=5,
     )

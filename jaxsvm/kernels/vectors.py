@@ -18,12 +18,16 @@ def vectors(X: Array) -> Array:
     return X.reshape(len(X), math.prod(X.shape[1:])).astype(float_dtype(X))
 
 
+def matmul(A: Array, B: Array) -> Array:
+    """A @ B. Accelerators would otherwise round float32 to 10 bits."""
+    return jnp.matmul(A, B, precision="highest")
+
+
 def dots(A: Array, B: Array) -> Array:
-    """A Bᵀ."""
+    """The dot product of each row of A with each row of B."""
     if A.shape[1] != B.shape[1]:
         raise ValueError(f"Cannot compare rows of {A.shape[1]} and of {B.shape[1]} features.")
-    # Accelerators would otherwise round float32 to 10 bits.
-    return jnp.matmul(A, B.T, precision="highest")
+    return matmul(A, B.T)
 
 
 class _DotProduct(Kernel):

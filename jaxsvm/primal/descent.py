@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxsvm.kernels.vectors import dots
+from jaxsvm.kernels.vectors import matmul
 from jaxsvm.primal.frame import Frame, Moments, Weights
 from jaxsvm.primal.losses import Loss
 from jaxsvm.primal.maps import FeatureMap
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     rows: Values | SparseRows
     targets: Values  # (rows, outputs)
     shares: Values  # the rows' weights, scaled to add up to 1 in a typical batch
-    rate: Values  # from `annealed`
+    rate: Values  # from `annealed` or `streaming`
 
 
 class State(NamedTuple):
@@ -61,6 +61,11 @@ def annealed(step: Any, steps: int, done: Any) -> Any:
     The cube leaves many steps at low rates, which a hinge needs to settle on its kinks.
     """
     return (steps / (steps + done)) ** 0.5 * (1 - step / steps) ** 3
+
+
+def streaming(step: Any, steps: int, done: Any) -> Any:
+    """The rate when the end is unknown. It falls, but slowly enough to go any distance."""
+    return 0.5 * (1 + (done + step) / 10) ** -0.7
 
 
 @jax.tree_util.register_dataclass
@@ -113,7 +118,7 @@ class Trainer:
             terms = values[:, None] * coef[columns]
             return jax.ops.segment_sum(terms, rows, len(batch.shares), indices_are_sorted=True)
         if self.feature_map is None:
-            return dots(batch.rows, coef.T)
+            return matmul(batch.rows, coef)
         return self.feature_map.scores(batch.rows, coef)
 
 

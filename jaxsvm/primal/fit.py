@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxsvm.kernels import Linear, static
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import as_array
+from jaxsvm.kernels.vectors import matmul
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.primal.descent import (
     ADAM,
@@ -47,7 +48,7 @@ class PrimalMachine:
         X, features = as_array(X), self.coef.shape[-1]
         if X.shape[1:] != (features,):
             raise ValueError(f"X must have shape (rows, {features}), got {X.shape}.")
-        return jnp.matmul(self.coef, X.T, precision="highest") + self.intercept[..., None]
+        return matmul(self.coef, X.T) + self.intercept[..., None]
 
     def predict(self, X: Any) -> Array:
         """f(x) for a regression loss. Otherwise 1 where f(x) > 0, and −1 elsewhere."""

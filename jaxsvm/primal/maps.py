@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.kernels.base import Scaled
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.kernels.vectors import dots, vectors
+from jaxsvm.kernels.vectors import dots, matmul, vectors
 
 
 class Nystroem(NamedTuple):
@@ -46,11 +46,11 @@ class Nystroem(NamedTuple):
         return len(self.basis)
 
     def features(self, rows: Rows) -> Array:
-        return dots(self.kernel(rows, self.landmarks), self.basis.T)
+        return matmul(self.kernel(rows, self.landmarks), self.basis)
 
     def scores(self, rows: Rows, coef: Array) -> Array:
         """φ(rows) · coef, without a product by the basis for each row."""
-        return dots(self.kernel(rows, self.landmarks), dots(coef.T, self.basis))
+        return matmul(self.kernel(rows, self.landmarks), matmul(self.basis, coef))
 
 
 class Fourier(NamedTuple):
@@ -90,7 +90,7 @@ class Fourier(NamedTuple):
         return self.amplitude * jnp.cos(dots(vectors(rows), self.frequencies) + self.phases)
 
     def scores(self, rows: Array, coef: Array) -> Array:
-        return dots(self.features(rows), coef.T)
+        return matmul(self.features(rows), coef)
 
 
 FeatureMap = Nystroem | Fourier

@@ -9,6 +9,7 @@ from scipy import sparse
 Matrix = Any
 
 _DENSE = 0.25  # the share of entries from which dense products are quicker
+_SLAB = 2**18  # entries
 
 
 def dense(X: Matrix) -> np.ndarray:
@@ -31,3 +32,10 @@ def quickest_form(X: Matrix) -> Matrix:
     rows, columns = np.divmod(np.flatnonzero(filled), X.shape[1])
     starts = np.searchsorted(rows, np.arange(len(X) + 1))
     return sparse.csr_array((X[rows, columns], columns, starts), X.shape)
+
+
+def slabs(X: Matrix) -> list[slice]:
+    """Runs of rows whose temporary copies stay in the cache, yet outweigh a result by column."""
+    n, features = X.shape
+    size = max(_SLAB, 256 * features) * n // max(X.size, 1) + 1
+    return [slice(first, first + size) for first in range(0, max(n, 1), size)]

@@ -1,6 +1,6 @@
 """The trainer driven from the host, a chunk at a time: flat memory, any length, and Ctrl-C."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -10,15 +10,16 @@ from jax import Array, lax
 
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.primal.chunks import Data, chunks
-from jaxsvm.primal.descent import Batch, State, Trainer, annealed
+from jaxsvm.primal.descent import Batch, State, Trainer
 from jaxsvm.primal.frame import Moments, Weights
 from jaxsvm.primal.maps import FeatureMap
-from jaxsvm.primal.matrix import Matrix, dense
+from jaxsvm.primal.matrix import Matrix, dense, slabs
+
+Schedule = Callable[[np.ndarray, int, int], np.ndarray]  # `descent.annealed` or `streaming`
 
 _FIRST_ROUND = 200  # steps
 _TILE = 256  # rows that a feature map takes at once
 _SAMPLE = 2048  # rows that are enough to measure a feature map
-_SLAB = 2**22  # entries of X to measure at once
 
 
 class Survey(NamedTuple):
@@ -37,8 +38,7 @@ def surveyed(
     X, targets, weights = data
     n, parts = len(weights), []
     if feature_map is None:
-        size = max(_SLAB * n // max(X.size, 1), 1)
-        parts = [Moments.of(X[i : i + size], weights[i : i + size]) for i in range(0, n, size)]
+        parts = [Moments.of(X[slab], weights[slab]) for slab in slabs(X)]
     elif earlier is None or earlier.rows < _SAMPLE:
         sample = np.random.default_rng(seed).permutation(n)[:_SAMPLE]
         parts = [Moments.of(_tiled(_features, X[sample], feature_map), weights[sample])]
@@ -84,9 +84,10 @@ def run(
     row_weight: float,
     batch_size: int,
     epochs: int,
+    schedule: Schedule,
     seed: int,
 ) -> Iterator[tuple[State, float]]:
-    """Anneal over some epochs, giving the state and the objective after each.
+    """Train for some epochs, giving the state and the objective after each.
 
     `row_weight` is the stream's mean weight. The objective takes these rows to be typical of it.
     """
@@ -96,7 +97,7 @@ def run(
     trainer, state = jax.device_put((trainer, state))
     for epoch in range(epochs):
         order = np.random.default_rng([seed, done + epoch * batches]).permutation(n)
-        rates = annealed(epoch * batches + np.arange(batches), epochs * batches, done)
+        rates = schedule(epoch * batches + np.arange(batches), epochs * batches, done)
         for chunk, count in chunks(shared, order, rates, batch_size, mapped):
             # Waiting here lets the host cut one chunk ahead, and no more.
             state = _train(trainer, jax.block_until_ready(state), chunk, count)

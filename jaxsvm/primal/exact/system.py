@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import cho_solve
 from scipy.sparse.linalg import LinearOperator, cg
 
-from jaxsvm.primal.matrix import Matrix, dense
+from jaxsvm.primal.matrix import Matrix, dense, slabs
 
 Map = Callable[[np.ndarray], np.ndarray]
 
@@ -22,7 +22,7 @@ _SPARSE_GRAM = 0.05  # the share of entries below which a sparse XᵀX is quicke
 
 def column_squares(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
     """Σ weight · x² over the rows, for each column of `weights`."""
-    return (matrix**2).T @ weights
+    return reduce(np.add, ((matrix[slab] ** 2).T @ weights[slab] for slab in slabs(matrix)))
 
 
 def newton_step(
@@ -67,15 +67,21 @@ def _factoring_cost(matrix: Matrix) -> int:
 def _inverse(matrix: Matrix, weights: np.ndarray, diagonal: np.ndarray) -> Map:
     """v ↦ (diagonal + Xᵀ weights X)⁻¹ v, factored over the columns or, if fewer, the rows."""
     used = np.flatnonzero(weights)
-    rows = matrix[used] * np.sqrt(weights[used, None])
-    rows = rows.tocsr() if sparse.issparse(rows) else rows
     if len(diagonal) <= max(len(used), _SMALL):
-        return _cholesky(_gram(rows) + np.diag(diagonal))
+        parts = (slab for slab in slabs(matrix) if slab.start < len(used))
+        grams = (_gram(_weighted(matrix, weights, used[slab])) for slab in parts)
+        return _cholesky(sum(grams, np.diag(diagonal)))
+    rows = _weighted(matrix, weights, used)
     # Woodbury's identity loses as many digits as the diagonal is smaller than the rest.
     units = (diagonal + 1e-9 * (rows**2).sum(0)) ** -0.5
     rows = rows * units
     inner = _cholesky(_gram(rows.T) + np.eye(len(used)))
     return lambda v: units * (units * v - rows.T @ inner(rows @ (units * v)))
+
+
+def _weighted(matrix: Matrix, weights: np.ndarray, used: np.ndarray) -> Matrix:
+    rows = matrix[used] * np.sqrt(weights[used, None])
+    return rows.tocsr() if sparse.issparse(rows) else rows
 
 
 def _gram(matrix: Matrix) -> np.ndarray:
