@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.datasets import load_svmlight_file, make_classification
+from sklearn.datasets import load_svmlight_file, load_svmlight_files, make_classification
+from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
 # Where the Debian package dataset-fashion-mnist puts its files.
@@ -53,6 +54,21 @@ def read(folder: Path, *names: str) -> tuple[np.ndarray, np.ndarray]:
             [1 if label in POSITIVE else -1 for label in y.tolist()]
         )
     raise FileNotFoundError(f"no file named {' or '.join(names)} in {folder}")
+
+
+def read_split(folder: Path, name: str) -> tuple[np.ndarray, ...]:
+    """Training and test rows and targets. Without a test part, a seeded fifth is held out."""
+    if (folder / f"{name}.npz").exists():
+        with np.load(folder / f"{name}.npz") as arrays:
+            parts = [arrays[key] for key in ("X", "y", "X_test", "y_test") if key in arrays]
+    else:
+        files = [folder / name, *folder.glob(f"{name}.t")]
+        parts = [part.toarray() if part.ndim == 2 else part for part in load_svmlight_files(files)]
+    parts = [part.astype(np.float64) for part in parts]
+    if len(parts) == 2:
+        X, X_test, y, y_test = train_test_split(*parts, test_size=0.2, random_state=0)
+        return X, y, X_test, y_test
+    return tuple(parts)
 
 
 def read_fashion(folder: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -2,23 +2,43 @@
 
 from jaxsvm import features, kernels
 from jaxsvm.dual.problem import Status
+from jaxsvm.estimators.files import load, save
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
+from jaxsvm.estimators.outliers import SVDD, OneClassSVM
 from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
 from jaxsvm.estimators.search import GradientSearchCV
-from jaxsvm.estimators.svc import SVC
+from jaxsvm.estimators.svc import SVC, NuSVC
+from jaxsvm.estimators.svr import SVR, NuSVR
+from jaxsvm.machines.multiclass import fit_multiclass
+from jaxsvm.machines.nu_svc import fit_nu_svc
+from jaxsvm.machines.outliers import fit_one_class, fit_svdd
 from jaxsvm.machines.svc import fit_svc
+from jaxsvm.machines.svr import fit_nu_svr, fit_svr
 from jaxsvm.primal.fit import fit_primal
 
 __all__ = [
     "SVC",
+    "SVDD",
+    "SVR",
     "GradientSearchCV",
     "LinearSVC",
     "LinearSVR",
+    "NuSVC",
+    "NuSVR",
+    "OneClassSVM",
     "PrimalSVC",
     "PrimalSVR",
     "Status",
     "features",
+    "fit_multiclass",
+    "fit_nu_svc",
+    "fit_nu_svr",
+    "fit_one_class",
     "fit_primal",
     "fit_svc",
+    "fit_svdd",
+    "fit_svr",
     "kernels",
+    "load",
+    "save",
 ]

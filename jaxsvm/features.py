@@ -29,8 +29,8 @@ def similarity(kernel: Kernel, X: Any, landmarks: Any) -> Array:
 def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     """φ(x) = L⁻¹ k(landmarks, x), where L Lᵀ is the landmarks' Gram matrix.
 
-    φ(a)·φ(b) is k(a, b) when either row is a landmark, and near it when either is near one. The
-    kernel must be positive semi-definite, or the features are NaN. Landmarks may repeat.
+    φ(a)·φ(b) is k(a, b) when either row is a landmark, and near it when either is near one. That
+    needs a positive semi-definite kernel. Landmarks may repeat.
 
     >>> from jaxsvm.kernels import RBF
     >>> a, b = nystroem(RBF(0.3), [[-1], [1]], landmarks=[[-2], [1]])

@@ -4,6 +4,7 @@ import contextlib
 
 import jax
 import numpy as np
+from scipy import sparse
 
 
 def blobs(n=60, features=3, seed=0, distance=1.0):
@@ -84,3 +85,19 @@ def line(n=60, features=3, seed=0):
     random = np.random.default_rng(seed)
     X = random.normal(size=(n, features))
     return X, X @ random.normal(size=features) + 2 + 0.3 * random.normal(size=n)
+
+
+def untidy(rows):
+    """CSR with int64 indices in falling order, each entry in two halves, and read-only buffers."""
+    flipped = sparse.csr_array(rows[:, ::-1])
+    columns = rows.shape[1] - 1 - flipped.indices.astype(np.int64)
+    parts = flipped.data.repeat(2) / 2, columns.repeat(2), 2 * flipped.indptr.astype(np.int64)
+    matrix = sparse.csr_array(parts, rows.shape)
+    for part in matrix.data, matrix.indices, matrix.indptr:
+        part.flags.writeable = False
+    return matrix
+
+
+def values(model, X):
+    """An estimator's real-valued output."""
+    return model.decision_function(X) if hasattr(model, "decision_function") else model.predict(X)

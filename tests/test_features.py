@@ -77,3 +77,10 @@ def test_bad_arguments_name_their_cause():
         features.nystroem(RBF(), X, X[:, :2])
     with pytest.raises(TypeError, match="must be a Kernel"):
         features.similarity("rbf", X, X)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nystroem_survives_rounding_on_a_long_line(x64, dtype):
+    rows = np.linspace(0, 100, 400, dtype=dtype)[:, None]
+    mapped = features.nystroem(RBF(1.0), rows, rows)
+    assert_allclose(mapped @ mapped.T, rbf_kernel(rows, gamma=1), atol=1e5 * np.finfo(dtype).eps)

@@ -1,5 +1,7 @@
 """The optax trainer, against the exact solvers, arithmetic by hand and central differences."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,7 +95,7 @@ def test_vmap_over_C_weights_and_keys_equals_a_loop(x64):
     assert_allclose(stacked.decision_function(X), expected, atol=1e-9)
 
 
-def test_the_derivative_agrees_with_the_duals(x64):
+def test_the_derivative_agrees_with_the_duals_even_at_a_large_C(x64):
     held_out, labels = blobs(seed=1)
 
     def validation_loss(point, fit):
@@ -106,9 +108,12 @@ def test_the_derivative_agrees_with_the_duals(x64):
     def dual(*data, **options):
         return fit_svc(Linear(), *data, **options, tol=1e-10)
 
-    point = jnp.array([0.3, 2.0, 1.5])
-    expected = differences(jax.jit(lambda point: validation_loss(point, dual)), point)
-    assert_allclose(jax.grad(validation_loss)(point, fit_primal), expected, rtol=2e-3)
+    exact = jax.jit(jax.grad(partial(validation_loss, fit=dual)))
+    for batch_size, error in (None, 1e-4), (30, 0.05):
+        fit = partial(fit_primal, batch_size=batch_size)
+        gradient = jax.jit(jax.grad(partial(validation_loss, fit=fit)))
+        for point in jnp.array([[0.3, 2.0, 1.5], [0.3, 100, 1.5]]):
+            assert_allclose(gradient(point), exact(point), rtol=error)
 
 
 def test_the_derivative_is_that_of_the_training_that_was_done(x64):
@@ -137,12 +142,13 @@ def test_a_kinked_loss_refuses_to_be_differentiated(loss):
 
 def test_divergence_is_data_and_the_weights_stay_finite():
     def fit(rate):
-        return fit_primal(X, y, loss="squared_hinge", optimizer=optax.sgd(rate), epochs=20)
+        return fit_primal(X, y, loss="squared_hinge", optimizer=optax.sgd(rate), epochs=80)
 
     machines = jax.vmap(fit)(jnp.array([0.01, 100, 1e38]))
     assert machines.diverged.tolist() == [False, True, True]
     assert machines.steps[0] == 80 > machines.steps[1] > machines.steps[2]
     assert np.isfinite(machines.coef).all()
+    assert fit_primal(1e4 * X, y, loss="squared_hinge", optimizer=optax.sgd(1e3), epochs=1).diverged
 
 
 def test_nan_counts_only_in_a_row_with_weight():
@@ -157,6 +163,7 @@ def test_nan_counts_only_in_a_row_with_weight():
     [
         dict(C=-1),
         dict(C=np.inf),
+        dict(epsilon=-1),
         dict(sample_weight=0 * WEIGHTS),
         dict(sample_weight=WEIGHTS - 0.1),
     ],

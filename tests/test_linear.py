@@ -174,7 +174,7 @@ def test_whole_weights_are_copies_and_a_class_may_have_none(model):
 
 
 def test_an_unfinished_fit_warns_with_its_gap():
-    with pytest.warns(ConvergenceWarning, match="gap of .* limit of 2 steps.*scaling"):
+    with pytest.warns(ConvergenceWarning, match="gap of .* max_iter.*scaling"):
         model = LinearSVC(loss="hinge", max_iter=2).fit(X, y)
     assert not model.converged_ and model.n_iter_ == 2
     with pytest.warns(ConvergenceWarning, match="rounding"):
@@ -193,3 +193,11 @@ def test_sparse_coefficients_predict_the_same():
 @pytest.mark.parametrize(("ours", "peer"), [(LinearSVC, svm.LinearSVC), (LinearSVR, svm.LinearSVR)])
 def test_the_parameters_are_scikit_learns(ours, peer):
     assert ours().get_params() == peer().get_params()
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+@pytest.mark.parametrize("scale", [1e-4, 1e-9])
+def test_tiny_rows_still_get_their_weights(loss, scale):
+    model = LinearSVC(loss=loss).fit(scale * X, y)
+    pull = (2 if loss == "squared_hinge" else 1) * scale * signs(y) @ X
+    assert_allclose(model.coef_[0], pull, rtol=1e-3)

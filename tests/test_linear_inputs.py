@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxsvm import LinearSVC, LinearSVR, PrimalSVC, PrimalSVR
 
-from reference import blobs
+from reference import blobs, untidy
 
 X, y = blobs()
 CLASSIFIERS, REGRESSORS = [LinearSVC(), PrimalSVC()], [LinearSVR(), PrimalSVR()]
@@ -85,17 +85,6 @@ def test_label_types(model):
     for labels in np.array(["a", "é"])[y], y > 0, y * 2.0 + 3, y + 2**40, pd.Categorical(y + 7):
         predicted = clone(model).fit(X, labels).predict(X)
         assert_array_equal(predicted, np.unique(labels)[positive * 1], strict=True)
-
-
-def untidy(rows):
-    """CSR with int64 indices in falling order, each entry in two halves, and read-only buffers."""
-    flipped = sparse.csr_array(rows[:, ::-1])
-    columns = rows.shape[1] - 1 - flipped.indices.astype(np.int64)
-    parts = flipped.data.repeat(2) / 2, columns.repeat(2), 2 * flipped.indptr.astype(np.int64)
-    matrix = sparse.csr_array(parts, rows.shape)
-    for part in matrix.data, matrix.indices, matrix.indptr:
-        part.flags.writeable = False
-    return matrix
 
 
 @each(CLASSIFIERS, REGRESSORS, KERNELS[:1])

@@ -221,3 +221,14 @@ def test_it_compiles_once(options):
 def test_bad_settings_name_their_cause(options, cause):
     with pytest.raises(ValueError, match=cause):
         PrimalSVC(**options).fit(X, y)
+
+
+def test_a_nearly_hard_margin_is_reached_or_warned_of():
+    rows, species = (part[:100] for part in load_iris(return_X_y=True))
+    with pytest.warns(ConvergenceWarning, match="LinearSVC"):
+        PrimalSVC(C=1e4, max_iter=1000).fit(rows, species)
+
+
+def test_an_optimiser_that_carries_a_random_key():
+    model = PrimalSVC(optimizer=optax.noisy_sgd(0.1, 1e-6, key=0), tol=None, max_iter=20).fit(X, y)
+    assert model.partial_fit(X, y).score(X, y) > 0.7

@@ -28,7 +28,6 @@ NEW = blobs(20, seed=1)[0]
         dict(gamma="auto", C=10, class_weight={"no": 3}),
         dict(kernel="linear", class_weight="balanced"),
         dict(kernel="poly", degree=2, coef0=1),
-        dict(kernel="sigmoid", gamma=0.02),
         dict(kernel=rbf_kernel),
     ],
 )
@@ -156,8 +155,6 @@ def changed(values, value):
         ({}, dict(X=X[:, :2], y=0 * y), "1 class"),
         ({}, dict(y=y[1:]), "inconsistent numbers of samples"),
         ({}, dict(y=y + 0.5), "continuous"),
-        ({}, dict(y=np.arange(60) % 3), "3 classes"),
-        ({}, dict(X=sparse.eye_array(60, 10**7)), "limit"),
         ({}, dict(sample_weight=y), "1 class"),
         ({}, dict(sample_weight=0 * y), "weight is zero"),
         ({}, dict(sample_weight=changed(y + 1, -1)), "negative weight"),

@@ -36,19 +36,22 @@ def solve_in_bursts(
     max_steps: int,
     cache_size: float,
     progress: Progress | None = None,
+    deadline: float = np.inf,
 ) -> Solution:
     """Solve each lane, in float32 blocks as far as they go. The result holds NumPy arrays.
 
     A lane whose gap may then be past 2 × `tol` has its field recomputed, and goes on in float64.
+    Past the `deadline`, on the clock of `time.monotonic`, no lane takes another step.
     """
     problems = jax.device_put(problems)
     gram, states, cache = _begin(problems, init, cache_size)
 
     def run(states: State, steps: int) -> State:
         nonlocal cache
-        budget, work = Budget(*jax.device_put((np.float64(tol), np.int32(steps)))), _FIRST_WORK
+        work = _FIRST_WORK
         while (np.asarray(states.status) == RUNNING).any():
             began = time.perf_counter()
+            budget = Budget(np.float64(tol), np.int32(steps * (time.monotonic() < deadline)))
             states, cache = jax.block_until_ready(
                 _burst(problems, gram, states, cache, budget, np.float64(work))
             )
@@ -74,7 +77,7 @@ def solve_in_bursts(
         status = np.asarray(states.status)
         doubted = (status == Status.CONVERGED) & ~(worst <= 2 * tol)
         again = doubted | (status == Status.OUT_OF_STEPS) & (rechecks == 0)
-        if rechecks == _RECHECKS or not again.any():
+        if rechecks == _RECHECKS or not again.any() or time.monotonic() > deadline:
             break
         states = run(_reopen(problems, states, again[:, None] | np.zeros_like(probed)), max_steps)
 

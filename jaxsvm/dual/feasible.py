@@ -24,11 +24,15 @@ def project(problem: Problem, coef: Array) -> tuple[Array, Array]:
     The sums are mended by moving as few variables as possible, free ones first. The Euclidean
     projection would move them all, and make every row a support vector.
     """
+    rounding = 64 * jnp.finfo(coef.dtype).eps
     coef = jnp.clip(jnp.where(jnp.isfinite(coef), coef, 0), problem.lower, problem.upper)
+    for bound in problem.lower, problem.upper:
+        # Rescaling leaves a bounded variable a rounding error short, where it would count as free.
+        coef = jnp.where(abs(coef - bound) <= rounding * abs(coef), bound, coef)
     coef = _fill(problem, coef, _shortfall(problem, coef), problem.free(coef))
     coef = _fill(problem, coef, _shortfall(problem, coef), problem.live)
     lowest, highest = problem.sums(problem.lower), problem.sums(problem.upper)
-    slack = 64 * jnp.finfo(coef.dtype).eps * abs(problem.totals)
+    slack = rounding * abs(problem.totals)
     reachable = (lowest <= problem.totals + slack) & (problem.totals - slack <= highest)
     return coef, reachable.all() & (problem.lower <= problem.upper).all()
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import product
-from jaxsvm.kernels.rows import Rows, count
+from jaxsvm.kernels.rows import Rows, Values, count
 
 
 class Status(enum.IntEnum):
@@ -40,13 +40,13 @@ class Problem:
 
     kernel: Kernel
     rows: Rows
-    linear: Array  # p
-    lower: Array
-    upper: Array
-    totals: Array  # Σβ in each group
-    diagonal: Array | None = None  # d; None is 0
-    row_map: Array | None = None  # r, the row of each variable; None is the identity
-    group: Array | None = None  # the group of each variable; None is a single group
+    linear: Values  # p
+    lower: Values
+    upper: Values
+    totals: Values  # Σβ in each group
+    diagonal: Values = None  # d; None is 0
+    row_map: Values = None  # r, the row of each variable; None is the identity
+    group: Values = None  # the group of each variable; None is a single group
 
     @property
     def members(self) -> Array:
@@ -103,19 +103,19 @@ class Problem:
 
 
 class Solution(NamedTuple):
-    coef: Array  # β
-    multipliers: Array  # of each group's sum; with one group, the intercept
-    anchors: Array  # a mask: each multiplier is the mean of p − Hβ over these
-    status: Array
-    steps: Array
-    gap: Array
+    coef: Values  # β
+    multipliers: Values  # of each group's sum; with one group, the intercept
+    anchors: Values  # a mask: each multiplier is the mean of p − Hβ over these
+    status: Values
+    steps: Values
+    gap: Values
 
 
 class Budget(NamedTuple):
     """When to stop."""
 
-    tol: Array
-    max_steps: Array
+    tol: Values
+    max_steps: Values
 
 
 def default_max_steps(n_variables: int) -> int:

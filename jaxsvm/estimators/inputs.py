@@ -14,9 +14,12 @@ from sklearn.utils import check_array, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.sparse import SparseRows, entries_for
 from jaxsvm.primal.matrix import Matrix
 
 _MAX_DENSE = 2**28  # numbers in a dense array that we make from X: 2 GB
+_NARROW = 16  # columns for each entry of a row
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -54,6 +57,12 @@ def count(name: str, value: Any, *, minimum: int = 1) -> int:
     return int(check_scalar(value, name, Integral, min_val=minimum))
 
 
+def share(name: str, value: Any) -> float:
+    if number(name, value) > 1:
+        raise ValueError(f"{name} == {value}, must be at most 1.")
+    return float(value)
+
+
 def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
     if not isinstance(value, Hashable) or value not in options:
         raise ValueError(f"{name} must be one of {options}, got {value!r}.")
@@ -61,19 +70,36 @@ def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
 
 
 def training_data(
-    estimator: BaseEstimator, X: Any, y: Any, *, reset: bool = True
+    estimator: BaseEstimator, X: Any, y: Any, *, reset: bool = True, allow_nd: bool = False
 ) -> tuple[Matrix, np.ndarray]:
     """Float64 rows, dense or CSR, with labels or float64 targets."""
-    X, y = validate_data(estimator, X, y, accept_sparse="csr", dtype=np.float64, reset=reset)
+    X, y = validate_data(
+        estimator, X, y, accept_sparse="csr", dtype=np.float64, reset=reset, allow_nd=allow_nd
+    )
+    if sparse.issparse(X) and not X.has_canonical_format:
+        # SciPy would otherwise tidy the caller's own buffers.
+        X = X.copy()
+        X.sum_duplicates()
+    return X, targets(estimator, y)
+
+
+def targets(estimator: BaseEstimator, y: np.ndarray) -> np.ndarray:
     if not is_classifier(estimator):
-        return X, check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
     check_classification_targets(y)
-    return X, y
+    return y
 
 
-def new_rows(estimator: BaseEstimator, X: Any) -> Matrix:
+def shape_of(X: Any) -> tuple[int, ...]:
+    """Of rows that are not checked yet. Ragged ones have only a length."""
+    return X.shape if hasattr(X, "shape") else np.array(X, dtype=object).shape
+
+
+def new_rows(estimator: BaseEstimator, X: Any, *, allow_nd: bool = False) -> Matrix:
     check_is_fitted(estimator)
-    return validate_data(estimator, X, accept_sparse="csr", dtype=np.float64, reset=False)
+    return validate_data(
+        estimator, X, accept_sparse="csr", dtype=np.float64, reset=False, allow_nd=allow_nd
+    )
 
 
 def row_weights(sample_weight: Any, n: int, *, may_be_empty: bool = False) -> np.ndarray:
@@ -97,6 +123,22 @@ def weighted_rows(
     return (X, y, weights) if kept.all() else (X[kept], y[kept], weights[kept])
 
 
+def kernel_rows(X: Matrix) -> Rows:
+    """Sparse rows stay sparse, unless they are so narrow that dense products are quicker."""
+    if not sparse.issparse(X):
+        return X
+    entries = entries_for(np.diff(X.indptr).max())
+    if X.shape[1] <= _NARROW * max(entries, 64) and math.prod(X.shape) <= _MAX_DENSE:
+        return X.toarray()
+    if X.shape[0] * entries > _MAX_DENSE:
+        raise ValueError(
+            f"Sparse rows are padded to the longest, and {X.shape[0]:,} rows of {entries:,} "
+            f"entries are past the limit of {_MAX_DENSE:,}. Shorten the longest rows, or use a "
+            "linear estimator."
+        )
+    return SparseRows.of(X)
+
+
 def dense(X: Matrix) -> np.ndarray:
     if not sparse.issparse(X):
         return X
@@ -107,7 +149,7 @@ def dense(X: Matrix) -> np.ndarray:
 def check_dense_size(shape: tuple[int, ...]) -> None:
     if math.prod(shape) > _MAX_DENSE:
         raise ValueError(
-            f"A kernel takes dense rows, and an array of shape {shape} is past the limit of "
+            f"This kernel takes dense rows, and an array of shape {shape} is past the limit of "
             f"{_MAX_DENSE:,} entries. Reduce the columns first, for example with TruncatedSVD, "
             "or use a linear estimator."
         )

@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array
 
-from jaxsvm.estimators.inputs import count, number
+from jaxsvm.estimators.inputs import count, dense, number, shape_of
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.primal.frame import Moments
 
 _NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
@@ -47,17 +48,18 @@ class KernelEstimator(BaseEstimator):
     def _is_callable_kernel(self) -> bool:
         return callable(self.kernel) and not isinstance(self.kernel, Kernel | type)
 
-    def _called_kernel(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
-        gram = check_array(self.kernel(A, B), dtype=np.float64, input_name="kernel(A, B)")
-        if gram.shape != (len(A), len(B)):
-            raise ValueError(f"kernel(A, B) must have shape {(len(A), len(B))}, got {gram.shape}.")
+    def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
+        gram, shape = dense(self.kernel(A, B)), (shape_of(A)[0], shape_of(B)[0])
+        gram = check_array(gram, dtype=np.float64, input_name="kernel(A, B)")
+        if gram.shape != shape:
+            raise ValueError(f"kernel(A, B) must have shape {shape}, got {gram.shape}.")
         return gram
 
-    def _make_kernel(self, X: np.ndarray, weights: np.ndarray) -> Kernel:
+    def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
         if is_precomputed(self.kernel) and X.shape[0] != X.shape[1]:
             raise ValueError(
                 f"A precomputed kernel must be a square matrix: expected shape "
-                f"{(len(X), len(X))}, got {X.shape}."
+                f"{(X.shape[0], X.shape[0])}, got {X.shape}."
             )
         if isinstance(self.kernel, Kernel):
             for field in parameters.fields(self.kernel):
@@ -101,8 +103,7 @@ class KernelEstimator(BaseEstimator):
 
 def is_precomputed(kernel: Any) -> bool:
     """Whether X holds similarities to the training rows rather than features."""
-    parts = kernel, *_paths(kernel).values()
-    return kernel == "precomputed" or any(isinstance(part, Precomputed) for part in parts)
+    return holds_precomputed(kernel) if isinstance(kernel, Kernel) else kernel == "precomputed"
 
 
 def _paths(kernel: Any) -> dict[str, Any]:

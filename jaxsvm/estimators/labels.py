@@ -39,6 +39,13 @@ def against_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
     return np.where(codes[:, None] == columns, 1.0, -1.0)
 
 
+def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
+    """Each class's wins over the pairs, plus under a third of a vote for its summed values."""
+    first, second = (np.eye(n_classes)[side] for side in np.triu_indices(n_classes, 1))
+    confidence = values @ (first - second)
+    return (values >= 0) @ first + (values < 0) @ second + confidence / (3 * (abs(confidence) + 1))
+
+
 def decisions(scores: np.ndarray) -> np.ndarray:
     """Scores by output, in the shape that scikit-learn gives them."""
     if not np.isfinite(scores).all():

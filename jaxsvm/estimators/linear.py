@@ -54,7 +54,9 @@ class _LinearEstimator(BaseEstimator):
         if not self.fit_intercept and not self.intercept_.any():
             self.intercept_ = 0.0
         if not self.converged_:
-            outcome.warn_of_gap(self.gap_, self.tol, self.n_iter_, self.max_iter, stacklevel=5)
+            outcome.warn_of_gap(
+                self.gap_, self.tol, "max_iter" if self.n_iter_ == self.max_iter else None
+            )
 
     def _scores(self, X: Any) -> np.ndarray:
         X = inputs.new_rows(self, X)

@@ -31,7 +31,8 @@ def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTran
         return _made(getattr(optax, given) if isinstance(given, str) else given, learning_rate)
     except (TypeError, AttributeError) as error:
         raise ValueError(
-            "optimizer must be an optax optimiser, its name, or a function that returns one, "
+            "optimizer must be an optax optimiser, its name, or a function that returns one "
+            "and needs no argument but `learning_rate`, "
             f"got {given!r}."
         ) from error
 

@@ -1,15 +1,25 @@
 """Telling the user how a fit is going, and how it ended."""
 
+import inspect
+import itertools
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, PositiveSpectrumWarning
 from tqdm.auto import tqdm
 
 from jaxsvm.dual.bursts import Progress
-from jaxsvm.dual.problem import Solution, Status
+from jaxsvm.dual.problem import Status
+from jaxsvm.kernels import RBF, Kernel, Laplacian, Linear, Matern, Polynomial
+
+NOT_SEPARABLE = (
+    "The classes are not separable with this kernel, so there is no hard margin. Use a finite C."
+)
+_ROUNDING = 1e-5  # of a kernel matrix that may have been computed in float32
 
 
 @contextmanager
@@ -26,27 +36,47 @@ def progress_bar(verbose: int) -> Iterator[Progress | None]:
         yield show
 
 
-def raise_if_failed(solution: Solution) -> None:
-    if np.any(solution.status == Status.INFEASIBLE):
-        raise ValueError(
-            "The classes are not separable with this kernel, so there is no hard margin. "
-            "Use a finite C."
-        )
-    if np.any(solution.status == Status.NON_FINITE):
+def raise_if_failed(status: Any, if_infeasible: str) -> None:
+    if np.any(status == Status.INFEASIBLE):
+        raise ValueError(if_infeasible)
+    if np.any(status == Status.NON_FINITE):
         raise ValueError(
             "The kernel gave NaN or infinity. Scale X, for example with StandardScaler, "
             "and check the kernel's parameters."
         )
 
 
-def warn_of_gap(gap: float, tol: float, steps: int, max_steps: int, stacklevel: int) -> None:
-    if steps >= max_steps:
-        cause, remedy = f"it reached its limit of {max_steps:,} steps", "raise max_iter"
-    else:
-        cause, remedy = "rounding errors are as large as that", "raise tol"
-    warnings.warn(
-        f"The solver stopped with a gap of {gap:.3g}, above tol={tol:g}: {cause}. "
-        f"Try scaling X (for example with StandardScaler), lower C, or {remedy}.",
-        ConvergenceWarning,
-        stacklevel=stacklevel,
+def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
+    """Warn at the line that called into the package."""
+    frames = itertools.takewhile(
+        lambda entry: entry[0].f_globals["__name__"].startswith("jaxsvm."),
+        traceback.walk_stack(inspect.currentframe()),
     )
+    warnings.warn(message, category, stacklevel=len(list(frames)) + 1)
+
+
+def warn_of_gap(gap: float, tol: float, limit: str | None) -> None:
+    """`limit` is the parameter that stopped the solver, if any did."""
+    cause = f"it reached its {limit}" if limit else "rounding errors are as large as that"
+    warn(
+        f"The solver stopped with a gap of {gap:.3g}, above tol={tol:g}: {cause}. "
+        f"Try scaling X (for example with StandardScaler), lower C, or raise {limit or 'tol'}."
+    )
+
+
+def known_definite(kernel: Kernel) -> bool:
+    if type(kernel) is Polynomial:
+        return bool(np.greater_equal(kernel.coef0, 0))
+    return type(kernel) in (Linear, RBF, Laplacian, Matern)
+
+
+def warn_if_indefinite(gram: np.ndarray) -> None:
+    """Constants are taken out first, since a fixed Σβ does not feel them."""
+    centred = gram - gram.mean(0) - gram.mean(1, keepdims=True) + gram.mean()
+    lowest = np.linalg.eigvalsh(centred + centred.T)[0] / 2
+    if max(-lowest, abs(gram - gram.T).max()) > _ROUNDING * abs(gram).max():
+        warn(
+            "The kernel is not positive semi-definite (or not symmetric) on these rows, so the fit "
+            "may be only a local optimum. Try other parameters, or another kernel such as 'rbf'.",
+            PositiveSpectrumWarning,
+        )

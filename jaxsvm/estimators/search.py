@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import warnings
 from copy import deepcopy
 from numbers import Integral
 from typing import Any, Self
@@ -10,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from scipy.stats import rankdata
 from sklearn.base import MetaEstimatorMixin, clone
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import StratifiedKFold, check_cv
 from sklearn.utils import Tags, check_scalar, get_tags
 from sklearn.utils.metaestimators import available_if
@@ -21,7 +19,8 @@ from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import inputs, outcome, padding
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer, without_line_search
 from jaxsvm.estimators.search_space import SearchSpace
-from jaxsvm.estimators.svc import SVC, Task
+from jaxsvm.estimators.solving import Task
+from jaxsvm.estimators.svc import SVC
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer, descend
 from jaxsvm.tuning.folds import CrossValidation, Folds
 
@@ -101,9 +100,13 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         )
         deadline = time.monotonic() + seconds
         rows, labels = inputs.training_data(self, X, y)
-        rows, weights = inputs.dense(rows), inputs.row_weights(sample_weight, len(labels))
+        weights = inputs.row_weights(sample_weight, len(labels))
         self.classes_ = self.estimator._weigh(labels, weights)[0]
-        task = self.estimator._task(rows, labels, weights)
+        if len(self.classes_) > 2:
+            raise ValueError(
+                f"Only binary classification is supported, and y has {len(self.classes_)} classes."
+            )
+        task = self.estimator._task(rows, weights)
         space = SearchSpace(self.estimator, task, self.params, self.bounds)
         folds = self._folds(
             task, list(self._splitter(labels).split(rows, labels, groups)), labels, weights
@@ -134,7 +137,9 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         return self.best_estimator_.score(X, y, sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
-        return deepcopy(get_tags(self.estimator))
+        tags = deepcopy(get_tags(self.estimator))
+        tags.classifier_tags.multi_class = False
+        return tags
 
     def _splitter(self, labels: np.ndarray) -> Any:
         if isinstance(self.cv, Integral):
@@ -157,21 +162,27 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
             raise ValueError(
                 "cv must give folds that each validate on a row with weight above zero."
             )
-        padded = (padding.pad_last(np.array(w), len(task.rows)) for w in (training, validation))
-        return Folds(task.rows, task.signs, *padded)
+        signs, size = (
+            np.where(labels == self.classes_[1], 1.0, -1.0),
+            padding.padded_size(len(labels)),
+        )
+        padded = (padding.pad_last(np.array(part), size) for part in (signs, training, validation))
+        return Folds(padding.training_rows(task.kernel, task.rows), *padded)
 
     def _search(
         self, task: Task, space: SearchSpace, folds: Folds, deadline: float
     ) -> tuple[list[dict[str, Any]], np.ndarray]:
         """The history, and the accuracy of each evaluation on each fold."""
-        cross_validate = CrossValidation(folds, task.tol, task.max_steps, task.cache_size)
+        cross_validate = CrossValidation(
+            folds, task.tol, task.step_limit(len(folds.signs)), task.cache_size
+        )
         history: list[dict[str, Any]] = []
         accuracies = []
 
         def evaluate(logs: np.ndarray) -> tuple[float, np.ndarray]:
             found = cross_validate(space.point(logs))
             if not history:
-                outcome.raise_if_failed(found.solutions)
+                outcome.raise_if_failed(found.solutions.status, outcome.NOT_SEPARABLE)
             converged = bool((found.solutions.status == Status.CONVERGED).all())
             scores = {"loss": found.loss, "score": float(found.accuracies.mean())}
             history.append(space.params(logs) | scores | {"converged": converged})
@@ -199,11 +210,9 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         unconverged = sum(not row["converged"] for row in history)
         if unconverged:
             effect = "They did not steer the descent" if history[1:] else "Nothing was tuned"
-            warnings.warn(
+            outcome.warn(
                 f"A fold did not converge in {unconverged} of {len(history)} evaluations. "
-                f"{effect}. Try scaling X, a bound on C or a higher max_iter.",
-                ConvergenceWarning,
-                stacklevel=4,
+                f"{effect}. Try scaling X, a bound on C or a higher max_iter."
             )
         params = [{name: row[name] for name in space.names} for row in history]
         means = accuracies.mean(1)

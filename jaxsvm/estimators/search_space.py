@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsvm.estimators.svc import SVC, Task
+from jaxsvm.estimators import inputs
+from jaxsvm.estimators.solving import Task
+from jaxsvm.estimators.svc import SVC
 from jaxsvm.kernels import Kernel, parameters
 from jaxsvm.kernels.rows import cast
 from jaxsvm.tuning.folds import Point
@@ -22,11 +24,11 @@ class SearchSpace:
         names: list[str] | None,
         bounds: dict[str, Any] | None,
     ) -> None:
-        self._fixed = Point(task.kernel, task.C)
+        self._fixed = Point(task.kernel, inputs.number("C", estimator.C, inf=True))
         self._prefix = "kernel__" if isinstance(estimator.kernel, Kernel) else ""
         values = self._named(self._fixed)
         if names is None:
-            names = [name for name in values if name != "C" or np.isfinite(task.C)]
+            names = [name for name in values if name != "C" or np.isfinite(self._fixed.C)]
         self.names = list(dict.fromkeys([names] if isinstance(names, str) else names))
         if not self.names or not set(self.names) <= values.keys():
             raise ValueError(f"params must be some of {list(values)}, got {self.names}.")

@@ -1,18 +1,16 @@
 """What `PrimalSVC` and `PrimalSVR` share: fitting in rounds, and resuming on a stream."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
-from jaxsvm.estimators import inputs, labels
+from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
@@ -37,7 +35,7 @@ from jaxsvm.primal.maps import FeatureMap, Fourier, Nystroem
 from jaxsvm.primal.matrix import Matrix, quickest_form
 
 _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
-_FLOOR = 0.01  # of the objective at w = 0: smaller objectives are settled to `tol` times this
+_FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0
 
 
 class PrimalEstimator(KernelEstimator, OptaxEstimator):
@@ -178,7 +176,9 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         return min(inputs.count("batch_size", self.batch_size), padded_size(n))
 
     def _finish(self, history: Any) -> None:
-        self._state = jax.tree.map(np.array, self._state)
+        # As plain leaves, the optimiser's state can be saved without any of optax's classes.
+        state = self._state._replace(opt_state=jax.tree.leaves(self._state.opt_state))
+        self._state = jax.device_get(state)
         self.history_, self.n_iter_ = np.array(history), len(history)
         self.intercept_, self.steps_ = self._state.weights.intercept, int(self._state.steps)
 
@@ -194,9 +194,7 @@ def _warn(change: float, max_iter: int) -> None:
         if math.isinf(change)
         else f"and the objective still moved by {change:.2g}"
     )
-    warnings.warn(
+    outcome.warn(
         f"Training stopped at max_iter={max_iter} epochs, {state}, so tol is not met. Try scaling "
-        "X, lower C, or raise max_iter. LinearSVC and LinearSVR solve exactly.",
-        ConvergenceWarning,
-        stacklevel=5,
+        "X, lower C, or raise max_iter. LinearSVC and LinearSVR solve exactly."
     )

@@ -4,17 +4,23 @@
 """
 
 from jaxsvm.kernels.base import Kernel, positive, static
+from jaxsvm.kernels.distances import RBF, Laplacian, Matern
 from jaxsvm.kernels.parameters import constrain, unconstrain
 from jaxsvm.kernels.precomputed import Precomputed
-from jaxsvm.kernels.vectors import RBF, Linear, Polynomial, Sigmoid
+from jaxsvm.kernels.vectors import Linear, Polynomial, Sigmoid
+from jaxsvm.kernels.wrappers import Normalized, Transformed
 
 __all__ = [
     "RBF",
     "Kernel",
+    "Laplacian",
     "Linear",
+    "Matern",
+    "Normalized",
     "Polynomial",
     "Precomputed",
     "Sigmoid",
+    "Transformed",
     "constrain",
     "positive",
     "static",

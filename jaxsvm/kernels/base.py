@@ -13,9 +13,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
+from jaxsvm.kernels.sparse import dense, in_form_of
 
 # How many numbers a `pair` function may be given at once.
 _PAIR_BATCH = 2**22
+_SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse"}
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -51,9 +53,13 @@ class Kernel:
         super().__init_subclass__(**kwargs)
         if "pair" in vars(cls):
             # A parent's shortcuts describe the parent's `pair`, not this one.
-            for name in {"prepare", "gram", "diagonal", "shift_invariant"} - vars(cls).keys():
+            for name in _SHORTCUTS - vars(cls).keys():
                 setattr(cls, name, vars(Kernel)[name])
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+        dataclasses.dataclass(frozen=True, eq=False)(cls)._register()
+
+    @classmethod
+    def _register(cls) -> None:
+        jax.tree_util.register_dataclass(cls)
 
     def pair(self, a: Rows, b: Rows) -> Array:
         """k(a, b) for two single rows. The default `gram` and `diagonal` give it prepared ones."""
@@ -83,9 +89,16 @@ class Kernel:
         """Whether k(a + c, b + c) = k(a, b). If so, rows are centred, which saves digits."""
         return False
 
+    @property
+    def _keeps_sparse(self) -> bool:
+        """Whether `prepare` takes `SparseRows`."""
+        return False
+
     def __call__(self, A: Any, B: Any = None) -> Array:
         """The Gram matrix between the rows of A and those of B, or of A again."""
         A, B = as_rows(A), as_rows(A if B is None else B)
+        B = B if self._keeps_sparse else dense(B)
+        A = in_form_of(A, B)
         if self.shift_invariant and isinstance(B, Array) and A.shape[1:] == B.shape[1:]:
             origin = lax.stop_gradient(
                 jnp.nan_to_num(B.mean(0, float_dtype(B)), posinf=0, neginf=0)
@@ -118,19 +131,29 @@ class Kernel:
         return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
 
 
-def _through_gram(kernel: Kernel, a: Rows, b: Rows) -> Array:
-    """`pair` for a kernel made of others, each of which may need its rows prepared."""
-    return kernel(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
+class Composite(Kernel):
+    """A kernel made of others, each of which may need its rows prepared."""
+
+    def pair(self, a: Rows, b: Rows) -> Array:
+        return self(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
+
+    @property
+    def shift_invariant(self) -> bool:
+        return all(part.shift_invariant for part in self._parts())
+
+    @property
+    def _keeps_sparse(self) -> bool:
+        return all(part._keeps_sparse for part in self._parts())
+
+    def _parts(self) -> list[Kernel]:
+        return [value for value in vars(self).values() if isinstance(value, Kernel)]
 
 
-class Scaled(Kernel):
+class Scaled(Composite):
     """weight · k(a, b), written `weight * kernel`."""
 
     weight: ArrayLike = positive()
     kernel: Kernel
-
-    def pair(self, a: Rows, b: Rows) -> Array:
-        return _through_gram(self, a, b)
 
     def prepare(self, X: Rows) -> Rows:
         return self.kernel.prepare(X)
@@ -141,12 +164,8 @@ class Scaled(Kernel):
     def diagonal(self, A: Rows) -> Array:
         return self.kernel.diagonal(A) * self.weight
 
-    @property
-    def shift_invariant(self) -> bool:
-        return self.kernel.shift_invariant
 
-
-class _Combination(Kernel):
+class _Combination(Composite):
     """Two kernels, joined entry by entry."""
 
     left: Kernel
@@ -154,9 +173,6 @@ class _Combination(Kernel):
 
     def _join(self, left: Array, right: Array) -> Array:
         raise NotImplementedError
-
-    def pair(self, a: Rows, b: Rows) -> Array:
-        return _through_gram(self, a, b)
 
     def prepare(self, X: Rows) -> Rows:
         return self.left.prepare(X), self.right.prepare(X)
@@ -166,10 +182,6 @@ class _Combination(Kernel):
 
     def diagonal(self, A: Rows) -> Array:
         return self._join(self.left.diagonal(A[0]), self.right.diagonal(A[1]))
-
-    @property
-    def shift_invariant(self) -> bool:
-        return self.left.shift_invariant and self.right.shift_invariant
 
 
 class Sum(_Combination):

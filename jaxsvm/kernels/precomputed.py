@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.parameters import fields
 from jaxsvm.kernels.rows import float_dtype
 
 
@@ -45,3 +46,8 @@ class Precomputed(Kernel):
                 f"got {(n, columns)}."
             )
         return super().diagonal(A)
+
+
+def holds_precomputed(kernel: Kernel) -> bool:
+    parts = kernel, *(field.value for field in fields(kernel))
+    return any(isinstance(part, Precomputed) for part in parts)

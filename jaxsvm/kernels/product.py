@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.kernels.vectors import matmul
 
 _TILE = 256
 
@@ -30,21 +31,23 @@ def product(
 ) -> Array:
     """K(A, B) @ weights for prepared rows, over the masked `columns`; 0 where not `wanted`.
 
+    The weights are a vector or a matrix.
+
     Masked rows and columns are moved to the front, and tiles past them are skipped, so the cost
     is that of the masks. The trip counts are static, since reverse mode needs that, and each
     tile is recomputed on the way back, or reverse mode would store the whole matrix.
     """
     if count(A) == 0:
-        return jnp.zeros(0, weights.dtype)
+        return jnp.zeros((0, *weights.shape[1:]), weights.dtype)
     row_tiles, row_used = _tiles(wanted)
     column_tiles, column_used = _tiles(columns)
     tiled_B = take(B, column_tiles)
     tiled_weights = weights.at[column_tiles].get(mode="fill", fill_value=0)
-    zero = jnp.zeros(row_tiles.shape[1], weights.dtype)
+    zero = jnp.zeros((row_tiles.shape[1], *weights.shape[1:]), weights.dtype)
 
     @jax.checkpoint
     def term(a: Rows, used: Array, b: Rows, w: Array) -> Array:
-        return lax.cond(used, lambda: (kernel.gram(a, b).astype(w.dtype) * w).sum(1), lambda: zero)
+        return lax.cond(used, lambda: weighted_sums(kernel.gram(a, b), w), lambda: zero)
 
     @jax.checkpoint
     def tile_sum(tile: tuple[Array, Rows]) -> Array:
@@ -57,7 +60,14 @@ def product(
         return lax.cond(used, add_up, lambda: zero)
 
     sums = lax.map(tile_sum, (row_used, take(A, row_tiles)))
-    return jnp.zeros(count(A), weights.dtype).at[row_tiles].add(sums, mode="drop")
+    total = jnp.zeros((count(A), *weights.shape[1:]), weights.dtype)
+    return total.at[row_tiles].add(sums, mode="drop")
+
+
+def weighted_sums(gram: Array, weights: Array) -> Array:
+    """gram @ weights. For a vector, XLA fuses the plain sum with the kernel's own arithmetic."""
+    gram = gram.astype(weights.dtype)
+    return (gram * weights).sum(1) if weights.ndim == 1 else matmul(gram, weights)
 
 
 def _tiles(mask: Array) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """Rows: any pytree whose leaves share a leading axis."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -8,8 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+from scipy import sparse
+
+from jaxsvm.kernels.sparse import SparseRows
 
 Rows = Any
+Values = Any  # a JAX array, or a NumPy array that an estimator made
 
 
 def as_array(values: Any, name: str = "X") -> Array:
@@ -21,8 +24,12 @@ def as_array(values: Any, name: str = "X") -> Array:
         raise TypeError(
             f"{name} must be dense and hold numbers, got {type(values).__name__} of {array.dtype}."
         )
-    # JAX remembers the dtype that it gave this very object, even once x64 has been switched.
-    return jnp.asarray(array.view())
+    return jnp.asarray(unseen(array))
+
+
+def unseen(tree: Any) -> Any:
+    """New views of the NumPy arrays. JAX remembers the dtype it gave one, even if x64 changes."""
+    return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def as_rows(X: Any) -> Rows:
@@ -33,6 +40,7 @@ def as_rows(X: Any) -> Rows:
         narrowest = jnp.float32 if _is_float(array) else jnp.int32
         return array.astype(jnp.promote_types(array.dtype, narrowest))
 
+    X = SparseRows.of(X) if sparse.issparse(X) else X
     rows = jax.tree.map(widened, X, is_leaf=lambda node: isinstance(node, list))
     shapes = [leaf.shape for leaf in jax.tree.leaves(rows)]
     if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
@@ -45,7 +53,11 @@ def count(rows: Rows) -> int:
 
 
 def check_like(X: Rows, training: Rows) -> None:
-    shapes = partial(jax.tree.map, lambda leaf: (count(X), *leaf.shape[1:]))
+    def shapes(rows: Rows) -> Any:
+        if isinstance(rows, SparseRows):
+            return count(X), rows.width
+        return jax.tree.map(lambda leaf: (count(X), *leaf.shape[1:]), rows)
+
     if shapes(X) != shapes(training):
         raise ValueError(
             f"X must have rows like the training rows: expected shape {shapes(training)}, "

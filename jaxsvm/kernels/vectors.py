@@ -1,21 +1,36 @@
-"""Kernels of dot products and distances, whose Gram matrices are one matrix product."""
+"""Kernels of dot products, and the arithmetic of dense and sparse vectors."""
 
 import math
-from typing import NamedTuple, Self
+from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.rows import count, float_dtype
+from jaxsvm.kernels.rows import Rows, float_dtype
+from jaxsvm.kernels.sparse import SparseRows
 
 
-def vectors(X: Array) -> Array:
+def vectors(X: Rows) -> Rows:
     """One flat floating-point vector per row."""
+    if isinstance(X, SparseRows):
+        return replace(X, values=X.values.astype(float_dtype(X)))
     return X.reshape(len(X), math.prod(X.shape[1:])).astype(float_dtype(X))
+
+
+def width_of(A: Rows) -> int:
+    return A.width if isinstance(A, SparseRows) else A.shape[1]
+
+
+def scaled(A: Rows, by_column: Array) -> Rows:
+    return A.scaled(by_column) if isinstance(A, SparseRows) else by_column * A
+
+
+def squares(A: Rows, by_column: Array | None = None) -> Array:
+    """Σ by_column · x² for each row."""
+    weighted = A if by_column is None else scaled(A, by_column)
+    return (weighted.values * A.values if isinstance(A, SparseRows) else weighted * A).sum(1)
 
 
 def matmul(A: Array, B: Array) -> Array:
@@ -23,11 +38,11 @@ def matmul(A: Array, B: Array) -> Array:
     return jnp.matmul(A, B, precision="highest")
 
 
-def dots(A: Array, B: Array) -> Array:
+def dots(A: Rows, B: Rows) -> Array:
     """The dot product of each row of A with each row of B."""
-    if A.shape[1] != B.shape[1]:
-        raise ValueError(f"Cannot compare rows of {A.shape[1]} and of {B.shape[1]} features.")
-    return matmul(A, B.T)
+    if width_of(A) != width_of(B):
+        raise ValueError(f"Cannot compare rows of {width_of(A)} and of {width_of(B)} features.")
+    return A.dots(B) if isinstance(A, SparseRows) else matmul(A, B.T)
 
 
 class _DotProduct(Kernel):
@@ -46,7 +61,11 @@ class _DotProduct(Kernel):
         return self._profile(dots(A, B))
 
     def diagonal(self, A: Array) -> Array:
-        return self._profile((A * A).sum(1))
+        return self._profile(squares(A))
+
+    @property
+    def _keeps_sparse(self) -> bool:
+        return True
 
 
 class Linear(_DotProduct):
@@ -91,61 +110,5 @@ class Sigmoid(_DotProduct):
 
 def _single(gamma: ArrayLike) -> ArrayLike:
     if jnp.ndim(gamma):
-        raise ValueError("Only the RBF kernel takes one gamma per feature; give one number.")
+        raise ValueError("Only kernels of distances take one gamma per feature; give one number.")
     return gamma
-
-
-@jax.custom_jvp
-def _capped(exponent: Array) -> Array:
-    """min(exponent, 0). It only removes rounding noise, so derivatives pass straight through."""
-    return jnp.minimum(exponent, 0)
-
-
-_capped.defjvps(lambda tangent, _, __: tangent)
-
-
-class _Normed(NamedTuple):
-    vectors: Array
-    norms: Array  # Σ gamma x²
-
-
-class RBF(Kernel):
-    """k(a, b) = exp(−Σ gamma (a − b)²), with one gamma or one per feature.
-
-    >>> [round(k, 4) for k in RBF(0.3)([[-1.0]], [[-2.0], [1.0]])[0].tolist()]
-    [0.7408, 0.3012]
-    """
-
-    gamma: ArrayLike = positive(1.0)
-
-    @classmethod
-    def from_sigma(cls, sigma: ArrayLike) -> Self:
-        """The Gaussian of width sigma: gamma = 1 / (2 sigma²)."""
-        return cls(1 / (2 * (np.array(sigma) if isinstance(sigma, list | tuple) else sigma) ** 2))
-
-    def pair(self, a: Array, b: Array) -> Array:
-        return jnp.exp(-jnp.sum(self._gammas() * jnp.ravel(a - b) ** 2))
-
-    def prepare(self, X: Array) -> _Normed:
-        flat, gammas = vectors(X), self._gammas()
-        if len(gammas) not in (1, flat.shape[1]):
-            raise ValueError(f"gamma has {len(gammas)} entries for {flat.shape[1]} features.")
-        # The cap in `gram` would hide a negative gamma.
-        return _Normed(flat, (jnp.where(gammas < 0, jnp.nan, gammas) * flat**2).sum(1))
-
-    def gram(self, A: _Normed, B: _Normed) -> Array:
-        products = dots(2 * self._gammas() * A.vectors, B.vectors)
-        # Expanding the square leaves rounding noise, which a large gamma would blow up. Erring
-        # upwards by as much and capping at 0 gives equal rows a similarity of 1.
-        shade = 1 - 2 * jnp.finfo(products.dtype).eps
-        return jnp.exp(_capped(products - (shade * A.norms)[:, None] - shade * B.norms))
-
-    def diagonal(self, A: _Normed) -> Array:
-        return jnp.ones(count(A), float_dtype(A))
-
-    @property
-    def shift_invariant(self) -> bool:
-        return True
-
-    def _gammas(self) -> Array:
-        return jnp.asarray(self.gamma).ravel()

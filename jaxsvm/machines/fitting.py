@@ -1,6 +1,8 @@
 """What every `fit_*` function does around its own statement of the programme."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +12,19 @@ from jax.typing import ArrayLike
 
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import carry_over
+from jaxsvm.dual.lanes import own_part
 from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
 from jaxsvm.dual.solver import solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.rows import Rows, as_array, as_rows, cast, count, float_dtype
+from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 
 CACHE_SIZE = 1000  # MB
 
-Init = tuple[Problem | None, Array]  # coefficients, and the problem that they solved
+M = TypeVar("M", bound=Machine)
+Statement = Callable[..., Problem]  # of a kernel, rows, `weights` and the formulation's arguments
+Init = tuple[Problem | None, Array]  # a problem and its variables, or None and a `dual_coef`
 
 
 class Inputs:
@@ -31,7 +37,7 @@ class Inputs:
         self.n, self.dtype = count(rows), float_dtype(rows)
         if self.n == 0:
             raise ValueError("X has no rows.")
-        self.kernel, self.rows = cast((kernel, rows), self.dtype)
+        self.kernel, self.rows = cast((suited(kernel, rows), rows), self.dtype)
 
     def number(self, name: str, value: ArrayLike) -> Array:
         if np.ndim(value) != 0:
@@ -59,25 +65,31 @@ class Inputs:
             limit = np.minimum(limit, np.iinfo(np.int32).max)
         return Budget(self.number("tol", tol), jnp.asarray(limit, jnp.int32))
 
-    def init(self, init: Any) -> Init:
+    def init(self, init: Any, kind: type[Machine]) -> Init:
+        """The start that `init` gives a machine of this kind."""
         if isinstance(init, Machine):
-            return init.problem, self.per_row("init", init.dual_coef)
+            dual_coef = self.per_row("init", init.dual_coef)
+            if type(init) is not kind:
+                return None, dual_coef
+            return cast((own_part(init.problem), init.solution.coef), self.dtype)
         return None, self.per_row("init", np.zeros(self.n) if init is None else init)
 
 
-def origin_of(kernel: Kernel, rows: Rows, weights: Any) -> Any:
+def origin_of(kernel: Kernel, rows: Rows, weights: Any, kind: type[Machine] = Machine) -> Any:
     """The mean of the rows that have weight, if moving it to 0 leaves the model unchanged.
 
     Far from the origin, a·b keeps few digits of what tells rows apart. NumPy in gives NumPy out.
     """
-    movable = kernel.shift_invariant or type(kernel) is Linear
+    movable = kernel.shift_invariant or (type(kernel) is Linear and kind.moves_with_rows)
     if not movable or not isinstance(rows, jax.Array | np.ndarray):
         return None
     kept = (weights > 0).astype(weights.dtype)
     return (kept @ rows.reshape(len(rows), -1)).reshape(rows.shape[1:]) / kept.sum().clip(min=1)
 
 
-def centred(kernel: Kernel, rows: Rows, weights: Array) -> tuple[Rows, Array | None]:
+def centred(
+    kernel: Kernel, rows: Rows, weights: Array, kind: type[Machine] = Machine
+) -> tuple[Rows, Array | None]:
     """The rows to solve with, and their origin. A removed row may have held NaN."""
 
     def filled(leaf: Array) -> Array:
@@ -85,13 +97,71 @@ def centred(kernel: Kernel, rows: Rows, weights: Array) -> tuple[Rows, Array | N
         return jnp.where(removed & ~jnp.isfinite(leaf), leaf[weights.argmax()], leaf)
 
     rows = jax.tree.map(filled, rows)
-    origin = lax.stop_gradient(origin_of(kernel, rows, weights))
+    origin = lax.stop_gradient(origin_of(kernel, rows, weights, kind))
     return rows if origin is None else rows - origin, origin
 
 
-def solved(problem: Problem, init: Init, budget: Budget, cache_size: float) -> Solution:
+def solved(
+    kind: type[Machine], problem: Problem, init: Init, budget: Budget, cache_size: float
+) -> Solution:
     """The problem's solution, with its derivative."""
     earlier, coef = init
-    if earlier is not None:
+    if earlier is None:
+        coef = kind.variables(*lax.stop_gradient((coef, problem)))
+    else:
         coef = carry_over(*lax.stop_gradient((earlier, coef, problem)))
     return implicit(cache_size, problem, solve(problem, coef, budget, cache_size), budget.tol)
+
+
+def fit(
+    kind: type[M],
+    statement: Statement,
+    kernel: Kernel,
+    X: Any,
+    arguments: dict[str, Any],
+    sample_weight: Any,
+    tol: ArrayLike,
+    max_steps: ArrayLike | None,
+    cache_size: float,
+    init: Any,
+) -> M:
+    """Check the arguments, of which `y` has a value for each row, then state, solve and read."""
+    given = Inputs(kernel, X)
+    checked = {
+        name: (given.per_row if name == "y" else given.number)(name, value)
+        for name, value in arguments.items()
+    }
+    checked["weights"] = given.weights(sample_weight)
+    start, budget = given.init(init, kind), given.budget(tol, max_steps)
+    return _fit(kind, statement, given.kernel, given.rows, checked, start, budget, cache_size)
+
+
+@partial(jax.jit, static_argnames=("kind", "statement", "cache_size"))
+def _fit(
+    kind: type[M],
+    statement: Statement,
+    kernel: Kernel,
+    rows: Rows,
+    arguments: dict[str, Array],
+    init: Init,
+    budget: Budget,
+    cache_size: float,
+) -> M:
+    rows, origin = centred(kernel, rows, arguments["weights"], kind)
+    problem = statement(kernel, rows, **arguments)
+    budget = budget._replace(tol=kind.scaled_tol(budget.tol, problem))
+    return kind.of(problem, solved(kind, problem, init, budget, cache_size), origin, budget.tol)
+
+
+def costs_of(C: Any, weights: Any) -> Any:
+    """C · weight. An infinite C must not meet a weight of 0, in the value or in the derivative."""
+    xp = namespace(C, weights)
+    hard = xp.isposinf(C)
+    return xp.where(
+        weights == 0, 0, xp.where(hard & (weights > 0), xp.inf, xp.where(hard, 1, C) * weights)
+    )
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy or JAX. An estimator states its programme in NumPy, which compiles nothing."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,10 @@ from jax import Array
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.product import product
-from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count
+from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count, float_dtype, unseen
+from jaxsvm.kernels.sparse import SparseRows, in_form_of
+
+M = TypeVar("M", bound=Any)
 
 
 def per_lane(method: Callable[..., Array]) -> Callable[..., Array]:
@@ -21,40 +24,74 @@ def per_lane(method: Callable[..., Array]) -> Callable[..., Array]:
 
     @jax.jit
     @wraps(method)
-    def mapped(machine: "Machine", *arguments: Any) -> Array:
-        def one(machine: "Machine") -> Array:
+    def mapped(machine: Any, *arguments: Any) -> Array:
+        def one(machine: Any) -> Array:
             return method(machine, *arguments)
 
         for _ in machine.status.shape:
             one = jax.vmap(one)
         return one(machine)
 
-    return mapped
+    return wraps(method)(lambda machine, *arguments: mapped(unseen(machine), *arguments))
+
+
+class Outcome:
+    """How a fit ended."""
+
+    @property
+    def status(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def converged(self) -> Array:
+        return self.status == Status.CONVERGED.value
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={getattr(self, name)}" for name in ("kernel", "converged", "steps", "gap")
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Machine:
+class Machine(Outcome):
     """What a `fit_*` function returns: a pytree that can be compiled, vmapped and differentiated.
 
-    A failed fit is a machine too: check `converged`. The three fields are internal.
+    A failed fit is a machine too: check `converged`. The fields are internal.
     """
 
     problem: Problem
     solution: Solution
     origin: Any  # subtracted from every row, where that leaves the model unchanged, or None
 
+    moves_with_rows: ClassVar[bool] = True  # whether a linear machine follows a shift of the rows
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution, origin: Any, tol: Any) -> Self:
+        return cls(problem, solution, origin)
+
+    @classmethod
+    def scaled_tol(cls, tol: Any, problem: Problem) -> Any:
+        return tol
+
+    @classmethod
+    def scale(cls, problem: Problem, solution: Solution) -> float:
+        """A size that the gap must be well below for f to mean anything."""
+        return np.inf
+
     def decision_function(self, X: Any) -> Array:
         """f(x) for each row of X. It costs only the support vectors."""
-        origin = self.origin
-        if type(X) is type(origin) is np.ndarray and X.shape[1:] == origin.shape:
-            # An estimator's origin has digits that JAX would round away unless x64 is on.
-            return replace(self, origin=None)._decision_function(as_rows(X - origin))
-        return self._decision_function(as_rows(X))
+        machine, rows = with_new_rows(self, X)
+        return machine._decision_function(rows)
 
     @property
     def kernel(self) -> Kernel:
         return self.problem.kernel
+
+    @property
+    def rows(self) -> Rows:
+        return self.problem.rows
 
     @property
     def dual_coef(self) -> Array:
@@ -62,9 +99,14 @@ class Machine:
         return self.solution.coef
 
     @property
+    def offset(self) -> Array:
+        """The intercept for rows from which the origin has been subtracted."""
+        return self.solution.multipliers[..., 0]
+
+    @property
     def intercept(self) -> Array:
         """b in f(x) = Σ β k(x, row) + b."""
-        offset = self.solution.multipliers[..., 0]
+        offset = self.offset
         if type(self.kernel) is Linear and self.origin is not None:
             return offset - (self.coef * self.origin.reshape(*offset.shape, -1)).sum(-1)
         return offset
@@ -72,19 +114,12 @@ class Machine:
     @property
     def coef(self) -> Array:
         """w in f(x) = w·x + b, for the `Linear` kernel."""
-        if type(self.kernel) is not Linear:
-            raise AttributeError("Only a machine with the Linear kernel has a coef.")
-        vectors = self.problem.rows.reshape(*self.dual_coef.shape, -1)
-        return (self.dual_coef[..., None] * vectors).sum(-2)
+        return linear_coef(self.kernel, self.problem.rows, self.dual_coef[..., None, :])[..., 0, :]
 
     @property
     def status(self) -> Array:
         """How the fit ended, to compare with `Status`."""
         return self.solution.status
-
-    @property
-    def converged(self) -> Array:
-        return self.status == Status.CONVERGED.value
 
     @property
     def steps(self) -> Array:
@@ -116,24 +151,55 @@ class Machine:
     def dual_objective(self) -> Array:
         """The objective that the solver maximised, pᵀβ − ½ βᵀHβ."""
         problem, coef = self.problem, self.solution.coef
-        return (coef * (problem.linear + problem.ascent(coef, self._field(self.support)))).sum() / 2
+        field = problem.field(coef, coef != 0, coef != 0)
+        return (coef * (problem.linear + problem.ascent(coef, field))).sum() / 2
 
-    def __repr__(self) -> str:
-        shown = "kernel", "converged", "steps", "gap"
-        return (
-            f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
-        )
+    @classmethod
+    def variables(cls, dual_coef: Array, problem: Problem) -> Array:
+        """The inverse of `dual_coef`: a start for the solver."""
+        return dual_coef
 
     def _field(self, wanted: Array) -> Array:
-        """Kβ at the wanted training rows. The solver's own copy has no derivative."""
-        return self.problem.field(self.solution.coef, wanted, self.support)
+        """Σ β k at the wanted training rows. The solver's own copy has no derivative."""
+        rows = self.kernel.prepare(self.problem.rows)
+        return product(self.kernel, rows, rows, self.dual_coef, wanted=wanted, columns=self.support)
+
+    def _squared_norm(self) -> Array:
+        return jnp.maximum((self.dual_coef * self._field(self.support)).sum(), 0)
 
     @per_lane
     def _decision_function(self, X: Rows) -> Array:
-        check_like(X, self.problem.rows)
-        X = cast(X, self.dual_coef.dtype)
-        new = self.kernel.prepare(X if self.origin is None else X - self.origin)
-        old = self.kernel.prepare(self.problem.rows)
-        wanted = jnp.ones(count(X), bool)
-        sums = product(self.kernel, new, old, self.dual_coef, wanted=wanted, columns=self.support)
-        return sums + self.solution.multipliers[0]
+        return self._sums(prepare_new(self.kernel, X, self.problem.rows, self.origin)) + self.offset
+
+    def _sums(self, new: Rows) -> Array:
+        old, wanted = self.kernel.prepare(self.problem.rows), jnp.ones(count(new), bool)
+        return product(self.kernel, new, old, self.dual_coef, wanted=wanted, columns=self.support)
+
+
+def with_new_rows(machine: M, X: Any) -> tuple[M, Rows]:
+    """An estimator's origin has digits that JAX would round away, so NumPy subtracts that one."""
+    origin = machine.origin
+    if type(X) is type(origin) is np.ndarray and X.shape[1:] == origin.shape:
+        return replace(machine, origin=None), as_rows(X - origin)
+    return machine, as_rows(X)
+
+
+def prepare_new(kernel: Kernel, X: Rows, training: Rows, origin: Array | None) -> Rows:
+    X = in_form_of(X, training)
+    check_like(X, training)
+    X = cast(X, float_dtype(training))
+    return kernel.prepare(X if origin is None else X - origin)
+
+
+def linear_coef(kernel: Kernel, rows: Rows, dual_coef: Array) -> Array:
+    """Σ β row for each row of coefficients."""
+    if type(kernel) is not Linear:
+        raise AttributeError("Only a machine with the Linear kernel has a coef.")
+    if isinstance(rows, SparseRows):
+
+        def add_up(indices: Array, values: Array, coef: Array) -> Array:
+            return jnp.zeros(rows.width, coef.dtype).at[indices].add(coef[:, None] * values)
+
+        entries = rows.indices[..., None, :, :], rows.values[..., None, :, :]
+        return jnp.vectorize(add_up, signature="(n,k),(n,k),(n)->(d)")(*entries, dual_coef)
+    return dual_coef @ rows.reshape(*dual_coef.shape[:-2], dual_coef.shape[-1], -1)

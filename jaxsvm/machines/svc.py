@@ -1,6 +1,6 @@
 """C-support vector classification."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,10 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.lanes import with_shared
-from jaxsvm.dual.problem import Budget, Problem
+from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, centred, solved
+from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, namespace
 from jaxsvm.machines.machine import Machine, per_lane
 
 Loss = Literal["hinge", "squared_hinge"]
@@ -33,7 +33,7 @@ class Classifier(Machine):
     def slack(self) -> Array:
         """ξ = max(0, 1 − y f(x)) for each training row, and 0 for a row without weight."""
         live = self.problem.live
-        shortfall = 1 - self.problem.linear * (self._field(live) + self.solution.multipliers[0])
+        shortfall = 1 - jnp.where(self.problem.upper > 0, 1, -1) * (self._field(live) + self.offset)
         return jnp.where(live, jnp.maximum(shortfall, 0), 0)
 
     @property
@@ -53,9 +53,6 @@ class Classifier(Machine):
         else:
             losses = _half_reciprocal(problem.diagonal) * self.slack**2
         return self._squared_norm() / 2 + losses.sum()
-
-    def _squared_norm(self) -> Array:
-        return jnp.maximum((self.dual_coef * self._field(self.support)).sum(), 0)
 
 
 def fit_svc(
@@ -99,46 +96,27 @@ def fit_svc(
     """
     if loss not in ("hinge", "squared_hinge"):
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
-    given = Inputs(kernel, X)
-    y, C, weights = given.per_row("y", y), given.number("C", C), given.weights(sample_weight)
-    start, budget = given.init(init), given.budget(tol, max_steps)
-    return _fit(given.kernel, given.rows, y, C, weights, start, budget, loss, cache_size)
+    statement = svc_problem if loss == "hinge" else squared_hinge_problem
+    options = sample_weight, tol, max_steps, cache_size, init
+    return fit(Classifier, statement, kernel, X, dict(y=y, C=C), *options)
 
 
-@partial(jax.jit, static_argnames=("loss", "cache_size"))
-def _fit(
-    kernel: Kernel,
-    rows: Rows,
-    y: Array,
-    C: Array,
-    weights: Array,
-    init: Init,
-    budget: Budget,
-    loss: Loss,
-    cache_size: float,
-) -> Classifier:
-    rows, origin = centred(kernel, rows, weights)
-    problem = svc_problem(kernel, rows, y, C, weights, loss)
-    return Classifier(problem, solved(problem, init, budget, cache_size), origin)
+def svc_problem(kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array) -> Problem:
+    """The dual: p = ±1, Σβ = 0, and y·β between 0 and C · weight."""
+    xp = namespace(y, C, weights)
+    signs = xp.where(xp.isnan(y) & (weights != 0), y, xp.where(y > 0, 1, -1))
+    limits = costs_of(C, weights)
+    lower, upper = xp.where(signs > 0, 0, -limits), xp.where(signs > 0, limits, 0)
+    return Problem(kernel, rows, signs, lower, upper, xp.zeros(1, signs.dtype))
 
 
-def svc_problem(
-    kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array, loss: Loss = "hinge"
+def squared_hinge_problem(
+    kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array
 ) -> Problem:
-    """The dual: p = ±1, Σβ = 0, and y·β between 0 and C · weight.
-
-    The squared hinge has no upper bound, and 1 / (2 C · weight) on the diagonal instead.
-    """
-    signs = jnp.where(jnp.isnan(y) & (weights != 0), y, jnp.where(y > 0, 1, -1))
-    # An infinite C must not meet a weight of 0, in the value or in the derivative.
-    hard = jnp.isposinf(C) & (weights > 0)
-    costs = jnp.where(weights == 0, 0, jnp.where(jnp.isposinf(C), 1, C) * weights)
-    diagonal = None
-    if loss == "squared_hinge":
-        diagonal, hard = jnp.where(hard, 0, _half_reciprocal(costs)), costs > 0
-    limits = jnp.where(hard, jnp.inf, costs)
-    lower, upper = jnp.where(signs > 0, 0, -limits), jnp.where(signs > 0, limits, 0)
-    return Problem(kernel, rows, signs, lower, upper, jnp.zeros(1, signs.dtype), diagonal)
+    """No upper bound, and 1 / (2 C · weight) on the diagonal instead."""
+    costs = costs_of(C, weights)
+    unbounded = svc_problem(kernel, rows, y, jnp.array(jnp.inf, costs.dtype), costs)
+    return replace(unbounded, diagonal=_half_reciprocal(jnp.where(jnp.isinf(costs), 0, costs)))
 
 
 def svc_lanes(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.primal.descent import Batch, SparseRows
+from jaxsvm.primal.descent import Batch, Entries
 from jaxsvm.primal.matrix import Matrix, dense
 
 _WORK = 2**21  # numbers that a chunk's steps go through
@@ -57,12 +57,12 @@ def _lengthened(values: np.ndarray, length: int) -> np.ndarray:
     return longer
 
 
-def _entries(rows: Matrix, batch_size: int) -> SparseRows:
+def _entries(rows: Matrix, batch_size: int) -> Entries:
     """The entries of each batch in a row of their own, as long as the next power of two."""
     sizes = np.diff(rows.indptr[::batch_size])
     used = np.arange(max(1 << int(sizes.max()).bit_length(), 64)) < sizes[:, None]
     within = np.arange(rows.shape[0], dtype=np.int32) % batch_size
-    entries = SparseRows(
+    entries = Entries(
         np.zeros(used.shape),
         np.full(used.shape, batch_size - 1, np.int32),
         np.zeros(used.shape, np.int32),

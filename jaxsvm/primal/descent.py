@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxsvm.kernels.rows import Values
 from jaxsvm.kernels.vectors import matmul
-from jaxsvm.primal.frame import Frame, Moments, Weights
+from jaxsvm.primal.frame import MOMENTUM, Frame, Moments, Weights
 from jaxsvm.primal.losses import Loss
 from jaxsvm.primal.maps import FeatureMap
-
-Values = Any  # a NumPy array on its way to the device, or a JAX array
 
 _BLOWN_UP = 1e8  # times the usual loss
 
@@ -24,11 +23,18 @@ class Optimizer(NamedTuple):
     paced: bool  # whether its learning rate is 1, for the trainer to choose coordinates and rates
 
 
-# Without eps_root, a coordinate whose gradient is 0 gives the training a derivative of NaN.
-ADAM = Optimizer(optax.adam(1.0, eps_root=1e-16), paced=True)
+def _damped_update(gradient: Any, state: Any, params: Any, *, damping: Array, **_: Any) -> Any:
+    # Without eps_root, a coordinate whose gradient is 0 gives the training a derivative of NaN.
+    return optax.adam(1.0, MOMENTUM, eps=damping, eps_root=1e-16).update(gradient, state, params)
 
 
-class SparseRows(NamedTuple):
+ADAM = Optimizer(optax.adam(1.0), paced=True)
+DAMPED_ADAM = Optimizer(
+    optax.GradientTransformationExtraArgs(ADAM.transformation.init, _damped_update), paced=True
+)
+
+
+class Entries(NamedTuple):
     """The entries of a batch, padded with zeros."""
 
     values: Values
@@ -37,7 +43,7 @@ class SparseRows(NamedTuple):
 
 
 class Batch(NamedTuple):
-    rows: Values | SparseRows
+    rows: Values | Entries
     targets: Values  # (rows, outputs)
     shares: Values  # the rows' weights, scaled to add up to 1 in a typical batch
     rate: Values  # from `annealed` or `streaming`
@@ -81,6 +87,7 @@ class Trainer:
     frame: Frame
     pace: Array  # the highest learning rate
     ceiling: Array  # a mean objective past this means that the descent has diverged
+    stiffness: Array | float = 0.0  # DAMPED_ADAM moves no further than the gradient over this
 
     def enter(self, state: State) -> State:
         """The state with its weights in the frame, as `step` takes it."""
@@ -96,11 +103,13 @@ class Trainer:
             return self.mean_objective(frame.weights(point), batch) / scale
 
         value, gradient = jax.value_and_grad(value_fn)(state.weights)
-        updates, opt_state = optax.with_extra_args_support(self.optimizer.transformation).update(
-            gradient, state.opt_state, state.weights, value=value, grad=gradient, value_fn=value_fn
-        )
+        extras, rate = dict(value=value, grad=gradient, value_fn=value_fn), batch.rate * self.pace
+        if self.optimizer == DAMPED_ADAM:
+            extras["damping"] = rate * self.stiffness
+        update = optax.with_extra_args_support(self.optimizer.transformation).update
+        updates, opt_state = update(gradient, state.opt_state, state.weights, **extras)
         if self.optimizer.paced:
-            updates = optax.tree.scale(batch.rate * self.pace, updates)
+            updates = optax.tree.scale(rate, updates)
         point = optax.apply_updates(state.weights, updates)
         sound = (value * scale < self.ceiling) & jnp.isfinite(optax.tree.sum(point))
         sound &= ~state.diverged
@@ -113,7 +122,7 @@ class Trainer:
         return (weights.coef**2).sum() / (2 * self.cost) + (batch.shares[:, None] * losses).sum()
 
     def _products(self, batch: Batch, coef: Array) -> Array:
-        if isinstance(batch.rows, SparseRows):
+        if isinstance(batch.rows, Entries):
             values, rows, columns = batch.rows
             terms = values[:, None] * coef[columns]
             return jax.ops.segment_sum(terms, rows, len(batch.shares), indices_are_sorted=True)
@@ -143,9 +152,9 @@ def prepared(
     weights = Weights(coef, targets.mean * loss.regression)
     opt_state = optimizer.transformation.init(frame.point(weights))
     fresh = State(weights, opt_state, jnp.int32(0), jnp.bool(False))
-    state = fresh if earlier is None else earlier._replace(diverged=fresh.diverged)
-    if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, fresh):
+    like, structure = jax.tree.flatten(fresh)
+    leaves = like if earlier is None else jax.tree.leaves(earlier._replace(diverged=like[-1]))
+    if [jnp.shape(leaf) for leaf in leaves] != [jnp.shape(leaf) for leaf in like]:
         raise ValueError("Training began with another kind of optimizer, whose state does not fit.")
-    return trainer, jax.tree.map(
-        lambda new, like: jnp.asarray(new, jnp.result_type(like)), state, fresh
-    )
+    typed = (jnp.asarray(new, jnp.result_type(old)) for new, old in zip(leaves, like, strict=True))
+    return trainer, jax.tree.unflatten(structure, typed)

@@ -1,6 +1,6 @@
 """`fit_primal`: the optax trainer as a pure function."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from jaxsvm.kernels.vectors import matmul
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.primal.descent import (
     ADAM,
+    DAMPED_ADAM,
     Batch,
     Optimizer,
     State,
@@ -24,10 +25,11 @@ from jaxsvm.primal.descent import (
     default_batch_size,
     prepared,
 )
-from jaxsvm.primal.frame import Moments, Weights
+from jaxsvm.primal.frame import Moments, Weights, stiffness
 from jaxsvm.primal.losses import Loss, loss_named
 
 _EPOCHS, _STEPS = 20, 4000  # the least of each, by default
+_SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +87,8 @@ def fit_primal(
         epsilon: The half-width of a regression loss's tube.
         optimizer: Any optax optimiser. It sees the objective over C Σ weight. The default is Adam,
             with steps that suit each feature's scale and fall to 0 by the last epoch.
-        batch_size: The most rows in a step, by default 256, or fewer for short data.
+        batch_size: The most rows in a step, by default 1,024 for a squared loss, and else 256 or
+            fewer.
         epochs: Passes over the rows, by default 20, or enough for 4,000 steps.
         key: Shuffles the rows for each epoch.
         sample_weight: A factor on C for each row; 0 removes the row.
@@ -99,6 +102,10 @@ def fit_primal(
     X, y = given.rows.astype(given.dtype), given.per_row("y", y)
     if X.ndim != 2:
         raise ValueError(f"X must be a matrix of rows and features, got shape {X.shape}.")
+    if not (optimizer is None or hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be an optax object, such as optax.sgd(0.1), got {optimizer!r}."
+        )
     if not (init is None or isinstance(init, PrimalMachine)):
         raise TypeError(f"init must be a result of fit_primal, got {type(init).__name__}.")
     if init is not None and init.coef.shape != X.shape[1:]:
@@ -106,16 +113,18 @@ def fit_primal(
     for name, value in ("batch_size", batch_size), ("epochs", epochs):
         if value is not None and value < 1:
             raise ValueError(f"{name} must be at least 1, got {value}.")
-    batches = pieces(given.n, batch_size or default_batch_size(given.n))
+    usual = _SMOOTH_BATCH if kind.squared else default_batch_size(given.n)
+    batches = pieces(given.n, batch_size or usual)
     epochs = epochs or max(_EPOCHS, pieces(_STEPS, batches))
     if not kind.regression:
         y = jnp.where(jnp.isnan(y), y, jnp.where(y > 0, 1, -1))
     C, epsilon = given.number("C", C), given.number("epsilon", epsilon)
     arguments = X, y, C, epsilon, given.weights(sample_weight), init
+    default = DAMPED_ADAM if kind.squared else ADAM
     return _fit(
         *(arguments if kind.squared else _underivable(arguments)),
         jax.random.key(0) if key is None else key,
-        ADAM if optimizer is None else Optimizer(optimizer, paced=False),
+        default if optimizer is None else Optimizer(optimizer, paced=False),
         kind,
         batches,
         epochs,
@@ -154,12 +163,14 @@ def _fit(
     X, targets = (jnp.where((weights != 0)[:, None], part, 0) for part in (X, y[:, None]))
     total, size = weights.sum(), pieces(len(X), batches)
     moments = Moments.of(X, weights), Moments.of(targets, weights)
-    solvable = (C > 0) & jnp.isfinite(C) & (weights >= 0).all()
+    solvable = (C > 0) & jnp.isfinite(C) & (weights >= 0).all() & (epsilon >= 0)
     cost, earlier = jnp.where(solvable, C * total, jnp.nan), None
     if init is not None:
         resumed = Weights(init.coef[:, None], init.intercept[None])
         earlier = State(resumed, init.opt_state, init.steps, init.diverged)
     trainer, start = prepared(optimizer, loss, cost, epsilon, *moments, None, earlier)
+    if optimizer == DAMPED_ADAM:
+        trainer = replace(trainer, stiffness=stiffness(trainer.frame, X, weights / total, size))
 
     @jax.checkpoint
     def epoch(state: State, index: Array) -> tuple[State, Array]:
@@ -179,6 +190,7 @@ def _fit(
 
     state, history = lax.scan(epoch, trainer.enter(start), jnp.arange(epochs))
     (coef, intercept), opt_state, steps, diverged = trainer.leave(state)
+    diverged |= ~(history[-1] < trainer.cost * trainer.ceiling)
     return PrimalMachine(
         coef[:, 0], intercept[0], history, opt_state, steps, diverged, loss.regression
     )

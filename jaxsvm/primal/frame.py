@@ -8,6 +8,8 @@ from scipy import sparse
 
 from jaxsvm.primal.losses import Loss
 
+MOMENTUM = 0.97
+
 
 class Weights(NamedTuple):
     coef: Array  # (features, outputs)
@@ -27,7 +29,7 @@ class Moments(NamedTuple):
         shares = weights / weights.sum()
         mean = shares @ matrix
         if sparse.issparse(matrix):
-            variance = (shares @ matrix**2 - mean**2).clip(min=0)
+            variance = (shares @ matrix.power(2) - mean**2).clip(min=0)
         else:
             variance = shares @ (matrix - mean) ** 2
         return cls(weights.sum(), mean, variance, shares @ (matrix != 0))
@@ -72,3 +74,18 @@ class Frame(NamedTuple):
 
     def _at_origin(self, coef: Array) -> Array:
         return (self.origin * coef.T).sum(1)
+
+
+def stiffness(frame: Frame, X: Array, shares: Array, batch_size: int) -> Array:
+    """For a squared loss, a step of the gradient over this is stable with `MOMENTUM`.
+
+    Adam alone lengthens its steps until they are not. It recovers, but the derivative of the
+    training grows with each such step. The curvature of the mean and its noise each set a limit.
+    """
+    rows = jnp.c_[(X - frame.origin) * frame.units.T, jnp.ones(len(X), X.dtype)]
+    squares = (rows**2).sum(1)
+    direction = 1 + jnp.sin(jnp.arange(rows.shape[1], dtype=X.dtype))
+    for _ in range(8):
+        direction = (shares * (rows @ (direction / jnp.linalg.norm(direction)))) @ rows
+    noise = (shares**2 @ squares**2) / (shares @ squares) * (len(X) / batch_size - 1)
+    return (2 * jnp.linalg.norm(direction) + 1) * (1 - MOMENTUM) / 2 + 2 * noise

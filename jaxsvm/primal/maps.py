@@ -27,7 +27,10 @@ class Nystroem(NamedTuple):
         gram = kernel(landmarks)
         identity = jnp.eye(len(gram), dtype=gram.dtype)
         limits = jnp.finfo(gram.dtype)
-        jitter = 4 * limits.eps * jnp.trace(gram) + limits.tiny
+        # Rounding leaves eigenvalues below 0, by more than the entries' size would suggest.
+        weakest = jnp.linalg.eigh(jax.lax.stop_gradient(gram))[1][:, 0]
+        deficit = jnp.maximum(-matmul(weakest, matmul(gram, weakest)), 0)
+        jitter = 2 * deficit + 4 * limits.eps * abs(jnp.trace(gram)) + limits.tiny
         factor = jnp.linalg.cholesky(gram + jitter * identity)
         return cls(kernel, landmarks, solve_triangular(factor, identity, lower=True).T)
 

@@ -15,6 +15,7 @@ from jaxsvm.dual.lanes import over_lanes, own_part
 from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.svc import svc_lanes
 from jaxsvm.tuning.losses import smoothed_hinge
 
@@ -50,7 +51,7 @@ class CrossValidation:
 
     def __call__(self, point: Point) -> Evaluation:
         folds = self._folds
-        problems = svc_lanes(point.kernel, folds.rows, folds.signs, point.C, folds.training)
+        problems = _problems(point, folds)
         earlier, coef = self._last or (problems, np.zeros(folds.training.shape))
         init = _carry_over(own_part(earlier), coef, own_part(problems))
         solutions = solve_in_bursts(problems, init, self._tol, self._max_steps, self._cache_size)
@@ -58,6 +59,11 @@ class CrossValidation:
         found = _loss_and_gradient(point, folds, solutions, self._tol, self._cache_size)
         (loss, accuracies), gradient = jax.device_get(jax.block_until_ready(found))
         return Evaluation(float(loss), gradient, accuracies, solutions)
+
+
+def _problems(point: Point, folds: Folds) -> Problem:
+    kernel = suited(point.kernel, folds.rows)
+    return svc_lanes(kernel, folds.rows, folds.signs, point.C, folds.training)
 
 
 _carry_over = jax.jit(jax.vmap(carry_over))
@@ -75,6 +81,6 @@ def _loss_and_gradient(
         losses = smoothed_hinge(decision, folds.signs)
         return jnp.average(losses, weights=weights), jnp.average(correct, weights=weights)
 
-    problems = svc_lanes(point.kernel, folds.rows, folds.signs, point.C, folds.training)
+    problems = _problems(point, folds)
     losses, accuracies = over_lanes(validate, problems, solutions, folds.validation)
     return losses.mean(), accuracies

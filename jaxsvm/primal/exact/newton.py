@@ -22,6 +22,7 @@ _PATIENCE = 30  # steps that may pass without progress, once rounding is in sigh
 class Iterate(NamedTuple):
     weights: np.ndarray  # with the intercept last, if there is one
     gap: float  # the duality gap as a share of the objective, which bounds its excess
+    penalty: float  # as a share of the objective
 
 
 class _Blurred(NamedTuple):
@@ -49,11 +50,11 @@ class LinearProblem:
         blurred = _Blurred(np.zeros_like(scores), weights[: self.features], _FIRST_BLUR)
         alpha, u = self._multipliers(blurred, weights, scores)
         pull = self._transposed @ (self.costs * alpha)
-        best, stalled = Iterate(weights, np.inf), 0
+        best, stalled = Iterate(weights, np.inf, 0), 0
         while stalled < _PATIENCE:
             found = self._certified(weights, scores, alpha, u, pull)
             stalled = stalled + 1 if best.gap / 2 < found.gap and best.gap < 1e-8 else 0
-            best = found if found.gap < best.gap else best
+            best = found if found.gap <= max(best.gap, _ROUNDING) else best
             yield best
             gradient = -pull
             gradient[: self.features] += u
@@ -63,7 +64,7 @@ class LinearProblem:
             weights, scores = weights + length * step, scores + length * change
             alpha, u = self._multipliers(blurred, weights, scores)
             if -slope < _SETTLED * self._moved(blurred, alpha, u):
-                least = np.clip(_ROUNDING / best.gap, _LEAST_BLUR, _FIRST_BLUR)
+                least = np.clip(_ROUNDING / max(best.gap, _ROUNDING), _LEAST_BLUR, _FIRST_BLUR)
                 blurred = _Blurred(alpha, u, max(blurred.blur / _SHARPENING, least))
                 alpha, u = self._multipliers(blurred, weights, scores)
             pull = self._transposed @ (self.costs * alpha)
@@ -134,7 +135,8 @@ class LinearProblem:
         if rounded is not coef:
             weights = np.r_[rounded, intercept]
             scores = self.matrix @ weights
-        primal = self.penalty.value(rounded) + np.vdot(self.costs, self.loss.value(scores))
+        penalty = self.penalty.value(rounded)
+        primal = penalty + np.vdot(self.costs, self.loss.value(scores))
         factor, charge = self.penalty.dual_value(pull[: self.features])
         dual = np.vdot(self.costs, self.loss.dual_value(factor * alpha)) - charge
         # A free intercept asks for Σα = 0. What is left counts at the worst plausible intercept,
@@ -143,7 +145,7 @@ class LinearProblem:
         one_row = np.vdot(abs(alpha).sum(1), self.costs) / max(np.count_nonzero(alpha), 1)
         doubt = (abs(intercept) + self.loss.unit) * np.minimum(abs(left) / (one_row or 1), 1)
         dual -= np.vdot(intercept, left) + np.vdot(doubt, abs(left))
-        return Iterate(weights, abs(primal - dual) / (primal or 1))
+        return Iterate(weights, *np.array([abs(primal - dual), penalty]) / (primal or 1))
 
     @cached_property
     def _transposed(self) -> Matrix:

@@ -1,0 +1,109 @@
+"""Several classes, regression and outliers beside scikit-learn: quality and time.
+
+python experiments/wider.py --data DIR [--only NAME ...]
+"""
+
+import argparse
+import time
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn import svm
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.preprocessing import StandardScaler
+
+import jaxsvm
+
+import measure
+import suite
+
+
+class Case(NamedTuple):
+    name: str
+    estimator: str
+    options: dict[str, float]
+    divisor: float | None = None  # of X; without one, X and regression targets are standardised
+
+
+REGRESSION, OUTLIERS = dict(C=10, gamma=0.125), dict(nu=0.1, gamma=0.1)
+CASES = [
+    Case("letter", "SVC", dict(C=16, gamma=4), 15),
+    Case("usps", "SVC", dict(C=10, gamma=0.01), 1),
+    Case("pendigits", "SVC", dict(C=10, gamma=1), 100),
+    *(Case(name, "SVR", REGRESSION) for name in ("cadata", "kin8nm", "cpusmall")),
+    *(
+        Case(name, "OneClassSVM", OUTLIERS)
+        for name in ("magic", "odds_cardio", "odds_mammography", "odds_thyroid")
+    ),
+]
+
+
+def load(case: Case, folder: Path) -> tuple[np.ndarray, ...]:
+    X, y, X_test, y_test = suite.read_split(folder, case.name)
+    if case.divisor:
+        return X / case.divisor, y, X_test / case.divisor, y_test
+    scaler = StandardScaler().fit(X)
+    if case.estimator == "SVR":
+        y, y_test = ((part - y.mean()) / y.std() for part in (y, y_test))
+    return scaler.transform(X), y, scaler.transform(X_test), y_test
+
+
+def quality(model: Any, X: np.ndarray, y: np.ndarray) -> float:
+    """Accuracy, R², or the area under the ROC curve for the outliers y = 1."""
+    if hasattr(model, "score"):
+        return model.score(X, y)
+    return roc_auc_score(y == 1, -model.decision_function(X))
+
+
+def predict_seconds(model: Any, X: np.ndarray) -> float:
+    model.predict(X)
+    began = time.perf_counter()
+    model.predict(X)
+    return time.perf_counter() - began
+
+
+def race(case: Case, X: np.ndarray, y: np.ndarray, X_test: np.ndarray, y_test: np.ndarray) -> None:
+    options = case.options | dict(tol=1e-3, cache_size=2000)
+    models = [getattr(package, case.estimator)(**options) for package in (jaxsvm, svm)]
+    first = measure.fit_seconds(models[0], X, y)
+    fits = [measure.median_seconds(model, X, y) for model in models]
+    predictions = [predict_seconds(model, X_test) for model in models]
+    measure.print_row(
+        f"{case.estimator} on {case.name}",
+        *(f"{quality(model, X_test, y_test):.4f}" for model in models),
+        f"{first:.1f} s",
+        *(f"{ours:.3f} s ({peer / ours:.1f} ×)" for ours, peer in (fits, predictions)),
+    )
+
+
+def probabilities(case: Case, *data: np.ndarray) -> None:
+    X, y, X_test, y_test = data
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        models = (
+            kind(probability=True, random_state=0, **case.options) for kind in (jaxsvm.SVC, svm.SVC)
+        )
+        losses = [log_loss(y_test, model.fit(X, y).predict_proba(X_test)) for model in models]
+    measure.print_row(case.name, *(f"{loss:.4f}" for loss in losses))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", default=[case.name for case in CASES])
+    parser.add_argument("--probabilities", action="store_true", help="compare log losses instead")
+    arguments = parser.parse_args()
+    cases = [case for case in CASES if case.name in arguments.only]
+    measure.print_machine()
+    if arguments.probabilities:
+        measure.print_header("Set", "Log loss", "scikit-learn's")
+        cases = [case for case in cases if case.estimator == "SVC"]
+    else:
+        measure.print_header("Work", "Quality", "scikit-learn's", "First call", "Fit", "Predict")
+    for case in cases:
+        (probabilities if arguments.probabilities else race)(case, *load(case, arguments.data))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,199 @@
+"""What `SVC` and `NuSVC` share: pairs of classes, their votes and their probabilities."""
+
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
+
+from jaxsvm.dual.problem import Problem
+from jaxsvm.estimators import expansion, inputs, labels, outcome
+from jaxsvm.estimators.dual import DualEstimator, diagnostic
+from jaxsvm.estimators.solving import Solver
+from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.machines.calibration import Calibration
+from jaxsvm.machines.ensembles import OneAgainstOne, pair_rows
+from jaxsvm.machines.svc import Classifier
+
+_FOLDS = 5
+
+
+def _calibrates(classifier: "DualClassifier") -> bool:
+    if not classifier.probability:
+        raise AttributeError("predict_proba is not available when probability=False.")
+    return True
+
+
+class DualClassifier(ClassifierMixin, DualEstimator):
+    probability: bool
+    class_weight: Any
+    decision_function_shape: str
+    break_ties: bool
+    random_state: Any
+
+    _kind: type[Classifier]
+    _statement: Callable[..., Problem]
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to the rows X and labels y. A weight of k counts as k copies of its row."""
+        X, y = self._training_data(X, y)
+        weights = inputs.row_weights(sample_weight, len(y))
+        self.classes_, self.class_weight_, costs = self._weigh(y, weights)
+        codes = np.searchsorted(self.classes_, y)
+        inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
+        calibrates = inputs.choice("probability", self.probability, (True, False))
+        self._check(np.bincount(codes, costs))
+        with self._solver(X, weights) as solver:
+            machine = self._solve(solver, codes, costs, self._earlier())
+            self._adopt(machine, solver, X, costs)
+            self._calibration = (
+                self._calibrate(solver, X, codes, weights, costs) if calibrates else None
+            )
+        self.n_support_ = np.bincount(codes[self.support_], minlength=len(self.classes_)).astype(
+            "i4"
+        )
+        self.n_iter_ = np.atleast_1d(getattr(machine, "binaries", machine).steps)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """With two classes, f(x), which is positive for `classes_[1]`.
+
+        With more, each class's votes plus a fraction for its confidence, or for "ovo", each pair's
+        f(x). With `probability`, these are log-odds, and log-probabilities in place of the votes.
+        """
+        values = self._pair_values(X)
+        if len(self.classes_) > 2 and self.decision_function_shape == "ovr":
+            return self._class_scores(values)
+        if self._calibration is not None:
+            pairs = self._present_pairs()
+            values[:, pairs] = self._calibration.log_odds(values[:, pairs])
+        return values if len(self.classes_) > 2 else -values[:, 0]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label of each row."""
+        scores = self._class_scores(self._pair_values(X))
+        whole_votes = not self.break_ties and self._calibration is None
+        return self.classes_[(scores.round() if whole_votes else scores).argmax(1)]
+
+    @available_if(_calibrates)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        values = self._pair_values(X)
+        if self._calibration is None:
+            raise NotFittedError(
+                "predict_proba is not available when fitted with probability=False."
+            )
+        return self._class_scores(values)
+
+    @available_if(_calibrates)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each class. The highest is that of `predict`'s label."""
+        return np.exp(self.predict_log_proba(X))
+
+    margin_ = diagnostic("margin")
+
+    def _check(self, class_totals: np.ndarray) -> None:
+        """Refuse a parameter that is invalid, or impossible for classes of these weights."""
+        raise NotImplementedError
+
+    def _argument(self, signs: np.ndarray, costs: np.ndarray) -> dict[str, Any]:
+        """The formulation's own argument, for one pair of classes."""
+        raise NotImplementedError
+
+    def _weigh(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The classes, their weights, and each row's weight with its class's."""
+        classes, codes = np.unique(y, return_inverse=True)
+        by_class = labels.class_weights(self.class_weight, classes, codes, weights)
+        return classes, by_class, weights * by_class[codes]
+
+    def _solve(self, solver: Solver, codes: np.ndarray, costs: np.ndarray, earlier: Any) -> Any:
+        statement, k = type(self)._statement, len(self.classes_)
+        if k == 2:
+            signs = 2.0 * codes - 1
+            own = self._argument(signs, costs)
+            return solver.whole(self._kind, statement, earlier, y=signs, weights=costs, **own)
+
+        sizes = np.bincount(codes)
+        members = np.full((k, sizes.max()), len(codes), np.int32)
+        members[np.arange(sizes.max()) < sizes[:, None]] = codes.argsort(kind="stable")
+        signs, size = np.repeat([1.0, -1.0], sizes.max()), int(np.sort(sizes)[-2:].sum())
+        resumes = isinstance(earlier, OneAgainstOne) and earlier.members.shape == members.shape
+        padded_costs, binaries = np.r_[costs, 0], []
+        for pair, index in enumerate(pair_rows(members)):
+            weights = padded_costs[index]
+            problem = statement(
+                None, None, signs, weights=weights, **self._argument(signs, weights)
+            )
+            start = jax.tree.map(itemgetter(pair), earlier.binaries) if resumes else None
+            binaries.append(solver.part(self._kind, problem, start, index, size))
+            outcome.raise_if_failed(binaries[-1].status, self._if_infeasible)
+        stack = jax.tree.map(lambda *leaves: np.stack(leaves), *binaries)
+        task, present = solver.task, np.bincount(codes, costs) > 0
+        return OneAgainstOne(solver.kernel, task.rows, task.origin, stack, present, members)
+
+    def _support(self) -> tuple[np.ndarray, np.ndarray]:
+        """By class. Row j of the coefficients is against the j-th of the other classes."""
+        machine = self.machine_
+        if len(self.classes_) == 2:
+            coef = machine.dual_coef
+            support = np.r_[np.flatnonzero(coef < 0), np.flatnonzero(coef > 0)]
+            return support, coef[None, support]
+        against, k = machine.against, len(self.classes_)
+        classes, places = np.nonzero(against.any(2))
+        others = np.arange(k - 1)[:, None]
+        return machine.members[classes, places], against[
+            classes, places, others + (others >= classes)
+        ]
+
+    def _calibrate(
+        self, solver: Solver, X: Any, codes: np.ndarray, weights: np.ndarray, costs: np.ndarray
+    ) -> Calibration:
+        """From each row's values under the machines that were fitted without its fold."""
+        rows = solver.task.rows if holds_precomputed(solver.kernel) else X
+        seed = 0 if self.random_state is None else self.random_state
+        live = check_random_state(seed).permutation(np.flatnonzero(costs))
+        live = live[codes[live].argsort(kind="stable")]
+        # The only row of a class cannot be left out, and is judged by the machines that saw it.
+        alone = np.bincount(codes[live])[codes[live]] == 1
+        folds = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
+        values = np.empty((len(live), len(self.intercept_)))
+        for fold in np.unique(folds):
+            held, machine = live[folds == fold], self.machine_
+            if fold < _FOLDS:
+                rest = np.where(np.isin(np.arange(len(costs)), held), 0, costs)
+                machine = self._solve(solver, codes, rest, self.machine_)
+                outcome.raise_if_failed(machine.status, self._if_infeasible)
+            values[folds == fold] = _by_pair(expansion.decision_values(machine, rows[held]))
+        dense_codes = np.unique(codes[live], return_inverse=True)[1]
+        return Calibration.fitted(values[:, self._present_pairs()], dense_codes, weights[live])
+
+    def _pair_values(self, X: Any) -> np.ndarray:
+        return _by_pair(self._values(self._new_rows(X)))
+
+    def _class_scores(self, values: np.ndarray) -> np.ndarray:
+        present, values = self._present(), values[:, self._present_pairs()]
+        if self._calibration is None:
+            found, absent = labels.votes(values, present.sum()), -1.0
+        else:
+            found, absent = self._calibration.log_probabilities(values), labels.ABSENT
+        scores = np.full((len(values), len(present)), absent)
+        scores[:, present] = found
+        return scores
+
+    def _present(self) -> np.ndarray:
+        return getattr(self.machine_, "present", np.ones(2, bool))
+
+    def _present_pairs(self) -> np.ndarray:
+        present = self._present()
+        return np.outer(present, present)[np.triu_indices(len(present), 1)]
+
+
+def _by_pair(values: np.ndarray) -> np.ndarray:
+    """A column for each pair, positive for its first class. A lone machine's is for its second."""
+    return values if values.ndim == 2 else -values[:, None]

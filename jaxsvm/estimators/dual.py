@@ -1,0 +1,151 @@
+"""What the estimators of the dual programme share: their rows, their solver, their attributes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_consistent_length
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxsvm.dual.problem import Status
+from jaxsvm.estimators import expansion, inputs, outcome
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
+from jaxsvm.estimators.solving import Solver, Task
+from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.machines.fitting import origin_of
+from jaxsvm.machines.machine import Machine
+from jaxsvm.primal.matrix import Matrix
+
+
+def diagnostic(name: str) -> property:
+    def read(estimator: "DualEstimator") -> Any:
+        check_is_fitted(estimator)
+        with jax.enable_x64(True):
+            return np.asarray(getattr(estimator.machine_, name))[()]
+
+    return property(read, doc=f"The machine's `{name}`, computed on demand.")
+
+
+class DualEstimator(KernelEstimator):
+    tol: float
+    cache_size: float
+    verbose: bool
+    max_iter: int
+    max_time: float | None
+    warm_start: bool
+
+    _kind: type[Machine]
+    _if_infeasible = "The programme has no solution."
+
+    @property
+    def coef_(self) -> Any:
+        """w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""
+        check_is_fitted(self)
+        with jax.enable_x64(True):
+            return self._as_fitted(np.atleast_2d(self.machine_.coef))
+
+    free_ = diagnostic("free")
+    bounded_ = diagnostic("bounded")
+    slack_ = diagnostic("slack")
+    primal_objective_ = diagnostic("primal_objective")
+    dual_objective_ = diagnostic("dual_objective")
+
+    def _training_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        """A plain function may be given rows that are no vectors, and a `Kernel` any arrays."""
+        if not self._takes_objects(X):
+            return inputs.training_data(self, X, y, allow_nd=isinstance(self.kernel, Kernel))
+        validate_data(self, X, y, skip_check_array=True)
+        check_consistent_length(X, y)
+        return list(X), inputs.targets(self, validate_data(self, y=y, reset=False))
+
+    def _new_rows(self, X: Any) -> Matrix:
+        """What the machine takes for these rows."""
+        check_is_fitted(self)
+        if isinstance(self._training_rows, list):
+            return self._called_kernel(list(X), self._training_rows)
+        shape, n = inputs.shape_of(X), self.shape_fit_[0]
+        given = is_precomputed(self.kernel_) and self._training_rows is None
+        if given and len(shape) == 2 and shape[1] != n:
+            raise ValueError(
+                f"X has {shape[1]} features, but {type(self).__name__} is expecting {n} features "
+                "as input: a precomputed kernel has a column for each training row, so the "
+                f"expected shape is {(shape[0], n)}."
+            )
+        X = inputs.new_rows(self, X, allow_nd=len(self.shape_fit_) > 2)
+        if self._training_rows is not None:
+            return self._called_kernel(X, self._training_rows)
+        if X.shape[1:] != self.shape_fit_[1:]:
+            raise ValueError(f"X must have rows of shape {self.shape_fit_[1:]}, got {X.shape[1:]}.")
+        return X
+
+    def _task(self, X: Any, weights: np.ndarray) -> Task:
+        limit = (
+            np.inf if self.max_time is None else inputs.number("max_time", self.max_time, inf=True)
+        )
+        deadline = time.monotonic() + limit
+        tol, cache_size = (
+            inputs.number("tol", self.tol),
+            inputs.number("cache_size", self.cache_size),
+        )
+        max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)
+        max_steps = None if max_iter == -1 else min(max_iter, 2**31 - 1)
+        kernel = self._make_kernel(X, weights)
+        X = self._called_kernel(X, X) if self._is_callable_kernel() else X
+        rows = inputs.dense(X) if is_precomputed(kernel) else inputs.kernel_rows(X)
+        origin = origin_of(kernel, rows, weights, self._kind)
+        rows = deepcopy(rows) if origin is None else rows - origin
+        return Task(kernel, rows, origin, tol, max_steps, cache_size, deadline)
+
+    @contextmanager
+    def _solver(self, X: Any, weights: np.ndarray) -> Iterator[Solver]:
+        task = self._task(X, weights)
+        with outcome.progress_bar(self.verbose) as progress:
+            yield Solver(task, progress)
+
+    def _earlier(self) -> Any:
+        """The machine to start from, if any."""
+        return getattr(self, "machine_", None) if self.warm_start else None
+
+    def _adopt(self, machine: Any, solver: Solver, X: Any, weights: np.ndarray) -> None:
+        """Keep a machine, set the attributes that restate it, and tell how its fit ended."""
+        outcome.raise_if_failed(machine.status, self._if_infeasible)
+        task, matrix = solver.task, not isinstance(X, list)
+        self.kernel_, self.machine_ = task.kernel, machine
+        self.shape_fit_ = X.shape if matrix else (len(X),)
+        self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
+        support, coef = self._support()
+        self.support_ = support.astype(np.int32)
+        self.support_vectors_ = np.empty((0, 0)) if is_precomputed(task.kernel) else X[support]
+        self.dual_coef_, self.intercept_ = self._as_fitted(coef), np.atleast_1d(machine.offset)
+        if type(task.kernel) is Linear and task.origin is not None:
+            self.intercept_ = self._values(np.zeros((1, *X.shape[1:]))).ravel()
+        self.status_, self.converged_ = Status(int(machine.status)), bool(machine.converged)
+        self.steps_, self.gap_ = int(machine.steps), float(machine.gap)
+        self.n_iter_: Any = self.steps_
+        self.n_support_ = np.array([len(support)], np.int32)
+        self.fit_status_ = int(not self.converged_)
+        if not outcome.known_definite(task.kernel):
+            outcome.warn_if_indefinite(solver.sample_gram(weights))
+        if not self.converged_:
+            outcome.warn_of_gap(self.gap_, task.tol, solver.limit_reached)
+
+    def _support(self) -> tuple[np.ndarray, np.ndarray]:
+        """The support vectors' rows and their coefficients, as scikit-learn lays them out."""
+        coef = self.machine_.dual_coef
+        return np.flatnonzero(coef), coef[None, coef != 0]
+
+    def _values(self, X: Matrix) -> np.ndarray:
+        return expansion.decision_values(self.machine_, X)
+
+    def _as_fitted(self, matrix: np.ndarray) -> Any:
+        """Sparse if the training rows were, as in scikit-learn."""
+        vectors = self.support_vectors_
+        return type(vectors)(matrix) if sparse.issparse(vectors) else matrix
+
+    def _takes_objects(self, X: Any) -> bool:
+        return self._is_callable_kernel() and len(inputs.shape_of(X)) == 1

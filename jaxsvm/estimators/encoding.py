@@ -1,0 +1,224 @@
+"""An estimator as a JSON tree and named arrays. Only the classes listed here are ever rebuilt.
+
+Their names and fields are part of the file format: see CONTRIBUTING.md before changing one.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from scipy import sparse
+from sklearn import model_selection
+
+from jaxsvm import kernels
+from jaxsvm.dual.problem import Problem, Solution, Status
+from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
+from jaxsvm.kernels import Kernel, Transformed
+from jaxsvm.kernels.base import Product, Scaled, Sum
+from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.kernels.wrappers import Densified
+from jaxsvm.machines.calibration import Calibration
+from jaxsvm.machines.ensembles import OneAgainstOne
+from jaxsvm.machines.nu_svc import NuClassifier
+from jaxsvm.machines.outliers import Ball, OneClass
+from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svr import Regressor
+from jaxsvm.primal.descent import State
+from jaxsvm.primal.frame import Moments, Weights
+from jaxsvm.primal.maps import Fourier, Nystroem
+from jaxsvm.primal.stream import Survey
+
+ESTIMATORS = (
+    *(svc.SVC, svc.NuSVC, svr.SVR, svr.NuSVR, outliers.OneClassSVM, outliers.SVDD),
+    *(linear.LinearSVC, linear.LinearSVR, primal.PrimalSVC, primal.PrimalSVR),
+    search.GradientSearchCV,
+)
+_RECORDS = (
+    *(kernels.Linear, kernels.Polynomial, kernels.Sigmoid, kernels.RBF, kernels.Laplacian),
+    *(kernels.Matern, kernels.Precomputed, kernels.Normalized, Scaled, Sum, Product, Densified),
+    *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
+    *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
+)
+_SPLITTERS = [
+    getattr(model_selection, name)
+    for name in model_selection.__all__
+    if name.endswith(("KFold", "Split", "Out"))
+]
+_CLASSES = {kind.__name__: kind for kind in (*ESTIMATORS, *_RECORDS, *_SPLITTERS)}
+_CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
+_SPARSE = {kind.__name__: kind for kind in (sparse.csr_array, sparse.csr_matrix)}
+_LEFT_OUT = "an object of the user's own, which saving left out"
+
+
+class ForeignKernel(Exception):
+    """The user's own code is missing, or is not what the file was saved with."""
+
+
+class OwnCode(NamedTuple):
+    code: Any  # a user's class or function
+    holder: Any  # the kernel that it belongs to
+
+    @property
+    def name(self) -> str:
+        return getattr(self.code, "__name__", type(self.code).__name__)
+
+
+class Encoder:
+    def __init__(self, estimator: Any) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        inner = getattr(estimator, "estimator", estimator)
+        self._code = list(_own_code(getattr(inner, "kernel", None)))
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        tag, content = self._tagged(value, kind)
+        return {tag: content}
+
+    def _tagged(self, value: Any, kind: type) -> tuple[str, Any]:
+        if kind in (float, Status):
+            return kind.__name__, repr(value) if kind is float else int(value)
+        if kind in (list, tuple, dict):
+            return kind.__name__, self._each(value.items() if kind is dict else value)
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return "key", self.encode(jax.random.key_data(value))
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            if value.dtype == object:
+                return "objects", self._each([value.shape, list(np.ravel(value))])
+            name = f"array_{len(self.arrays)}"
+            self.arrays[name] = np.asarray(value)
+            return "scalar" if isinstance(value, np.generic) else "array", name
+        if kind in _SPARSE.values():
+            parts = value.data, value.indices, value.indptr
+            return "sparse", self._each([kind.__name__, parts, value.shape])
+        if kind is np.random.RandomState:
+            return "random", self.encode(value.get_state())
+        if kind in _CLASSES.values():
+            return "instance", [kind.__name__, self._state(value)]
+        if kind is Transformed:
+            (inner, arrays), layout = value._flatten()
+            return "Transformed", [self._place(layout.fn, value), *self._each([inner, arrays])]
+        if isinstance(value, Kernel):
+            return "own kernel", [self._place(kind), self._state(value)]
+        if isinstance(value, type) and value in _SPLITTERS:
+            return "class", value.__name__
+        if callable(value):
+            return "own code", self._place(value)
+        raise TypeError(f"save cannot write a {kind.__name__}. Use joblib.dump for this estimator.")
+
+    def _each(self, values: Any) -> list[Any]:
+        return [self.encode(value) for value in values]
+
+    def _state(self, value: Any) -> dict[str, Any]:
+        state = dict(getattr(value, "__dict__", None) or getattr(value, "_asdict", dict)())
+        if type(value) in ESTIMATORS and "optimizer" in state:
+            state["optimizer"] = _optimizer_name(state["optimizer"])
+        return {name: self.encode(part) for name, part in state.items()}
+
+    def _place(self, code: Any, holder: Any = None) -> list[Any]:
+        """Where the code comes in the kernel's own, and the names of all of that."""
+        for place, own in enumerate(self._code):
+            if own.code == code and (holder is None or _shapes(own.holder) == _shapes(holder)):
+                return [place, [own.name for own in self._code]]
+        raise TypeError(
+            f"save cannot write {code!r}, which is not part of the estimator's present kernel. "
+            "Use joblib.dump for this estimator."
+        )
+
+
+class Decoder:
+    def __init__(self, arrays: Mapping[str, np.ndarray], kernel: Any) -> None:
+        self._arrays, self._code = arrays, list(_own_code(kernel))
+
+    def decode(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((tag, content),) = node.items()
+        match tag:
+            case "float":
+                return float(content)
+            case "Status":
+                return Status(content)
+            case "list" | "tuple" | "dict":
+                return _CONTAINERS[tag](map(self.decode, content))
+            case "array":
+                return self._arrays[content]
+            case "scalar":
+                return self._arrays[content][()]
+            case "key":
+                return jax.random.wrap_key_data(self.decode(content))
+            case "objects":
+                shape, items = map(self.decode, content)
+                return np.fromiter(items, object, len(items)).reshape(shape)
+            case "sparse":
+                name, parts, shape = map(self.decode, content)
+                return _SPARSE[name](parts, shape)
+            case "random":
+                random = np.random.RandomState()
+                random.set_state(self.decode(content))
+                return random
+            case "class":
+                return _CLASSES[content]
+            case "instance":
+                return self._instance(_CLASSES[content[0]], content[1])
+            case "own kernel":
+                return self._instance(self._given(*content[0]).code, content[1])
+            case "own code":
+                return self._given(*content).code
+            case "Transformed":
+                inner, arrays = map(self.decode, content[1:])
+                (_, given), layout = self._given(*content[0]).holder._flatten()
+                if list(map(np.shape, given)) != list(map(np.shape, arrays)):
+                    raise ForeignKernel(
+                        "The kernel's params do not have the shapes that were saved."
+                    )
+                return Transformed._unflatten(layout, (inner, arrays))
+        raise KeyError(tag)
+
+    def _instance(self, kind: Any, state: dict[str, Any]) -> Any:
+        state = {name: self.decode(part) for name, part in state.items()}
+        if issubclass(kind, tuple) or dataclasses.is_dataclass(kind):
+            return kind(**state)
+        instance = object.__new__(kind)
+        vars(instance).update(state)
+        return instance
+
+    def _given(self, place: int, names: list[str]) -> OwnCode:
+        if (given := [own.name for own in self._code]) != names:
+            raise ForeignKernel(
+                f"This model was saved with code of your own: {', '.join(names)}. Pass its kernel "
+                f"in again, as load(path, kernel=...); got {', '.join(given) or 'none of it'}."
+            )
+        return self._code[place]
+
+
+def _own_code(value: Any) -> Iterator[OwnCode]:
+    """The user's classes and functions in a kernel, in order."""
+    if type(value) is Transformed:
+        yield OwnCode(value.fn, value)
+        yield from _own_code(value.kernel)
+    elif isinstance(value, Kernel):
+        if type(value) not in _RECORDS:
+            yield OwnCode(type(value), value)
+        yield from _own_code(list(vars(value).values()))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _own_code(part)
+    elif callable(value):
+        yield OwnCode(value, None)
+
+
+def _shapes(kernel: Transformed) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) for leaf in jax.tree.leaves(kernel.params)]
+
+
+def _optimizer_name(optimizer: Any) -> str | None:
+    if optimizer is None or isinstance(optimizer, str):
+        return optimizer
+    name = getattr(optimizer, "__name__", "")
+    return name if getattr(optax, name, None) is optimizer else _LEFT_OUT

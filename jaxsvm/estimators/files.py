@@ -1,0 +1,82 @@
+"""`save` and `load`: one npz file with a format version, JSON and arrays, and no pickle."""
+
+import json
+import os
+import secrets
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignKernel
+
+FORMAT = 1
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+)
+
+
+def save(estimator: Any, path: str | os.PathLike[str]) -> None:
+    """Write one of this package's estimators to `path`, whole or not at all.
+
+    Of a kernel or function of your own, only the name and the parameters are written.
+
+    >>> import tempfile
+    >>> from jaxsvm import LinearSVC
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(LinearSVC().fit([[0], [1]], ["no", "yes"]), f"{folder}/model.npz")
+    ...     load(f"{folder}/model.npz").predict([[2]]).tolist()
+    ['yes']
+    """
+    if type(estimator) not in ESTIMATORS:
+        raise TypeError(
+            f"save takes jaxsvm's own estimators, got {type(estimator).__name__}. "
+            "Use joblib.dump, which works for any estimator or Pipeline."
+        )
+    encoder = Encoder(estimator)
+    text = json.dumps(encoder.encode(estimator), allow_nan=False).encode()
+    contents: dict[str, Any] = dict(jaxsvm_format=FORMAT, estimator=np.frombuffer(text, np.uint8))
+    target = Path(path).resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            np.savez(file, allow_pickle=False, **contents | encoder.arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
+    """Read an estimator that `save` wrote. This runs no code from the file.
+
+    Args:
+        kernel: If the estimator's `kernel` held a class or function of your own, that `kernel`
+            again. It supplies the code; the parameters come from the file.
+    """
+    with open(path, "rb") as file:
+        try:
+            with np.load(file, allow_pickle=False) as arrays:
+                version = int(arrays["jaxsvm_format"])
+                if version == FORMAT:
+                    return Decoder(arrays, kernel).decode(json.loads(arrays["estimator"].tobytes()))
+        except ForeignKernel as error:
+            raise ValueError(str(error)) from None
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{path} is truncated or damaged, or is not a file that jaxsvm.save wrote."
+            ) from error
+    raise ValueError(
+        f"{path} has format {version}, and this jaxsvm reads format {FORMAT}. "
+        "It was saved by a newer jaxsvm: upgrade to load it."
+    )

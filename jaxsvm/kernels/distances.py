@@ -1,0 +1,142 @@
+"""Kernels of distances, with one gamma or one per feature."""
+
+import math
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsvm.kernels.base import Kernel, positive, static
+from jaxsvm.kernels.rows import Rows, count, float_dtype
+from jaxsvm.kernels.vectors import dots, scaled, squares, vectors, width_of
+
+
+class _Normed(NamedTuple):
+    vectors: Rows
+    norms: Array  # Σ gamma x²
+
+
+class _Radial(Kernel):
+    """A function of Σ gamma (a − b)², whose square is expanded into one matrix product."""
+
+    gamma: ArrayLike = positive(1.0)
+
+    def _profile(self, squared: Array) -> Array:
+        raise NotImplementedError
+
+    def pair(self, a: Array, b: Array) -> Array:
+        return self._profile(jnp.sum(_gammas(self.gamma, jnp.size(a)) * jnp.ravel(a - b) ** 2))
+
+    def prepare(self, X: Rows) -> _Normed:
+        flat = vectors(X)
+        return _Normed(flat, squares(flat, _gammas(self.gamma, width_of(flat))))
+
+    def gram(self, A: _Normed, B: _Normed) -> Array:
+        return self._profile(self._squared(A, B))
+
+    def diagonal(self, A: _Normed) -> Array:
+        return jnp.ones(count(A), float_dtype(A))
+
+    @property
+    def shift_invariant(self) -> bool:
+        return True
+
+    @property
+    def _keeps_sparse(self) -> bool:
+        return True
+
+    def _squared(self, A: _Normed, B: _Normed) -> Array:
+        products = dots(scaled(A.vectors, 2 * jnp.asarray(self.gamma).ravel()), B.vectors)
+        # Expanding the square leaves rounding noise, which a large gamma would blow up. Erring
+        # downwards by as much and stopping at 0 gives equal rows a distance of 0.
+        shade = 1 - 2 * jnp.finfo(products.dtype).eps
+        return _floored((shade * A.norms)[:, None] - products + shade * B.norms)
+
+
+class RBF(_Radial):
+    """k(a, b) = exp(−Σ gamma (a − b)²), with one gamma or one per feature.
+
+    >>> [round(k, 4) for k in RBF(0.3)([[-1.0]], [[-2.0], [1.0]])[0].tolist()]
+    [0.7408, 0.3012]
+    """
+
+    @classmethod
+    def from_sigma(cls, sigma: ArrayLike) -> Self:
+        """The Gaussian of width sigma: gamma = 1 / (2 sigma²)."""
+        return cls(1 / (2 * (np.array(sigma) if isinstance(sigma, list | tuple) else sigma) ** 2))
+
+    def _profile(self, squared: Array) -> Array:
+        return jnp.exp(-squared)
+
+
+class Matern(_Radial):
+    """k(a, b) = p(s) exp(−s), where s² = 4 nu Σ gamma (a − b)², and p is 1, 1 + s or 1 + s + s²/3.
+
+    `nu` is 0.5, 1.5 or 2.5 for those, and `inf` gives `RBF(gamma)`. A length scale l is
+    gamma = 1 / (2 l²).
+
+    >>> round(Matern(0.5, nu=0.5)([[0.0]], [[1.0]]).item(), 4)
+    0.3679
+    """
+
+    nu: float = static(1.5)
+
+    def _profile(self, squared: Array) -> Array:
+        if self.nu == math.inf:
+            return jnp.exp(-squared)
+        if self.nu not in (0.5, 1.5, 2.5):
+            raise ValueError(f"Matern's nu must be 0.5, 1.5, 2.5 or inf, got {self.nu!r}.")
+        # The square root has no slope at 0.
+        s = jnp.where(squared == 0, 0, jnp.sqrt(4 * self.nu * jnp.where(squared == 0, 1, squared)))
+        return (1 + (self.nu > 1) * s + (self.nu > 2) * s**2 / 3) * jnp.exp(-s)
+
+    def _squared(self, A: _Normed, B: _Normed) -> Array:
+        # The root would turn what noise is left into a distance.
+        squared = super()._squared(A, B)
+        noise = 8 * jnp.finfo(squared.dtype).eps * (A.norms[:, None] + B.norms)
+        return jnp.where(squared <= noise, 0, squared)
+
+
+class Laplacian(Kernel):
+    """k(a, b) = exp(−Σ gamma |a − b|), with one gamma or one per feature.
+
+    >>> round(Laplacian(0.5)([[0.0, 0.0]], [[1.0, -1.0]]).item(), 4)
+    0.3679
+    """
+
+    gamma: ArrayLike = positive(1.0)
+
+    def pair(self, a: Array, b: Array) -> Array:
+        if jnp.size(a) != jnp.size(b):
+            raise ValueError(f"Cannot compare rows of {jnp.size(a)} and of {jnp.size(b)} features.")
+        difference = jnp.ravel(a - b)
+        # Unlike `abs`, this has a slope of 0 at 0, which treats a and b alike.
+        distances = jnp.sign(difference) * difference
+        return jnp.exp(-jnp.sum(_gammas(self.gamma, len(difference)) * distances))
+
+    def prepare(self, X: Array) -> Array:
+        return vectors(X)
+
+    @property
+    def shift_invariant(self) -> bool:
+        return True
+
+
+def _gammas(gamma: ArrayLike, features: int) -> Array:
+    """As a vector. A negative one becomes NaN, since stopping at a distance of 0 would hide it."""
+    gammas = jnp.asarray(gamma).ravel()
+    if len(gammas) not in (1, features):
+        raise ValueError(f"gamma has {len(gammas)} entries for {features} features.")
+    return jnp.where(gammas < 0, jnp.nan, gammas)
+
+
+@jax.custom_jvp
+def _floored(squared: Array) -> Array:
+    """max(squared, 0). It only removes rounding noise, so derivatives pass straight through."""
+    return jnp.maximum(squared, 0)
+
+
+_floored.defjvps(lambda tangent, _, __: tangent)

@@ -1,0 +1,172 @@
+"""Kernels that change how another kernel sees its rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm.kernels.base import Composite, Kernel, static
+from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
+from jaxsvm.kernels.sparse import SparseRows, dense
+
+_DENSE_TILE = 2**22  # numbers
+
+
+class Normalized(Composite):
+    """k(a, b) / √(k(a, a) k(b, b)), and 0 for a row that is not similar to itself.
+
+    >>> from jaxsvm.kernels import Linear
+    >>> round(Normalized(Linear())([[3.0, 4.0]], [[2.0, 0.0]]).item(), 4)
+    0.6
+    """
+
+    kernel: Kernel
+
+    def prepare(self, X: Rows) -> Rows:
+        rows = self.kernel.prepare(X)
+        own = self.kernel.diagonal(rows)
+        return rows, jnp.where(own == 0, 0, lax.rsqrt(jnp.where(own == 0, 1.0, own)))
+
+    def gram(self, A: Rows, B: Rows) -> Array:
+        return A[1][:, None] * self.kernel.gram(A[0], B[0]) * B[1]
+
+    def diagonal(self, A: Rows) -> Array:
+        return jnp.sign(A[1])
+
+
+class _Static(NamedTuple):
+    """What `Transformed` keeps out of its leaves."""
+
+    fn: Callable[[Any, Any], Any]
+    structure: Any
+    others: tuple[Any, ...]  # the leaves of `params` that are no arrays, and None for the rest
+    dtype: np.dtype | None
+
+
+class Transformed(Composite):
+    """k(fn(params, a), fn(params, b)): a kernel on features that can be learned.
+
+    `fn` maps one row of any shape, once per row, in the dtype of `params`. The leaves of `params`
+    that are not arrays are static.
+
+    >>> from jaxsvm.kernels import Linear
+    >>> Transformed(Linear(), lambda w, x: w * x, jnp.array([1.0, 0.0]))([[2.0, 5.0]]).tolist()
+    [[4.0]]
+    """
+
+    kernel: Kernel
+    fn: Callable[[Any, Any], Any] = static()
+    params: Any = None
+
+    def prepare(self, X: Rows) -> Rows:
+        (_, arrays), layout = self._flatten()
+        outer = float_dtype(X)
+        inner = jax.dtypes.canonicalize_dtype(layout.dtype or outer)
+        params = self._unflatten(layout, (None, jax.device_put(cast(arrays, inner)))).params
+
+        def mapped(row: Rows) -> Rows:
+            return cast(self.fn(params, cast(dense(row), inner)), outer)
+
+        return self.kernel.prepare(_by_tiles(mapped, X))
+
+    def gram(self, A: Rows, B: Rows) -> Array:
+        return self.kernel.gram(A, B)
+
+    def diagonal(self, A: Rows) -> Array:
+        return self.kernel.diagonal(A)
+
+    @property
+    def shift_invariant(self) -> bool:
+        return False
+
+    @property
+    def _keeps_sparse(self) -> bool:
+        return True
+
+    @classmethod
+    def _register(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[tuple[Any, Any], _Static]:
+        if "_flat" in vars(self):
+            return vars(self)["_flat"]
+        leaves, structure = jax.tree.flatten(self.params)
+        is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
+        arrays = [leaf for leaf, kept in zip(leaves, is_array, strict=True) if kept]
+        others = tuple(None if kept else leaf for leaf, kept in zip(leaves, is_array, strict=True))
+        floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+        dtype = max(floats, key=lambda dtype: dtype.itemsize, default=None)
+        return (self.kernel, arrays), _Static(self.fn, structure, others, dtype)
+
+    @classmethod
+    def _unflatten(cls, layout: _Static, children: Any) -> "Transformed":
+        kernel, arrays = children
+        rest = iter(arrays or [])
+        leaves = [next(rest, None) if other is None else other for other in layout.others]
+        rebuilt = cls(kernel, layout.fn, jax.tree.unflatten(layout.structure, leaves))
+        # JAX puts placeholders that are no arrays into the leaves, and expects them back.
+        vars(rebuilt)["_flat"] = (kernel, arrays), layout
+        return rebuilt
+
+
+class Densified(Composite):
+    """A kernel that needs dense rows, shown sparse ones a tile at a time."""
+
+    kernel: Kernel
+
+    def prepare(self, X: SparseRows) -> SparseRows:
+        return X
+
+    def gram(self, A: SparseRows, B: SparseRows) -> Array:
+        def against_B(a: SparseRows) -> Array:
+            return _by_tiles(lambda b: self.kernel.gram(self._one(a), self._one(b))[0, 0], B)
+
+        return lax.map(jax.checkpoint(against_B), A)
+
+    def diagonal(self, A: SparseRows) -> Array:
+        return _by_tiles(lambda a: self.kernel.diagonal(self._one(a))[0], A)
+
+    @property
+    def _keeps_sparse(self) -> bool:
+        return True
+
+    def _one(self, row: SparseRows) -> Rows:
+        return self.kernel.prepare(row.dense()[None])
+
+
+class Prepared(Composite):
+    """A kernel on rows from `prepared_rows`, so that parts of one set of rows share that work."""
+
+    kernel: Kernel
+
+    def prepare(self, X: Rows) -> Rows:
+        return X
+
+    def gram(self, A: Rows, B: Rows) -> Array:
+        return self.kernel.gram(A[0], B[0])
+
+    def diagonal(self, A: Rows) -> Array:
+        return A[1]
+
+
+def prepared_rows(kernel: Kernel, X: Rows) -> tuple[Rows, Array]:
+    rows = kernel.prepare(X)
+    return rows, kernel.diagonal(rows)
+
+
+def suited(kernel: Kernel, rows: Rows) -> Kernel:
+    """The kernel, made able to take these rows."""
+    return (
+        Densified(kernel) if isinstance(rows, SparseRows) and not kernel._keeps_sparse else kernel
+    )
+
+
+def _by_tiles(function: Callable[[Rows], Any], X: Rows) -> Any:
+    """A function of each row, on so few sparse rows at once that they can be made dense."""
+    if not isinstance(X, SparseRows):
+        return jax.vmap(function)(X)
+    size = max(min(_DENSE_TILE // X.width, count(X)), 1)
+    return lax.map(jax.checkpoint(function), X, batch_size=size)

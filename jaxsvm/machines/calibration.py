@@ -1,0 +1,87 @@
+"""Probabilities from held-out decision values: Platt's sigmoids, coupled as by Wu, Lin and Weng."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import expit, log_expit, log_softmax
+
+_PRIOR = 0.5  # in rows: the pull of a slope or a sharpness towards 1, which keeps it positive
+_SUREST = 1e-9  # the least probability that a pair gives a class
+_SLAB = 2**22  # numbers in the linear systems that are solved at once
+
+
+class Calibration(NamedTuple):
+    """Values have a column for each pair of classes, and are positive for the pair's first."""
+
+    slopes: np.ndarray
+    shifts: np.ndarray
+    sharpness: float  # a power of the coupled probabilities, since coupling flattens them
+
+    @classmethod
+    def fitted(cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Self:
+        sigmoids = []
+        for column, (first, second) in enumerate(
+            zip(*np.triu_indices(codes.max() + 1, 1), strict=True)
+        ):
+            rows = (codes == first) | (codes == second)
+            sigmoids.append(_platt(values[rows, column], codes[rows] == first, weights[rows]))
+        slopes, shifts = np.transpose(sigmoids)
+        plain = cls(slopes, shifts, 1.0)
+        if len(sigmoids) == 1:
+            return plain
+        logs = plain.log_probabilities(values)
+
+        def loss(sharpness: float) -> float:
+            own = log_softmax(sharpness * logs, 1)[np.arange(len(codes)), codes]
+            return -weights @ own + 10 * _PRIOR * (sharpness - np.log(sharpness))
+
+        return cls(slopes, shifts, float(minimize_scalar(loss, bounds=(0.1, 10)).x))
+
+    def log_odds(self, values: np.ndarray) -> np.ndarray:
+        return self.slopes * values + self.shifts
+
+    def log_probabilities(self, values: np.ndarray) -> np.ndarray:
+        odds = self.log_odds(values)
+        if odds.shape[1] == 1:
+            return log_expit(np.c_[odds, -odds])
+        parts = np.array_split(odds, 4 * odds.size // _SLAB + 1)
+        coupled = np.concatenate([_coupled(part) for part in parts])
+        return log_softmax(self.sharpness * np.log(coupled.clip(min=_SUREST**2)), 1)
+
+
+def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """The slope and shift of the log-odds, for labels softened by one row each."""
+    ups, downs = weights @ positive, weights @ ~positive
+    targets = np.where(positive, (ups + 1) / (ups + 2), 1 / (downs + 2))
+    mean = np.average(values, weights=weights)
+    spread = np.average((values - mean) ** 2, weights=weights) ** 0.5
+    spread = spread if spread > 1e-12 else 1
+    scores, total = (values - mean) / spread, weights.sum()
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        slope = np.exp(point[0])
+        odds = slope * scores + point[1]
+        errors = weights * (expit(odds) - targets)
+        value = -weights @ (log_expit(-odds) + targets * odds) + _PRIOR * point[0] ** 2 / 2
+        gradient = slope * errors @ scores + _PRIOR * point[0], errors.sum()
+        return value / total, np.array(gradient) / total
+
+    start = 0, np.log((ups + 1) / (downs + 1))
+    bounds = (-10, 10), (None, None)
+    log_slope, shift = minimize(loss, start, jac=True, bounds=bounds, tol=1e-12).x
+    return np.exp(log_slope) / spread, shift - np.exp(log_slope) * mean / spread
+
+
+def _coupled(odds: np.ndarray) -> np.ndarray:
+    """The p with Σp = 1 that minimises Σ (r_ji p_i − r_ij p_j)², for i's chance r_ij against j."""
+    k = round((2 * odds.shape[1]) ** 0.5 + 0.5)
+    (first, second), own = np.triu_indices(k, 1), np.arange(k)
+    chances = np.zeros((len(odds), k, k))
+    chances[:, first, second] = expit(odds).clip(_SUREST, 1 - _SUREST)
+    chances[:, second, first] = 1 - chances[:, first, second]
+    # On the plane Σp = 1, adding 1 to every entry changes nothing, and makes the matrix regular.
+    matrix = 1 - chances * chances.transpose(0, 2, 1)
+    matrix[:, own, own] = 1 + (chances**2).sum(1)
+    solved = np.linalg.solve(matrix, np.ones(k))
+    return solved / solved.sum(1, keepdims=True)

@@ -1,0 +1,117 @@
+"""`fit_multiclass`: one class against another, or against the rest."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsvm.dual.lanes import own_part
+from jaxsvm.dual.problem import Budget
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.ordering import marked_first
+from jaxsvm.kernels.rows import Rows, as_array, cast, take
+from jaxsvm.kernels.wrappers import Prepared, prepared_rows
+from jaxsvm.machines.ensembles import Multiclass, OneAgainstOne, pair_rows
+from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
+from jaxsvm.machines.svc import Classifier, svc_problem
+
+
+def fit_multiclass(
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    *,
+    n_classes: int | None = None,
+    C: ArrayLike = 1.0,
+    strategy: Literal["ovr", "ovo"] = "ovr",
+    max_class_size: int | None = None,
+    sample_weight: Any = None,
+    tol: ArrayLike = 1e-3,
+    max_steps: ArrayLike | None = None,
+    cache_size: float = CACHE_SIZE,
+    init: Any = None,
+) -> Multiclass:
+    """Fit `fit_svc`'s machine to each class against the rest ("ovr"), or to each pair ("ovo").
+
+    Args:
+        y: Labels in 0 … n_classes − 1. Any other on a row with weight makes the fit infeasible.
+        n_classes: Static. It is read from y, unless y is traced.
+        max_class_size: Static, for "ovo". It is read from y, or if y is traced, is the number of
+            rows. A class with more rows of nonzero weight makes the fit infeasible.
+
+    The other arguments are those of `fit_svc`, and apply to each binary machine.
+
+    >>> from jaxsvm import kernels
+    >>> machine = fit_multiclass(kernels.RBF(1.0), [[0], [2], [4]], [0, 1, 2], strategy="ovo")
+    >>> machine.predict([[3.9], [0.1]]).tolist()
+    [2, 0]
+    """
+    if strategy not in ("ovr", "ovo"):
+        raise ValueError(f"strategy must be 'ovr' or 'ovo', got {strategy!r}.")
+    given = Inputs(kernel, X)
+    labels = given.per_row("y", y)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(y)):
+        if n_classes is None:
+            raise ValueError("n_classes must be given when y is traced.")
+        largest = given.n
+    else:
+        classes, sizes = np.unique(np.nan_to_num(np.asarray(y, float)), return_counts=True)
+        n_classes, largest = n_classes or int(classes.max()) + 1, int(sizes.max())
+    if n_classes < 2:
+        raise ValueError(f"n_classes must be at least 2, got {n_classes}.")
+    size = None if strategy == "ovr" else max_class_size or largest
+    outputs = n_classes if size is None else n_classes * (n_classes - 1) // 2
+    start = np.zeros((outputs, given.n)) if init is None else getattr(init, "dual_coef", init)
+    start = cast(as_array(start, "init"), given.dtype)
+    if start.shape != (outputs, given.n):
+        raise ValueError(f"init must have shape {(outputs, given.n)}, got {start.shape}.")
+    numbers = labels, given.number("C", C), given.weights(sample_weight)
+    budget = given.budget(tol, max_steps)
+    return _fit(given.kernel, given.rows, *numbers, start, budget, n_classes, size, cache_size)
+
+
+@partial(jax.jit, static_argnames=("n_classes", "size", "cache_size"))
+def _fit(
+    kernel: Kernel,
+    rows: Rows,
+    y: Array,
+    C: Array,
+    weights: Array,
+    start: Array,
+    budget: Budget,
+    n_classes: int,
+    size: int | None,
+    cache_size: float,
+) -> Multiclass:
+    rows, origin = centred(kernel, rows, weights)
+    belongs = (y == jnp.arange(n_classes)[:, None]) & (weights != 0)
+    sizes, prepared = belongs.sum(1), prepared_rows(kernel, rows)
+    placed = (sizes.sum() == (weights != 0).sum()) & (sizes.max() <= (size or len(y)))
+
+    def binary(rows: Rows, y: Array, weights: Array, coef: Array) -> Classifier:
+        # A negative weight makes the programme infeasible, and its derivative NaN.
+        weights = jnp.where(placed, weights, -1)
+        problem = svc_problem(Prepared(kernel), rows, y.astype(weights.dtype), C, weights)
+        solution = solved(Classifier, problem, (None, coef), budget, cache_size)
+        return Classifier(own_part(problem), solution, None)
+
+    if size is None:
+        binaries = lax.map(
+            lambda lane: binary(prepared, lane[0], weights, lane[1]), (belongs, start)
+        )
+        return Multiclass(kernel, rows, origin, binaries, sizes > 0)
+
+    def of_pair(lane: tuple[Array, Array]) -> Classifier:
+        index, coef = lane
+        own_weights = weights.at[index].get(mode="fill", fill_value=0)
+        return binary(
+            take(prepared, index), jnp.arange(2 * size) < size, own_weights, take(coef, index)
+        )
+
+    members = jax.vmap(partial(marked_first, size=size))(belongs)
+    binaries = lax.map(of_pair, (pair_rows(members), start))
+    return OneAgainstOne(kernel, rows, origin, binaries, sizes > 0, members)

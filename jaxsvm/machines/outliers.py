@@ -1,0 +1,224 @@
+"""Machines of one class: a plane that parts the rows from the origin, or a ball around them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsvm.dual.problem import Problem, Solution
+from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.rows import Rows, as_array
+from jaxsvm.machines.fitting import CACHE_SIZE, fit, namespace
+from jaxsvm.machines.machine import Machine, per_lane, prepare_new, with_new_rows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class OneClass(Machine):
+    """A machine whose f(x) is negative for outliers.
+
+    Rows on the boundary have f = 0 only to within the tolerance. That much `leeway` is added to
+    f, so that rounding makes none of them an outlier.
+    """
+
+    leeway: Array
+
+    moves_with_rows: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution, origin: Any, tol: Any) -> Self:
+        return cls(problem, solution, origin, tol)
+
+    @classmethod
+    def scaled_tol(cls, tol: Any, problem: Problem) -> Any:
+        """A small Σβ makes all of f small."""
+        return tol * problem.totals[0].clip(max=1)
+
+    @classmethod
+    def scale(cls, problem: Problem, solution: Solution) -> float:
+        """ρ, which is all that tells a distant row from one on the boundary."""
+        return float(abs(problem.linear[solution.anchors].mean() - solution.multipliers[0]))
+
+    def predict(self, X: Any) -> Array:
+        """1 where f(x) ≥ 0, and −1 for an outlier."""
+        return jnp.where(self.decision_function(X) >= 0, 1, -1)
+
+    @property
+    def offset(self) -> Array:
+        return self.solution.multipliers[..., 0] + self.leeway
+
+    @property
+    @per_lane
+    def slack(self) -> Array:
+        """ξ = max(0, −f(x)) for each training row, without the leeway; 0 without weight."""
+        return self._shortfall()
+
+    @property
+    @per_lane
+    def primal_objective(self) -> Array:
+        """½‖w‖² + Σ weight · (ξ − nu ρ)."""
+        tied = self.problem.totals @ self.solution.multipliers
+        return self._squared_norm() / 2 + (self.problem.upper * self.slack).sum() + tied
+
+    @classmethod
+    def variables(cls, dual_coef: Array, problem: Problem) -> Array:
+        size = abs(dual_coef).sum()
+        return dual_coef * problem.totals[0] / jnp.where(size > 0, size, 1)
+
+    def _shortfall(self) -> Array:
+        problem, (coef, multipliers, *_) = self.problem, self.solution
+        ascent = problem.ascent(coef, problem.field(coef, problem.live, coef != 0))
+        return jnp.where(problem.live, jnp.maximum(ascent - multipliers[0], 0), 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Ball(OneClass):
+    """f(x) = radius² − ‖φ(x) − centre‖², where the centre is Σ β φ(row) and Σβ = 1.
+
+    The solver and its gap work in the units of `OneClass`, which are nu Σ weight times larger.
+    """
+
+    moves_with_rows: ClassVar[bool] = True
+
+    def decision_function(self, X: Any, diagonal: Any = None) -> Array:
+        """f(x) for each row of X.
+
+        A precomputed kernel needs k(x, x) as `diagonal`. Without it, that is the training rows'
+        common value, or NaN if they have none.
+        """
+        machine, rows = with_new_rows(self, X)
+        return machine._inside(rows, None if diagonal is None else as_array(diagonal, "diagonal"))
+
+    @property
+    def dual_coef(self) -> Array:
+        return self.solution.coef / self.problem.totals
+
+    @property
+    def offset(self) -> Array:
+        return 2 * super().offset / self.problem.totals[..., 0]
+
+    @property
+    def coef(self) -> Array:
+        """The centre, for the `Linear` kernel."""
+        centre = super().coef
+        return centre if self.origin is None else centre + self.origin.reshape(centre.shape)
+
+    @property
+    def intercept(self) -> Array:
+        """b in f(x) = 2 Σ β k(x, row) − k(x, x) + b."""
+        if type(self.kernel) is not Linear or self.origin is None:
+            return self.offset
+        origin = self.origin.reshape(self.coef.shape)
+        return self.offset - ((2 * self.coef - origin) * origin).sum(-1)
+
+    @property
+    @per_lane
+    def radius(self) -> Array:
+        """In the kernel's feature space."""
+        return jnp.sqrt(jnp.maximum(self.offset + self._squared_norm(), 0))
+
+    @property
+    @per_lane
+    def slack(self) -> Array:
+        return 2 * self._shortfall() / self.problem.totals[0]
+
+    @property
+    @per_lane
+    def primal_objective(self) -> Array:
+        """radius² + Σ weight · ξ / (nu Σ weight)."""
+        problem = self.problem
+        rest = 2 * self.solution.multipliers[0] + (problem.upper * self.slack).sum()
+        return self._squared_norm() + rest / problem.totals[0]
+
+    @property
+    @per_lane
+    def dual_objective(self) -> Array:
+        """Σ β k(row, row) − ‖centre‖²."""
+        return (self.dual_coef * self.own_similarities).sum() - self._squared_norm()
+
+    @property
+    def own_similarities(self) -> Array:
+        """k(row, row) for the training rows."""
+        return 2 * self.problem.linear / self.problem.totals
+
+    @property
+    def common_similarity(self) -> Array:
+        """The k(row, row) that all training rows share, or NaN."""
+        own, live = self.own_similarities, self.problem.live
+        xp = namespace(own)
+        lowest, highest = xp.where(live, own, xp.inf).min(), xp.where(live, own, -xp.inf).max()
+        return xp.where(highest - lowest <= 1e-5 * highest, (lowest + highest) / 2, xp.nan)
+
+    @per_lane
+    def _inside(self, X: Rows, diagonal: Array | None) -> Array:
+        new = prepare_new(self.kernel, X, self.problem.rows, self.origin)
+        if diagonal is None:
+            unknown = holds_precomputed(self.kernel)
+            diagonal = self.common_similarity if unknown else self.kernel.diagonal(new)
+        return 2 * self._sums(new) - diagonal + self.offset
+
+
+def fit_one_class(
+    kernel: Kernel,
+    X: Any,
+    *,
+    nu: ArrayLike = 0.5,
+    sample_weight: Any = None,
+    tol: ArrayLike = 1e-3,
+    max_steps: ArrayLike | None = None,
+    cache_size: float = CACHE_SIZE,
+    init: Any = None,
+) -> OneClass:
+    """Minimise ½‖w‖² + Σ weight · (max(0, −f(x)) − nu ρ), where f(x) = w·φ(x) − ρ.
+
+    At most a share `nu` of the weight is on outliers. `tol` is scaled by min(1, nu Σ weight). The
+    other arguments are those of `fit_svc`, and derivatives also reach `nu`.
+
+    >>> from jaxsvm import kernels
+    >>> fit_one_class(kernels.RBF(0.1), [[0], [1], [2]], nu=0.1).predict([[1], [9]]).tolist()
+    [1, -1]
+    """
+    options = sample_weight, tol, max_steps, cache_size, init
+    return fit(OneClass, one_class_problem, kernel, X, dict(nu=nu), *options)
+
+
+def fit_svdd(
+    kernel: Kernel,
+    X: Any,
+    *,
+    nu: ArrayLike = 0.5,
+    sample_weight: Any = None,
+    tol: ArrayLike = 1e-3,
+    max_steps: ArrayLike | None = None,
+    cache_size: float = CACHE_SIZE,
+    init: Any = None,
+) -> Ball:
+    """Minimise radius² + Σ weight · max(0, ‖φ(x) − centre‖² − radius²) / (nu Σ weight).
+
+    Where k(x, x) is constant, the boundary is that of `fit_one_class`, whose arguments these are.
+
+    >>> from jaxsvm import kernels
+    >>> round(float(fit_svdd(kernels.Linear(), [[0], [1], [4]], nu=0.1).radius), 2)
+    2.0
+    """
+    options = sample_weight, tol, max_steps, cache_size, init
+    return fit(Ball, svdd_problem, kernel, X, dict(nu=nu), *options)
+
+
+def one_class_problem(kernel: Kernel, rows: Rows, nu: Array, weights: Array) -> Problem:
+    """p = 0, β between 0 and the weight, and Σβ = nu Σ weight."""
+    xp = namespace(nu, weights)
+    zero, total = xp.zeros_like(weights), nu * weights.sum()
+    limits = xp.where(weights == 0, 0, weights)
+    return Problem(kernel, rows, zero, zero, limits, xp.where(total == 0, -1.0, total)[None])
+
+
+def svdd_problem(kernel: Kernel, rows: Rows, nu: Array, weights: Array) -> Problem:
+    """The same with p = Σβ · k(row, row) / 2."""
+    problem = one_class_problem(kernel, rows, nu, weights)
+    return replace(problem, linear=problem.totals * kernel.diagonal(kernel.prepare(rows)) / 2)

@@ -1,0 +1,180 @@
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import svm
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
+
+from jaxsvm import SVC, LinearSVC, PrimalSVC, kernels, load, save
+
+from reference import values
+from saved_models import FOLDER, MODELS, X, y
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model"
+
+
+def reloaded(model, path, **options):
+    save(model, path)
+    return load(path, **options)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(FOLDER.glob("*/*.npz")), ids=lambda file: f"{file.parent.name}/{file.stem}"
+)
+def test_the_files_of_every_format_open_whole(file):
+    model, rows, targets = MODELS[file.stem]
+    loaded = load(file)
+    assert_allclose(
+        values(loaded, rows), json.loads(file.with_suffix(".json").read_text()), atol=1e-9
+    )
+    assert repr(loaded) == repr(model)
+    assert vars(loaded).keys() == vars(clone(loaded).fit(rows, targets)).keys()
+    if hasattr(loaded, "classes_"):
+        assert_array_equal(loaded.classes_, np.unique(targets), strict=True)
+    if hasattr(loaded, "partial_fit"):
+        assert loaded.steps_ < loaded.partial_fit(rows, targets).steps_
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_saved_model_comes_back_the_same(name, path):
+    model, rows, targets = MODELS[name]
+    assert (FOLDER / "format_1" / f"{name}.npz").exists()
+    assert repr(reloaded(model, path)) == repr(model)
+    model = clone(model).fit(rows, targets)
+    loaded = reloaded(model, path)
+    assert_array_equal(values(loaded, rows), values(model, rows))
+    assert_array_equal(loaded.predict(rows), model.predict(rows), strict=True)
+    assert repr(vars(loaded)) == repr(vars(model))
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_column_names_and_a_random_state_survive(path):
+    frame = pd.DataFrame(X, columns=["a", "b", "ü"])
+    loaded = reloaded(SVC(random_state=np.random.RandomState(3)).fit(frame, y), path)
+    assert loaded.random_state.rand() == np.random.RandomState(3).rand()
+    with pytest.raises(ValueError, match="same order"):
+        loaded.predict(frame[["b", "a", "ü"]])
+
+
+class Cauchy(kernels.Kernel):
+    width: float = kernels.positive(1.0)
+
+    def pair(self, a, b):
+        return 1 / (1 + jnp.sum((a - b) ** 2) / self.width)
+
+
+def projected(params, x):
+    return params["activation"](x * params["scale"])
+
+
+def transformed(scale):
+    return kernels.Transformed(kernels.RBF(), projected, dict(scale=scale, activation=jax.nn.relu))
+
+
+def dot(A, B):
+    return A @ B.T
+
+
+@pytest.mark.parametrize(
+    ("kernel", "again"),
+    [
+        (Cauchy(3.0) + kernels.Linear(), Cauchy() + kernels.Linear()),
+        (transformed(np.arange(3.0)), transformed(np.zeros(3))),
+        (dot, dot),
+    ],
+    ids=["class", "transformed", "function"],
+)
+def test_the_users_own_code_is_passed_in_again(kernel, again, path):
+    model = SVC(kernel=kernel).fit(X, y)
+    loaded = reloaded(model, path, kernel=again)
+    assert_array_equal(loaded.decision_function(X), model.decision_function(X))
+    assert loaded.kernel == kernel
+    for wrong in None, np.inner:
+        with pytest.raises(ValueError, match=r"load\(path, kernel="):
+            load(path, kernel=wrong)
+
+
+def test_an_optax_object_is_left_out_and_only_training_complains(path):
+    model = PrimalSVC(optimizer=optax.adam(0.1)).partial_fit(X, y, [0, 1])
+    loaded = reloaded(model, path)
+    assert_array_equal(loaded.predict(X), model.predict(X))
+    with pytest.raises(ValueError, match="left out"):
+        loaded.partial_fit(X, y)
+    loaded.set_params(optimizer=optax.adam(0.1))
+    assert_array_equal(loaded.partial_fit(X, y).coef_, model.partial_fit(X, y).coef_)
+    assert reloaded(PrimalSVC(optimizer=optax.sgd), path).optimizer == "sgd"
+
+
+def test_foreign_things_are_pointed_to_joblib(path):
+    for foreign in make_pipeline(SVC()), svm.SVC(), SVC(class_weight={object(): 1}):
+        with pytest.raises(TypeError, match="joblib"):
+            save(foreign, path)
+    assert not list(path.parent.iterdir())
+
+
+def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
+    save(LinearSVC(C=3), path)
+
+    def full_disk(file, **arrays):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        save(LinearSVC(C=4), path)
+    assert load(path).C == 3 and list(path.parent.iterdir()) == [path]
+
+
+def rewritten(path, **changes):
+    with np.load(path) as arrays:
+        contents = dict(arrays) | changes
+    with open(path, "wb") as file:
+        np.savez(file, **contents)
+
+
+def test_truncated_damaged_and_foreign_files_say_so(path):
+    save(LinearSVC().fit(X, y), path)
+    whole = path.read_bytes()
+    flipped = whole.replace(b"squared_hinge", b"squared_hingE")
+    for content in b"", whole[:10], whole[:-30], flipped, b"+1 1:0.5\n", pickle.dumps(SVC()):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="truncated or damaged, or is not a file that"):
+            load(path)
+    for write in np.save, np.savez:
+        with open(path, "wb") as file:
+            write(file, X)
+        with pytest.raises(ValueError, match="is not a file that"):
+            load(path)
+
+
+def test_a_newer_file_says_so(path):
+    save(LinearSVC(), path)
+    rewritten(path, jaxsvm_format=99)
+    with pytest.raises(ValueError, match=r"format 99.*newer"):
+        load(path)
+
+
+def test_loading_runs_no_code_from_the_file(path, capsys):
+    class Announces:
+        def __reduce__(self):
+            return print, ("ran",)
+
+    for changes in (
+        dict(array_0=np.array([Announces()])),
+        dict(estimator=np.frombuffer(b'{"instance": ["print", {}]}', np.uint8)),
+    ):
+        save(LinearSVC().fit(X, y), path)
+        rewritten(path, **changes)
+        with pytest.raises(ValueError, match="damaged"):
+            load(path)
+    assert not capsys.readouterr().out

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import expit, logit
+from sklearn import svm
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import load_digits
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+
+from jaxsvm import SVC, NuSVC
+from jaxsvm.machines.calibration import Calibration
+
+from reference import blobs
+
+X, y = blobs()
+
+
+@pytest.mark.parametrize("kind", [SVC, NuSVC])
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [
+        (np.c_[[0, 1, 2, 3]], [0, 0, 1, 1]),
+        (np.c_[[0, 1, 2]], [0, 0, 1]),
+        (X, np.arange(60) < 6),
+        (X, np.arange(60) // 2 % 2),
+    ],
+    ids=["four rows", "a lone row", "one in ten", "noise"],
+)
+def test_the_probability_rises_with_f_and_all_outputs_agree(kind, rows, labels):
+    model = kind(probability=True, **dict(nu=0.2) if kind is NuSVC else {}).fit(rows, labels)
+    raw, chances = kind(**model.get_params() | dict(probability=False)), model.predict_proba(rows)
+    f = raw.fit(rows, labels).decision_function(rows)
+    assert_allclose(model.machine_.decision_function(rows), f, atol=1e-3)
+    slope, shift = np.polyfit(f, logit(chances[:, 1]), 1)
+    assert slope > 0
+    assert_allclose(chances[:, 1], expit(slope * f + shift))
+    assert_allclose(model.decision_function(rows), logit(chances[:, 1]), atol=1e-9)
+    assert_array_equal(model.predict(rows), model.classes_[chances.argmax(1)])
+
+
+def test_with_more_classes_all_outputs_agree_on_tied_votes_too():
+    model = SVC(probability=True).fit(X, np.arange(60) % 4)
+    chances = model.predict_proba(X)
+    assert_allclose(chances.sum(1), 1)
+    assert_allclose(model.decision_function(X), np.log(chances))
+    assert_array_equal(model.predict(X), chances.argmax(1))
+    assert_array_equal(SVC(probability=True).fit(X, np.arange(60) % 4).predict_proba(X), chances)
+
+
+def test_coupling_recovers_the_probabilities_behind_consistent_pairs():
+    chances = np.random.default_rng(0).dirichlet(np.ones(5), 20)
+    first, second = np.triu_indices(5, 1)
+    odds = np.log(chances[:, first] / chances[:, second])
+    assert_allclose(
+        np.exp(Calibration(np.ones(10), np.zeros(10), 1).log_probabilities(odds)), chances
+    )
+
+
+def test_two_gaussians_get_the_odds_of_logistic_regression():
+    rows, labels = blobs(1000, 1)
+    model = SVC(kernel="linear", probability=True).fit(rows, labels)
+    assert_allclose(
+        model.predict_proba(rows),
+        LogisticRegression().fit(rows, labels).predict_proba(rows),
+        atol=0.01,
+    )
+
+
+def test_the_held_out_log_loss_is_no_worse_than_scikit_learns():
+    rows, digits = load_digits(return_X_y=True)
+    models = SVC(probability=True), CalibratedClassifierCV(svm.SVC(), ensemble=False)
+    chances = [model.fit(rows[:300], digits[:300]).predict_proba(rows[300:]) for model in models]
+    assert log_loss(digits[300:], chances[0]) <= log_loss(digits[300:], chances[1])
+
+
+def test_probabilities_must_be_asked_for_before_the_fit():
+    model = SVC().fit(X, y)
+    assert not hasattr(model, "predict_proba")
+    with pytest.raises(NotFittedError, match="probability=False"):
+        model.set_params(probability=True).predict_proba(X)
