@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
 from sklearn.base import clone
 from sklearn.datasets import load_iris, make_moons
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, PositiveSpectrumWarning
 
 from jaxsvm import LinearSVC, LinearSVR, PrimalSVC, PrimalSVR
 from jaxsvm.kernels import RBF, Linear
@@ -232,3 +232,8 @@ def test_a_nearly_hard_margin_is_reached_or_warned_of():
 def test_an_optimiser_that_carries_a_random_key():
     model = PrimalSVC(optimizer=optax.noisy_sgd(0.1, 1e-6, key=0), tol=None, max_iter=20).fit(X, y)
     assert model.partial_fit(X, y).score(X, y) > 0.7
+
+
+def test_an_indefinite_kernel_warns():
+    with pytest.warns(PositiveSpectrumWarning, match="not positive semi-definite"):
+        PrimalSVC(kernel="sigmoid", gamma=0.05, tol=None, max_iter=2).fit(X + 3, y)

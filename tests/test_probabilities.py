@@ -9,7 +9,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from jaxsvm import SVC, NuSVC
+from jaxsvm import SVC, GradientSearchCV, NuSVC
 from jaxsvm.machines.calibration import Calibration
 
 from reference import blobs
@@ -80,3 +80,9 @@ def test_probabilities_must_be_asked_for_before_the_fit():
     assert not hasattr(model, "predict_proba")
     with pytest.raises(NotFittedError, match="probability=False"):
         model.set_params(probability=True).predict_proba(X)
+
+
+def test_a_search_passes_on_its_estimators_probabilities():
+    assert not hasattr(GradientSearchCV(SVC()), "predict_proba")
+    search = GradientSearchCV(SVC(probability=True), max_evaluations=2).fit(X, y)
+    assert_array_equal(search.predict_proba(X), search.best_estimator_.predict_proba(X))

@@ -66,15 +66,18 @@ def interruptible():
     signal.signal(signal.SIGINT, inherited)
 
 
-@pytest.mark.parametrize("wrap", [clone, GradientSearchCV])
-def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, interruptible):
-    model = wrap(SVC(kernel="linear", max_iter=2 * 10**8)).fit(X, y)
+@pytest.mark.parametrize(("wrap", "classes"), [(clone, 2), (clone, 3), (GradientSearchCV, 2)])
+def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, classes, interruptible):
+    # With three classes, the first pair is quick and the others run in threads.
+    labels = np.arange(60) % classes
+    rows = X + (classes > 2) * 9 * (labels == 0)[:, None]
+    model = wrap(SVC(kernel="linear", max_iter=2 * 10**8)).fit(X, labels)
     before = model.decision_function(X)
     interrupt = threading.Timer(1, signal.raise_signal, [signal.SIGINT])
     began = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
         interrupt.start()
-        model.fit(1e6 * X, y)
+        model.fit(1e6 * rows, labels)
     assert_array_equal(model.decision_function(X), before)
     assert time.monotonic() - began < 20
 

@@ -43,8 +43,7 @@ def solve_in_bursts(
     A lane whose gap may then be past 2 × `tol` has its field recomputed, and goes on in float64.
     Past the `deadline`, on the clock of `time.monotonic`, no lane takes another step.
     """
-    problems = jax.device_put(problems)
-    gram, states, cache = _begin(problems, init, cache_size)
+    problems, gram, states, cache = _begin(problems, init, cache_size)
 
     def run(states: State, steps: int) -> State:
         nonlocal cache
@@ -52,36 +51,35 @@ def solve_in_bursts(
         while (np.asarray(states.status) == RUNNING).any():
             began = time.perf_counter()
             budget = Budget(np.float64(tol), np.int32(steps * (time.monotonic() < deadline)))
-            states, cache = jax.block_until_ready(
-                _burst(problems, gram, states, cache, budget, np.float64(work))
-            )
+            states, cache = _burst(problems, gram, states, cache, budget, np.float64(work))
+            states.status.block_until_ready()
             work *= min(8, _BURST_SECONDS / (time.perf_counter() - began))
             if progress and steps:
-                taken, gaps = jax.device_get((states.steps, states.gap))
-                progress(int(taken.sum()), gaps.max())
+                progress(int(np.asarray(states.steps).sum()), np.asarray(states.gap).max())
         return states
 
     if isinstance(gram, MixedGram):
         # A problem that float32 makes wander must leave steps for float64.
         first_states = states
         states = run(states, min(max_steps, default_max_steps(init.shape[1]) // 10))
-        gram = replace(gram, precise=jax.device_put(np.True_))
-        if failed(jax.device_get(states.status)).any():
+        gram = replace(gram, precise=np.True_)
+        if failed(np.asarray(states.status)).any():
             states = first_states
     states = run(states, max_steps)
 
     for rechecks in range(_RECHECKS + 1):
-        probed = np.asarray(_probed_rows(problems, states, gram, tol))
-        fresh = run(_reopen(problems, states, probed), 0)
-        worst = np.asarray(_worst_gap(problems, states, fresh, probed, gram))
-        status = np.asarray(states.status)
+        probed, probing = _probe(problems, states, gram, tol)
+        found = _verdict(problems, states, run(probing, 0), probed, gram)
+        solution, worst = jax.tree.map(np.asarray, found)
+        status = solution.status
         doubted = (status == Status.CONVERGED) & ~(worst <= 2 * tol)
         again = doubted | (status == Status.OUT_OF_STEPS) & (rechecks == 0)
         if rechecks == _RECHECKS or not again.any() or time.monotonic() > deadline:
             break
-        states = run(_reopen(problems, states, again[:, None] | np.zeros_like(probed)), max_steps)
+        states = run(
+            _reopen(problems, states, again[:, None] | np.zeros(probed.shape, bool)), max_steps
+        )
 
-    solution = jax.device_get(_solutions(problems, states))
     return solution._replace(
         status=np.where(doubted, np.int32(Status.OUT_OF_STEPS), status),
         gap=np.where(doubted, worst, solution.gap),
@@ -89,9 +87,10 @@ def solve_in_bursts(
 
 
 @partial(jax.jit, static_argnames="cache_size")
-def _begin(problems: Problem, init: Array, cache_size: float) -> tuple[Gram, State, Cache]:
+def _begin(problems: Problem, init: Array, cache_size: float) -> tuple[Problem, Gram, State, Cache]:
+    """The problems come back too, as the quickest way to put them on the device."""
     gram = gram_of(problems, mixed=True)
-    return gram, over_lanes(start, problems, init), cache_for(gram, cache_size)
+    return problems, gram, over_lanes(start, problems, init), cache_for(gram, cache_size)
 
 
 @partial(jax.jit, donate_argnames="cache")
@@ -109,14 +108,17 @@ def _burst(
 
 
 @jax.jit
-def _probed_rows(problems: Problem, states: State, gram: Gram, tol: Array) -> Array:
-    return over_lanes(partial(probed_rows, gram=gram, tol=tol), problems, states)
+def _probe(problems: Problem, states: State, gram: Gram, tol: Array) -> tuple[Array, State]:
+    probed = over_lanes(partial(probed_rows, gram=gram, tol=tol), problems, states)
+    return probed, _reopen(problems, states, probed)
 
 
 @jax.jit
-def _worst_gap(problems: Problem, states: State, fresh: State, probed: Array, gram: Gram) -> Array:
-    return over_lanes(partial(worst_gap, gram=gram), problems, states, fresh, probed)
+def _verdict(
+    problems: Problem, states: State, fresh: State, probed: Array, gram: Gram
+) -> tuple[Solution, Array]:
+    worst = over_lanes(partial(worst_gap, gram=gram), problems, states, fresh, probed)
+    return over_lanes(solution_of, problems, states), worst
 
 
 _reopen = jax.jit(partial(over_lanes, reopen))
-_solutions = jax.jit(partial(over_lanes, solution_of))

@@ -23,10 +23,11 @@ from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import alternating, marked_first, pieces
-from jaxsvm.kernels.rows import Rows, cast, take
+from jaxsvm.kernels.rows import Rows, Values, cast, take
 
 BLOCK = 1024  # variables optimised together
 _TILE, _CHUNK = 1024, 128  # rows and columns evaluated together, to stay in the processor's cache
+SHORT = 4096  # variables up to which a problem has smaller blocks, and no cache
 _WIDE = 200  # numbers in a row from which it is quicker to read K back than to compute it
 
 Cache = RowCache | None
@@ -91,7 +92,8 @@ class TiledGram(_Matrix):
 
     def _computed_product(self, wanted: Array, index: Array, weights: Array, used: Array) -> Array:
         n = len(wanted)
-        tiles = marked_first(wanted, pieces(n, _TILE) * _TILE).reshape(-1, _TILE)
+        size = min(_TILE, 2 * len(index))
+        tiles = marked_first(wanted, pieces(n, size) * size).reshape(-1, size)
         columns = self.layout.rows(self.rows, index.reshape(-1, _CHUNK))
         weights = weights.reshape(-1, _CHUNK)
 
@@ -101,10 +103,10 @@ class TiledGram(_Matrix):
             def add_chunk(c: Array, total: Array) -> Array:
                 return total + (weights[c][:, None] * self.entries(take(columns, c), rows)).sum(0)
 
-            total = lax.fori_loop(0, pieces(used, _CHUNK), add_chunk, jnp.zeros(_TILE, sums.dtype))
+            total = lax.fori_loop(0, pieces(used, _CHUNK), add_chunk, jnp.zeros(size, sums.dtype))
             return sums.at[tiles[t]].set(total, mode="drop")
 
-        n_tiles = jnp.where(used > 0, pieces(wanted.sum(), _TILE), 0)
+        n_tiles = jnp.where(used > 0, pieces(wanted.sum(), size), 0)
         return lax.fori_loop(0, n_tiles, fill_tile, jnp.zeros(n, weights.dtype))
 
     def _whole_rows(self, index: Array) -> Array:
@@ -118,7 +120,7 @@ class MixedGram(_Matrix):
 
     rough: TiledGram
     exact: TiledGram
-    precise: Array
+    precise: Values
 
     @property
     def rounding(self) -> Array:
@@ -146,6 +148,14 @@ Gram = StoredGram | TiledGram | MixedGram
 
 def fits_one_block(problem: Problem) -> bool:
     return problem.linear.shape[-1] <= BLOCK
+
+
+def block_size(problem: Problem) -> int:
+    """A block's matrix must not cost more than the products that its changes call for."""
+    n = problem.linear.shape[-1]
+    if fits_one_block(problem):
+        return 1 << (n - 1).bit_length()
+    return BLOCK if n > SHORT else BLOCK // (4 if n < 3 * BLOCK else 2)
 
 
 def gram_of(problem: Problem, *, mixed: bool = False) -> Gram:
@@ -176,4 +186,8 @@ def cache_for(gram: Gram, cache_size: float) -> Cache:
     slots = int(
         min(cache_size * 2**20 / (n * dtype.itemsize), max(6 * BLOCK, n // 8), n + 2 * BLOCK)
     )
-    return empty_cache(slots, n, dtype) if width >= _WIDE and slots >= 2 * BLOCK else None
+    return (
+        empty_cache(slots, n, dtype)
+        if width >= _WIDE and n > SHORT and slots >= 2 * BLOCK
+        else None
+    )

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvm.dual.gram import BLOCK, Gram, fits_one_block
+from jaxsvm.dual.gram import BLOCK, Gram, block_size, fits_one_block
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.optimality import Violations, violations
 from jaxsvm.dual.pairs import Block, ascend_pairs
@@ -11,10 +11,6 @@ from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.dual.state import State
 
 _STEPS_PER_ROUND = 20 * BLOCK
-
-
-def block_size(problem: Problem) -> int:
-    return min(1 << (len(problem.linear) - 1).bit_length(), BLOCK)
 
 
 def improve_block(
@@ -64,7 +60,7 @@ def _working_set(
         return jnp.where(layout.get(problem.live, index), index, n)
 
     kept = jnp.where(layout.get(found.can_rise | found.can_fall, kept), kept, n)
-    share = (BLOCK - len(kept)) // (2 * len(problem.totals))
+    share = (block_size(problem) - len(kept)) // (2 * len(problem.totals))
     unused, picks = layout.put(jnp.ones(n, bool), kept, False), []
     for members in problem.members:
         for scores, movable in (centred, found.can_rise), (-centred, found.can_fall):

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.dual.gram import Cache, Gram, cache_for, fits_one_block, gram_of
+from jaxsvm.dual.gram import Cache, Gram, block_size, cache_for, fits_one_block, gram_of
 from jaxsvm.dual.optimality import solution_of
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.dual.review import review
-from jaxsvm.dual.rounds import block_size, improve_block
+from jaxsvm.dual.rounds import improve_block
 from jaxsvm.dual.state import RUNNING, State, start
 from jaxsvm.kernels.ordering import alternating
 

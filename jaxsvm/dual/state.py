@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm.dual.feasible import project
-from jaxsvm.dual.gram import BLOCK
+from jaxsvm.dual.gram import block_size
 from jaxsvm.dual.problem import Problem, Status
-from jaxsvm.kernels.rows import count
+from jaxsvm.kernels.rows import Values, count
 
 RUNNING = -1  # the status of a state that has not ended
 
@@ -53,7 +53,7 @@ def start(problem: Problem, init: Array) -> State:
         owed=problem.by_row(coef),
         waking=jnp.array(True),
         effort=zero,
-        kept=jnp.full(BLOCK // 2, len(coef), jnp.int32),
+        kept=jnp.full(block_size(problem) // 2, len(coef), jnp.int32),
         gap=zero + jnp.inf,
         attainable=zero,
         steps=jnp.zeros((), jnp.int32),
@@ -61,7 +61,7 @@ def start(problem: Problem, init: Array) -> State:
     )
 
 
-def failed(status: Array) -> Array:
+def failed(status: Values) -> Values:
     """Whether the coefficients are no answer at all, rather than a rough one."""
     return (status == Status.INFEASIBLE.value) | (status == Status.NON_FINITE.value)
 

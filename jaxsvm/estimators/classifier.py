@@ -124,15 +124,18 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         members[np.arange(sizes.max()) < sizes[:, None]] = codes.argsort(kind="stable")
         signs, size = np.repeat([1.0, -1.0], sizes.max()), int(np.sort(sizes)[-2:].sum())
         resumes = isinstance(earlier, OneAgainstOne) and earlier.members.shape == members.shape
-        padded_costs, binaries = np.r_[costs, 0], []
-        for pair, index in enumerate(pair_rows(members)):
-            weights = padded_costs[index]
-            problem = statement(
-                None, None, signs, weights=weights, **self._argument(signs, weights)
-            )
+        indices, padded_costs = pair_rows(members), np.r_[costs, 0]
+
+        def solve(pair: int) -> Classifier:
+            weights = padded_costs[indices[pair]]
+            own = self._argument(signs, weights)
+            problem = statement(None, None, signs, weights=weights, **own)
             start = jax.tree.map(itemgetter(pair), earlier.binaries) if resumes else None
-            binaries.append(solver.part(self._kind, problem, start, index, size))
-            outcome.raise_if_failed(binaries[-1].status, self._if_infeasible)
+            binary = solver.part(self._kind, problem, start, indices[pair], size)
+            outcome.raise_if_failed(binary.status, self._if_infeasible)
+            return binary
+
+        binaries = solver.each(solve, len(indices), size)
         stack = jax.tree.map(lambda *leaves: np.stack(leaves), *binaries)
         task, present = solver.task, np.bincount(codes, costs) > 0
         return OneAgainstOne(solver.kernel, task.rows, task.origin, stack, present, members)

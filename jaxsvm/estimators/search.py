@@ -31,6 +31,10 @@ def _refits(search: "GradientSearchCV") -> bool:
     return True
 
 
+def _calibrates(search: "GradientSearchCV") -> bool:
+    return _refits(search) and hasattr(search.estimator, "predict_proba")
+
+
 class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     """Tune C and the kernel's positive parameters by gradient instead of by grid.
 
@@ -40,7 +44,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     evaluation with the highest cross-validated accuracy.
 
     Parameters:
-        estimator: An `SVC`.
+        estimator: An `SVC`, for two classes.
         params: The names to tune, as `set_params` knows them; by default all.
         bounds: A (lowest, highest) pair by name; by default a factor of 10⁵ around the start.
         cv: A number of shuffled, stratified folds, a splitter, or (train, test) index pairs.
@@ -129,6 +133,18 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         """The best estimator's labels."""
         check_is_fitted(self)
         return self.best_estimator_.predict(X)
+
+    @available_if(_calibrates)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The best estimator's probabilities."""
+        check_is_fitted(self)
+        return self.best_estimator_.predict_proba(X)
+
+    @available_if(_calibrates)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Their logarithms."""
+        check_is_fitted(self)
+        return self.best_estimator_.predict_log_proba(X)
 
     @available_if(_refits)
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

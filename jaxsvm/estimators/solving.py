@@ -1,7 +1,9 @@
 """Programmes that are stated in NumPy, padded, and solved in bursts."""
 
+import os
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from jaxsvm.dual.bursts import Progress, solve_in_bursts
 from jaxsvm.dual.feasible import carry_over
+from jaxsvm.dual.gram import SHORT
 from jaxsvm.dual.lanes import own_part, with_shared
 from jaxsvm.dual.problem import Problem, Solution, Status, default_max_steps
 from jaxsvm.estimators import padding
@@ -23,6 +26,7 @@ M = TypeVar("M", bound=Machine)
 _PER_VARIABLE = "linear", "lower", "upper", "group"
 _RESOLVED = 20  # how many gaps a machine's own scale must span
 _REFINEMENTS = 3
+_THREADS = 4  # more would only wait for the interpreter
 _SAMPLE = 64  # rows on which a kernel's eigenvalues are checked
 
 
@@ -49,6 +53,7 @@ class Solver:
         self._progress, self._steps, self._n = progress, 0, count(task.rows)
         self.limit_reached: str | None = None  # the parameter that has cut a solve short
         self.blurred = False  # whether a machine's own scale was lost in the gap
+        self._abandoned = False
         rows = padding.training_rows(task.kernel, task.rows)
         self._prepared = jax.device_get(_prepared_rows(self.kernel, rows))
 
@@ -70,6 +75,24 @@ class Solver:
         used = np.flatnonzero(index < self._n)
         rows = padding.pad_rows(self._prepared, padding.padded_size(size), index[used])
         return self._solved(kind, problem, earlier, used, rows)
+
+    def each(self, solve: Callable[[int], M], parts: int, size: int) -> list[M]:
+        """Solve many parts. A short one cannot keep several cores busy, so those get one each."""
+        # The first goes alone, so that only one thread compiles.
+        first, rest = solve(0), range(1, parts)
+        if size > SHORT:
+            return [first, *map(solve, rest)]
+
+        def in_float64(part: int) -> M:
+            with jax.enable_x64(True):
+                return solve(part)
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
+            try:
+                return [first, *pool.map(in_float64, rest)]
+            except BaseException:
+                self._abandoned = True
+                raise
 
     def sample_gram(self, weights: np.ndarray) -> np.ndarray:
         live = np.flatnonzero(weights)
@@ -103,13 +126,18 @@ class Solver:
         return kind.of(problem, solution, None, np.float64(tol))
 
     def _bursts(self, lane: Problem, coef: np.ndarray, tol: float, max_steps: int) -> Solution:
+        reported = 0
+
         def report(steps: int, gap: float) -> None:
+            nonlocal reported
+            if self._abandoned:
+                raise CancelledError
+            self._steps, reported = self._steps + steps - reported, steps
             if self._progress:
-                self._progress(self._steps + steps, gap)
+                self._progress(self._steps, gap)
 
         task = self.task
         found = solve_in_bursts(lane, coef, tol, max_steps, task.cache_size, report, task.deadline)
-        self._steps += int(found.steps[0])
         if found.steps[0] >= max_steps:
             self.limit_reached = "max_iter"
         elif time.monotonic() > task.deadline:

@@ -132,7 +132,10 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         drawn = np.random.default_rng(self._seed).choice(n, min(size, n), replace=False, p=shares)
         # Repeated landmarks change nothing, and let nearby row counts share a compiled program.
         landmarks = inputs.dense(X[np.resize(drawn, min(size, padded_size(n)))])
-        return Nystroem.principal(kernel, landmarks)
+        feature_map = Nystroem.principal(kernel, landmarks)
+        if not outcome.known_definite(kernel):
+            outcome.warn_if_indefinite(np.asarray(kernel(landmarks[:64])))
+        return feature_map
 
     def _prepare(self, data: Data, total: float | None) -> tuple[Trainer, State]:
         """Take the rows into account. C applies to the weight `total`, or to all seen so far."""
