@@ -22,7 +22,7 @@ _PATIENCE = 30  # steps that may pass without progress, once rounding is in sigh
 class Iterate(NamedTuple):
     weights: np.ndarray  # with the intercept last, if there is one
     gap: float  # the duality gap as a share of the objective, which bounds its excess
-    penalty: float  # as a share of the objective
+    spread: float  # of the scores, in units of the margin or of a typical residual
 
 
 class _Blurred(NamedTuple):
@@ -135,8 +135,7 @@ class LinearProblem:
         if rounded is not coef:
             weights = np.r_[rounded, intercept]
             scores = self.matrix @ weights
-        penalty = self.penalty.value(rounded)
-        primal = penalty + np.vdot(self.costs, self.loss.value(scores))
+        primal = self.penalty.value(rounded) + np.vdot(self.costs, self.loss.value(scores))
         factor, charge = self.penalty.dual_value(pull[: self.features])
         dual = np.vdot(self.costs, self.loss.dual_value(factor * alpha)) - charge
         # A free intercept asks for Σα = 0. What is left counts at the worst plausible intercept,
@@ -145,7 +144,8 @@ class LinearProblem:
         one_row = np.vdot(abs(alpha).sum(1), self.costs) / max(np.count_nonzero(alpha), 1)
         doubt = (abs(intercept) + self.loss.unit) * np.minimum(abs(left) / (one_row or 1), 1)
         dual -= np.vdot(intercept, left) + np.vdot(doubt, abs(left))
-        return Iterate(weights, *np.array([abs(primal - dual), penalty]) / (primal or 1))
+        spread = scores.std(0).max() / self.loss.unit
+        return Iterate(weights, abs(primal - dual) / (primal or 1), spread)
 
     @cached_property
     def _transposed(self) -> Matrix:

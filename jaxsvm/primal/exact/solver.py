@@ -74,12 +74,12 @@ class LinearSolver:
             squares = column_squares(self._matrix, costs[:, None])[: self._features] / costs.sum()
             penalty = Lasso(term.unit / np.sqrt(np.where(squares > 0, squares, 1)))
         problem = LinearProblem(self._matrix, self._features, costs[:, None], term, penalty)
-        for steps, (weights, gap, share) in enumerate(problem.iterates()):  # noqa: B007
+        for steps, (weights, gap, spread) in enumerate(problem.iterates()):  # noqa: B007
             if progress:
                 progress(next(self._steps), gap)
-            # With a tiny C or tiny rows, the weights are too small a part of the objective for
-            # `tol` alone to settle them.
-            enough = min(tol, max(1000 * tol * share, 1e-13))
+            # With a tiny C or tiny rows, the scores move the objective too little for `tol`
+            # alone to settle them.
+            enough = min(tol, max(10 * tol * spread, 1e-13))
             if (steps and gap <= enough) or steps == max_steps:
                 break
         return weights, gap, steps
