@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse
@@ -9,7 +10,7 @@ from sklearn import svm
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics.pairwise import laplacian_kernel
+from sklearn.metrics.pairwise import laplacian_kernel, rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
@@ -240,3 +241,27 @@ def test_inside_scikit_learns_tools(wrap):
     ours, peer = (wrap(kind(tol=1e-9)).fit(rows, CLASSES) for kind in (SVC, svm.SVC))
     method = "decision_function" if hasattr(peer, "decision_function") else "predict_proba"
     assert_allclose(getattr(ours, method)(NEW), getattr(peer, method)(NEW), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "kernel"),
+    [
+        (
+            pd.DataFrame(X, columns=list("abc")),
+            lambda A, B: rbf_kernel(A[["a", "b"]], B[["a", "b"]]),
+        ),
+        ((X > 0).astype(int), lambda A, B: np.eye(2)[A[:, None], B].sum(-1)),
+        (np.where(X > 2, np.nan, X), lambda A, B: rbf_kernel(np.nan_to_num(A), np.nan_to_num(B))),
+        (
+            np.where(X > 0, "p", "n").tolist(),
+            lambda A, B: np.equal(np.array(A)[:, None], B).sum(-1),
+        ),
+    ],
+    ids=["column names", "integers", "missing values", "tokens"],
+)
+def test_a_function_gets_the_rows_as_they_are(rows, kernel, tmp_path):
+    ours, peer = SVC(kernel=kernel, tol=1e-9).fit(rows, y), svm.SVC(kernel="precomputed", tol=1e-9)
+    expected = peer.fit(kernel(rows, rows), y).decision_function(kernel(rows[:9], rows))
+    jaxsvm.save(ours, tmp_path / "model")
+    for model in ours, jaxsvm.load(tmp_path / "model", kernel=kernel):
+        assert_allclose(model.decision_function(rows[:9]), expected, atol=1e-5)

@@ -1,5 +1,6 @@
 import json
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
 from sklearn.base import clone
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline
 
 from jaxsvm import SVC, LinearSVC, PrimalSVC, kernels, load, save
@@ -178,3 +180,15 @@ def test_loading_runs_no_code_from_the_file(path, capsys):
         with pytest.raises(ValueError, match="damaged"):
             load(path)
     assert not capsys.readouterr().out
+
+
+def test_a_function_with_other_parameters_is_refused(path):
+    save(SVC(kernel=partial(rbf_kernel, gamma=0.5)).fit(X, y), path)
+    with pytest.raises(ValueError, match="other values"):
+        load(path, kernel=partial(rbf_kernel, gamma=50))
+
+
+def test_numpys_own_strings_survive(path):
+    model = LinearSVC().fit(X, y)
+    model.classes_ = np.array(["a", "é"], np.dtypes.StringDType())
+    assert_array_equal(reloaded(model, path).predict(X), model.predict(X), strict=True)

@@ -14,8 +14,8 @@ from sklearn.exceptions import ConvergenceWarning, PositiveSpectrumWarning
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import cross_val_predict
 
-from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM
-from jaxsvm.kernels import Laplacian
+from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, fit_svdd
+from jaxsvm.kernels import Laplacian, Linear
 
 from reference import blobs, compilations, untidy, values
 
@@ -268,3 +268,19 @@ def test_recompiling(model):
         ):
             changed(model, **{name: value}).fit(X[:n], THREE[:n]).predict(X[:n])
     assert not compiled
+
+
+@each(DETECTORS)
+def test_a_kernel_that_hardly_varies_still_finds_outliers(model):
+    peer = svm.OneClassSVM(nu=0.1, gamma=1e-4, tol=1e-10).fit(X)
+    found = changed(model, nu=0.1, gamma=1e-7).fit(X).predict(2 * X)
+    assert (found != peer.predict(2 * X)).sum() <= 1 < (found < 0).sum()
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e-6])
+def test_a_balls_radius_follows_the_scale_of_the_rows(scale):
+    radius = SVDD(kernel="linear", nu=0.11, tol=1e-9).fit(X).radius_
+    assert SVDD(kernel="linear", nu=0.11).fit(scale * X).radius_ == pytest.approx(
+        scale * radius, 0.01
+    )
+    assert fit_svdd(Linear(), scale * X, nu=0.11).radius == pytest.approx(scale * radius, 0.01)

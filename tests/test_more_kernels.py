@@ -14,7 +14,16 @@ from sklearn.gaussian_process import kernels as gp
 from sklearn.metrics import pairwise
 
 from jaxsvm import SVC, fit_svc
-from jaxsvm.kernels import RBF, Laplacian, Linear, Matern, Normalized, Polynomial, Transformed
+from jaxsvm.kernels import (
+    RBF,
+    Laplacian,
+    Linear,
+    Matern,
+    Normalized,
+    Polynomial,
+    Precomputed,
+    Transformed,
+)
 
 from reference import blobs, differences
 
@@ -112,7 +121,9 @@ def test_a_fitted_transformed_kernel_pickles():
     )
 
 
-def test_a_matern_that_does_not_exist_is_refused():
+def test_kernels_that_cannot_exist_are_refused():
+    with pytest.raises(ValueError, match="Normalise the matrix"):
+        SVC(kernel=Normalized(Precomputed())).fit(X @ X.T, y)
     with pytest.raises(ValueError, match="nu must be"):
         Matern(1.0, nu=2)(X)
 

@@ -5,7 +5,7 @@ from scipy.special import expit, logit
 from sklearn import svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_digits
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
@@ -86,3 +86,19 @@ def test_a_search_passes_on_its_estimators_probabilities():
     assert not hasattr(GradientSearchCV(SVC()), "predict_proba")
     search = GradientSearchCV(SVC(probability=True), max_evaluations=2).fit(X, y)
     assert_array_equal(search.predict_proba(X), search.best_estimator_.predict_proba(X))
+
+
+def test_weights_that_add_up_to_one_give_the_same_probabilities():
+    scaled = SVC(C=60, probability=True, tol=1e-9).fit(X, y, np.full(60, 1 / 60))
+    plain = SVC(probability=True, tol=1e-9).fit(X, y)
+    assert_allclose(scaled.predict_proba(X), plain.predict_proba(X), atol=1e-6)
+
+
+def test_folds_that_run_out_of_time_warn():
+    model = SVC(warm_start=True).fit(X, y).set_params(probability=True, max_time=1e-9)
+    with pytest.warns(ConvergenceWarning, match="calibrates.*max_time"):
+        model.fit(X, y)
+
+
+def test_scikit_learns_own_defaults_are_accepted():
+    assert not hasattr(SVC(**svm.SVC().get_params()).fit(X, y), "predict_proba")

@@ -21,10 +21,11 @@ from jaxsvm.machines.ensembles import OneAgainstOne, pair_rows
 from jaxsvm.machines.svc import Classifier
 
 _FOLDS = 5
+_OFF = False, "deprecated"  # the second is scikit-learn's default for `probability`
 
 
 def _calibrates(classifier: "DualClassifier") -> bool:
-    if not classifier.probability:
+    if classifier.probability in _OFF:
         raise AttributeError("predict_proba is not available when probability=False.")
     return True
 
@@ -47,7 +48,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         self.classes_, self.class_weight_, costs = self._weigh(y, weights)
         codes = np.searchsorted(self.classes_, y)
         inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
-        calibrates = inputs.choice("probability", self.probability, (True, False))
+        calibrates = inputs.choice("probability", self.probability, (True, *_OFF)) not in _OFF
         self._check(np.bincount(codes, costs))
         with self._solver(X, weights) as solver:
             machine = self._solve(solver, codes, costs, self._earlier())
@@ -165,14 +166,20 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         # The only row of a class cannot be left out, and is judged by the machines that saw it.
         alone = np.bincount(codes[live])[codes[live]] == 1
         folds = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
-        values = np.empty((len(live), len(self.intercept_)))
+        values, finished = np.empty((len(live), len(self.intercept_))), True
         for fold in np.unique(folds):
             held, machine = live[folds == fold], self.machine_
             if fold < _FOLDS:
                 rest = np.where(np.isin(np.arange(len(costs)), held), 0, costs)
                 machine = self._solve(solver, codes, rest, self.machine_)
                 outcome.raise_if_failed(machine.status, self._if_infeasible)
+                finished &= bool(machine.converged)
             values[folds == fold] = _by_pair(expansion.decision_values(machine, rows[held]))
+        if self.converged_ and not finished:
+            outcome.warn(
+                "A fit that calibrates the probabilities did not converge, so they and the "
+                f"predictions may be off. Raise {solver.limit_reached or 'tol'}."
+            )
         dense_codes = np.unique(codes[live], return_inverse=True)[1]
         return Calibration.fitted(values[:, self._present_pairs()], dense_codes, weights[live])
 

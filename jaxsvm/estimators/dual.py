@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_consistent_length
+from sklearn.utils import check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.dual.problem import Status
@@ -56,29 +56,28 @@ class DualEstimator(KernelEstimator):
     dual_objective_ = diagnostic("dual_objective")
 
     def _training_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
-        """A plain function may be given rows that are no vectors, and a `Kernel` any arrays."""
-        if not self._takes_objects(X):
+        """A plain function gets X as it is, and a `Kernel` may get rows of any shape."""
+        if not self._is_callable_kernel():
             return inputs.training_data(self, X, y, allow_nd=isinstance(self.kernel, Kernel))
         validate_data(self, X, y, skip_check_array=True)
         check_consistent_length(X, y)
-        return list(X), inputs.targets(self, validate_data(self, y=y, reset=False))
+        return inputs.any_rows(X), inputs.targets(self, column_or_1d(y, warn=True))
 
     def _new_rows(self, X: Any) -> Matrix:
         """What the machine takes for these rows."""
         check_is_fitted(self)
-        if isinstance(self._training_rows, list):
-            return self._called_kernel(list(X), self._training_rows)
+        if self._training_rows is not None:
+            if not isinstance(self._training_rows, list):
+                validate_data(self, X, skip_check_array=True, reset=False)
+            return self._called_kernel(inputs.any_rows(X), self._training_rows)
         shape, n = inputs.shape_of(X), self.shape_fit_[0]
-        given = is_precomputed(self.kernel_) and self._training_rows is None
-        if given and len(shape) == 2 and shape[1] != n:
+        if is_precomputed(self.kernel_) and len(shape) == 2 and shape[1] != n:
             raise ValueError(
                 f"X has {shape[1]} features, but {type(self).__name__} is expecting {n} features "
                 "as input: a precomputed kernel has a column for each training row, so the "
                 f"expected shape is {(shape[0], n)}."
             )
         X = inputs.new_rows(self, X, allow_nd=len(self.shape_fit_) > 2)
-        if self._training_rows is not None:
-            return self._called_kernel(X, self._training_rows)
         if X.shape[1:] != self.shape_fit_[1:]:
             raise ValueError(f"X must have rows of shape {self.shape_fit_[1:]}, got {X.shape[1:]}.")
         return X
@@ -114,9 +113,9 @@ class DualEstimator(KernelEstimator):
     def _adopt(self, machine: Any, solver: Solver, X: Any, weights: np.ndarray) -> None:
         """Keep a machine, set the attributes that restate it, and tell how its fit ended."""
         outcome.raise_if_failed(machine.status, self._if_infeasible)
-        task, matrix = solver.task, not isinstance(X, list)
+        task = solver.task
         self.kernel_, self.machine_ = task.kernel, machine
-        self.shape_fit_ = X.shape if matrix else (len(X),)
+        self.shape_fit_ = getattr(X, "shape", None) or (len(X),)
         self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
         support, coef = self._support()
         self.support_ = support.astype(np.int32)
@@ -132,7 +131,7 @@ class DualEstimator(KernelEstimator):
         if not outcome.known_definite(task.kernel):
             outcome.warn_if_indefinite(solver.sample_gram(weights))
         if not self.converged_:
-            outcome.warn_of_gap(self.gap_, task.tol, solver.limit_reached)
+            outcome.warn_of_gap(self.gap_, task.tol, solver.limit_reached, has_C=hasattr(self, "C"))
 
     def _support(self) -> tuple[np.ndarray, np.ndarray]:
         """The support vectors' rows and their coefficients, as scikit-learn lays them out."""
@@ -146,6 +145,3 @@ class DualEstimator(KernelEstimator):
         """Sparse if the training rows were, as in scikit-learn."""
         vectors = self.support_vectors_
         return type(vectors)(matrix) if sparse.issparse(vectors) else matrix
-
-    def _takes_objects(self, X: Any) -> bool:
-        return self._is_callable_kernel() and len(inputs.shape_of(X)) == 1

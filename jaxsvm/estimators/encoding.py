@@ -88,11 +88,15 @@ class Encoder:
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return "key", self.encode(jax.random.key_data(value))
         if isinstance(value, np.ndarray | np.generic | jax.Array):
-            if value.dtype == object:
-                return "objects", self._each([value.shape, list(np.ravel(value))])
+            if value.dtype.kind in "OT":
+                return "objects", self._each([value.shape, list(np.ravel(value)), value.dtype.kind])
             name = f"array_{len(self.arrays)}"
             self.arrays[name] = np.asarray(value)
             return "scalar" if isinstance(value, np.generic) else "array", name
+        if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
+            return "frame", self.encode({name: part.to_numpy() for name, part in value.items()})
+        if kind.__name__ == "Series" and kind.__module__.startswith("pandas"):
+            return self._tagged(value.to_numpy(), np.ndarray)
         if kind in _SPARSE.values():
             parts = value.data, value.indices, value.indptr
             return "sparse", self._each([kind.__name__, parts, value.shape])
@@ -153,8 +157,12 @@ class Decoder:
             case "key":
                 return jax.random.wrap_key_data(self.decode(content))
             case "objects":
-                shape, items = map(self.decode, content)
-                return np.fromiter(items, object, len(items)).reshape(shape)
+                shape, items, dtype = map(self.decode, content)
+                return np.fromiter(items, object, len(items)).reshape(shape).astype(dtype)
+            case "frame":
+                import pandas  # which the user has, having fitted on a DataFrame
+
+                return pandas.DataFrame(self.decode(content))
             case "sparse":
                 name, parts, shape = map(self.decode, content)
                 return _SPARSE[name](parts, shape)

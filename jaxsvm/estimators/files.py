@@ -45,6 +45,7 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     encoder = Encoder(estimator)
     text = json.dumps(encoder.encode(estimator), allow_nan=False).encode()
     contents: dict[str, Any] = dict(jaxsvm_format=FORMAT, estimator=np.frombuffer(text, np.uint8))
+    contents["kernel_values"] = _kernel_values(estimator)
     target = Path(path).resolve()
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
@@ -69,14 +70,31 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
             with np.load(file, allow_pickle=False) as arrays:
                 version = int(arrays["jaxsvm_format"])
                 if version == FORMAT:
-                    return Decoder(arrays, kernel).decode(json.loads(arrays["estimator"].tobytes()))
+                    tree, expected = (
+                        json.loads(arrays["estimator"].tobytes()),
+                        arrays["kernel_values"],
+                    )
+                    estimator = Decoder(arrays, kernel).decode(tree)
         except ForeignKernel as error:
             raise ValueError(str(error)) from None
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is truncated or damaged, or is not a file that jaxsvm.save wrote."
             ) from error
-    raise ValueError(
-        f"{path} has format {version}, and this jaxsvm reads format {FORMAT}. "
-        "It was saved by a newer jaxsvm: upgrade to load it."
-    )
+    if version != FORMAT:
+        raise ValueError(
+            f"{path} has format {version}, and this jaxsvm reads format {FORMAT}. "
+            "It was saved by a newer jaxsvm: upgrade to load it."
+        )
+    if not np.allclose(_kernel_values(estimator), expected, rtol=1e-4):
+        raise ValueError(
+            "The kernel gives other values than the one that the model was saved with."
+        )
+    return estimator
+
+
+def _kernel_values(estimator: Any) -> np.ndarray:
+    """A few of them, if the kernel is a plain function, whose parameters cannot be saved."""
+    estimator = getattr(estimator, "best_estimator_", estimator)
+    rows = getattr(estimator, "_training_rows", None)
+    return np.zeros(0) if rows is None else estimator._called_kernel(rows[:8], rows[:8])

@@ -123,6 +123,14 @@ def weighted_rows(
     return (X, y, weights) if kept.all() else (X[kept], y[kept], weights[kept])
 
 
+def any_rows(X: Any) -> Any:
+    """Rows for a user's own function to read. Only lists of numbers change, into an array."""
+    if hasattr(X, "shape"):
+        return X.tocsr() if sparse.issparse(X) else X
+    numbers = all(isinstance(item, Real) for item in np.array(X, dtype=object).flat)
+    return np.array(X) if numbers else list(X)
+
+
 def kernel_rows(X: Matrix) -> Rows:
     """Sparse rows stay sparse, unless they are so narrow that dense products are quicker."""
     if not sparse.issparse(X):

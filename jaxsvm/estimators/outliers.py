@@ -116,7 +116,7 @@ class SVDD(_Detector):
         """radius² − distance² for each row, which is negative for an outlier."""
         rows = self._new_rows(X)
         if diagonal is None and self._training_rows is not None:
-            X = list(X) if isinstance(self._training_rows, list) else inputs.new_rows(self, X)
+            X = inputs.any_rows(X)
             parts = (X[first : first + 64] for first in range(0, len(rows), 64))
             diagonal = np.concatenate(
                 [self._called_kernel(part, part).diagonal() for part in parts]

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,8 +17,9 @@ from jaxsvm.dual.lanes import own_part, with_shared
 from jaxsvm.dual.problem import Problem, Solution, Status, default_max_steps
 from jaxsvm.estimators import padding
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows, cast, count
+from jaxsvm.kernels.rows import Rows, Values, cast, count
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows, suited
+from jaxsvm.machines.fitting import SAMPLE
 from jaxsvm.machines.machine import Machine
 
 M = TypeVar("M", bound=Machine)
@@ -27,7 +28,6 @@ _PER_VARIABLE = "linear", "lower", "upper", "group"
 _RESOLVED = 20  # how many gaps a machine's own scale must span
 _REFINEMENTS = 3
 _THREADS = 4  # more would only wait for the interpreter
-_SAMPLE = 64  # rows on which a kernel's eigenvalues are checked
 
 
 class Task(NamedTuple):
@@ -89,15 +89,17 @@ class Solver:
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
             try:
-                return [first, *pool.map(in_float64, rest)]
+                futures = [pool.submit(in_float64, part) for part in rest]
+                return [first, *map(_result, futures)]
             except BaseException:
                 self._abandoned = True
+                pool.shutdown(cancel_futures=True)
                 raise
 
-    def sample_gram(self, weights: np.ndarray) -> np.ndarray:
+    def sample_gram(self, weights: Values) -> np.ndarray:
         live = np.flatnonzero(weights)
-        index = live[np.linspace(0, len(live) - 1, _SAMPLE).astype(int)]
-        return np.asarray(_gram(self.kernel, padding.pad_rows(self._prepared, _SAMPLE, index)[0]))
+        index = live[np.linspace(0, len(live) - 1, SAMPLE).astype(int)]
+        return np.asarray(_gram(self.kernel, padding.pad_rows(self._prepared, SAMPLE, index)[0]))
 
     def _solved(
         self, kind: type[M], problem: Problem, earlier: Any, used: np.ndarray, rows: Rows
@@ -110,7 +112,9 @@ class Solver:
             coef = np.asarray(_carry_over(_lane(earlier.problem, used, size), start, lane))
         lane = with_shared(lane, Prepared(self.kernel), rows)
 
-        wanted = tol = kind.scaled_tol(self.task.tol, problem)
+        wanted = tol = kind.scaled_tol(
+            self.task.tol, problem, lambda: self.sample_gram(problem.live)
+        )
         limit, steps = self.task.step_limit(len(used)), 0
         for refinements in range(_REFINEMENTS + 1):
             found = self._bursts(lane, coef, tol, limit - steps)
@@ -143,6 +147,13 @@ class Solver:
         elif time.monotonic() > task.deadline:
             self.limit_reached = "max_time"
         return found
+
+
+def _result(future: Future[M]) -> M:
+    """Waits in short spells, since not every interrupt wakes a thread that waits for good."""
+    while not future.done():
+        wait([future], timeout=0.1)
+    return future.result()
 
 
 def _lane(problem: Problem, used: np.ndarray, size: int) -> Problem:

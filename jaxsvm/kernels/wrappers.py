@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.kernels.base import Composite, Kernel, static
+from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
 from jaxsvm.kernels.sparse import SparseRows, dense
 
@@ -26,6 +27,8 @@ class Normalized(Composite):
     kernel: Kernel
 
     def prepare(self, X: Rows) -> Rows:
+        if holds_precomputed(self.kernel):
+            raise ValueError("Normalized cannot know a precomputed k(x, x). Normalise the matrix.")
         rows = self.kernel.prepare(X)
         own = self.kernel.diagonal(rows)
         return rows, jnp.where(own == 0, 0, lax.rsqrt(jnp.where(own == 0, 1.0, own)))

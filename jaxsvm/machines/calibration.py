@@ -7,6 +7,9 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_expit, log_softmax
 
 _PRIOR = 0.5  # in rows: the pull of a slope or a sharpness towards 1, which keeps it positive
+# The share of sharpened probabilities in the answer. Alone they are best on rows like the training
+# rows, and too sure on others.
+_TRUST = 1 / 3
 _SUREST = 1e-9  # the least probability that a pair gives a class
 _SLAB = 2**22  # numbers in the linear systems that are solved at once
 
@@ -20,7 +23,8 @@ class Calibration(NamedTuple):
 
     @classmethod
     def fitted(cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Self:
-        sigmoids = []
+        # A weight counts as rows, but weights that add up to 1 do not make the data one row.
+        weights, sigmoids = weights / min(weights.mean(), 1), []
         for column, (first, second) in enumerate(
             zip(*np.triu_indices(codes.max() + 1, 1), strict=True)
         ):
@@ -47,7 +51,9 @@ class Calibration(NamedTuple):
             return log_expit(np.c_[odds, -odds])
         parts = np.array_split(odds, 4 * odds.size // _SLAB + 1)
         coupled = np.concatenate([_coupled(part) for part in parts])
-        return log_softmax(self.sharpness * np.log(coupled.clip(min=_SUREST**2)), 1)
+        logs = log_softmax(np.log(coupled.clip(min=_SUREST**2)), 1)
+        sharpened = log_softmax(self.sharpness * logs, 1)
+        return np.logaddexp(sharpened + np.log(_TRUST), logs + np.log(1 - _TRUST))
 
 
 def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

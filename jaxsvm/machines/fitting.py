@@ -16,11 +16,12 @@ from jaxsvm.dual.lanes import own_part
 from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
 from jaxsvm.dual.solver import solve
 from jaxsvm.kernels import Kernel, Linear
-from jaxsvm.kernels.rows import Rows, as_array, as_rows, cast, count, float_dtype
+from jaxsvm.kernels.rows import Rows, as_array, as_rows, cast, count, float_dtype, take
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 
 CACHE_SIZE = 1000  # MB
+SAMPLE = 64  # rows on which a kernel is judged
 
 M = TypeVar("M", bound=Machine)
 Statement = Callable[..., Problem]  # of a kernel, rows, `weights` and the formulation's arguments
@@ -149,7 +150,15 @@ def _fit(
 ) -> M:
     rows, origin = centred(kernel, rows, arguments["weights"], kind)
     problem = statement(kernel, rows, **arguments)
-    budget = budget._replace(tol=kind.scaled_tol(budget.tol, problem))
+
+    def sample_gram() -> Array:
+        live = jnp.cumsum(arguments["weights"] > 0)
+        index = jnp.searchsorted(live, jnp.linspace(1, live[-1], SAMPLE).astype(live.dtype))
+        sample = take(kernel.prepare(rows), index)
+        return kernel.gram(sample, sample).astype(budget.tol.dtype)
+
+    tol = lax.stop_gradient(kind.scaled_tol(budget.tol, problem, sample_gram))
+    budget = budget._replace(tol=tol)
     return kind.of(problem, solved(kind, problem, init, budget, cache_size), origin, budget.tol)
 
 

@@ -72,7 +72,8 @@ class Machine(Outcome):
         return cls(problem, solution, origin)
 
     @classmethod
-    def scaled_tol(cls, tol: Any, problem: Problem) -> Any:
+    def scaled_tol(cls, tol: Any, problem: Problem, sample_gram: Callable[[], Any]) -> Any:
+        """The gap to reach. `sample_gram` gives the kernel on some rows that have weight."""
         return tol
 
     @classmethod

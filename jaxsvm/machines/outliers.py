@@ -1,5 +1,6 @@
 """Machines of one class: a plane that parts the rows from the origin, or a ball around them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -34,9 +35,13 @@ class OneClass(Machine):
         return cls(problem, solution, origin, tol)
 
     @classmethod
-    def scaled_tol(cls, tol: Any, problem: Problem) -> Any:
-        """A small Σβ makes all of f small."""
-        return tol * problem.totals[0].clip(max=1)
+    def scaled_tol(cls, tol: Any, problem: Problem, sample_gram: Callable[[], Any]) -> Any:
+        """f varies by Σβ times the rows' variance in the kernel's space, and either may be tiny."""
+        gram, total = sample_gram(), problem.totals[0]
+        xp = namespace(gram, total)
+        variance = abs(gram.diagonal().mean() - gram.mean())
+        reachable = 256 * xp.finfo(gram.dtype).eps * total * abs(gram).max()
+        return xp.minimum(tol * total.clip(max=1), xp.maximum(tol * total * variance, reachable))
 
     @classmethod
     def scale(cls, problem: Problem, solution: Solution) -> float:
@@ -176,8 +181,9 @@ def fit_one_class(
 ) -> OneClass:
     """Minimise ½‖w‖² + Σ weight · (max(0, −f(x)) − nu ρ), where f(x) = w·φ(x) − ρ.
 
-    At most a share `nu` of the weight is on outliers. `tol` is scaled by min(1, nu Σ weight). The
-    other arguments are those of `fit_svc`, and derivatives also reach `nu`.
+    At most a share `nu` of the weight is on outliers. `tol` is scaled by min(1, nu Σ weight), and
+    further if the kernel hardly varies. The other arguments are those of `fit_svc`, and
+    derivatives also reach `nu`.
 
     >>> from jaxsvm import kernels
     >>> fit_one_class(kernels.RBF(0.1), [[0], [1], [2]], nu=0.1).predict([[1], [9]]).tolist()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import brentq
 
-from jaxsvm.primal.exact.system import column_squares, newton_step
+from jaxsvm.primal.exact.system import column_squares, factors_at_once, newton_step
 from jaxsvm.primal.exact.terms import Penalty, RowTerm
 from jaxsvm.primal.matrix import Matrix
 
@@ -16,6 +16,7 @@ _FIRST_BLUR, _SHARPENING, _LEAST_BLUR = 1.0, 4, 1e-9
 _SETTLED = 0.1  # what a step may still gain, beside the multipliers' move, for them to be moved
 _DAMPING = 1e-10  # stands for the curvature of a weight that has none
 _ROUNDING = 1e-15  # over the blur, about the error in the multipliers
+_MOST = 1 / 4  # of the rows: a copy of so many costs more than one product with them all
 _PATIENCE = 30  # steps that may pass without progress, once rounding is in sight
 
 
@@ -46,7 +47,7 @@ class LinearProblem:
     def iterates(self) -> Iterator[Iterate]:
         """The best point at the start and after each step, until rounding prevents progress."""
         scores = np.zeros(self.loss.targets.shape)
-        weights = np.zeros((self.matrix.shape[1], scores.shape[1]))
+        weights = np.zeros((self.matrix.shape[1], self.loss.targets.shape[1]))
         blurred = _Blurred(np.zeros_like(scores), weights[: self.features], _FIRST_BLUR)
         alpha, u = self._multipliers(blurred, weights, scores)
         pull = self._transposed @ (self.costs * alpha)
@@ -86,8 +87,11 @@ class LinearProblem:
         self, blur: float, alpha: np.ndarray, u: np.ndarray, gradient: np.ndarray
     ) -> np.ndarray:
         free, curvature = self.loss.free(alpha), self.loss.curvature(blur)
-        rows = np.flatnonzero(free.any(1))
-        free, heights = free[rows], curvature * self.costs[rows]
+        responds = np.asarray(free.any(1))
+        rows: np.ndarray | slice = np.flatnonzero(responds)
+        if responds.mean() > _MOST and factors_at_once(self.matrix):
+            rows = slice(None)
+        free, heights = free[rows], curvature * (self.costs * responds[:, None])[rows]
         diagonal = np.zeros_like(gradient)
         diagonal[: self.features] = self.penalty.curvature(u, blur)
         diagonal = np.where(diagonal > 0, diagonal, _DAMPING * curvature * self._squares)

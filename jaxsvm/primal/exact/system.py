@@ -44,7 +44,7 @@ def newton_step(
     solve = partial(cg, hessian, -gradient.ravel(), rtol=_RESIDUAL)
     factorable = min(matrix.shape) <= _FACTORED
     iterations = min(_factoring_cost(matrix), _ITERATIONS) if factorable else _ITERATIONS
-    if iterations > 5:
+    if not factors_at_once(matrix):
         # The whole diagonal would scatter the many eigenvalues that the penalty alone sets.
         heights = diagonal + column_squares(matrix, weights) / 100
         step, unfinished = solve(maxiter=iterations, M=operator(lambda v: v / heights))
@@ -54,6 +54,10 @@ def newton_step(
     inverses = [_inverse(matrix, *column) for column in zip(weights.T, diagonal.T, strict=True)]
     inverse = operator(lambda v: np.stack([f(x) for f, x in zip(inverses, v.T, strict=True)], 1))
     return solve(maxiter=_ITERATIONS, M=inverse)[0].reshape(shape)
+
+
+def factors_at_once(matrix: Matrix) -> bool:
+    return min(matrix.shape) <= _FACTORED and _factoring_cost(matrix) <= 5
 
 
 def _factoring_cost(matrix: Matrix) -> int:

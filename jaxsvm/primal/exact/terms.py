@@ -108,7 +108,7 @@ class CrammerSinger:
 
     def response(self, free: np.ndarray, change: np.ndarray) -> np.ndarray:
         change = free * change
-        return change - free * (change.sum(1, keepdims=True) / free.sum(1, keepdims=True))
+        return change - free * (change.sum(1, keepdims=True) / free.sum(1, keepdims=True).clip(1))
 
 
 class Ridge:
