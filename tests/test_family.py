@@ -173,6 +173,12 @@ def test_with_a_constant_diagonal_svdd_is_one_class():
     assert_allclose(ball.decision_function(NEW), plane.decision_function(NEW) * 2 / 12, atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", [OneClassSVM, SVDD])
+def test_a_detectors_decision_is_exactly_its_score_less_its_offset(kind):
+    model = kind(tol=1e-12).fit(X)
+    assert_array_equal(model.decision_function(X), model.score_samples(X) - model.offset_)
+
+
 FAMILY = [SVC(), NuSVC(nu=0.3), SVR(), NuSVR(), OneClassSVM(), SVDD()]
 
 

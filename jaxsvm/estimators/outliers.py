@@ -114,6 +114,11 @@ class SVDD(_Detector):
 
     def decision_function(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
         """radius² − distance² for each row, which is negative for an outlier."""
+        # scikit-learn relies on this identity to the last digit, on the boundary too.
+        return self.score_samples(X, diagonal=diagonal) - self.offset_
+
+    def score_samples(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
+        """Minus each row's squared distance from the centre."""
         rows = self._new_rows(X)
         if diagonal is None and self._training_rows is not None:
             X = inputs.any_rows(X)
@@ -121,11 +126,7 @@ class SVDD(_Detector):
             diagonal = np.concatenate(
                 [self._called_kernel(part, part).diagonal() for part in parts]
             )
-        return self._values(rows, diagonal)
-
-    def score_samples(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
-        """Minus each row's squared distance from the centre."""
-        return self.decision_function(X, diagonal=diagonal) + self.offset_
+        return self._values(rows, diagonal) + self.offset_
 
     def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
         """1 for each row in the ball, and −1 for an outlier."""
