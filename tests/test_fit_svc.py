@@ -166,8 +166,6 @@ def test_other_bad_arguments_are_named():
         fit_svc(RBF(), X, y, loss="log")
     with pytest.raises(TypeError, match="must be a Kernel"):
         fit_svc("rbf", X, y)
-    with pytest.raises(TypeError, match="dense"):
-        fit_svc(RBF(), sparse.csr_array(X), y)
     with pytest.raises(TypeError, match=r"y must .* numbers"):
         fit_svc(RBF(), X, ["a", "b"] * 30)
 
@@ -178,6 +176,14 @@ def test_other_forms_of_input_give_the_same_machine():
     for rows, labels in (whole.tolist(), y.tolist()), (pd.DataFrame(whole), pd.Series(y > 0)):
         assert_array_equal(fit_svc(RBF(0.1), rows, labels).dual_coef, expected)
     assert_allclose(fit_svc(RBF(0.1), whole.astype(int), y).dual_coef, expected)
+
+
+def test_sparse_rows_give_the_dense_rows_values():
+    rows = X * (np.abs(X) > 0.5)
+    expected = fit_svc(RBF(0.5), rows, y, tol=1e-10).decision_function(rows)
+    machine = fit_svc(RBF(0.5), sparse.csr_array(rows), y, tol=1e-10)
+    for form in rows, sparse.coo_matrix(rows):
+        assert_allclose(machine.decision_function(form), expected, atol=1e-8)
 
 
 def test_float32_rows_stay_float32_and_end_at_any_tol():
