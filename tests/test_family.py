@@ -1,5 +1,7 @@
 """The six dual estimators beside scikit-learn's, and inside its tools."""
 
+import warnings
+
 import jax
 import numpy as np
 import pandas as pd
@@ -222,13 +224,14 @@ def excuses(model):
     return {}
 
 
-# On some checks' random labels NuSVC has almost no margin, and says that it stops short of 1e-12.
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @parametrize_with_checks(
     [clone(model).set_params(tol=1e-12) for model in FAMILY], expected_failed_checks=excuses
 )
 def test_scikit_learns_checks(estimator, check):
+    if isinstance(estimator, NuSVC):
+        # On some checks' random labels it has almost no margin, and stops short of 1e-12.
+        warnings.simplefilter("ignore", ConvergenceWarning)
     check(estimator)
 
 
