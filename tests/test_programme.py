@@ -19,6 +19,8 @@ from jaxsvm.dual.semidefinite import solve_semidefinite
 from jaxsvm.dual.solver import advance, solve
 from jaxsvm.dual.state import RUNNING, start
 from jaxsvm.kernels import RBF
+from jaxsvm.kernels.ordering import alternating
+from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.machines.svc import svc_problem
 
 from reference import blobs, differences, optimality_gap
@@ -126,13 +128,17 @@ def test_projection_is_feasible_and_leaves_feasible_points_alone(seed):
     assert_allclose(jax.jit(project)(problem, coef)[0], coef, atol=1e-13)
 
 
-@pytest.mark.parametrize("features", [5, 200], ids=["shrinking", "row cache"])
-def test_pauses_change_nothing_and_the_end_is_optimal(features):
-    X, y = blobs(3000, features, distance=2 / features**0.5)
-    gamma, step = 1 / features, jax.jit(advance)
-    problem = svc_problem(RBF(gamma), X, jnp.array(y, float), jnp.array(5.0), jnp.ones(len(y)))
+@pytest.mark.parametrize(
+    ("features", "form", "cached"),
+    [(5, np.asarray, False), (200, np.asarray, True), (16, SparseRows.of, True)],
+    ids=["shrinking", "row cache", "sparse rows"],
+)
+def test_pauses_change_nothing_and_the_end_is_optimal(features, form, cached):
+    X, y = blobs(4200, features, distance=1 / features**0.5)
+    gamma, step, rows = 1 / features, jax.jit(advance), jax.device_put(form(X))
+    problem = svc_problem(RBF(gamma), rows, jnp.array(y, float), jnp.array(5.0), jnp.ones(len(y)))
     gram, first = jax.jit(lambda: (gram_of(problem), start(problem, jnp.zeros(len(y)))))()
-    cache = cache_for(gram, 48)
+    cache = cache_for(gram, 70)
 
     whole, filled, _ = step(problem, gram, first, cache, budget(1e-6), np.inf)
     state, slept = first, False
@@ -142,7 +148,19 @@ def test_pauses_change_nothing_and_the_end_is_optimal(features):
 
     jax.tree.map(assert_array_equal, state, whole)
     assert optimality_gap(rbf_kernel(X, gamma=gamma), y, whole.coef, 5.0) <= 1e-6
-    assert slept if filled is None else filled.written > len(filled.values)
+    assert filled.written > len(filled.values) if cached else slept
+
+
+@pytest.mark.parametrize("size", [7, 128, 1024])
+def test_alternating_lists_each_weight_once_and_balances_every_stride(size):
+    weights = np.random.default_rng(0).choice([-1.0, 0, 1], 900, p=[0.3, 0.3, 0.4])
+    index = np.asarray(alternating(jnp.asarray(weights), size))
+    listed = index[index < 900]
+    assert len(set(listed)) == len(listed) == min(size, np.count_nonzero(weights))
+    assert weights[listed].all()
+    paired = listed[: 2 * min((weights > 0).sum(), (weights < 0).sum())]
+    for stride in 1, 2, 8, 16:
+        assert abs(weights[paired[::stride]].cumsum()).max() <= 1
 
 
 def test_a_singular_system_is_solved_and_an_indefinite_one_is_nan():

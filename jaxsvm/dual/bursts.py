@@ -14,10 +14,10 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm.dual.gram import Cache, Gram, MixedGram, cache_for, gram_of
+from jaxsvm.dual.gram import Cache, Gram, MixedGram, StoredGram, cache_for, gram_of
 from jaxsvm.dual.lanes import over_lanes, own_part, with_shared
 from jaxsvm.dual.optimality import solution_of
-from jaxsvm.dual.probe import probed_rows, worst_gap
+from jaxsvm.dual.probe import probed_rows, stored_gap, worst_gap
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
 from jaxsvm.dual.solver import advance
 from jaxsvm.dual.state import RUNNING, State, failed, reopen, start
@@ -58,6 +58,18 @@ def solve_in_bursts(
                 progress(int(np.asarray(states.steps).sum()), np.asarray(states.gap).max())
         return states
 
+    def judge(states: State) -> tuple[Solution, np.ndarray]:
+        """The solutions, and a bound on their gaps. A sample of rows often gives one low enough."""
+        if isinstance(gram, StoredGram):
+            return jax.tree.map(np.asarray, _stored_verdict(problems, states, gram))
+        for thorough in False, True:
+            probed, probing = _probe(problems, states, gram, tol, thorough)
+            found = _verdict(problems, states, run(probing, 0), probed, gram)
+            solution, worst = jax.tree.map(np.asarray, found)
+            if (worst <= 2 * tol).all():
+                break
+        return solution, worst
+
     if isinstance(gram, MixedGram):
         # A problem that float32 makes wander must leave steps for float64.
         first_states = states
@@ -68,17 +80,14 @@ def solve_in_bursts(
     states = run(states, max_steps)
 
     for rechecks in range(_RECHECKS + 1):
-        probed, probing = _probe(problems, states, gram, tol)
-        found = _verdict(problems, states, run(probing, 0), probed, gram)
-        solution, worst = jax.tree.map(np.asarray, found)
+        solution, worst = judge(states)
         status = solution.status
         doubted = (status == Status.CONVERGED) & ~(worst <= 2 * tol)
         again = doubted | (status == Status.OUT_OF_STEPS) & (rechecks == 0)
         if rechecks == _RECHECKS or not again.any() or time.monotonic() > deadline:
             break
-        states = run(
-            _reopen(problems, states, again[:, None] | np.zeros(probed.shape, bool)), max_steps
-        )
+        all_rows = again[:, None] | np.zeros(states.field.shape, bool)
+        states = run(_reopen(problems, states, all_rows), max_steps)
 
     return solution._replace(
         status=np.where(doubted, np.int32(Status.OUT_OF_STEPS), status),
@@ -88,8 +97,13 @@ def solve_in_bursts(
 
 @partial(jax.jit, static_argnames="cache_size")
 def _begin(problems: Problem, init: Array, cache_size: float) -> tuple[Problem, Gram, State, Cache]:
-    """The problems come back too, as the quickest way to put them on the device."""
+    """The problems come back too, as the quickest way to put them on the device.
+
+    From here on only the Gram matrix needs the kernel and the rows, so its diagonal stands in for
+    them. That spares a copy, and lets all problems of one block share their other programs.
+    """
     gram = gram_of(problems, mixed=True)
+    problems = with_shared(problems, None, gram.diagonal)
     return problems, gram, over_lanes(start, problems, init), cache_for(gram, cache_size)
 
 
@@ -108,8 +122,11 @@ def _burst(
 
 
 @jax.jit
-def _probe(problems: Problem, states: State, gram: Gram, tol: Array) -> tuple[Array, State]:
-    probed = over_lanes(partial(probed_rows, gram=gram, tol=tol), problems, states)
+def _probe(
+    problems: Problem, states: State, gram: MixedGram, tol: Array, thorough: Array
+) -> tuple[Array, State]:
+    choose = partial(probed_rows, gram=gram, tol=tol, thorough=thorough)
+    probed = over_lanes(choose, problems, states)
     return probed, _reopen(problems, states, probed)
 
 
@@ -118,6 +135,12 @@ def _verdict(
     problems: Problem, states: State, fresh: State, probed: Array, gram: Gram
 ) -> tuple[Solution, Array]:
     worst = over_lanes(partial(worst_gap, gram=gram), problems, states, fresh, probed)
+    return over_lanes(solution_of, problems, states), worst
+
+
+@jax.jit
+def _stored_verdict(problems: Problem, states: State, gram: StoredGram) -> tuple[Solution, Array]:
+    worst = over_lanes(partial(stored_gap, gram=gram), problems, states)
     return over_lanes(solution_of, problems, states), worst
 
 

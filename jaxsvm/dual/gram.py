@@ -10,7 +10,7 @@ Stored, recomputed, cached and mixed-precision matrices all answer the same call
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import jax
@@ -23,11 +23,14 @@ from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import alternating, marked_first, pieces
+from jaxsvm.kernels.product import weighted_sums
 from jaxsvm.kernels.rows import Rows, Values, cast, take
+from jaxsvm.kernels.sparse import SparseRows
 
 BLOCK = 1024  # variables optimised together
-_TILE, _CHUNK = 1024, 128  # rows and columns evaluated together, to stay in the processor's cache
-SHORT = 4096  # variables up to which a problem has smaller blocks, and no cache
+_TILE, _CHUNK = 2048, 128  # rows and columns evaluated together, to stay in the processor's cache
+_PROBE_TILE = 512  # in float64 beside float32, which mostly serves to recheck a few rows
+SHORT = 4096  # variables up to which a problem has smaller blocks
 _WIDE = 200  # numbers in a row from which it is quicker to read K back than to compute it
 
 Cache = RowCache | None
@@ -50,16 +53,22 @@ class _Matrix:
 class StoredGram(_Matrix):
     """K as a matrix, for a problem that fits in one block."""
 
-    matrix: Array
+    matrix: Array  # padded to the block's size
+    in_order: bool = field(metadata={"static": True})  # whether variable i is row i
 
     def on_block(self, index: Array, use: Callable[[Array], T]) -> T:
-        return use(take(take(self.matrix, index).T, index))
+        # The block is the whole problem, and gathering it takes longer than optimising it.
+        return use(self.matrix if self.in_order else take(take(self.matrix, index).T, index))
 
     def product(
         self, cache: Cache, wanted: Array, index: Array, weights: Array
     ) -> tuple[Cache, Array]:
         dense = self.layout.add(jnp.zeros(len(wanted), weights.dtype), index, weights)
-        return cache, jnp.where(wanted, jnp.matmul(self.matrix, dense, precision="highest"), 0)
+        return cache, jnp.where(wanted, self.times(dense), 0)
+
+    def times(self, vector: Array) -> Array:
+        padded = jnp.pad(vector, (0, len(self.matrix) - len(vector)))
+        return weighted_sums(self.matrix, padded)[: len(vector)]
 
 
 @jax.tree_util.register_dataclass
@@ -69,6 +78,7 @@ class TiledGram(_Matrix):
 
     kernel: Kernel
     rows: Rows  # prepared
+    tile: int = field(metadata={"static": True})
 
     def on_block(self, index: Array, use: Callable[[Array], T]) -> T:
         rows = self.layout.rows(self.rows, index)
@@ -92,7 +102,7 @@ class TiledGram(_Matrix):
 
     def _computed_product(self, wanted: Array, index: Array, weights: Array, used: Array) -> Array:
         n = len(wanted)
-        size = min(_TILE, 2 * len(index))
+        size = min(self.tile, 2 * len(index))
         tiles = marked_first(wanted, pieces(n, size) * size).reshape(-1, size)
         columns = self.layout.rows(self.rows, index.reshape(-1, _CHUNK))
         weights = weights.reshape(-1, _CHUNK)
@@ -101,7 +111,7 @@ class TiledGram(_Matrix):
             rows = take(self.rows, tiles[t])
 
             def add_chunk(c: Array, total: Array) -> Array:
-                return total + (weights[c][:, None] * self.entries(take(columns, c), rows)).sum(0)
+                return total + weighted_sums(self.entries(rows, take(columns, c)), weights[c])
 
             total = lax.fori_loop(0, pieces(used, _CHUNK), add_chunk, jnp.zeros(size, sums.dtype))
             return sums.at[tiles[t]].set(total, mode="drop")
@@ -162,13 +172,15 @@ def gram_of(problem: Problem, *, mixed: bool = False) -> Gram:
     """The problem's K, in the problem's dtype or, if `mixed`, starting in float32."""
     prepared = problem.kernel.prepare(problem.rows)
 
-    def tiled(dtype: DTypeLike) -> TiledGram:
+    def tiled(dtype: DTypeLike, tile: int = _TILE) -> TiledGram:
         kernel, rows = cast((problem.kernel, prepared), dtype)
-        return TiledGram(kernel.diagonal(rows).astype(dtype), ONE_DEVICE, kernel, rows)
+        return TiledGram(kernel.diagonal(rows).astype(dtype), ONE_DEVICE, kernel, rows, tile)
 
-    exact = tiled(problem.linear.dtype)
+    exact = tiled(problem.linear.dtype, _PROBE_TILE if mixed else _TILE)
     if fits_one_block(problem):
-        return StoredGram(exact.diagonal, ONE_DEVICE, exact.entries(exact.rows, exact.rows))
+        matrix, in_order = exact.entries(exact.rows, exact.rows), problem.row_map is None
+        padding = block_size(problem) - len(matrix) if in_order else 0
+        return StoredGram(exact.diagonal, ONE_DEVICE, jnp.pad(matrix, (0, padding)), in_order)
     if mixed:
         return MixedGram(exact.diagonal, ONE_DEVICE, tiled(jnp.float32), exact, jnp.array(False))
     return exact
@@ -186,8 +198,14 @@ def cache_for(gram: Gram, cache_size: float) -> Cache:
     slots = int(
         min(cache_size * 2**20 / (n * dtype.itemsize), max(6 * BLOCK, n // 8), n + 2 * BLOCK)
     )
-    return (
-        empty_cache(slots, n, dtype)
-        if width >= _WIDE and n > SHORT and slots >= 2 * BLOCK
-        else None
-    )
+    pays = _holds_sparse(gram.rows) or (width >= _WIDE and n > SHORT)
+    return empty_cache(slots, n, dtype) if pays and slots >= 2 * BLOCK else None
+
+
+def _holds_sparse(rows: Rows) -> bool:
+    """Such rows give an entry of K many times more slowly than dense rows of as many numbers."""
+
+    def is_sparse(node: object) -> bool:
+        return isinstance(node, SparseRows)
+
+    return any(map(is_sparse, jax.tree.leaves(rows, is_leaf=is_sparse)))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvm.dual.gram import Gram, MixedGram
+from jaxsvm.dual.gram import Gram, MixedGram, StoredGram
 from jaxsvm.dual.optimality import field_noise, near_violation, violations
 from jaxsvm.dual.problem import Problem
 from jaxsvm.dual.state import State
@@ -17,16 +17,31 @@ _BAND = 10  # times tol
 _SAFETY = 2  # how much worse than the worst probed row another may be
 
 
-def probed_rows(problem: Problem, state: State, gram: Gram, tol: Array) -> Array:
-    """The rows that decide the gap, an even sample, and the largest, which are rounded worst."""
+def probed_rows(
+    problem: Problem, state: State, gram: MixedGram, tol: Array, thorough: Array
+) -> Array:
+    """An even sample of the rows, and the largest, which are rounded worst.
+
+    Of those that decide the gap it takes another sample or, if `thorough`, all.
+    """
     live, layout = problem.by_row(problem.live), gram.layout
-    if not isinstance(gram, MixedGram):
-        return live
-    decisive = near_violation(problem, violations(problem, state, layout), _BAND * tol)
-    sample = live & (jnp.cumsum(live) % (live.sum() // _SAMPLE + 1) == 0)
+    found = violations(problem, state, layout)
+    decisive = problem.by_row(near_violation(problem, found, _BAND * tol))
     floats = (leaf for leaf in jax.tree.leaves(gram.exact.rows) if leaf.dtype.kind == "f")
     sizes = sum(((leaf**2).reshape(len(leaf), -1).sum(1) for leaf in floats), gram.diagonal)
-    return layout.put(problem.by_row(decisive) | sample, layout.top(sizes, live, _SAMPLE), True)
+    chosen = _sample(live) | _sample(decisive) | thorough & decisive
+    return layout.put(chosen, layout.top(sizes, live, _SAMPLE), True)
+
+
+def _sample(mask: Array) -> Array:
+    return mask & (jnp.cumsum(mask) % (mask.sum() // _SAMPLE + 1) == 0)
+
+
+def stored_gap(problem: Problem, state: State, gram: StoredGram) -> Array:
+    """`worst_gap` where K is at hand, so that one product recomputes every row."""
+    live = problem.by_row(problem.live)
+    fresh = state._replace(field=gram.times(problem.by_row(state.coef)), awake=live)
+    return worst_gap(problem, state, fresh, live, gram)
 
 
 def worst_gap(problem: Problem, state: State, fresh: State, probed: Array, gram: Gram) -> Array:

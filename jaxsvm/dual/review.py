@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm.dual.gram import Gram
+from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.optimality import Violations, field_noise, near_violation, violations
 from jaxsvm.dual.problem import Budget, Problem, Status
 from jaxsvm.dual.state import RUNNING, State
 
 _WAKING_COST = 2**23  # the bookkeeping of waking the sleepers, in kernel entries
+_WORTH_SHRINKING = 0.7  # the share of the rows that may stay awake
 _OVERSHOOT = 16  # how many times its best multiple a warm start may be
 
 
@@ -36,16 +38,23 @@ def review(problem: Problem, gram: Gram, state: State, budget: Budget, shrinks: 
     # Rows put to sleep by mistake make rounds futile, so wake them whenever that is cheap
     # beside the rounds since they last woke.
     debt = sleepers.astype(state.effort.dtype) * layout.sum(state.owed != 0)
-    waking = (sleepers > 0) & (stopped | (state.effort > 2 * debt + _WAKING_COST))
+    waking = (sleepers > 0) & (stopped | (state.effort > 3 * debt + _WAKING_COST))
     state = state._replace(
         waking=waking, gap=jnp.where(broken, jnp.nan, found.gap), status=status.astype(jnp.int32)
     )
-    return _shrink(problem, state, found, ~stopped & ~waking) if shrinks else state
+    return _shrink(problem, state, found, ~stopped & ~waking, layout) if shrinks else state
 
 
-def _shrink(problem: Problem, state: State, found: Violations, allowed: Array) -> State:
-    """Put to sleep the rows whose variables are at a bound and in no violating pair."""
-    dozing = allowed & state.awake & ~problem.by_row(near_violation(problem, found))
+def _shrink(
+    problem: Problem, state: State, found: Violations, allowed: Array, layout: Layout
+) -> State:
+    """Put to sleep the rows whose variables are at a bound and in no violating pair.
+
+    A few sleepers would save less than it costs to wake them.
+    """
+    needed, total = problem.by_row(near_violation(problem, found)), layout.sum
+    allowed &= total(needed) < _WORTH_SHRINKING * total(problem.by_row(problem.live))
+    dozing = allowed & state.awake & ~needed
     return state._replace(
         awake=state.awake & ~dozing, field=jnp.where(dozing, state.last_field, state.field)
     )

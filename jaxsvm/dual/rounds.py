@@ -28,9 +28,12 @@ def improve_block(
         layout.get(values, index)
         for values in (problem.lower, problem.upper, state.coef, problem.members)
     )
-    ascent = layout.get(jnp.where(found.can_rise | found.can_fall, centred, 0), index)
-    # Solving a block much further than the rest of the problem is wasted.
-    tol = jnp.maximum(budget.tol / 2, found.gap / 5)
+    movable = found.can_rise | found.can_fall
+    ascent = layout.get(jnp.where(movable, centred, 0), index)
+    # Solving a block much further than the rest of the problem is wasted. One that holds all that
+    # can move stops only to be centred again.
+    holds_all = layout.get(movable, index).sum() == layout.sum(movable)
+    tol = jnp.maximum(budget.tol / 2, found.gap / jnp.where(holds_all, 100, 5))
     max_steps = jnp.minimum(_STEPS_PER_ROUND, budget.max_steps - state.steps)
 
     def optimise(hessian: Array) -> tuple[Array, Array, Array]:

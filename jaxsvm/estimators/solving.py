@@ -27,6 +27,7 @@ M = TypeVar("M", bound=Machine)
 _PER_VARIABLE = "linear", "lower", "upper", "group"
 _RESOLVED = 20  # how many gaps a machine's own scale must span
 _REFINEMENTS = 3
+_BRIEF = 128  # rows up to which a part is solved sooner than it is handed to a thread
 _THREADS = 4  # more would only wait for the interpreter
 
 
@@ -80,7 +81,7 @@ class Solver:
         """Solve many parts. A short one cannot keep several cores busy, so those get one each."""
         # The first goes alone, so that only one thread compiles.
         first, rest = solve(0), range(1, parts)
-        if size > SHORT:
+        if not _BRIEF < size <= SHORT:
             return [first, *map(solve, rest)]
 
         def in_float64(part: int) -> M:
@@ -141,7 +142,9 @@ class Solver:
                 self._progress(self._steps, gap)
 
         task = self.task
-        found = solve_in_bursts(lane, coef, tol, max_steps, task.cache_size, report, task.deadline)
+        # Short problems may run side by side, and then share the memory.
+        cache_size = task.cache_size / (_THREADS if count(lane.rows) <= SHORT else 1)
+        found = solve_in_bursts(lane, coef, tol, max_steps, cache_size, report, task.deadline)
         if found.steps[0] >= max_steps:
             self.limit_reached = "max_iter"
         elif time.monotonic() > task.deadline:
