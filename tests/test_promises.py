@@ -1,10 +1,12 @@
 """The promises of docs/design.md that cut across the library."""
 
+import gc
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import jax
 import numpy as np
@@ -47,6 +49,19 @@ def test_the_answer_is_the_optimum_in_float64(rows, C, gamma, tol):
     best = dual_objective(gram, all_coefficients(peer, 2000))
     assert dual_objective(gram, coef) >= best * (1 - 1e-5)
     assert_allclose(ours.decision_function(rows), gram @ coef + ours.intercept_, atol=1e-5)
+
+
+def test_predictions_follow_a_refit_and_keep_no_machine_alive():
+    model = SVC(tol=1e-9)
+    for labels in y, np.arange(60) % 3:
+        expected = svm.SVC(tol=1e-9).fit(X, labels).decision_function(X)
+        model.fit(X, labels)
+        for rows in slice(None), slice(1):
+            assert_allclose(model.decision_function(X[rows]), expected[rows], atol=1e-5)
+    machine = weakref.ref(model.machine_)
+    del model
+    gc.collect()
+    assert machine() is None
 
 
 def test_a_hard_margin_beyond_one_block():

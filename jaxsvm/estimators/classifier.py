@@ -17,7 +17,7 @@ from jaxsvm.estimators.dual import DualEstimator, diagnostic
 from jaxsvm.estimators.solving import Solver
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.machines.calibration import Calibration
-from jaxsvm.machines.ensembles import OneAgainstOne, pair_rows
+from jaxsvm.machines.ensembles import OneAgainstOne, class_pairs, pair_rows
 from jaxsvm.machines.svc import Classifier
 
 _FOLDS = 5
@@ -201,7 +201,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
     def _present_pairs(self) -> np.ndarray:
         present = self._present()
-        return np.outer(present, present)[np.triu_indices(len(present), 1)]
+        return np.outer(present, present)[class_pairs(len(present))]
 
 
 def _by_pair(values: np.ndarray) -> np.ndarray:

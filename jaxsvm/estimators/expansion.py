@@ -1,7 +1,8 @@
 """A fitted machine's values in float64, by tiles whose shapes do not depend on its support."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -17,26 +18,33 @@ from jaxsvm.machines.ensembles import OneAgainstOne
 from jaxsvm.machines.machine import Machine
 from jaxsvm.primal.matrix import Matrix, dense
 
-Part = tuple[np.ndarray, np.ndarray]  # some training rows, and a weight or a row of them for each
+Chunk = tuple[Rows, jax.Array]  # prepared support vectors, and a weight or a row of them for each
 
 _CLASS_CHUNK = 256
+
+
+class _Expansion(NamedTuple):
+    """A machine's support vectors on the device, in parts: one, or one for each class."""
+
+    kernel: Kernel
+    parts: list[list[Chunk]]
+    outputs: tuple[int, ...]  # the shape of one support vector's weights
+
+
+# Gathering and preparing the support vectors takes far longer than predicting a few rows.
+_expansions: WeakKeyDictionary[Machine | OneAgainstOne, _Expansion] = WeakKeyDictionary()
 
 
 def decision_values(machine: Machine | OneAgainstOne, X: Matrix) -> np.ndarray:
     """f(X), with a column for each pair if there are pairs."""
     if isinstance(machine, Machine):
         return kernel_sums(machine, X) + machine.offset
-    members = np.asarray(machine.members)
-    parts = list(zip(members, np.asarray(machine.against), strict=True))
-    size = min(padded_size(members.shape[1]), _CLASS_CHUNK)
-    return np.concatenate([machine.from_sums(sums) for sums in _sums(machine, parts, size, X)])
+    return np.concatenate([machine.from_sums(sums) for sums in _sums(machine, X)])
 
 
 def kernel_sums(machine: Machine, X: Matrix) -> np.ndarray:
     """Σ β k(x, row) for each row of X."""
-    coef = np.asarray(machine.dual_coef)
-    parts, size = [(np.arange(len(coef)), coef)], min(padded_size(len(coef)), BLOCK)
-    return np.concatenate([sums[0] for sums in _sums(machine, parts, size, X)])
+    return np.concatenate([sums[0] for sums in _sums(machine, X)])
 
 
 def own_similarities(machine: Machine, X: Matrix) -> np.ndarray:
@@ -46,16 +54,16 @@ def own_similarities(machine: Machine, X: Matrix) -> np.ndarray:
     return np.concatenate(parts)[: X.shape[0]]
 
 
-def _sums(machine: Any, parts: list[Part], size: int, X: Matrix) -> Iterator[np.ndarray]:
+def _sums(machine: Machine | OneAgainstOne, X: Matrix) -> Iterator[np.ndarray]:
     """For each tile of X, the weighted sums over each part, stacked."""
-    with jax.enable_x64(True):
-        kernel = jax.device_put(unseen(machine.kernel))
-        chunks = [list(_chunks(kernel, machine.rows, *part, size)) for part in parts]
+    if machine not in _expansions:
+        _expansions[machine] = _expand(machine)
+    kernel, parts, outputs = _expansions[machine]
     for tile, length in _tiles(machine, X):
         with jax.enable_x64(True):
             new = _prepare(kernel, tile)
-            terms = [[_product(kernel, new, *chunk) for chunk in part] for part in chunks]
-        sums = np.zeros((len(parts), length, *parts[0][1].shape[1:]))
+            terms = [[_product(kernel, new, *chunk) for chunk in part] for part in parts]
+        sums = np.zeros((len(parts), length, *outputs))
         for total, part in zip(sums, terms, strict=True):
             for term in part:
                 total += np.asarray(term)[:length]
@@ -66,9 +74,26 @@ def _sums(machine: Any, parts: list[Part], size: int, X: Matrix) -> Iterator[np.
         yield sums
 
 
+def _expand(machine: Machine | OneAgainstOne) -> _Expansion:
+    if isinstance(machine, Machine):
+        weights, most = np.asarray(machine.dual_coef)[None], BLOCK
+        members = np.arange(weights.size)[None]
+    else:
+        weights, most = np.asarray(machine.against), _CLASS_CHUNK
+        members = np.asarray(machine.members)
+    size = min(padded_size(members.shape[1]), most)
+    with jax.enable_x64(True):
+        kernel = jax.device_put(unseen(machine.kernel))
+        parts = [
+            list(_chunks(kernel, machine.rows, *part, size))
+            for part in zip(members, weights, strict=True)
+        ]
+    return _Expansion(kernel, parts, weights.shape[2:])
+
+
 def _chunks(
     kernel: Kernel, rows: Rows, index: np.ndarray, weights: np.ndarray, size: int
-) -> Iterator[tuple[Rows, jax.Array]]:
+) -> Iterator[Chunk]:
     """The support vectors of a part, prepared, with their weights."""
     support = np.flatnonzero(weights.reshape(len(weights), -1).any(1))
     index, weights = index[support], weights[support]

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils import compute_class_weight
 
+from jaxsvm.machines.ensembles import class_pairs
+
 ABSENT = -1e9  # the score of a class that had no weight
 
 
@@ -41,7 +43,7 @@ def against_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
 
 def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
     """Each class's wins over the pairs, plus under a third of a vote for its summed values."""
-    first, second = (np.eye(n_classes)[side] for side in np.triu_indices(n_classes, 1))
+    first, second = (np.eye(n_classes)[side] for side in class_pairs(n_classes))
     confidence = values @ (first - second)
     return (values >= 0) @ first + (values < 0) @ second + confidence / (3 * (abs(confidence) + 1))
 

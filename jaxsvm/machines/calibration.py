@@ -6,6 +6,8 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_expit, log_softmax
 
+from jaxsvm.machines.ensembles import class_pairs
+
 _PRIOR = 0.5  # in rows: the pull of a slope or a sharpness towards 1, which keeps it positive
 # The share of sharpened probabilities in the answer. Alone they are best on rows like the training
 # rows, and too sure on others.
@@ -26,7 +28,7 @@ class Calibration(NamedTuple):
         # A weight counts as rows, but weights that add up to 1 do not make the data one row.
         weights, sigmoids = weights / min(weights.mean(), 1), []
         for column, (first, second) in enumerate(
-            zip(*np.triu_indices(codes.max() + 1, 1), strict=True)
+            zip(*class_pairs(int(codes.max()) + 1), strict=True)
         ):
             rows = (codes == first) | (codes == second)
             sigmoids.append(_platt(values[rows, column], codes[rows] == first, weights[rows]))
@@ -82,7 +84,7 @@ def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tup
 def _coupled(odds: np.ndarray) -> np.ndarray:
     """The p with Σp = 1 that minimises Σ (r_ji p_i − r_ij p_j)², for i's chance r_ij against j."""
     k = round((2 * odds.shape[1]) ** 0.5 + 0.5)
-    (first, second), own = np.triu_indices(k, 1), np.arange(k)
+    (first, second), own = class_pairs(k), np.arange(k)
     chances = np.zeros((len(odds), k, k))
     chances[:, first, second] = expit(odds).clip(_SUREST, 1 - _SUREST)
     chances[:, second, first] = 1 - chances[:, first, second]

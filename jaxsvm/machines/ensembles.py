@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -153,7 +154,7 @@ class OneAgainstOne(Multiclass):
 
     @property
     def pairs(self) -> tuple[np.ndarray, ...]:
-        return np.triu_indices(self.present.shape[-1], 1)
+        return class_pairs(self.present.shape[-1])
 
     @property
     def against(self) -> Array:
@@ -197,6 +198,12 @@ class OneAgainstOne(Multiclass):
         return zeros.at[jnp.arange(len(values))[:, None], self._index()].set(values, mode="drop")
 
 
+@cache
+def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
+    """The first and the second classes of the pairs (0, 1), (0, 2) … (1, 2) …"""
+    return np.triu_indices(n_classes, 1)
+
+
 def pair_rows(members: Values) -> Values:
     """For each pair of classes, the members of the first and then those of the second."""
-    return members[np.stack(np.triu_indices(len(members), 1), 1)].reshape(-1, 2 * members.shape[1])
+    return members[np.stack(class_pairs(len(members)), 1)].reshape(-1, 2 * members.shape[1])
