@@ -4,7 +4,6 @@ python experiments/benchmark.py [--data DIR] [--only NAME ...]
 """
 
 import argparse
-import importlib.util
 import statistics
 import sys
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 from scipy import sparse
-from sklearn import svm
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.utils import gen_batches
 
@@ -23,10 +21,10 @@ import suite
 from measure import (
     fit_seconds,
     median_seconds,
+    peers,
     print_header,
     print_machine,
     print_row,
-    sparse_if_quicker,
 )
 
 TOL, CACHE_SIZE = 1e-3, 2000
@@ -45,23 +43,13 @@ def objective_and_gap(model: Any, X: np.ndarray, y: np.ndarray) -> tuple[float, 
     return coef @ (y - field / 2), ascent[can_rise].max() - ascent[can_fall].min()
 
 
-def peers() -> dict[str, Any]:
-    """Each peer's class, and the form of X in which it is quickest."""
-    found = {"scikit-learn": (svm.SVC, sparse_if_quicker)}
-    if importlib.util.find_spec("sklearnex"):
-        from sklearnex.svm import SVC
-
-        found["oneDAL"] = SVC, lambda X: X.astype(np.float32)
-    return found
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the suite's folder; else generated problems")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these sets")
     arguments = parser.parse_args()
 
-    others = peers()
+    others = peers("SVC")
     print_machine()
     print_header(*COLUMNS, *others)
     ratios, misses = {name: [] for name in others}, []

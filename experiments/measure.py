@@ -1,5 +1,6 @@
 """Times, peak memory and tables, for the experiments."""
 
+import importlib.util
 import multiprocessing
 import os
 import platform
@@ -15,24 +16,43 @@ from typing import Any
 import jax
 import numpy as np
 from scipy import sparse
+from sklearn import svm
 
 
-def fit_seconds(model: Any, X: Any, y: np.ndarray) -> float:
+def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
-    model.fit(X, y)
+    jax.block_until_ready(work())
     return time.perf_counter() - began
 
 
+def median(work: Callable[[], object]) -> float:
+    """The seconds of one run that takes over 10, or else the median of three, or more if brief."""
+    first = seconds(work)
+    more = 0 if first > 10 else 2 if first > 0.01 else 50
+    return statistics.median([first, *(seconds(work) for _ in range(more))])
+
+
+def fit_seconds(model: Any, X: Any, y: np.ndarray) -> float:
+    return seconds(lambda: model.fit(X, y))
+
+
 def median_seconds(model: Any, X: Any, y: np.ndarray) -> float:
-    """The median of three fits, or one fit that takes over 10 s."""
-    first = fit_seconds(model, X, y)
-    if first > 10:
-        return first
-    return statistics.median([first, fit_seconds(model, X, y), fit_seconds(model, X, y)])
+    return median(lambda: model.fit(X, y))
 
 
 def sparse_if_quicker(X: np.ndarray) -> Any:
     return sparse.csr_matrix(X) if (X != 0).mean() < 0.15 else X
+
+
+def peers(estimator: str) -> dict[str, tuple[Any, Callable[[np.ndarray], Any]]]:
+    """Each peer's class of this name, and the form of X in which it is quickest."""
+    found = {"scikit-learn": (getattr(svm, estimator), sparse_if_quicker)}
+    if importlib.util.find_spec("sklearnex"):
+        import sklearnex.svm
+
+        if hasattr(sklearnex.svm, estimator):
+            found["oneDAL"] = getattr(sklearnex.svm, estimator), lambda X: X.astype(np.float32)
+    return found
 
 
 def peak_gigabytes() -> float:

@@ -98,8 +98,14 @@ def public(folder: Path, *names: str) -> Iterator[tuple[Case, np.ndarray, np.nda
 
 
 def generated() -> Iterator[tuple[Case, np.ndarray, np.ndarray]]:
-    for name, rows, features in ("long", 20_000, 10), ("middle", 10_000, 60), ("wide", 6_000, 400):
-        X, y = make_classification(
-            rows, features, n_informative=8, n_clusters_per_class=4, flip_y=0.03, random_state=0
-        )
-        yield Case(name, 10, 1 / features), StandardScaler().fit_transform(X), 2 * y - 1
+    """Three shapes, then noisy labels with a large C, then one positive row in twenty."""
+    for name, rows, features, C, options in (
+        ("long", 20_000, 10, 10, {}),
+        ("middle", 10_000, 60, 10, {}),
+        ("wide", 6_000, 400, 10, {}),
+        ("noisy", 8_000, 10, 300, dict(flip_y=0.2)),
+        ("skewed", 30_000, 20, 10, dict(weights=[0.95], flip_y=0.01)),
+    ):
+        shape = dict(n_informative=8, n_clusters_per_class=4, flip_y=0.03) | options
+        X, y = make_classification(rows, features, random_state=0, **shape)
+        yield Case(name, C, 1 / features), StandardScaler().fit_transform(X), 2 * y - 1

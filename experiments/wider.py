@@ -1,14 +1,14 @@
-"""Several classes, regression and outliers beside scikit-learn: quality and time.
+"""Several classes, regression and outliers beside scikit-learn and oneDAL: quality and time.
 
 python experiments/wider.py --data DIR [--only NAME ...]
 """
 
 import argparse
-import time
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from sklearn import svm
 from sklearn.metrics import log_loss, roc_auc_score
@@ -57,24 +57,30 @@ def quality(model: Any, X: np.ndarray, y: np.ndarray) -> float:
     return roc_auc_score(y == 1, -model.decision_function(X))
 
 
-def predict_seconds(model: Any, X: np.ndarray) -> float:
-    model.predict(X)
-    began = time.perf_counter()
-    model.predict(X)
-    return time.perf_counter() - began
+def times(model: Any, X: Any, y: np.ndarray, X_test: Any) -> np.ndarray:
+    """The warm seconds to fit and to predict."""
+    return np.array(
+        [measure.median_seconds(model, X, y), measure.median(lambda: model.predict(X_test))]
+    )
 
 
 def race(case: Case, X: np.ndarray, y: np.ndarray, X_test: np.ndarray, y_test: np.ndarray) -> None:
     options = case.options | dict(tol=1e-3, cache_size=2000)
-    models = [getattr(package, case.estimator)(**options) for package in (jaxsvm, svm)]
-    first = measure.fit_seconds(models[0], X, y)
-    fits = [measure.median_seconds(model, X, y) for model in models]
-    predictions = [predict_seconds(model, X_test) for model in models]
+    model = getattr(jaxsvm, case.estimator)(**options)
+    jax.clear_caches()
+    first, ours = measure.fit_seconds(model, X, y), times(model, X, y, X_test)
+    peers, ratios = {}, {}
+    for name, (kind, form) in measure.peers(case.estimator).items():
+        peers[name] = kind(**options)
+        ratios[name] = times(peers[name], form(X), y, form(X_test)) / ours
     measure.print_row(
         f"{case.estimator} on {case.name}",
-        *(f"{quality(model, X_test, y_test):.4f}" for model in models),
+        *(f"{quality(fitted, X_test, y_test):.4f}" for fitted in (model, peers["scikit-learn"])),
         f"{first:.1f} s",
-        *(f"{ours:.3f} s ({peer / ours:.1f} ×)" for ours, peer in (fits, predictions)),
+        *(
+            f"{seconds:.3f} s ({', '.join(f'{ratio[work]:.1f} ×' for ratio in ratios.values())})"
+            for work, seconds in enumerate(ours)
+        ),
     )
 
 

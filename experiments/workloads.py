@@ -1,0 +1,99 @@
+"""Work that is not one large fit, beside scikit-learn: many small fits, a path, text, iris.
+
+python experiments/workloads.py [--data DIR] [--only NAME ...]
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy import sparse
+from sklearn import svm
+from sklearn.datasets import load_iris
+from sklearn.feature_extraction.text import TfidfTransformer
+
+import jaxsvm
+
+import measure
+import suite
+
+Race = tuple[str, Callable[[], object], Callable[[], object]]  # the work, ours, scikit-learn's
+
+
+def small() -> Iterator[Race]:
+    """Noisy rings in 8 features, each problem with its own rows."""
+    fit = jax.jit(jax.vmap(partial(jaxsvm.fit_svc, jaxsvm.kernels.RBF(0.125), C=10)))
+
+    def loop(X: np.ndarray, y: np.ndarray) -> list[svm.SVC]:
+        return [svm.SVC(C=10, gamma=0.125).fit(*problem) for problem in zip(X, y, strict=True)]
+
+    random = np.random.default_rng(0)
+    for problems, rows in (1000, 64), (200, 256):
+        X = random.normal(size=(problems, rows, 8))
+        y = np.sign((X[..., :4] ** 2).sum(-1) + random.normal(size=X.shape[:2]) - 3.4)
+        yield f"{problems:,} fits of {rows} rows", partial(fit, X, y), partial(loop, X, y)
+
+
+def path(folder: Path) -> Iterator[Race]:
+    for case, X, y in suite.public(folder, "magic"):
+        options = dict(gamma=case.gamma, cache_size=2000)
+        ours, peer = partial(jaxsvm.SVC, warm_start=True, **options), partial(svm.SVC, **options)
+        yield "20 values of C on magic", partial(_sweep, ours, X, y), partial(_sweep, peer, X, y)
+
+
+def _sweep(make: Callable[[], svm.SVC], X: np.ndarray, y: np.ndarray) -> None:
+    model = make()
+    for C in np.geomspace(0.1, 100, 20):
+        model.set_params(C=C).fit(X, y)
+
+
+def documents(rows: int, words: int = 100_000, topics: int = 20) -> tuple[sparse.csr_matrix, ...]:
+    """TF-IDF of Zipf's law. A fifth of a document's words come from its topic's own ranking."""
+    random = np.random.default_rng(0)
+    y, lengths = random.integers(topics, size=rows), random.lognormal(4.7, 0.5, rows).astype(int)
+    row, zipf = np.repeat(np.arange(rows), lengths), 1 / np.arange(1, words + 1)
+    rank = random.choice(words, len(row), p=zipf / zipf.sum())
+    rankings = random.permuted(np.tile(np.arange(words), (topics, 1)), axis=1)
+    word = np.where(random.random(len(row)) < 0.2, rankings[y[row], rank], rank)
+    counts = sparse.csr_matrix((np.ones(len(row)), (row, word)), (rows, words))
+    return TfidfTransformer().fit_transform(counts), y
+
+
+def text() -> Iterator[Race]:
+    X, y = documents(22_000)
+    X, y, X_test = X[:20_000], y[:20_000], X[20_000:]
+    for kernel in "linear", "rbf":
+        models = [package.SVC(kernel=kernel, cache_size=2000) for package in (jaxsvm, svm)]
+        yield f"Text, {kernel}: fit", *(partial(model.fit, X, y) for model in models)
+        yield f"Text, {kernel}: predict", *(partial(model.predict, X_test) for model in models)
+    yield "Text, LinearSVC", *(partial(package.LinearSVC().fit, X, y) for package in (jaxsvm, svm))
+
+
+def iris() -> Iterator[Race]:
+    X, y = load_iris(return_X_y=True)
+    models = jaxsvm.SVC(), svm.SVC()
+    yield "Iris: fit", *(partial(model.fit, X, y) for model in models)
+    yield "Iris: predict one row", *(partial(model.predict, X[:1]) for model in models)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path(), help="the folder that holds magic")
+    names = "iris", "small", "path", "text"
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    arguments = parser.parse_args()
+    workloads = dict(iris=iris, small=small, path=partial(path, arguments.data), text=text)
+    measure.print_machine()
+    measure.print_header("Work", "First call", "Warm", "scikit-learn")
+    for name in arguments.only:
+        for work, ours, peer in workloads[name]():
+            first, warm, theirs = measure.seconds(ours), *map(measure.median, (ours, peer))
+            cells = f"{first:.3g} s", f"{warm:.3g} s", f"{theirs:.3g} s ({theirs / warm:.2g} ×)"
+            measure.print_row(work, *cells)
+
+
+if __name__ == "__main__":
+    main()
