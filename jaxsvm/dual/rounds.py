@@ -31,9 +31,14 @@ def improve_block(
     movable = found.can_rise | found.can_fall
     ascent = layout.get(jnp.where(movable, centred, 0), index)
     # Solving a block much further than the rest of the problem is wasted. One that holds all that
-    # can move stops only to be centred again.
+    # can move stops only to be centred again, and a few steps past `tol` settle which rows are
+    # free, on which the derivative depends.
     holds_all = layout.get(movable, index).sum() == layout.sum(movable)
-    tol = jnp.maximum(budget.tol / 2, found.gap / jnp.where(holds_all, 100, 5))
+    tol = jnp.where(
+        holds_all,
+        jnp.maximum(budget.tol / 10, found.gap / 200),
+        jnp.maximum(budget.tol / 2, found.gap / 5),
+    )
     max_steps = jnp.minimum(_STEPS_PER_ROUND, budget.max_steps - state.steps)
 
     def optimise(hessian: Array) -> tuple[Array, Array, Array]:
