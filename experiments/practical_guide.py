@@ -6,7 +6,6 @@ DIR holds the LIBSVM text files svmguide1, svmguide1.t, svmguide3 and svmguide3.
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from sklearn.preprocessing import MinMaxScaler
 
 from jaxsvm import SVC, GradientSearchCV
 
+import measure
 import suite
 
 # The guide's tuned parameters, and its accuracies: raw, scaled, and scaled and tuned.
@@ -56,9 +56,8 @@ def race(folder: Path) -> None:
         "grid": GridSearchCV(svm.SVC(), GRID, n_jobs=-1),
     }
     for label, search in searches.items():
-        began = time.perf_counter()
-        search.fit(scaler.transform(X), y)
-        seconds, points = time.perf_counter() - began, len(search.cv_results_["params"])
+        seconds = measure.fit_seconds(search, scaler.transform(X), y)
+        points = len(search.cv_results_["params"])
         accuracy = 100 * search.score(scaler.transform(X_test), y_test)
         print(f"svmguide1, {label}: {accuracy:.3f}% after {points} evaluations in {seconds:.1f} s")
 
