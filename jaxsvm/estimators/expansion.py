@@ -1,33 +1,45 @@
 """A fitted machine's values in float64, by tiles whose shapes do not depend on its support."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxsvm.dual.gram import BLOCK
 from jaxsvm.estimators.padding import pad_last, pad_rows, padded_size
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.product import weighted_sums
-from jaxsvm.kernels.rows import Rows, count, unseen
+from jaxsvm.kernels.rows import Rows, Values, count, take, unseen
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.machines.ensembles import OneAgainstOne
 from jaxsvm.machines.machine import Machine
 from jaxsvm.primal.matrix import Matrix, dense
 
-Chunk = tuple[Rows, jax.Array]  # prepared support vectors, and a weight or a row of them for each
+_RUN = 128  # support vectors of one class that are summed together; longer runs are mostly padding
+_FEW = 8  # rows of X that get a tile of their own size, since a service predicts one at a time
 
-_CLASS_CHUNK = 256
+
+class _Chunk(NamedTuple):
+    """Runs of prepared support vectors, each of which lies in one part."""
+
+    rows: Rows
+    weights: Values  # (runs, length), and for pairs an axis over the other classes
+    parts: Values
+    used: Values  # the number of runs that are not padding
 
 
 class _Expansion(NamedTuple):
     """A machine's support vectors on the device, in parts: one, or one for each class."""
 
     kernel: Kernel
-    parts: list[list[Chunk]]
+    chunks: list[_Chunk]
+    parts: int
     outputs: tuple[int, ...]  # the shape of one support vector's weights
 
 
@@ -58,15 +70,14 @@ def _sums(machine: Machine | OneAgainstOne, X: Matrix) -> Iterator[np.ndarray]:
     """For each tile of X, the weighted sums over each part, stacked."""
     if machine not in _expansions:
         _expansions[machine] = _expand(machine)
-    kernel, parts, outputs = _expansions[machine]
+    kernel, chunks, parts, outputs = _expansions[machine]
     for tile, length in _tiles(machine, X):
+        totals: Values = np.zeros((parts, count(tile), *outputs))
         with jax.enable_x64(True):
             new = _prepare(kernel, tile)
-            terms = [[_product(kernel, new, *chunk) for chunk in part] for part in parts]
-        sums = np.zeros((len(parts), length, *outputs))
-        for total, part in zip(sums, terms, strict=True):
-            for term in part:
-                total += np.asarray(term)[:length]
+            for chunk in chunks:
+                totals = _added(totals, kernel, new, chunk)
+        sums = np.asarray(totals)[:, :length]
         if not np.isfinite(sums).all():
             raise ValueError(
                 "The kernel gave NaN or infinity on X. Scale it as the training rows were."
@@ -76,43 +87,58 @@ def _sums(machine: Machine | OneAgainstOne, X: Matrix) -> Iterator[np.ndarray]:
 
 def _expand(machine: Machine | OneAgainstOne) -> _Expansion:
     if isinstance(machine, Machine):
-        weights, most = np.asarray(machine.dual_coef)[None], BLOCK
+        weights, longest = np.asarray(machine.dual_coef)[None], BLOCK
         members = np.arange(weights.size)[None]
     else:
-        weights, most = np.asarray(machine.against), _CLASS_CHUNK
+        weights, longest = np.asarray(machine.against), _RUN
         members = np.asarray(machine.members)
-    size = min(padded_size(members.shape[1]), most)
     with jax.enable_x64(True):
         kernel = jax.device_put(unseen(machine.kernel))
-        parts = [
-            list(_chunks(kernel, machine.rows, *part, size))
-            for part in zip(members, weights, strict=True)
-        ]
-    return _Expansion(kernel, parts, weights.shape[2:])
+        if holds_precomputed(kernel):
+            chunks = _by_position(kernel, count(machine.rows), members, weights)
+        else:
+            length = min(padded_size(members.shape[1]), longest)
+            chunks = _in_runs(kernel, machine.rows, members, weights, BLOCK // longest, length)
+        return _Expansion(kernel, jax.device_put(list(chunks)), len(weights), weights.shape[2:])
 
 
-def _chunks(
-    kernel: Kernel, rows: Rows, index: np.ndarray, weights: np.ndarray, size: int
-) -> Iterator[Chunk]:
-    """The support vectors of a part, prepared, with their weights."""
-    support = np.flatnonzero(weights.reshape(len(weights), -1).any(1))
-    index, weights = index[support], weights[support]
-    if holds_precomputed(kernel):
-        # Such a training row is known by its position alone.
-        placed = np.zeros((padded_size(count(rows)), *weights.shape[1:]))
-        placed[index] = weights
-        yield _prepare(kernel, np.zeros((len(placed), 1))), jax.device_put(placed)
-        return
-    for first in range(0, len(index), size):
-        chunk = slice(first, first + size)
-        padded = np.ascontiguousarray(pad_last(weights[chunk].T, size).T)
-        yield _prepare(kernel, pad_rows(rows, size, index[chunk])), jax.device_put(padded)
+def _in_runs(
+    kernel: Kernel, rows: Rows, members: np.ndarray, weights: np.ndarray, runs: int, length: int
+) -> Iterator[_Chunk]:
+    """Each part's support vectors, padded with weights of 0 to whole runs."""
+    parts, places = np.nonzero(weights.reshape(*members.shape, -1).any(2))
+    counts = pieces(np.bincount(parts, minlength=len(members)), length)
+    slots = length * (counts.cumsum() - counts)[parts]
+    slots += np.arange(len(parts)) - np.searchsorted(parts, parts)
+    chunks = pieces(int(counts.sum()), runs)
+
+    def laid_out(values: np.ndarray) -> np.ndarray:
+        whole = np.zeros((chunks * runs * length, *values.shape[1:]), values.dtype)
+        whole[slots] = values
+        return whole.reshape(chunks, runs, length, *values.shape[1:])
+
+    columns = map(laid_out, (members[parts, places], weights[parts, places], parts))
+    for c, (index, own_weights, owners) in enumerate(zip(*columns, strict=True)):
+        prepared = _prepare(kernel, pad_rows(rows, index.size, index.ravel()))
+        yield _Chunk(prepared, own_weights, owners[:, 0], min(counts.sum() - c * runs, runs))
+
+
+def _by_position(
+    kernel: Kernel, n: int, members: np.ndarray, weights: np.ndarray
+) -> Iterator[_Chunk]:
+    """A precomputed training row is known by its position alone, so a run holds them all."""
+    prepared = _prepare(kernel, np.zeros((padded_size(n), 1)))
+    for part, (index, own_weights) in enumerate(zip(members, weights, strict=True)):
+        placed = np.zeros((1, padded_size(n), *weights.shape[2:]))
+        placed[0, index[index < n]] = own_weights[index < n]
+        yield _Chunk(prepared, placed, np.array([part]), np.int64(1))
 
 
 def _tiles(machine: Any, X: Matrix) -> Iterator[tuple[Rows, int]]:
     """X in the form of the training rows, in padded tiles, each with its true length."""
-    training, size = machine.rows, min(padded_size(X.shape[0]), BLOCK)
-    for first in range(0, X.shape[0], size):
+    training, n = machine.rows, X.shape[0]
+    size = _FEW if n <= _FEW else min(padded_size(n), BLOCK)
+    for first in range(0, n, size):
         part = X[first : first + size]
         if isinstance(training, SparseRows):
             tile: Rows = SparseRows.of(part, training.values.shape[1])
@@ -128,9 +154,18 @@ def _prepare(kernel: Kernel, rows: Rows) -> Rows:
     return kernel.prepare(rows)
 
 
-@jax.jit
-def _product(kernel: Kernel, A: Rows, B: Rows, weights: jax.Array) -> jax.Array:
-    return weighted_sums(kernel.gram(A, B), weights)
+@partial(jax.jit, donate_argnames="totals")
+def _added(totals: jax.Array, kernel: Kernel, new: Rows, chunk: _Chunk) -> jax.Array:
+    """The totals by part, with the chunk's terms. A loop reuses the memory of one run's entries."""
+    runs = jax.tree.map(
+        lambda leaf: leaf.reshape(*chunk.weights.shape[:2], *leaf.shape[1:]), chunk.rows
+    )
+
+    def add(run: jax.Array, totals: jax.Array) -> jax.Array:
+        sums = weighted_sums(kernel.gram(new, take(runs, run)), chunk.weights[run])
+        return totals.at[chunk.parts[run]].add(sums)
+
+    return lax.fori_loop(0, chunk.used, add, totals)
 
 
 @jax.jit

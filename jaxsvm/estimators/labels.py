@@ -44,8 +44,8 @@ def against_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
 def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
     """Each class's wins over the pairs, plus under a third of a vote for its summed values."""
     first, second = (np.eye(n_classes)[side] for side in class_pairs(n_classes))
-    confidence = values @ (first - second)
-    return (values >= 0) @ first + (values < 0) @ second + confidence / (3 * (abs(confidence) + 1))
+    confidence, wins = (terms @ (first - second) for terms in (values, 1.0 * (values >= 0)))
+    return second.sum(0) + wins + confidence / (3 * (abs(confidence) + 1))
 
 
 def decisions(scores: np.ndarray) -> np.ndarray:

@@ -3,9 +3,10 @@
 from typing import TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-Size = TypeVar("Size", int, Array)
+Size = TypeVar("Size", int, Array, np.ndarray)
 
 
 def pieces(total: Size, size: int) -> Size:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from scipy import sparse
 
 _SPREAD = 64  # rows that are spread out over their own columns at once
+_FUSED = 8  # entries that are added in one pass over the products
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +24,7 @@ class SparseRows:
 
     @classmethod
     def of(cls, matrix: Any, least_entries: int = 0) -> Self:
-        """From a NumPy or SciPy matrix. The entries in a row are a power of two."""
+        """From a NumPy or SciPy matrix."""
         matrix = sparse.csr_array(matrix, copy=True)
         matrix.sum_duplicates()
         lengths = np.diff(matrix.indptr)
@@ -64,11 +65,13 @@ class SparseRows:
             return total + entry[1][:, None] * table[entry[0]], None
 
         zero = jnp.zeros((len(self.values), _SPREAD), jnp.result_type(values, self.values))
-        return lax.scan(add, zero, (place_of[self.indices].T, self.values.T))[0]
+        return lax.scan(add, zero, (place_of[self.indices].T, self.values.T), unroll=_FUSED)[0]
 
 
 def entries_for(longest_row: int) -> int:
-    return max(1 << (int(longest_row) - 1).bit_length(), 8)
+    """One of four sizes per doubling, since the cost of a product follows the padded length."""
+    step = max(1 << (int(longest_row) - 1).bit_length() >> 3, 8)
+    return max(int(longest_row) + -int(longest_row) % step, step)
 
 
 def dense(rows: Any) -> Any:

@@ -22,6 +22,10 @@ _SPARSE_GRAM = 0.05  # the share of entries below which a sparse XᵀX is quicke
 
 def column_squares(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
     """Σ weight · x² over the rows, for each column of `weights`."""
+    if sparse.issparse(matrix):
+        # SciPy's own power, and a slab of rows, would each copy the indices too.
+        parts = matrix.data**2, matrix.indices, matrix.indptr
+        return sparse.csr_array(parts, matrix.shape).T @ weights
     return reduce(np.add, ((matrix[slab] ** 2).T @ weights[slab] for slab in slabs(matrix)))
 
 
