@@ -89,6 +89,11 @@ class Transformed(Composite):
     def _keeps_sparse(self) -> bool:
         return True
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the tree's structure, whose markers some libraries know by their identity."""
+        fields = dict(kernel=self.kernel, fn=self.fn, params=self.params)
+        return fields | {"_dtype": self._flatten()[1].dtype}
+
     @classmethod
     def _register(cls) -> None:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
@@ -102,6 +107,7 @@ class Transformed(Composite):
         others = tuple(None if kept else leaf for leaf, kept in zip(leaves, is_array, strict=True))
         floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
         dtype = max(floats, key=lambda dtype: dtype.itemsize, default=None)
+        dtype = vars(self).get("_dtype", dtype)
         return (self.kernel, arrays), _Static(self.fn, structure, others, dtype)
 
     @classmethod
