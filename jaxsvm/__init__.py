@@ -1,6 +1,6 @@
 """Support vector machines in JAX that can be compiled, vmapped and differentiated."""
 
-from jaxsvm import features, kernels
+from jaxsvm import features, kernels, tuning
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators.files import load, save
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
@@ -41,4 +41,5 @@ __all__ = [
     "kernels",
     "load",
     "save",
+    "tuning",
 ]

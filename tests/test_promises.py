@@ -16,7 +16,7 @@ from sklearn import svm
 from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
-from jaxsvm import SVC, GradientSearchCV, fit_svc
+from jaxsvm import SVC, GradientSearchCV, NuSVC, fit_svc
 from jaxsvm.dual import bursts
 from jaxsvm.kernels import RBF
 
@@ -81,9 +81,13 @@ def interruptible():
     signal.signal(signal.SIGINT, inherited)
 
 
-@pytest.mark.parametrize(("wrap", "classes"), [(clone, 2), (clone, 3), (GradientSearchCV, 2)])
+def search_at_one_c(model):
+    return GradientSearchCV(model, bounds={"C": (1, 1)})
+
+
+@pytest.mark.parametrize(("wrap", "classes"), [(clone, 2), (clone, 3), (search_at_one_c, 2)])
 def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, classes, interruptible):
-    # With three classes, the first pair is quick and the others run in threads.
+    # With three classes, two pairs are quick and the last is not.
     labels = np.arange(60) % classes
     rows = X + (classes > 2) * 9 * (labels == 0)[:, None]
     model = wrap(SVC(kernel="linear", max_iter=2 * 10**8)).fit(X, labels)
@@ -162,3 +166,21 @@ def test_the_same_call_gives_the_same_result_whatever_the_bursts(monkeypatch):
     before = first.decision_function(X)
     rows[:] = 0
     assert_array_equal(first.decision_function(X), before)
+
+
+def test_pairs_that_share_a_call_keep_its_memory_small_and_their_own_steps(monkeypatch):
+    sizes, begin = [], bursts._begin
+
+    def measured(problems, *rest):
+        sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(problems.rows)))
+        return begin(problems, *rest)
+
+    monkeypatch.setattr(bursts, "_begin", measured)
+    SVC().fit(np.random.default_rng(0).normal(size=(60, 4096)), np.arange(60) % 12)
+    assert len(sizes) < 66 and max(sizes) <= 2**24
+
+    # Classes 0 and 1 overlap, so only their pair needs a finer gap.
+    labels = np.arange(60) % 3
+    rows, model = X + 9 * (labels == 2)[:, None], NuSVC(nu=0.3, gamma=0.01)
+    alone = clone(model).fit(rows[labels > 0], labels[labels > 0])
+    assert model.fit(rows, labels).machine_.binaries.gap[2] == pytest.approx(alone.gap_, abs=1e-9)

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -8,14 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
 from sklearn.base import clone, is_classifier
 from sklearn.datasets import make_moons
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold, cross_val_score
 
-from jaxsvm import SVC, GradientSearchCV, kernels
+from jaxsvm import SVC, GradientSearchCV, LinearSVC, NuSVC
 from jaxsvm.kernels import RBF
-from jaxsvm.tuning.folds import CrossValidation, Folds, Point
 
-from reference import compilations, differences, signs
+from reference import compilations
 
 X, y = make_moons(250, noise=0.2, random_state=0)
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
@@ -51,21 +52,23 @@ def test_results_are_the_true_cross_validated_scores():
     assert is_classifier(search) and search.classes_.tolist() == ["a", "b"]
 
 
-def test_the_gradient_matches_differences_and_folds_start_warm(x64):
-    rows, labels = make_moons(256, noise=0.2, random_state=0)
-    held_out = 1.0 * (np.arange(256) % 5 == np.arange(5)[:, None])
-    cross_validate = CrossValidation(
-        Folds(rows, signs(labels), 1 - held_out, held_out), 1e-10, 10**7, 1000.0
-    )
+def test_a_kernel_far_more_local_than_the_datas_scale_is_found():
+    rows = np.random.default_rng(0).uniform(size=(250, 2)) * [1, 0.01]
+    assert GradientSearchCV(SVC()).fit(rows, (20 * rows[:, 0]).astype(int) % 2).best_score_ > 0.85
 
-    def at(values):
-        return cross_validate(Point(RBF(values[0]), values[1]))
 
-    point = np.array([1.0, 2.0])
-    cold, warm = at(point), at(point)
-    assert warm.solutions.steps.sum() < cold.solutions.steps.sum() / 100
-    gradient = [cold.gradient.kernel.gamma, cold.gradient.C]
-    assert_allclose(gradient, differences(lambda values: at(values).loss, point), rtol=1e-4)
+def test_ard_switches_off_a_feature_of_noise():
+    rows = np.c_[X, np.random.default_rng(0).normal(scale=4, size=250)]
+    one, each = (GradientSearchCV(SVC(), ard=ard).fit(rows, y) for ard in (False, True))
+    assert each.feature_relevances_[2] < 0.1 and np.isclose(each.feature_relevances_.sum(), 1)
+    assert each.best_score_ > one.best_score_ and not hasattr(one, "feature_relevances_")
+    assert len(pd.DataFrame(each.cv_results_)) == len(pd.DataFrame(each.history_))
+
+
+def test_nu_stays_feasible_for_skewed_classes():
+    search = GradientSearchCV(NuSVC(), max_evaluations=8).fit(X, X[:, 0] > 1.7)
+    assert search.cv_results_["param_nu"].max() < 2 * (X[:, 0] > 1.7).mean()
+    assert search.best_score_ > 0.95
 
 
 def test_a_second_search_compiles_nothing_and_repeats_the_first():
@@ -98,7 +101,33 @@ def test_groups_reach_the_splitter_and_weightless_rows_do_not_count():
 )
 def test_each_form_of_optimizer_takes_its_own_step(optimizer):
     search = GradientSearchCV(SVC(), optimizer=optimizer, max_evaluations=2).fit(X, y)
-    assert_allclose(abs(np.log(search.history_[1]["C"])), 0.5, rtol=1e-4)
+    assert_allclose(abs(np.diff(np.log(search.cv_results_["param_C"]))), 0.5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["lbfgs", "rprop", "polyak_sgd"])
+def test_optimizers_that_want_the_loss_itself_lower_it(optimizer):
+    search = GradientSearchCV(SVC(C=0.3, gamma=0.2), optimizer=optimizer, max_evaluations=5)
+    losses = pd.DataFrame(search.fit(X, y).history_).loss
+    assert len(losses) == 5 and losses.min() < 0.9 * losses[0]
+
+
+def test_ctrl_c_keeps_the_best_so_far():
+    calls = itertools.count()
+
+    def loss(f, y):
+        if next(calls) == 17:
+            raise KeyboardInterrupt
+        return optax.losses.hinge_loss(f, y)
+
+    search = GradientSearchCV(SVC(), scoring=loss)
+    with pytest.raises(KeyboardInterrupt):
+        search.fit(X, y)
+    assert search.n_evaluations_ == 3
+    assert search.best_score_ == -min(row["loss"] for row in search.history_)
+    with pytest.raises(NotFittedError):
+        search.predict(X)
+    assert search.best_params_["C"] == search.best_estimator_.fit(X, y).C
+    assert (search.predict(X) == y).mean() > 0.9
 
 
 def test_a_pickle_leaves_an_optax_object_out():
@@ -118,7 +147,7 @@ def test_limits_refit_and_progress(capsys):
 def test_an_unconverged_fold_is_reported_and_does_not_steer():
     with pytest.warns(ConvergenceWarning, match="did not converge.*Nothing was tuned"):
         search = GradientSearchCV(SVC(max_iter=3), refit=False).fit(X, y)
-    assert [row["converged"] for row in search.history_] == [False]
+    assert not any(row["converged"] for row in search.history_) and search.n_evaluations_ <= 4
 
 
 @pytest.mark.parametrize(
@@ -132,10 +161,15 @@ def test_an_unconverged_fold_is_reported_and_does_not_steer():
         (dict(estimator__C=-1), {}, "C == -1"),
         (dict(estimator__gamma=-1), {}, "gamma == -1"),
         (dict(estimator__gamma=0), {}, "gamma must start"),
-        (dict(params=["degree"]), {}, r"some of \['C', 'gamma'\]"),
+        (dict(params=["degree"]), {}, r"some of \['C', 'gamma', 'class_weight'\]"),
         (dict(bounds={"C": (2, 1)}), {}, "bounds for C"),
         (dict(optimizer="adamant"), {}, "adamant"),
-        (dict(optimizer="lbfgs"), {}, "line search"),
+        (dict(bounds={"C": 2}), {}, "bounds for C"),
+        (dict(scoring="r2"), {}, "one of .*'balanced_accuracy'.*'neg_mean_absolute_error'"),
+        (dict(scoring=get_scorer("f1")), {}, "scorer has no gradient"),
+        (dict(scoring=lambda f, y: f[:2]), {}, "one for each row"),
+        (dict(scoring="roc_auc"), dict(y=np.arange(250) % 3), "is for 2 classes"),
+        (dict(estimator=LinearSVC("l1")), {}, "Only penalty='l2'"),
         (dict(optimizer=0.1), {}, "optimizer must be"),
         (dict(cv=[(np.flatnonzero(y), np.arange(9))]), {}, "training fold has only 1 class"),
         (dict(max_evaluations=0), {}, "max_evaluations"),
@@ -147,18 +181,3 @@ def test_bad_input_is_named_and_leaves_the_search_whole(options, data, message):
     with pytest.raises(ValueError, match=message):
         search.set_params(**options).fit(**dict(X=X, y=y) | data)
     assert_array_equal(search.decision_function(X), before)
-
-
-def test_a_kernel_may_have_integer_fields():
-    class Selected(kernels.Kernel):
-        columns: np.ndarray
-        gamma: float = kernels.positive(1.0)
-
-        def pair(self, a, b):
-            return RBF(self.gamma).pair(a[self.columns], b[self.columns])
-
-    ours, plain = (
-        GradientSearchCV(SVC(kernel=kernel, tol=1e-9), max_evaluations=2, refit=False).fit(X, y)
-        for kernel in (Selected(np.array([1, 0])), RBF(1.0))
-    )
-    assert ours.history_[1] == pytest.approx(plain.history_[1], rel=1e-5)

@@ -1,21 +1,22 @@
 """The solver driven from Python in short bursts, to a gap that holds in float64.
 
-Between bursts Python can show progress and answer Ctrl-C. The problems come as lanes, and x64 must
-be on.
+Between bursts Python can show progress and answer Ctrl-C. The problems come as lanes, of which
+there is one unless they fit in one block, and x64 must be on.
 """
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm.dual.gram import Cache, Gram, MixedGram, StoredGram, cache_for, gram_of
-from jaxsvm.dual.lanes import over_lanes, own_part, with_shared
+from jaxsvm.dual.gram import Cache, Gram, MixedGram, StoredGram, cache_for, fits_one_block, gram_of
+from jaxsvm.dual.lanes import over_lanes, with_shared
 from jaxsvm.dual.optimality import solution_of
 from jaxsvm.dual.probe import probed_rows, stored_gap, worst_gap
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
@@ -32,29 +33,29 @@ Progress = Callable[[int, float], None]  # told the steps and the gap
 def solve_in_bursts(
     problems: Problem,
     init: Any,
-    tol: float,
-    max_steps: int,
+    tol: np.ndarray,
+    max_steps: np.ndarray,
     cache_size: float,
-    progress: Progress | None = None,
-    deadline: float = np.inf,
+    progress: Progress,
+    deadline: float,
 ) -> Solution:
-    """Solve each lane, in float32 blocks as far as they go. The result holds NumPy arrays.
+    """Solve each lane within its own limits, in float32 blocks as far as they go, into NumPy.
 
     A lane whose gap may then be past 2 × `tol` has its field recomputed, and goes on in float64.
     Past the `deadline`, on the clock of `time.monotonic`, no lane takes another step.
     """
     problems, gram, states, cache = _begin(problems, init, cache_size)
 
-    def run(states: State, steps: int) -> State:
+    def run(states: State, steps: np.ndarray) -> State:
         nonlocal cache
         work = _FIRST_WORK
         while (np.asarray(states.status) == RUNNING).any():
             began = time.perf_counter()
-            budget = Budget(np.float64(tol), np.int32(steps * (time.monotonic() < deadline)))
+            budget = Budget(tol, (steps * (time.monotonic() < deadline)).astype(np.int32))
             states, cache = _burst(problems, gram, states, cache, budget, np.float64(work))
             states.status.block_until_ready()
             work *= min(8, _BURST_SECONDS / (time.perf_counter() - began))
-            if progress and steps:
+            if steps.any():
                 progress(int(np.asarray(states.steps).sum()), np.asarray(states.gap).max())
         return states
 
@@ -63,8 +64,8 @@ def solve_in_bursts(
         if isinstance(gram, StoredGram):
             return jax.tree.map(np.asarray, _stored_verdict(problems, states, gram))
         for thorough in False, True:
-            probed, probing = _probe(problems, states, gram, tol, thorough)
-            found = _verdict(problems, states, run(probing, 0), probed, gram)
+            probed, probing = _probe(problems, states, gram, tol[0], thorough)
+            found = _verdict(problems, states, run(probing, 0 * max_steps), probed, gram)
             solution, worst = jax.tree.map(np.asarray, found)
             if (worst <= 2 * tol).all():
                 break
@@ -73,7 +74,7 @@ def solve_in_bursts(
     if isinstance(gram, MixedGram):
         # A problem that float32 makes wander must leave steps for float64.
         first_states = states
-        states = run(states, min(max_steps, default_max_steps(init.shape[1]) // 10))
+        states = run(states, np.minimum(max_steps, default_max_steps(init.shape[1]) // 10))
         gram = replace(gram, precise=np.True_)
         if failed(np.asarray(states.status)).any():
             states = first_states
@@ -102,8 +103,12 @@ def _begin(problems: Problem, init: Array, cache_size: float) -> tuple[Problem, 
     From here on only the Gram matrix needs the kernel and the rows, so its diagonal stands in for
     them. That spares a copy, and lets all problems of one block share their other programs.
     """
-    gram = gram_of(problems, mixed=True)
-    problems = with_shared(problems, None, gram.diagonal)
+    if fits_one_block(problems):
+        gram = over_lanes(gram_of, problems)
+    else:
+        rows = jax.tree.map(itemgetter(0), problems.rows)
+        gram = gram_of(replace(problems, rows=rows), mixed=True)
+    problems = with_shared(problems, None, gram.diagonal.reshape(len(init), -1))
     return problems, gram, over_lanes(start, problems, init), cache_for(gram, cache_size)
 
 
@@ -111,13 +116,13 @@ def _begin(problems: Problem, init: Array, cache_size: float) -> tuple[Problem, 
 def _burst(
     problems: Problem, gram: Gram, states: State, cache: Cache, budget: Budget, work: Array
 ) -> tuple[State, Cache]:
-    def advance_lane(shared: tuple[Cache, Array], lane: tuple[Problem, State]) -> tuple[Any, State]:
-        (cache, work), (own, state) = shared, lane
-        problem = with_shared(own, problems.kernel, problems.rows)
-        state, cache, work = advance(problem, gram, state, cache, budget, work)
+    def advance_lane(shared: tuple[Cache, Array], lane: tuple[Any, ...]) -> tuple[Any, State]:
+        (cache, work), (problem, state, stored, budget) = shared, lane
+        state, cache, work = advance(problem, stored or gram, state, cache, budget, work)
         return (cache, work), state
 
-    (cache, _), states = lax.scan(advance_lane, (cache, work), (own_part(problems), states))
+    stored = gram if isinstance(gram, StoredGram) else None
+    (cache, _), states = lax.scan(advance_lane, (cache, work), (problems, states, stored, budget))
     return states, cache
 
 
@@ -140,7 +145,7 @@ def _verdict(
 
 @jax.jit
 def _stored_verdict(problems: Problem, states: State, gram: StoredGram) -> tuple[Solution, Array]:
-    worst = over_lanes(partial(stored_gap, gram=gram), problems, states)
+    worst = over_lanes(stored_gap, problems, states, gram)
     return over_lanes(solution_of, problems, states), worst
 
 

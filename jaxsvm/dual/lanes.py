@@ -1,6 +1,6 @@
-"""Lanes: problems that share a kernel and rows, and stack all their other arrays.
+"""Lanes: problems that share a kernel, and stack all their other arrays.
 
-The folds of a cross-validation are lanes, and a single fit is one lane.
+Short pairs of classes are lanes, and any other fit is one lane.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jaxsvm.dual.problem import Problem
 
 
 def own_part(problems: Problem) -> Problem:
-    """What differs between the lanes."""
+    """Without the kernel and the rows."""
     return with_shared(problems, None, None)
 
 
@@ -25,6 +25,6 @@ def over_lanes(function: Callable[..., Any], problems: Problem, *arguments: Any)
     """function(problem, *arguments) for each lane in turn, stacked."""
 
     def of_lane(lane: tuple[Any, ...]) -> Any:
-        return function(with_shared(lane[0], problems.kernel, problems.rows), *lane[1:])
+        return function(with_shared(lane[0], problems.kernel, lane[0].rows), *lane[1:])
 
-    return lax.map(of_lane, (own_part(problems), *arguments))
+    return lax.map(of_lane, (with_shared(problems, None, problems.rows), *arguments))

@@ -1,7 +1,6 @@
 """What `SVC` and `NuSVC` share: pairs of classes, their votes and their probabilities."""
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, Self
 
 import jax
@@ -78,9 +77,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of each row."""
-        scores = self._class_scores(self._pair_values(X))
-        whole_votes = not self.break_ties and self._calibration is None
-        return self.classes_[(scores.round() if whole_votes else scores).argmax(1)]
+        return self._labels(self._values(self._new_rows(X)))
 
     @available_if(_calibrates)
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -123,21 +120,14 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         sizes = np.bincount(codes)
         members = np.full((k, sizes.max()), len(codes), np.int32)
         members[np.arange(sizes.max()) < sizes[:, None]] = codes.argsort(kind="stable")
-        signs, size = np.repeat([1.0, -1.0], sizes.max()), int(np.sort(sizes)[-2:].sum())
+        signs, indices = np.repeat([1.0, -1.0], sizes.max()), pair_rows(members)
+        pairs = [
+            statement(None, None, signs, weights=weights, **self._argument(signs, weights))
+            for weights in np.r_[costs, 0][indices]
+        ]
+        problems = jax.tree.map(lambda *leaves: np.stack(leaves), *pairs)
         resumes = isinstance(earlier, OneAgainstOne) and earlier.members.shape == members.shape
-        indices, padded_costs = pair_rows(members), np.r_[costs, 0]
-
-        def solve(pair: int) -> Classifier:
-            weights = padded_costs[indices[pair]]
-            own = self._argument(signs, weights)
-            problem = statement(None, None, signs, weights=weights, **own)
-            start = jax.tree.map(itemgetter(pair), earlier.binaries) if resumes else None
-            binary = solver.part(self._kind, problem, start, indices[pair], size)
-            outcome.raise_if_failed(binary.status, self._if_infeasible)
-            return binary
-
-        binaries = solver.each(solve, len(indices), size)
-        stack = jax.tree.map(lambda *leaves: np.stack(leaves), *binaries)
+        stack = solver.parts(self._kind, problems, earlier.binaries if resumes else None, indices)
         task, present = solver.task, np.bincount(codes, costs) > 0
         return OneAgainstOne(solver.kernel, task.rows, task.origin, stack, present, members)
 
@@ -182,6 +172,11 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             )
         dense_codes = np.unique(codes[live], return_inverse=True)[1]
         return Calibration.fitted(values[:, self._present_pairs()], dense_codes, weights[live])
+
+    def _labels(self, values: np.ndarray) -> np.ndarray:
+        scores = self._class_scores(_by_pair(values))
+        whole_votes = not self.break_ties and self._calibration is None
+        return self.classes_[(scores.round() if whole_votes else scores).argmax(1)]
 
     def _pair_values(self, X: Any) -> np.ndarray:
         return _by_pair(self._values(self._new_rows(X)))

@@ -134,19 +134,24 @@ def _by_position(
         yield _Chunk(prepared, placed, np.array([part]), np.int64(1))
 
 
+def like_training(machine: Any, X: Matrix, size: int) -> Rows:
+    """X in the form of the padded training rows, and itself padded to `size` rows."""
+    training = machine.rows
+    if isinstance(training, SparseRows):
+        rows: Rows = SparseRows.of(X, training.values.shape[1])
+    elif holds_precomputed(machine.kernel):
+        rows = pad_last(dense(X), padded_size(count(training)))
+    else:
+        rows = dense(X) if machine.origin is None else dense(X) - machine.origin
+    return pad_rows(rows, size)
+
+
 def _tiles(machine: Any, X: Matrix) -> Iterator[tuple[Rows, int]]:
-    """X in the form of the training rows, in padded tiles, each with its true length."""
-    training, n = machine.rows, X.shape[0]
+    """Padded tiles, each with its true length."""
+    n = X.shape[0]
     size = _FEW if n <= _FEW else min(padded_size(n), BLOCK)
     for first in range(0, n, size):
-        part = X[first : first + size]
-        if isinstance(training, SparseRows):
-            tile: Rows = SparseRows.of(part, training.values.shape[1])
-        elif holds_precomputed(machine.kernel):
-            tile = pad_last(dense(part), padded_size(count(training)))
-        else:
-            tile = dense(part) if machine.origin is None else dense(part) - machine.origin
-        yield pad_rows(tile, size), part.shape[0]
+        yield like_training(machine, X[first : first + size], size), min(n - first, size)
 
 
 @jax.jit

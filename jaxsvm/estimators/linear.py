@@ -123,6 +123,31 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to the rows X and labels y. A weight of k counts as k copies of its row."""
+        self._fit(X, y, sample_weight)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """f(x) for each row and class. With two classes, one value: positive for `classes_[1]`."""
+        return self._scores(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The label of each row."""
+        scores = self._scores(X)
+        return labels.predicted(self.classes_, scores)
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a sparse array, which saves memory after an "l1" fit."""
+        check_is_fitted(self)
+        self.coef_ = sparse.csr_array(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Store `coef_` as a NumPy array again."""
+        check_is_fitted(self)
+        self.coef_ = dense(self.coef_)
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> list[LinearFit]:
         X, y = inputs.training_data(self, X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, codes = np.unique(y, return_inverse=True)
@@ -147,28 +172,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
                 ]
         self._arrange(np.vstack([np.c_[fit.coef, fit.intercept] for fit in fits]), present)
         self._conclude(fits)
-        return self
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """f(x) for each row and class. With two classes, one value: positive for `classes_[1]`."""
-        return self._scores(X)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """The label of each row."""
-        scores = self._scores(X)
-        return labels.predicted(self.classes_, scores)
-
-    def sparsify(self) -> Self:
-        """Store `coef_` as a sparse array, which saves memory after an "l1" fit."""
-        check_is_fitted(self)
-        self.coef_ = sparse.csr_array(self.coef_)
-        return self
-
-    def densify(self) -> Self:
-        """Store `coef_` as a NumPy array again."""
-        check_is_fitted(self)
-        self.coef_ = dense(self.coef_)
-        return self
+        return fits
 
     def _arrange(self, outputs: np.ndarray, present: np.ndarray) -> None:
         """Set `coef_` and `intercept_` from rows of [w, b] for the classes that have weight."""
@@ -222,6 +226,14 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to the rows X and targets y. A weight of k counts as k copies of its row."""
+        self._fit(X, y, sample_weight)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """f(x) for each row."""
+        return self._scores(X)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> list[LinearFit]:
         X, y = inputs.training_data(self, X, y)
         X, y, weights = inputs.weighted_rows(X, y, inputs.row_weights(sample_weight, len(y)))
         C, loss = inputs.number("C", self.C), loss_named(self.loss, regression=True)
@@ -230,8 +242,4 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
             fit = solver.margins(loss, y, C * weights, epsilon)
         self.coef_, self.intercept_ = fit.coef[0], fit.intercept
         self._conclude([fit])
-        return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        """f(x) for each row."""
-        return self._scores(X)
+        return [fit]

@@ -4,7 +4,6 @@ import inspect
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import optax
 from sklearn.base import BaseEstimator
 
@@ -35,15 +34,6 @@ def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTran
             "and needs no argument but `learning_rate`, "
             f"got {given!r}."
         ) from error
-
-
-def without_line_search(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    optimizer, point = optax.with_extra_args_support(optimizer), np.ones(1)
-    try:
-        optimizer.update(point, optimizer.init(point), point, value=1.0)
-    except TypeError as error:
-        raise ValueError("optimizer must be an optax optimiser without a line search.") from error
-    return optimizer
 
 
 # Each new optax object is a new closure, which would be compiled anew.

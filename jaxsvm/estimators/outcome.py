@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tqdm.auto import tqdm
 
 from jaxsvm.dual.bursts import Progress
 from jaxsvm.dual.problem import Status
+from jaxsvm.estimators.workers import stop_if_abandoned
 from jaxsvm.kernels import RBF, Kernel, Laplacian, Linear, Matern, Polynomial
 
 NOT_SEPARABLE = (
@@ -21,19 +23,33 @@ NOT_SEPARABLE = (
 )
 _ROUNDING = 1e-5  # of a kernel matrix that may have been computed in float32
 
+_silent = ContextVar("silent", default=False)
+
 
 @contextmanager
-def progress_bar(verbose: int) -> Iterator[Progress | None]:
+def progress_bar(verbose: int) -> Iterator[Progress]:
+    """What a solver calls as it goes, which is also where it learns that it is no longer wanted."""
     if not verbose:
-        yield None
+        yield lambda steps, gap: stop_if_abandoned()
         return
     with tqdm(desc="Fitting", unit=" steps") as bar:
 
         def show(steps: int, gap: float) -> None:
+            stop_if_abandoned()
             bar.set_postfix(gap=f"{gap:.2g}", refresh=False)
             bar.update(steps - bar.n)
 
         yield show
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """For a caller that reads the fits' diagnostics itself. Other threads still warn."""
+    token = _silent.set(True)
+    try:
+        yield
+    finally:
+        _silent.reset(token)
 
 
 def raise_if_failed(status: Any, if_infeasible: str) -> None:
@@ -48,6 +64,8 @@ def raise_if_failed(status: Any, if_infeasible: str) -> None:
 
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
     """Warn at the line that called into the package."""
+    if _silent.get():
+        return
     frames = itertools.takewhile(
         lambda entry: entry[0].f_globals["__name__"].startswith("jaxsvm."),
         traceback.walk_stack(inspect.currentframe()),

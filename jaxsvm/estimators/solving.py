@@ -1,10 +1,9 @@
 """Programmes that are stated in NumPy, padded, and solved in bursts."""
 
-import os
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,11 +11,12 @@ import numpy as np
 
 from jaxsvm.dual.bursts import Progress, solve_in_bursts
 from jaxsvm.dual.feasible import carry_over
-from jaxsvm.dual.gram import SHORT
+from jaxsvm.dual.gram import BLOCK, SHORT
 from jaxsvm.dual.lanes import own_part, with_shared
 from jaxsvm.dual.problem import Problem, Solution, Status, default_max_steps
-from jaxsvm.estimators import padding
+from jaxsvm.estimators import padding, workers
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, Values, cast, count
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows, suited
 from jaxsvm.machines.fitting import SAMPLE
@@ -27,8 +27,7 @@ M = TypeVar("M", bound=Machine)
 _PER_VARIABLE = "linear", "lower", "upper", "group"
 _RESOLVED = 20  # how many gaps a machine's own scale must span
 _REFINEMENTS = 3
-_BRIEF = 128  # rows up to which a part is solved sooner than it is handed to a thread
-_THREADS = 4  # more would only wait for the interpreter
+_AT_ONCE = 2**21  # numbers in the matrices, or the rows, of the parts that one call solves
 
 
 class Task(NamedTuple):
@@ -49,12 +48,11 @@ class Task(NamedTuple):
 class Solver:
     """Solves programmes on a task's rows, or on parts of them. The rows are prepared once."""
 
-    def __init__(self, task: Task, progress: Progress | None) -> None:
+    def __init__(self, task: Task, progress: Progress) -> None:
         self.task, self.kernel = task, cast(suited(task.kernel, task.rows), np.float64)
         self._progress, self._steps, self._n = progress, 0, count(task.rows)
         self.limit_reached: str | None = None  # the parameter that has cut a solve short
         self.blurred = False  # whether a machine's own scale was lost in the gap
-        self._abandoned = False
         rows = padding.training_rows(task.kernel, task.rows)
         self._prepared = jax.device_get(_prepared_rows(self.kernel, rows))
 
@@ -64,38 +62,44 @@ class Solver:
         """A machine on all rows. It starts from the `earlier` one, if that is of its shape."""
         rows = jax.tree.map(lambda leaf: leaf[: self._n], self._prepared)
         problem = own_part(statement(Prepared(self.kernel), rows, **arguments))
-        used = np.arange(len(problem.linear))
-        machine = self._solved(kind, problem, earlier, used, self._prepared)
+        tol = kind.scaled_tol(self.task.tol, problem, lambda: self.sample_gram(problem.live))
+        start = None
+        if type(earlier) is kind and earlier.problem.linear.shape == problem.linear.shape:
+            start = _stack_of_one((own_part(earlier.problem), earlier.solution.coef))
+        problems, places, rows = _stack_of_one(
+            (problem, np.arange(len(problem.linear)), self._prepared)
+        )
+        solutions, tols = self._solved(kind, problems, start, places, rows, tol)
         problem = with_shared(problem, self.kernel, self.task.rows)
-        return replace(machine, problem=problem, origin=self.task.origin)
+        solution = jax.tree.map(itemgetter(0), solutions)
+        return kind.of(problem, solution, self.task.origin, tols[0])
 
-    def part(
-        self, kind: type[M], problem: Problem, earlier: Any, index: np.ndarray, size: int
-    ) -> M:
-        """A machine without rows of its own, on those at `index`, of which at most `size` exist."""
-        used = np.flatnonzero(index < self._n)
-        rows = padding.pad_rows(self._prepared, padding.padded_size(size), index[used])
-        return self._solved(kind, problem, earlier, used, rows)
+    def parts(self, kind: type[M], problems: Problem, earlier: Any, index: np.ndarray) -> M:
+        """A stack of machines without rows of their own, each on those at its row of `index`.
 
-    def each(self, solve: Callable[[int], M], parts: int, size: int) -> list[M]:
-        """Solve many parts. A short one cannot keep several cores busy, so those get one each."""
-        # The first goes alone, so that only one thread compiles.
-        first, rest = solve(0), range(1, parts)
-        if not _BRIEF < size <= SHORT:
-            return [first, *map(solve, rest)]
+        Parts of one block are solved many to a call, which costs less than starting one for each.
+        Short ones cannot keep several cores busy, so the calls run side by side.
+        """
+        exists = index < self._n
+        places = np.argsort(~exists, kind="stable")[:, : exists.sum(1).max()]
+        size = padding.padded_size(places.shape[1])
+        index = padding.pad_last(np.take_along_axis(index * exists, places, 1), size)
+        start = earlier and (earlier.problem, earlier.solution.coef)
+        width = sum(leaf[0].size for leaf in jax.tree.leaves(self._prepared))
+        most = max(_AT_ONCE // (size * max(size, width)), 1) if size <= BLOCK else 1
+        calls = pieces(len(index), most)
+        # The last call repeats a part if it lacks one, so that all have one shape.
+        batches = np.arange(calls * pieces(len(index), calls)).clip(max=len(index) - 1)
 
-        def in_float64(part: int) -> M:
-            with jax.enable_x64(True):
-                return solve(part)
+        def solve(lanes: np.ndarray) -> Solution:
+            own, own_start = jax.tree.map(itemgetter(lanes), (problems, start))
+            rows = jax.tree.map(itemgetter(index[lanes]), self._prepared)
+            return self._solved(kind, own, own_start, places[lanes], rows, self.task.tol)[0]
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
-            try:
-                futures = [pool.submit(in_float64, part) for part in rest]
-                return [first, *map(_result, futures)]
-            except BaseException:
-                self._abandoned = True
-                pool.shutdown(cancel_futures=True)
-                raise
+        each = workers.side_by_side if calls > 1 and size <= SHORT else map
+        found = each(solve, np.split(batches, calls))
+        solutions = jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(index)], *found)
+        return kind(problems, solutions, None)
 
     def sample_gram(self, weights: Values) -> np.ndarray:
         live = np.flatnonzero(weights)
@@ -103,79 +107,84 @@ class Solver:
         return np.asarray(_gram(self.kernel, padding.pad_rows(self._prepared, SAMPLE, index)[0]))
 
     def _solved(
-        self, kind: type[M], problem: Problem, earlier: Any, used: np.ndarray, rows: Rows
-    ) -> M:
-        size = count(rows)
-        lane = _lane(problem, used, size)
-        coef = np.zeros_like(lane.linear)
-        if type(earlier) is kind and earlier.problem.linear.shape == problem.linear.shape:
-            start = padding.pad_last(earlier.solution.coef[None, used], coef.shape[1])
-            coef = np.asarray(_carry_over(_lane(earlier.problem, used, size), start, lane))
-        lane = with_shared(lane, Prepared(self.kernel), rows)
+        self,
+        kind: type[Machine],
+        problems: Problem,
+        start: tuple[Problem, np.ndarray] | None,
+        places: np.ndarray,
+        rows: Rows,
+        tol: float,
+    ) -> tuple[Solution, np.ndarray]:
+        """Solve a stack for its variables at `places`. The gaps that were aimed for come second."""
+        size = jax.tree.leaves(rows)[0].shape[1]
+        lanes = _lanes(problems, places, size)
+        coef = np.zeros_like(lanes.linear)
+        if start:
+            coef = padding.pad_last(np.take_along_axis(start[1], places, 1), coef.shape[1])
+            coef = np.asarray(_carry_over(_lanes(start[0], places, size), coef, lanes))
+        lanes = with_shared(lanes, Prepared(self.kernel), rows)
 
-        wanted = tol = kind.scaled_tol(
-            self.task.tol, problem, lambda: self.sample_gram(problem.live)
-        )
-        limit, steps = self.task.step_limit(len(used)), 0
+        limit = self.task.step_limit(places.shape[1])
+        tols, steps = np.full(len(coef), tol, np.float64), np.zeros(len(coef), np.int32)
         for refinements in range(_REFINEMENTS + 1):
-            found = self._bursts(lane, coef, tol, limit - steps)
-            coef, steps = found.coef, steps + int(found.steps[0])
-            solution = _unpadded(found, used, len(problem.linear))._replace(steps=np.int32(steps))
-            blurred = _RESOLVED * tol > kind.scale(problem, solution)
-            if solution.status != Status.CONVERGED or not blurred or refinements == _REFINEMENTS:
+            found = self._bursts(lanes, coef, tols, limit - steps, size)
+            coef, steps = found.coef, steps + found.steps
+            blurred = _RESOLVED * tols > kind.scale(lanes, found)
+            again = blurred & (found.status == Status.CONVERGED)
+            if refinements == _REFINEMENTS or not again.any():
                 break
-            tol /= _RESOLVED
-        self.blurred |= blurred
-        if solution.status == Status.OUT_OF_STEPS and refinements and solution.gap <= wanted:
-            solution = solution._replace(status=np.int32(Status.CONVERGED))
-        return kind.of(problem, solution, None, np.float64(tol))
+            tols = np.where(again, tols / _RESOLVED, tols)
+        if blurred.any():
+            self.blurred = True
+        enough = (found.status == Status.OUT_OF_STEPS) & (found.gap <= tol) & (tols < tol)
+        status = np.where(enough, np.int32(Status.CONVERGED), found.status)
+        found = found._replace(steps=steps, status=status)
+        return _unpadded(found, places, problems.linear.shape[1]), tols
 
-    def _bursts(self, lane: Problem, coef: np.ndarray, tol: float, max_steps: int) -> Solution:
+    def _bursts(
+        self, lanes: Problem, coef: np.ndarray, tol: np.ndarray, max_steps: np.ndarray, size: int
+    ) -> Solution:
         reported = 0
 
         def report(steps: int, gap: float) -> None:
             nonlocal reported
-            if self._abandoned:
-                raise CancelledError
             self._steps, reported = self._steps + steps - reported, steps
-            if self._progress:
-                self._progress(self._steps, gap)
+            self._progress(self._steps, gap)
 
         task = self.task
         # Short problems may run side by side, and then share the memory.
-        cache_size = task.cache_size / (_THREADS if count(lane.rows) <= SHORT else 1)
-        found = solve_in_bursts(lane, coef, tol, max_steps, cache_size, report, task.deadline)
-        if found.steps[0] >= max_steps:
+        cache_size = task.cache_size / (workers.THREADS if size <= SHORT else 1)
+        found = solve_in_bursts(lanes, coef, tol, max_steps, cache_size, report, task.deadline)
+        if (found.steps >= max_steps).any():
             self.limit_reached = "max_iter"
         elif time.monotonic() > task.deadline:
             self.limit_reached = "max_time"
         return found
 
 
-def _result(future: Future[M]) -> M:
-    """Waits in short spells, since not every interrupt wakes a thread that waits for good."""
-    while not future.done():
-        wait([future], timeout=0.1)
-    return future.result()
+def _stack_of_one(tree: Any) -> Any:
+    return jax.tree.map(itemgetter(None), tree)
 
 
-def _lane(problem: Problem, used: np.ndarray, size: int) -> Problem:
-    """The used variables of a problem, padded to `size` rows, as a stack of one."""
-    copies = 1 if problem.row_map is None else 2
-    own = {name: getattr(problem, name) for name in _PER_VARIABLE}
-    own = jax.tree.map(lambda values: padding.pad_last(values[used], copies * size), own)
-    row_map = None if copies == 1 else np.arange(size, dtype=np.int32).repeat(copies)
-    return jax.tree.map(lambda leaf: leaf[None], replace(own_part(problem), **own, row_map=row_map))
+def _lanes(problems: Problem, places: np.ndarray, size: int) -> Problem:
+    """The variables at `places` of each problem, padded to `size` rows."""
+    copies = 1 if problems.row_map is None else 2
+
+    def gathered(values: np.ndarray) -> np.ndarray:
+        return padding.pad_last(np.take_along_axis(values, places, 1), copies * size)
+
+    own = jax.tree.map(gathered, {name: getattr(problems, name) for name in _PER_VARIABLE})
+    row_map = None if copies == 1 else np.arange(size, dtype=np.int32).repeat(copies)[None]
+    return replace(problems, **own, row_map=row_map)
 
 
-def _unpadded(lanes: Solution, used: np.ndarray, variables: int) -> Solution:
+def _unpadded(solutions: Solution, places: np.ndarray, variables: int) -> Solution:
     def placed(values: np.ndarray) -> np.ndarray:
-        whole = np.zeros(variables, values.dtype)
-        whole[used] = values[: len(used)]
+        whole = np.zeros((len(values), variables), values.dtype)
+        np.put_along_axis(whole, places, values[:, : places.shape[1]], 1)
         return whole
 
-    solution = jax.tree.map(lambda leaf: leaf[0], lanes)
-    return solution._replace(coef=placed(solution.coef), anchors=placed(solution.anchors))
+    return solutions._replace(coef=placed(solutions.coef), anchors=placed(solutions.anchors))
 
 
 _prepared_rows = jax.jit(prepared_rows)

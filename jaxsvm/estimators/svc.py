@@ -12,6 +12,12 @@ from jaxsvm.machines.nu_svc import NuClassifier, nu_svc_problem
 from jaxsvm.machines.svc import Classifier, svc_problem
 
 
+def largest_nu(class_totals: np.ndarray) -> float:
+    """Twice the lighter class's share, in the most uneven pair."""
+    present = class_totals[class_totals > 0]
+    return 2 * present.min() / (present.min() + present.max())
+
+
 class SVC(DualClassifier):
     """A support vector classifier: min ½‖w‖² + C Σ weight · max(0, 1 − y f(x)).
 
@@ -153,8 +159,7 @@ class NuSVC(DualClassifier):
         self.random_state = random_state
 
     def _check(self, class_totals: np.ndarray) -> None:
-        present = class_totals[class_totals > 0]
-        largest = 2 * present.min() / (present.min() + present.max())
+        largest = largest_nu(class_totals)
         if inputs.share("nu", self.nu) > largest * (1 + 1e-12):
             raise ValueError(
                 f"The specified nu is infeasible: nu={self.nu}, and for classes of these weights "

@@ -17,13 +17,15 @@ class Field(NamedTuple):
     path: str  # such as "left__gamma"
     value: Any
     positive: bool
+    static: bool
+    owner: Kernel
 
 
 def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
     """Every field of a kernel and of the kernels inside it."""
     for field in dataclasses.fields(kernel):
         path, value = prefix + field.name, getattr(kernel, field.name)
-        yield Field(path, value, field.metadata.get("positive", False))
+        yield Field(path, value, "positive" in field.metadata, "static" in field.metadata, kernel)
         if isinstance(value, Kernel):
             yield from fields(value, f"{path}__")
         elif isinstance(value, tuple | list):

@@ -184,11 +184,7 @@ class OneAgainstOne(Multiclass):
         return self.from_sums(lax.map(class_sums, (self.members, self.against)))
 
     def _raw_scores(self, new: Rows) -> Array:
-        values, (first, second) = self._pair_values(new), self.pairs
-        rivals = self.present[first] & self.present[second] | (self.present.sum() < 2)
-        scores = jnp.full((len(values), len(self.present)), jnp.inf, values.dtype)
-        scores = scores.at[:, first].min(jnp.where(rivals, values, jnp.inf))
-        return scores.at[:, second].min(jnp.where(rivals, -values, jnp.inf))
+        return least_values(self._pair_values(new), self.present)
 
     def _index(self) -> Array:
         return pair_rows(self.members)
@@ -202,6 +198,15 @@ class OneAgainstOne(Multiclass):
 def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
     """The first and the second classes of the pairs (0, 1), (0, 2) … (1, 2) …"""
     return np.triu_indices(n_classes, 1)
+
+
+def least_values(values: Array, present: Array) -> Array:
+    """From a column for each pair, each class's least value against another that is present."""
+    first, second = class_pairs(len(present))
+    rivals = present[first] & present[second] | (present.sum() < 2)
+    scores = jnp.full((len(values), len(present)), jnp.inf, values.dtype)
+    scores = scores.at[:, first].min(jnp.where(rivals, values, jnp.inf))
+    return scores.at[:, second].min(jnp.where(rivals, -values, jnp.inf))
 
 
 def pair_rows(members: Values) -> Values:

@@ -77,8 +77,8 @@ class Machine(Outcome):
         return tol
 
     @classmethod
-    def scale(cls, problem: Problem, solution: Solution) -> float:
-        """A size that the gap must be well below for f to mean anything."""
+    def scale(cls, problem: Problem, solution: Solution) -> Any:
+        """For each of a stack, a size that the gap must be well below for f to mean anything."""
         return np.inf
 
     def decision_function(self, X: Any) -> Array:

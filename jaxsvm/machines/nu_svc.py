@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -53,9 +54,9 @@ class NuClassifier(Classifier):
         return self._squared_norm() / 2 + (weights * self.slack).sum() / self.rho
 
     @classmethod
-    def scale(cls, problem: Problem, solution: Solution) -> float:
-        negative, positive = solution.multipliers
-        return float(negative - positive) / 2 if problem.totals.any() else jnp.inf
+    def scale(cls, problem: Problem, solution: Solution) -> Any:
+        negative, positive = solution.multipliers.T
+        return np.where(problem.totals.any(1), (negative - positive) / 2, np.inf)
 
     @classmethod
     def variables(cls, dual_coef: Array, problem: Problem) -> Array:

@@ -44,9 +44,9 @@ class OneClass(Machine):
         return xp.minimum(tol * total.clip(max=1), xp.maximum(tol * total * variance, reachable))
 
     @classmethod
-    def scale(cls, problem: Problem, solution: Solution) -> float:
+    def scale(cls, problem: Problem, solution: Solution) -> Any:
         """ρ, which is all that tells a distant row from one on the boundary."""
-        return float(abs(problem.linear[solution.anchors].mean() - solution.multipliers[0]))
+        return abs(problem.linear.mean(1, where=solution.anchors) - solution.multipliers[:, 0])
 
     def predict(self, X: Any) -> Array:
         """1 where f(x) ≥ 0, and −1 for an outlier."""

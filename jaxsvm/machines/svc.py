@@ -1,7 +1,6 @@
 """C-support vector classification."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -9,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.lanes import with_shared
 from jaxsvm.dual.problem import Problem
-from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, namespace
 from jaxsvm.machines.machine import Machine, per_lane
@@ -117,19 +115,6 @@ def squared_hinge_problem(
     costs = costs_of(C, weights)
     unbounded = svc_problem(kernel, rows, y, jnp.array(jnp.inf, costs.dtype), costs)
     return replace(unbounded, diagonal=_half_reciprocal(jnp.where(jnp.isinf(costs), 0, costs)))
-
-
-def svc_lanes(
-    kernel: Kernel, rows: Rows, y: ArrayLike, C: ArrayLike, weights: ArrayLike
-) -> Problem:
-    """One problem for each row of `weights`, all sharing the kernel and the rows."""
-    return with_shared(_lanes(y, C, weights), kernel, rows)
-
-
-@jax.jit
-@partial(jax.vmap, in_axes=(None, None, 0))
-def _lanes(y: Array, C: Array, weights: Array) -> Problem:
-    return svc_problem(Linear(), None, y, C, weights)
 
 
 def _half_reciprocal(values: Array) -> Array:

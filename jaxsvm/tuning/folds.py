@@ -1,86 +1,96 @@
-"""The cross-validated loss of a classifier, and its gradient, with all folds in one program."""
+"""The cross-validated loss of any `fit_*` function."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxsvm.dual.bursts import solve_in_bursts
-from jaxsvm.dual.derivative import implicit
-from jaxsvm.dual.feasible import carry_over
-from jaxsvm.dual.lanes import over_lanes, own_part
-from jaxsvm.dual.problem import Problem, Solution
-from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows
-from jaxsvm.kernels.wrappers import suited
-from jaxsvm.machines.svc import svc_lanes
-from jaxsvm.tuning.losses import smoothed_hinge
+from jaxsvm.kernels.ordering import pieces
+from jaxsvm.kernels.rows import as_array, as_rows, count, take
+from jaxsvm.machines.ensembles import Multiclass
+from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svr import Regressor
+from jaxsvm.tuning import losses
 
 
-class Folds(NamedTuple):
-    """Folds as weights on the same rows: a weight of 0 leaves a row out."""
+def cv_loss(
+    fit: Callable[..., Any],
+    X: Any,
+    y: Any = None,
+    *,
+    cv: int | Iterable[tuple[Any, Any]] = 5,
+    loss: Callable[..., Array] | None = None,
+    sample_weight: Any = None,
+) -> Array:
+    """The mean over the folds of the mean loss on their held-out rows.
 
-    rows: Rows
-    signs: Any
-    training: Any  # (folds, rows)
-    validation: Any  # (folds, rows)
+    It composes with `jit`, `vmap` and `grad`. If a fold does not converge, the loss and its
+    derivatives are NaN.
+
+    Args:
+        fit: A `fit_*` function with its kernel and settings bound, as `functools.partial` does. It
+            is called as `fit(X, y, sample_weight=...)`, and without y if there is none.
+        cv: A number of folds, to which the rows are dealt in the order of y, or (train, test) pairs
+            of indices, such as a scikit-learn splitter's. It is static.
+        loss: `loss(f, y)`, or `loss(f)` without y, with a value for each row. The default is a
+            smoothed hinge for a kernel classifier, and the squared error for a kernel regressor.
+        sample_weight: Counts in the fits and in the means.
+
+    >>> from functools import partial
+    >>> from jaxsvm import fit_svr, kernels
+    >>> fit = partial(fit_svr, kernels.Linear(), C=100, epsilon=0)
+    >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
+    0.0
+    """
+    rows = as_rows(X)
+    n, targets = count(rows), () if y is None else (y,)
+    weights = as_array(np.ones(n) if sample_weight is None else sample_weight, "sample_weight")
+    if weights.shape != (n,):
+        raise ValueError(f"sample_weight must have shape {(n,)}, got {weights.shape}.")
+
+    def of_fold(fold: tuple[Array, Array]) -> Array:
+        copies, held = fold
+        machine = fit(rows, *targets, sample_weight=copies * weights)
+        held_weights = weights.at[held].get(mode="fill", fill_value=0)
+        # A row without weight may hold NaN.
+        held = jnp.where(held_weights > 0, held, weights.argmax())
+        f = machine.decision_function(take(rows, held))
+        wanted = [as_array(target, "y")[held] for target in targets]
+        if loss is None:
+            value = _default_loss(machine)(f, wanted[0], held_weights)
+        else:
+            value = losses.averaged(loss(f, *wanted), held_weights)
+        return value * jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
+
+    folds = _dealt(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
+    return lax.map(of_fold, folds).mean()
 
 
-class Point(NamedTuple):
-    kernel: Kernel
-    C: Any
+def _default_loss(machine: Any) -> losses.StandIn:
+    if isinstance(machine, Classifier | Multiclass):
+        return losses.error
+    if isinstance(machine, Regressor):
+        return losses.squared_error
+    raise ValueError("Only kernel classifiers and regressors have a default loss. Pass loss=.")
 
 
-class Evaluation(NamedTuple):
-    loss: float
-    gradient: Point
-    accuracies: np.ndarray  # by fold
-    solutions: Solution  # by fold
+def _dealt(k: int, n: int, y: Any) -> tuple[Array, Array]:
+    """For each fold, how often each row trains, and the held-out rows, padded with n."""
+    if not 2 <= k <= n:
+        raise ValueError(f"cv must be between 2 and the number of rows, {n}, got {k}.")
+    order = jnp.arange(n) if y is None else as_array(y, "y").argsort()
+    held = jnp.pad(order, (0, k * pieces(n, k) - n), constant_values=n).reshape(-1, k).T
+    return jnp.ones((k, n)).at[jnp.arange(k)[:, None], held].set(0, mode="drop"), held
 
 
-class CrossValidation:
-    """Evaluates one point after another, starting each fold from its last solution."""
-
-    def __init__(self, folds: Folds, tol: float, max_steps: int, cache_size: float) -> None:
-        self._folds = jax.device_put(folds)
-        self._tol, self._max_steps, self._cache_size = tol, max_steps, cache_size
-        self._last: tuple[Problem, Array] | None = None
-
-    def __call__(self, point: Point) -> Evaluation:
-        folds = self._folds
-        problems = _problems(point, folds)
-        earlier, coef = self._last or (problems, np.zeros(folds.training.shape))
-        init = _carry_over(own_part(earlier), coef, own_part(problems))
-        solutions = solve_in_bursts(problems, init, self._tol, self._max_steps, self._cache_size)
-        self._last = problems, solutions.coef
-        found = _loss_and_gradient(point, folds, solutions, self._tol, self._cache_size)
-        (loss, accuracies), gradient = jax.device_get(jax.block_until_ready(found))
-        return Evaluation(float(loss), gradient, accuracies, solutions)
-
-
-def _problems(point: Point, folds: Folds) -> Problem:
-    kernel = suited(point.kernel, folds.rows)
-    return svc_lanes(kernel, folds.rows, folds.signs, point.C, folds.training)
-
-
-_carry_over = jax.jit(jax.vmap(carry_over))
-
-
-@partial(jax.jit, static_argnames="cache_size")
-@partial(jax.value_and_grad, has_aux=True, allow_int=True)
-def _loss_and_gradient(
-    point: Point, folds: Folds, solutions: Solution, tol: Array, cache_size: float
-) -> tuple[Array, Array]:
-    def validate(problem: Problem, solution: Solution, weights: Array) -> tuple[Array, Array]:
-        coef, multipliers, *_ = implicit(cache_size, problem, solution, tol)
-        decision = problem.field(coef, weights > 0, coef != 0) + multipliers[0]
-        correct = (decision > 0) == (folds.signs > 0)
-        losses = smoothed_hinge(decision, folds.signs)
-        return jnp.average(losses, weights=weights), jnp.average(correct, weights=weights)
-
-    problems = _problems(point, folds)
-    losses, accuracies = over_lanes(validate, problems, solutions, folds.validation)
-    return losses.mean(), accuracies
+def _listed(cv: Iterable[tuple[Any, Any]], n: int) -> tuple[Array, Array]:
+    splits = [[np.arange(n)[np.asarray(part)] for part in split] for split in cv]
+    if not splits:
+        raise ValueError("cv holds no folds. A generator is spent after one use: make it a list.")
+    size = max(len(test) for _, test in splits)
+    copies = [np.bincount(train, minlength=n) for train, _ in splits]
+    held = [np.pad(test, (0, size - len(test)), constant_values=n) for _, test in splits]
+    return jnp.asarray(np.array(copies)), jnp.asarray(np.array(held))

@@ -1,14 +1,118 @@
-"""Smooth stand-ins for the scores that tuning cares about."""
+"""Smooth stand-ins for the scores that tuning cares about. Each is a loss, to be lowered.
+
+They take f, the targets and the rows' weights. With two classes f is a vector and the targets are
+±1; with more, f has a column for each class and the targets are their positions.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
+StandIn = Callable[[Array, Array, Array], Array]
+
 _SHARPNESS = 4
+_THRESHOLDS, _BLUR = 64, 0.1  # of a ranking; in standard deviations of f
+_CORNER = 0.02  # of the absolute error, in standard deviations of the targets
 
 
-def smoothed_hinge(decision: Array, signs: Array) -> Array:
-    """max(0, 1 − y f) for each row, with its corner rounded off.
+def error(f: Array, y: Array, weights: Array) -> Array:
+    """max(0, 1 − margin), with its corner rounded off.
 
     It sees the scale of f. A loss with a fitted sigmoid does not, and lets C sink to 0.
     """
-    return jax.nn.softplus(_SHARPNESS * (1 - signs * decision)) / _SHARPNESS
+    scores, own = _by_class(f, y)
+    margins = ((scores * own).sum(1) - scores.max(1, where=~own, initial=-jnp.inf)) / 2
+    return jnp.average(jax.nn.softplus(_SHARPNESS * (1 - margins)), weights=weights) / _SHARPNESS
+
+
+def balanced_error(f: Array, y: Array, weights: Array) -> Array:
+    own = _by_class(f, y)[1]
+    return error(f, y, _ratio(weights, own @ (weights @ own)))
+
+
+def f1(f: Array, y: Array, weights: Array) -> Array:
+    return 1 - _f1_by_class(f, y, weights)[0][1]
+
+
+def f1_macro(f: Array, y: Array, weights: Array) -> Array:
+    scores, sizes = _f1_by_class(f, y, weights)
+    return 1 - scores.mean(where=sizes > 0)
+
+
+def f1_weighted(f: Array, y: Array, weights: Array) -> Array:
+    scores, sizes = _f1_by_class(f, y, weights)
+    return 1 - jnp.average(scores, weights=sizes)
+
+
+def roc_auc(f: Array, y: Array, weights: Array) -> Array:
+    hits, false_alarms = _above_thresholds(f, y, weights)
+    return 1 - jnp.trapezoid(hits / hits[-1], false_alarms / false_alarms[-1])
+
+
+def average_precision(f: Array, y: Array, weights: Array) -> Array:
+    hits, false_alarms = _above_thresholds(f, y, weights)
+    return 1 - jnp.trapezoid(_ratio(hits, hits + false_alarms), hits / hits[-1])
+
+
+def squared_error(f: Array, y: Array, weights: Array) -> Array:
+    return jnp.average((f - y) ** 2, weights=weights)
+
+
+def root_squared_error(f: Array, y: Array, weights: Array) -> Array:
+    return jnp.sqrt(squared_error(f, y, weights))
+
+
+def absolute_error(f: Array, y: Array, weights: Array) -> Array:
+    return jnp.average(jnp.hypot(f - y, _CORNER * _variance(y, weights) ** 0.5), weights=weights)
+
+
+def unexplained(f: Array, y: Array, weights: Array) -> Array:
+    """1 − R²."""
+    return _ratio(squared_error(f, y, weights), _variance(y, weights))
+
+
+def averaged(losses: Any, weights: Array) -> Array:
+    """A user's losses as one number: they may have one for each row, or be that number already."""
+    if jnp.shape(losses) not in ((), weights.shape):
+        raise ValueError(
+            f"A loss must give one number, or one for each row: expected shape {weights.shape}, "
+            f"got {jnp.shape(losses)}."
+        )
+    return jnp.average(jnp.broadcast_to(losses, weights.shape), weights=weights)
+
+
+def _by_class(f: Array, y: Array) -> tuple[Array, Array]:
+    """A score for each class, and a mask of each row's own."""
+    if f.ndim == 1:
+        f, y = jnp.stack([-f, f], 1), y > 0
+    return f, y[:, None] == jnp.arange(f.shape[1])
+
+
+def _f1_by_class(f: Array, y: Array, weights: Array) -> tuple[Array, Array]:
+    """From shares of a prediction in place of whole ones. The classes' weights come second."""
+    scores, own = _by_class(f, y)
+    shares, sizes = jax.nn.softmax(_SHARPNESS / 2 * scores), weights @ own
+    return _ratio(2 * weights @ (shares * own), sizes + weights @ shares), sizes
+
+
+def _above_thresholds(f: Array, y: Array, weights: Array) -> Array:
+    """The weight of positive and of negative rows above falling thresholds, from none to all.
+
+    Blurred thresholds cost far less than all pairs of rows, and `arcsinh` draws the tails in.
+    """
+    spread = jnp.sqrt(_variance(f, weights) + jnp.finfo(f.dtype).eps ** 2)
+    ranks = jnp.arcsinh((f - jnp.average(f, weights=weights)) / spread)
+    above = jax.nn.sigmoid((ranks[:, None] - jnp.linspace(3, -3, _THRESHOLDS)) / _BLUR)
+    above = jnp.pad(above, [(0, 0), (1, 1)], constant_values=(0, 1))
+    return (weights * jnp.stack([y > 0, y <= 0])) @ above
+
+
+def _variance(values: Array, weights: Array) -> Array:
+    return squared_error(values, jnp.average(values, weights=weights), weights)
+
+
+def _ratio(top: Array, bottom: Array) -> Array:
+    return top / jnp.where(bottom > 0, bottom, 1)

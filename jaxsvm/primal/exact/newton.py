@@ -16,6 +16,8 @@ _FIRST_BLUR, _SHARPENING, _LEAST_BLUR = 1.0, 4, 1e-9
 _SETTLED = 0.1  # what a step may still gain, beside the multipliers' move, for them to be moved
 _DAMPING = 1e-10  # stands for the curvature of a weight that has none
 _ROUNDING = 1e-15  # over the blur, about the error in the multipliers
+_RESIDUAL = 0.05  # the share of the gradient that a step may leave
+_SHARP = 1e-6  # a derivative's relative error from the blur, and its residual
 _MOST = 1 / 4  # of the rows: a copy of so many costs more than one product with them all
 _PATIENCE = 30  # steps that may pass without progress, once rounding is in sight
 
@@ -24,6 +26,7 @@ class Iterate(NamedTuple):
     weights: np.ndarray  # with the intercept last, if there is one
     gap: float  # the duality gap as a share of the objective, which bounds its excess
     spread: float  # of the scores, in units of the margin or of a typical residual
+    alpha: np.ndarray  # the rows' multipliers
 
 
 class _Blurred(NamedTuple):
@@ -51,7 +54,7 @@ class LinearProblem:
         blurred = _Blurred(np.zeros_like(scores), weights[: self.features], _FIRST_BLUR)
         alpha, u = self._multipliers(blurred, weights, scores)
         pull = self._transposed @ (self.costs * alpha)
-        best, stalled = Iterate(weights, np.inf, 0), 0
+        best, stalled = Iterate(weights, np.inf, 0, alpha), 0
         while stalled < _PATIENCE:
             found = self._certified(weights, scores, alpha, u, pull)
             stalled = stalled + 1 if best.gap / 2 < found.gap and best.gap < 1e-8 else 0
@@ -70,6 +73,22 @@ class LinearProblem:
                 alpha, u = self._multipliers(blurred, weights, scores)
             pull = self._transposed @ (self.costs * alpha)
 
+    def slopes(self, alpha: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, float]:
+        """From a gradient in the optimal weights, those in each row's log cost and in epsilon.
+
+        The ridge's optimum has w = Xᵀ(cost · α). Differentiating that gives Newton's own system,
+        with a blur so slight that the free rows stay on their kinks.
+        """
+        free, n = self.loss.free(alpha), self.features
+        if not free.any():
+            # Nothing holds the intercept in place, and it is taken to stay.
+            gradient = np.r_[gradient[:n], 0 * gradient[n:]]
+        blur = _SHARP * self._squares[:n].mean() * n / len(alpha) / self.loss.unit
+        pushes = self._newton_step(blur, alpha, gradient[:n], -gradient, _SHARP)
+        pushes = self.costs * (self.matrix @ pushes)
+        by_epsilon = -self.loss.curvature(blur) * np.vdot(pushes, free * np.sign(alpha))
+        return (pushes * alpha).sum(1), by_epsilon
+
     def _multipliers(
         self, blurred: _Blurred, weights: np.ndarray, scores: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -84,7 +103,12 @@ class LinearProblem:
         return by_rows + (self.penalty.width(blurred.blur) * (u - blurred.u) ** 2).sum()
 
     def _newton_step(
-        self, blur: float, alpha: np.ndarray, u: np.ndarray, gradient: np.ndarray
+        self,
+        blur: float,
+        alpha: np.ndarray,
+        u: np.ndarray,
+        gradient: np.ndarray,
+        residual: float = _RESIDUAL,
     ) -> np.ndarray:
         free, curvature = self.loss.free(alpha), self.loss.curvature(blur)
         responds = np.asarray(free.any(1))
@@ -99,7 +123,9 @@ class LinearProblem:
         def response(change: np.ndarray) -> np.ndarray:
             return heights * self.loss.response(free, change)
 
-        return newton_step(self.matrix[rows], heights * free, response, diagonal, gradient)
+        return newton_step(
+            self.matrix[rows], heights * free, response, diagonal, gradient, residual
+        )
 
     def _line_search(
         self,
@@ -149,7 +175,7 @@ class LinearProblem:
         doubt = (abs(intercept) + self.loss.unit) * np.minimum(abs(left) / (one_row or 1), 1)
         dual -= np.vdot(intercept, left) + np.vdot(doubt, abs(left))
         spread = scores.std(0).max() / self.loss.unit
-        return Iterate(weights, abs(primal - dual) / (primal or 1), spread)
+        return Iterate(weights, abs(primal - dual) / (primal or 1), spread, alpha)
 
     @cached_property
     def _transposed(self) -> Matrix:

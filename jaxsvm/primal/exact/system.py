@@ -13,7 +13,6 @@ from jaxsvm.primal.matrix import Matrix, dense, slabs
 
 Map = Callable[[np.ndarray], np.ndarray]
 
-_RESIDUAL = 0.05  # the share of the gradient that a step may leave
 _ITERATIONS = 200
 _FACTORED = 2000  # the largest matrix to factor
 _SMALL = 300  # a matrix that is quick to factor, however it comes about
@@ -30,9 +29,14 @@ def column_squares(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
 
 
 def newton_step(
-    matrix: Matrix, weights: np.ndarray, response: Map, diagonal: np.ndarray, gradient: np.ndarray
+    matrix: Matrix,
+    weights: np.ndarray,
+    response: Map,
+    diagonal: np.ndarray,
+    gradient: np.ndarray,
+    residual: float,
 ) -> np.ndarray:
-    """Solve diagonal · v + Xᵀ response(X v) = −gradient by conjugate gradients.
+    """Solve diagonal · v + Xᵀ response(X v) = −gradient by conjugate gradients, to this residual.
 
     `weights` is about the diagonal of the response. A diagonal preconditioner is given as long as
     factoring would take. After that each output's own Hessian is factored, which for one output
@@ -45,7 +49,7 @@ def newton_step(
         return LinearOperator((size, size), lambda v: function(v.reshape(shape)), dtype=float)
 
     hessian = operator(lambda v: diagonal * v + transposed @ response(matrix @ v))
-    solve = partial(cg, hessian, -gradient.ravel(), rtol=_RESIDUAL)
+    solve = partial(cg, hessian, -gradient.ravel(), rtol=residual)
     factorable = min(matrix.shape) <= _FACTORED
     iterations = min(_factoring_cost(matrix), _ITERATIONS) if factorable else _ITERATIONS
     if not factors_at_once(matrix):

@@ -1,0 +1,264 @@
+"""`GradientSearchCV`: hyperparameters tuned by descending the cross-validated loss."""
+
+import time
+from copy import deepcopy
+from numbers import Integral
+from typing import Any, Self
+
+import jax
+import numpy as np
+from scipy.stats import rankdata
+from sklearn.base import MetaEstimatorMixin, clone, is_classifier
+from sklearn.model_selection import KFold, StratifiedKFold, check_cv
+from sklearn.utils import Tags, column_or_1d, get_tags, indexable
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted, validate_data
+from tqdm.auto import tqdm
+
+from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
+from jaxsvm.estimators.search.choice import Choice
+from jaxsvm.estimators.search.folds import make_folds, widen
+from jaxsvm.estimators.search.scoring import Scoring
+from jaxsvm.estimators.search.steps import Steps
+from jaxsvm.estimators.search.strategy import Strategy
+from jaxsvm.estimators.search.survey import Survey
+from jaxsvm.estimators.search.trials import Record, Trials
+from jaxsvm.estimators.search.tunable import Data, checked_data, checked_rows, outputs
+from jaxsvm.tuning.descent import LEARNING_RATE
+
+
+def _refitted(method: str) -> Any:
+    def check(search: "GradientSearchCV") -> bool:
+        if not search.refit:
+            raise AttributeError("With refit=False there is no best_estimator_ to predict with.")
+        return hasattr(getattr(search, "best_estimator_", search.estimator), method)
+
+    return available_if(check)
+
+
+class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
+    """Tune an SVM's continuous parameters by gradient instead of by grid.
+
+    It tries a few starts that come from the data, and then descends a smooth stand-in for the
+    cross-validated score, differentiating through the fits, until that no longer falls. The best
+    point is the evaluation with the highest true score.
+
+    Parameters:
+        estimator: An `SVC`, `NuSVC`, `SVR`, `NuSVR`, `LinearSVC` or `LinearSVR`, or a Pipeline that
+            ends in one.
+        params: The names to tune, as `set_params` knows them. By default C, nu, epsilon and all of
+            the kernel's; `class_weight` only if it is named.
+        bounds: A (lowest, highest) pair by name; by default a factor of 10⁴ around the start.
+        ard: Whether to tune one gamma per feature.
+        scoring: scikit-learn's name for a metric, by default accuracy or R², or a JAX function
+            `loss(f, y)` to be lowered.
+        cv: A number of shuffled folds, stratified for classes, a splitter, or (train, test) pairs.
+        optimizer: An optax optimiser, a function that returns one, or its name.
+        max_evaluations: A limit on evaluations, each of which fits every fold.
+        max_time: Seconds after which the search stops, once it has one evaluation.
+        refit: Whether to fit `best_estimator_` on all rows.
+        random_state: The seed that shuffles the folds.
+        verbose: Whether to show a progress bar.
+
+    Attributes:
+        best_params_, best_score_, best_index_, best_estimator_, cv_results_, n_splits_: As in
+            `GridSearchCV`. After Ctrl-C they hold the best so far, with `best_estimator_` unfitted.
+        history_: For each evaluation, a dict of the parameters, `loss`, `score` and `converged`.
+        n_evaluations_: Their number.
+        feature_relevances_: With one gamma per feature, each feature's share of Σ gamma · variance.
+
+    >>> from sklearn.datasets import make_circles
+    >>> from jaxsvm import SVC
+    >>> X, y = make_circles(60, noise=0.05, factor=0.5, random_state=0)
+    >>> search = GradientSearchCV(SVC(), max_evaluations=3).fit(X, y)
+    >>> sorted(search.best_params_), search.score(X, y)
+    (['C', 'gamma'], 1.0)
+    """
+
+    # For files that do not hold these.
+    ard: bool = False
+    scoring: Any = None
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        params: list[str] | None = None,
+        bounds: dict[str, tuple[Any, Any]] | None = None,
+        ard: bool = False,
+        scoring: Any = None,
+        cv: Any = 5,
+        optimizer: Any = None,
+        max_evaluations: int = 50,
+        max_time: float | None = None,
+        refit: bool = True,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.params = params
+        self.bounds = bounds
+        self.ard = ard
+        self.scoring = scoring
+        self.cv = cv
+        self.optimizer = optimizer
+        self.max_evaluations = max_evaluations
+        self.max_time = max_time
+        self.refit = refit
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None) -> Self:
+        """Search, then refit. Sample weights count in the last step's fits and in the scores."""
+        if self._search_and_refit(X, y, groups, sample_weight):
+            raise KeyboardInterrupt
+        return self
+
+    @_refitted("predict")
+    def predict(self, X: Any) -> np.ndarray:
+        """The best estimator's predictions."""
+        check_is_fitted(self)
+        return self.best_estimator_.predict(X)
+
+    @_refitted("decision_function")
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The best estimator's decision values."""
+        check_is_fitted(self)
+        return self.best_estimator_.decision_function(X)
+
+    @_refitted("predict_proba")
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The best estimator's probabilities."""
+        check_is_fitted(self)
+        return self.best_estimator_.predict_proba(X)
+
+    @_refitted("predict_log_proba")
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Their logarithms."""
+        check_is_fitted(self)
+        return self.best_estimator_.predict_log_proba(X)
+
+    @_refitted("score")
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The best estimator's score, as `scoring` has it."""
+        check_is_fitted(self)
+        steps = Steps(self.best_estimator_)
+        model, y = steps.last, inputs.targets(steps.last, column_or_1d(indexable(X, y)[1]))
+        found = outputs(model, checked_rows(model, steps.transform(X)))
+        scoring = Scoring(self.scoring, getattr(model, "classes_", None))
+        with jax.enable_x64(True):
+            return scoring.score(model, found, y, inputs.row_weights(sample_weight, len(y)))
+
+    def __sklearn_tags__(self) -> Tags:
+        return deepcopy(get_tags(self.estimator))
+
+    @inputs.fit_method
+    def _search_and_refit(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> bool:
+        """Whether it was interrupted, and yet has a result."""
+        seconds = np.inf if self.max_time is None else self.max_time
+        deadline = time.monotonic() + inputs.number("max_time", seconds, inf=True)
+        limit = inputs.count("max_evaluations", self.max_evaluations)
+        optimizer = None
+        if self.optimizer is not None:
+            optimizer = make_optimizer(self.optimizer, LEARNING_RATE / 2)[0]
+        steps = Steps(self.estimator).unfitted()
+        given, transformed, seen = self._data(steps, X, y, sample_weight)
+        classes = np.unique(seen.y) if is_classifier(steps.last) else None
+        scoring, survey = Scoring(self.scoring, classes), Survey(steps.last, seen)
+        ard = inputs.choice("ard", self.ard, (True, False))
+        choice = Choice(survey, steps, self.params, self.bounds, ard)
+
+        splits = self._splitter(seen.y, classes is not None).split(given.X, seen.y, groups)
+        folds = make_folds(steps, given, splits, choice.per_feature)
+        if choice.ignores_empty_columns:
+            widen(folds)
+        space = choice.space(folds)
+        names = steps.column_names(len(survey.variances())) if choice.per_feature else []
+        records: list[Record] = []
+        try:
+            with tqdm(desc="Tuning", total=limit, disable=not self.verbose) as bar:
+
+                def show() -> None:
+                    best = records[_best(records)].scores.mean()
+                    bar.set_postfix({scoring.name: f"{best:.4f}"}, refresh=False)
+                    bar.update()
+
+                trials = Trials(space, folds, scoring, names, limit, deadline, records, show)
+                Strategy(trials, survey, optimizer).run(choice.given(space))
+                bar.total = bar.n
+            self._adopt(records, steps, classes, choice)
+            if self.refit:
+                steps.last.fit(transformed, seen.y, seen.weights)
+        except KeyboardInterrupt:
+            if not records:
+                raise
+            with outcome.silence():
+                self._adopt(records, steps, classes, choice)
+            return True
+        return False
+
+    def _data(self, steps: Steps, X: Any, y: Any, sample_weight: Any) -> tuple[Data, Any, Data]:
+        """What the folds are cut from, what the last step is given, and that checked."""
+        validate_data(self, X, y, skip_check_array=True)
+        X, y = indexable(X, column_or_1d(y, warn=True))
+        weights = inputs.row_weights(sample_weight, len(y)) if len(y) else y
+        transformed = steps.fit_transform(X, y)
+        seen = Data(*checked_data(clone(steps.last), transformed, y), weights)
+        return seen._replace(X=X) if steps.transforms else seen, transformed, seen
+
+    def _splitter(self, y: np.ndarray, stratified: bool) -> Any:
+        if isinstance(self.cv, Integral):
+            kind = StratifiedKFold if stratified else KFold
+            return kind(self.cv, shuffle=True, random_state=self.random_state)
+        return check_cv(self.cv, y, classifier=stratified)
+
+    def _adopt(self, records: list[Record], steps: Steps, classes: Any, choice: Choice) -> None:
+        params = [{steps.prefix + k: v for k, v in record.params.items()} for record in records]
+        scores = np.array([record.scores for record in records])
+        means, best = scores.mean(1), _best(records)
+        self.history_ = [
+            named | {"loss": record.loss, "score": float(mean), "converged": record.converged}
+            for named, record, mean in zip(params, records, means, strict=True)
+        ]
+        merits = np.where([record.converged for record in records], means, -np.inf)
+        self.cv_results_ = {
+            **{f"param_{name}": _column([p[name] for p in params]) for name in params[0]},
+            "params": params,
+            **{f"split{k}_test_score": column for k, column in enumerate(scores.T)},
+            "mean_test_score": means,
+            "std_test_score": scores.std(1),
+            "rank_test_score": rankdata(-np.nan_to_num(merits, nan=-np.inf), "min").astype("i4"),
+        }
+        self.n_evaluations_, self.n_splits_ = scores.shape
+        self.best_index_, self.best_params_ = best, params[best]
+        self.best_score_ = float(means[best])
+        optional = {
+            "classes_": classes,
+            "best_estimator_": steps.whole.set_params(**params[best]) if self.refit else None,
+            "feature_relevances_": choice.relevances(records[best].params),
+        }
+        for name, value in optional.items():
+            self.__dict__.pop(name, None)
+            if value is not None:
+                setattr(self, name, value)
+        if failed := sum(not record.converged for record in records):
+            effect = "Nothing was tuned" if failed == len(records) else "They did not steer it"
+            outcome.warn(
+                f"A fold did not converge, or had no solution, in {failed} of the search's "
+                f"{len(records)} evaluations. {effect}. Try scaling X, a bound on C or a higher "
+                "max_iter."
+            )
+
+
+def _best(records: list[Record]) -> int:
+    merits = [
+        (record.converged, *np.nan_to_num([record.scores.mean(), -record.loss], nan=-np.inf))
+        for record in records
+    ]
+    return merits.index(max(merits))
+
+
+def _column(values: list[Any]) -> np.ndarray:
+    """With one entry for each evaluation, whatever a value is."""
+    return np.fromiter(values, float if isinstance(values[0], float) else object)

@@ -1,0 +1,133 @@
+"""What an estimator has to tune, and where the data says to start."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.base import is_classifier
+
+from jaxsvm.estimators import inputs, labels
+from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.search.space import Parameter
+from jaxsvm.estimators.search.tunable import NUMBERS, Data
+from jaxsvm.kernels import RBF, Kernel, Laplacian, Matern, Polynomial, Transformed, parameters
+from jaxsvm.kernels.base import Scaled
+from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.primal.frame import Moments
+from jaxsvm.tuning.responsive import responsive, spread
+
+_SAMPLE = 128  # rows
+_TUBE = 0.1  # in standard deviations of y
+_RUNG = 6  # the factor in a kernel's widths from one start to the next
+
+
+class Survey:
+    """Of the last step, on all the rows as it sees them."""
+
+    def __init__(self, model: Any, data: Data) -> None:
+        self._model, self._data = model, data
+        X, y, weights = data
+        self._kernel: Kernel | None = None
+        self._directions: dict[str, int] = {}
+        if getattr(model, "penalty", "l2") != "l2":
+            raise ValueError(f"Only penalty='l2' can be tuned by gradient, got {model.penalty!r}.")
+        if isinstance(model, DualEstimator):
+            task, live = model._task(X, weights), np.flatnonzero(weights)
+            index = live[np.linspace(0, len(live) - 1, _SAMPLE).astype(int)]
+            self._kernel, self._sample = task.kernel, jax.tree.map(lambda a: a[index], task.rows)
+            if holds_precomputed(task.kernel):
+                self._sample = self._sample[:, index]
+        self._unit = 1.0
+        if not is_classifier(model):
+            self._unit = math.sqrt(Moments.of(y[:, None], weights).variance[0]) or 1.0
+
+    def available(self) -> dict[str, Parameter]:
+        """Every continuous parameter, with the estimator's own value."""
+        model, found = self._model, []
+        for name in (name for name in NUMBERS if hasattr(model, name)):
+            value = inputs.number(name, getattr(model, name), strict=name != "epsilon", inf=True)
+            found.append(Parameter(name, value, high=1.0 if name == "nu" else None))
+        prefix = "kernel__" if isinstance(getattr(model, "kernel", None), Kernel) else ""
+        for field in parameters.fields(self._kernel) if self._kernel else ():
+            holds_kernels = any(map(_is_kernel, jax.tree.leaves(field.value, is_leaf=_is_kernel)))
+            parameter = Parameter(prefix + field.path, field.value, field.positive, field.path)
+            if field.static or holds_kernels or not len(parameter.flat(field.value)):
+                continue
+            if type(field.owner) is Polynomial and not field.positive:
+                # Below 0 the kernel is indefinite.
+                parameter = replace(parameter, low=min(float(field.value), 0))
+            vector = self._takes_vector(field) and np.ndim(field.value) > 0
+            found.append(replace(parameter, per_feature=vector))
+        if is_classifier(model):
+            found.append(Parameter("class_weight", self._class_weights(model.class_weight)))
+        return {parameter.name: parameter for parameter in found}
+
+    def centre(self, tuned: list[Parameter], ard: bool) -> list[Parameter]:
+        """The parameters with the values that the data suggests."""
+        if self._kernel:
+            widths = [p for p in tuned if p.path and p.positive]
+            paths = [p.path for p in widths if p.path]
+            self._kernel, directions = responsive(self._kernel, paths, self._sample)
+            self._directions = dict(zip(paths, directions, strict=True))
+        guess = self.guess(tuned)
+        tuned = [replace(p, value=guess.get(p.name, p.value)) for p in tuned]
+        return self._spread_out(tuned) if ard else tuned
+
+    def guess(self, tuned: list[Parameter], rung: int = 0, stiffness: float = 1) -> dict[str, Any]:
+        """A start. Higher rungs have a more local kernel, and stiffer ones forgive less."""
+        kernel, values = self._kernel, {}
+        for field in parameters.fields(kernel) if kernel else ():
+            if field.path in self._directions:
+                direction = 0 if type(field.owner) is Scaled else self._directions[field.path]
+                values[field.path] = field.value * float(_RUNG) ** (rung * direction)
+                kernel = parameters.replace(kernel, field.path, values[field.path])
+        variance = spread(kernel, self._sample) if kernel else self.variances().sum()
+        cost = self._unit / (variance if 0 < variance < np.inf else 1) / self._mean_weight()
+        found = {p.name: values[p.path] for p in tuned if p.path in values}
+        found |= dict(C=stiffness * cost, epsilon=_TUBE * self._unit)
+        return found | dict(nu=0.5 / math.sqrt(stiffness) if is_classifier(self._model) else 0.5)
+
+    def balanced(self) -> dict[str, Any]:
+        return {"class_weight": self._class_weights("balanced")}
+
+    def variances(self) -> np.ndarray:
+        X, _, weights = self._data
+        return Moments.of(X.reshape(X.shape[0], -1), weights).variance
+
+    def _spread_out(self, tuned: list[Parameter]) -> list[Parameter]:
+        """With one gamma for each feature."""
+        fields = parameters.fields(self._kernel) if self._kernel else ()
+        paths = {field.path for field in fields if self._takes_vector(field)}
+        if not any(p.path in paths for p in tuned):
+            raise ValueError(
+                "ard=True needs the gamma of an RBF, Laplacian or Matern kernel on X itself among "
+                f"the tuned parameters, which are {[p.name for p in tuned]}."
+            )
+        ones = np.ones(math.prod(self._data.X.shape[1:]))
+        return [
+            replace(p, value=ones * np.ravel(p.value), per_feature=True) if p.path in paths else p
+            for p in tuned
+        ]
+
+    def _takes_vector(self, field: parameters.Field) -> bool:
+        hidden = tuple(
+            outer.path
+            for outer in parameters.fields(self._kernel)
+            if isinstance(outer.owner, Transformed)
+        )
+        on_features = isinstance(field.owner, RBF | Laplacian | Matern)
+        return on_features and field.path.endswith("gamma") and not field.path.startswith(hidden)
+
+    def _mean_weight(self) -> float:
+        return self._data.weights.mean(where=self._data.weights > 0)
+
+    def _class_weights(self, class_weight: Any) -> dict[Any, float]:
+        classes, codes = np.unique(self._data.y, return_inverse=True)
+        by_class = labels.class_weights(class_weight, classes, codes, self._data.weights)
+        return dict(zip(classes.tolist(), by_class.tolist(), strict=True))
+
+
+def _is_kernel(value: Any) -> bool:
+    return isinstance(value, Kernel)

@@ -1,0 +1,142 @@
+"""A fitted estimator as a search sees it: its values on new rows, and their slopes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsvm.estimators import expansion, inputs, labels, padding
+from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.linear import LinearSVC, LinearSVR
+from jaxsvm.estimators.svc import SVC, NuSVC
+from jaxsvm.estimators.svr import SVR, NuSVR
+from jaxsvm.kernels.ordering import pieces
+from jaxsvm.kernels.rows import cast
+from jaxsvm.machines.ensembles import OneAgainstOne
+from jaxsvm.primal.exact.solver import LinearFit
+from jaxsvm.primal.matrix import Matrix
+from jaxsvm.tuning.slopes import Point, Solved, slopes
+
+TUNABLE = SVC, NuSVC, SVR, NuSVR, LinearSVC, LinearSVR
+NUMBERS = "C", "nu", "epsilon"  # the continuous parameters of the formulations
+
+_CLASS_STEP = 32  # classes are padded to a multiple of so many rows
+
+
+class Data(NamedTuple):
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray
+
+
+class Outputs(NamedTuple):
+    values: np.ndarray  # f, with a column for each class or pair if there are over two classes
+    paired: bool  # whether the columns are pairs
+    predictions: np.ndarray
+
+
+class Fitted(NamedTuple):
+    model: Any
+    training: Data
+    linear_fits: list[LinearFit]
+
+    @classmethod
+    def of(cls, model: Any, training: Data) -> "Fitted":
+        if isinstance(model, DualEstimator):
+            return cls(model.fit(*training), training, [])
+        return cls(model, training, model._fit(*training))
+
+    def slopes(self, X: Matrix, factors: np.ndarray, largest_class: int) -> dict[str, Any]:
+        """The gradient of Σ factors · values in each of `NUMBERS`, `kernel` and `class_weight`."""
+        if self.linear_fits:
+            return self._linear_slopes(X, factors)
+        model, (_, y, weights) = self.model, self.training
+        if not hasattr(model, "classes_"):
+            found = _dual_slopes(model, y, weights, X, factors, 0)
+            return found.arguments | {"kernel": found.kernel}
+        codes = np.searchsorted(model.classes_, y)
+        costs = weights * model.class_weight_[codes]
+        found = _dual_slopes(model, 2.0 * codes - 1, costs, X, factors, largest_class)
+        by_class = np.bincount(codes, weights * found.weights[: len(y)])
+        return found.arguments | {"kernel": found.kernel, "class_weight": self._labelled(by_class)}
+
+    def _linear_slopes(self, X: Matrix, factors: np.ndarray) -> dict[str, Any]:
+        model, fits, (_, y, weights) = self.model, self.linear_fits, self.training
+        factors = factors.reshape(len(factors), -1)
+        if len(fits[0].coef) > factors.shape[1]:
+            factors = factors * [-1, 1]
+        parts = zip(fits, np.split(factors, len(fits), axis=1), strict=True)
+        found = [fit.slopes((X.T @ part).T, part.sum(0)) for fit, part in parts]
+        by_log_cost, by_epsilon = map(np.array, zip(*found, strict=True))
+        by_name = {"C": by_log_cost.sum() / model.C, "epsilon": by_epsilon.sum()}
+        if not hasattr(model, "classes_"):
+            return by_name
+        codes = np.searchsorted(model.classes_, y)
+        # Against the rest, a class's weight counts only in its own fit.
+        own = by_log_cost[codes % len(fits), np.arange(len(y))]
+        by_class = labels.class_weights(model.class_weight, model.classes_, codes, weights)
+        return by_name | {"class_weight": self._labelled(np.bincount(codes, own) / by_class)}
+
+    def _labelled(self, by_class: np.ndarray) -> dict[Any, float]:
+        return dict(zip(self.model.classes_.tolist(), by_class, strict=True))
+
+
+def checked_data(model: Any, X: Any, y: np.ndarray) -> tuple[Any, np.ndarray]:
+    dual = isinstance(model, DualEstimator)
+    return model._training_data(X, y) if dual else inputs.training_data(model, X, y)
+
+
+def checked_rows(model: Any, X: Any) -> Matrix:
+    """New rows, in the form that `outputs` and `slopes` take."""
+    return model._new_rows(X) if isinstance(model, DualEstimator) else inputs.new_rows(model, X)
+
+
+def outputs(model: Any, X: Matrix) -> Outputs:
+    dual = isinstance(model, DualEstimator)
+    values = model._values(X) if dual else model._scores(X)
+    if not hasattr(model, "classes_"):
+        return Outputs(values, False, values)
+    predictions = model._labels(values) if dual else labels.predicted(model.classes_, values)
+    return Outputs(values, dual and values.ndim == 2, predictions)
+
+
+def _dual_slopes(
+    model: Any, y: np.ndarray, costs: np.ndarray, X: Matrix, factors: np.ndarray, largest_class: int
+) -> Point:
+    """Pads everything as the solver does, so that all folds share one compiled program."""
+    machine, n = model.machine_, len(y)
+    size, new_size = padding.padded_size(n), padding.padded_size(X.shape[0])
+    if isinstance(machine, OneAgainstOne):
+        width, solution = (
+            _CLASS_STEP * pieces(largest_class, _CLASS_STEP),
+            machine.binaries.solution,
+        )
+        members = np.full((len(machine.members), width), size, np.int32)
+        members[:, : machine.members.shape[1]] = np.where(
+            machine.members < n, machine.members, size
+        )
+
+        def padded(values: np.ndarray) -> np.ndarray:
+            halves = padding.pad_last(values.reshape(len(values), 2, -1), width)
+            return halves.reshape(len(values), -1)
+
+    else:
+        members, solution = None, machine.solution
+
+        def padded(values: np.ndarray) -> np.ndarray:
+            return padding.pad_last(values, len(values) // n * size)
+
+    solution = solution._replace(coef=padded(solution.coef), anchors=padded(solution.anchors))
+    arguments = {name: np.float64(getattr(model, name)) for name in NUMBERS if hasattr(model, name)}
+    point = Point(cast(model.kernel_, np.float64), arguments, padding.pad_last(costs, size))
+    rows = padding.training_rows(model.kernel_, machine.rows)
+    found = slopes(
+        point,
+        Solved(rows, padding.pad_last(y, size), solution, members, np.float64(model.tol)),
+        expansion.like_training(machine, X, new_size),
+        padding.pad_last(factors.T, new_size).T,
+        kind=model._kind,
+        statement=type(model)._statement,
+        cache_size=model.cache_size,
+    )
+    return jax.device_get(found)

@@ -1,0 +1,184 @@
+"""`GradientSearchCV` on each estimator, kernel, score and kind of input."""
+
+import subprocess
+import sys
+from copy import deepcopy
+
+import jax.numpy as jnp
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import svm
+from sklearn.base import clone, is_classifier
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_selection import SelectKBest
+from sklearn.metrics import get_scorer
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+
+from jaxsvm import SVC, SVR, GradientSearchCV, LinearSVC, LinearSVR, NuSVC, NuSVR, kernels
+from jaxsvm.estimators.search.strategy import Strategy
+
+from reference import blobs, differences
+
+X, y = blobs()
+THREE, TARGET = np.array(["a", "b", "c"])[np.digitize(X[:, 0], [0, 1])], np.sin(2 * X[:, 0]) + y
+SUM_PATHS = "left__weight", "left__kernel__gamma", "right__width", "right__stretch"
+FOLDS = KFold(3, shuffle=True, random_state=0)
+
+
+class Cauchy(kernels.Kernel):
+    columns: np.ndarray
+    width: float = kernels.positive(1.0)
+    stretch: float = 0.5
+
+    def pair(self, a, b):
+        return 1 / (1 + jnp.sum((a - b)[self.columns] ** 2) / self.width) + self.stretch**2 * a @ b
+
+
+def search_of(estimator, **options):
+    return GradientSearchCV(estimator, **dict(cv=FOLDS) | options)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "targets", "options", "names"),
+    [
+        (SVC(), y, dict(ard=True, scoring="roc_auc"), ["C", "gamma"]),
+        (SVC(), THREE, dict(params=["gamma", "class_weight"]), ["gamma", "class_weight"]),
+        (NuSVC(), y, dict(scoring="f1"), ["nu", "gamma"]),
+        (SVR(), TARGET, {}, ["C", "epsilon", "gamma"]),
+        (NuSVR(), TARGET, dict(scoring="neg_mean_absolute_error"), ["C", "nu", "gamma"]),
+        (
+            SVC(kernel=2.0 * kernels.RBF(0.5) + Cauchy(np.array([2, 0]))),
+            y,
+            dict(scoring=lambda f, y: jnp.exp(-y * f)),
+            ["C", *(f"kernel__{path}" for path in SUM_PATHS)],
+        ),
+        (LinearSVC(), THREE, dict(params=["C", "class_weight"]), ["C", "class_weight"]),
+        (LinearSVC(loss="hinge"), y, dict(params=["C", "class_weight"]), ["C", "class_weight"]),
+        (LinearSVC(multi_class="crammer_singer"), THREE, dict(scoring="f1_macro"), ["C"]),
+        (LinearSVC(multi_class="crammer_singer", fit_intercept=False), y, {}, ["C"]),
+        (LinearSVR(), TARGET, {}, ["C", "epsilon"]),
+        (LinearSVR(loss="squared_epsilon_insensitive"), TARGET, {}, ["C", "epsilon"]),
+    ],
+)
+def test_each_parameters_gradient_matches_differences(
+    estimator, targets, options, names, monkeypatch
+):
+    def check(strategy, given):
+        trials, x = strategy._trials, strategy._space.point({}) + 0.1
+        trials.limit = 1000
+        gradient = trials.gradient(trials.run(x, None))
+        expected = differences(lambda at: trials.run(at, None).loss, x)
+        assert_allclose(gradient, expected, rtol=1e-3, atol=1e-6)
+        assert abs(gradient).max() > 1e-4
+
+    monkeypatch.setattr(Strategy, "run", check)
+    search = search_of(clone(estimator).set_params(tol=1e-11), refit=False, **options)
+    assert list(search.fit(X, targets, sample_weight=1 + X[:, 1] ** 2).best_params_) == names
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets", "scoring"),
+    [
+        *((SVC, y + 1, name) for name in ("f1", "roc_auc", "average_precision")),
+        *((SVC, THREE, name) for name in (None, "balanced_accuracy", "f1_macro", "f1_weighted")),
+        (NuSVC, y, "accuracy"),
+        *((SVR, TARGET, f"neg_{name}_error") for name in ("mean_squared", "root_mean_squared")),
+        (SVR, TARGET, "neg_mean_absolute_error"),
+        (NuSVR, TARGET, None),
+    ],
+)
+def test_scores_are_scikit_learns_at_the_same_parameters(kind, targets, scoring):
+    search = search_of(kind(tol=1e-7), scoring=scoring, max_evaluations=6).fit(X, targets)
+    peer = getattr(svm, kind.__name__)(tol=1e-7, **search.best_params_)
+    peer = peer.set_params(break_ties=True) if is_classifier(peer) else peer
+    expected = cross_val_score(peer, X, targets, cv=FOLDS, scoring=scoring).mean()
+    assert_allclose(search.best_score_, expected, rtol=1e-4)
+    scorer = get_scorer(scoring or ("accuracy" if is_classifier(peer) else "r2"))
+    assert_allclose(search.score(X, targets), scorer(peer.fit(X, targets), X, targets), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "targets", "factors"),
+    [
+        (SVC(), y, (1e3, 1)),
+        (SVC(kernel=kernels.RBF()), y, (1e-3, 1)),
+        (SVR(tol=1e-6), TARGET, (1e-3, 1e3)),
+        (LinearSVR(), TARGET, (1e3, 1e3)),
+    ],
+)
+def test_the_units_of_x_and_y_do_not_matter(estimator, targets, factors):
+    plain = search_of(estimator).fit(X, targets)
+    scaled = search_of(estimator).fit(factors[0] * X, factors[1] * targets)
+    assert_allclose(scaled.best_score_, plain.best_score_, atol=0.005)
+
+
+def test_a_precomputed_or_called_kernel_has_only_c_to_tune():
+    named = search_of(SVC(gamma=0.5, tol=1e-9), params=["C"], max_evaluations=4).fit(X, y)
+    for kernel, rows in ("precomputed", rbf_kernel(X, gamma=0.5)), (kernels.RBF(0.5).__call__, X):
+        search = search_of(SVC(kernel=kernel, tol=1e-9), max_evaluations=4).fit(rows, y)
+        assert search.best_params_ == pytest.approx(named.best_params_, rel=1e-4)
+
+
+def test_earlier_steps_are_fitted_in_each_fold_and_ard_follows_their_columns():
+    rows = pd.DataFrame(np.c_[np.random.default_rng(1).normal(size=(60, 9)), X[:, 0]])
+    rows = rows.add_prefix("x")
+    pipeline = make_pipeline(
+        FunctionTransformer(), StandardScaler(), SelectKBest(k=3), SVC(tol=1e-8)
+    )
+    search = search_of(pipeline, ard=True, max_evaluations=8).fit(rows, y)
+    whole = search.best_estimator_[2].get_support(indices=True)
+    last, scores, chosen = search.cv_results_["params"][-1], [], set()
+    assert np.ptp(last["svc__gamma"]) > 0
+    for train, test in FOLDS.split(rows):
+        steps = clone(pipeline)[:-1].fit(rows.iloc[train], y[train])
+        own, gammas = steps[2].get_support(indices=True), last["svc__gamma"]
+        by_column = dict(zip(whole, gammas, strict=True))
+        roots = np.sqrt([by_column.get(j, np.exp(np.log(gammas).mean())) for j in own])
+        A, B = (roots * steps.transform(rows.iloc[part]) for part in (train, test))
+        scores.append(
+            svm.SVC(C=last["svc__C"], gamma=1, tol=1e-8).fit(A, y[train]).score(B, y[test])
+        )
+        chosen.add(tuple(own))
+    assert len(chosen) > 1
+    assert_allclose(search.history_[-1]["score"], np.mean(scores))
+    rebuilt = clone(pipeline).set_params(**search.best_params_).fit(rows, y)
+    assert_array_equal(search.decision_function(rows), rebuilt.decision_function(rows))
+
+
+def test_ard_refuses_columns_that_it_cannot_match():
+    pipeline = make_pipeline(SelectKBest(k=2), FunctionTransformer(np.tanh), SVC())
+    with pytest.raises(ValueError, match="needs the columns' names"):
+        search_of(pipeline, ard=True).fit(X, y)
+    with pytest.raises(ValueError, match="ard=True needs the gamma"):
+        search_of(LinearSVC(), ard=True).fit(X, y)
+
+
+def test_a_fold_may_lack_a_class():
+    labels = np.where(np.arange(60) == 0, 2, y)
+    search = search_of(SVC(class_weight={2: 3}), max_evaluations=4).fit(X, labels)
+    assert search.classes_.tolist() == [0, 1, 2] and search.best_score_ > 0.6
+
+
+@pytest.mark.parametrize("last", [SVC(), LinearSVC()], ids=repr)
+def test_a_tuned_text_pipeline_predicts_the_same_in_a_new_process(last, tmp_path):
+    random = np.random.default_rng(0)
+    texts = [
+        " ".join([*(f"w{k}" for k in random.integers(10**6, size=40)), f"é{label}", f"é{label}"])
+        for label in y
+    ]
+    pipeline = make_pipeline(TfidfVectorizer(), last)
+    untouched = deepcopy(pipeline)
+    search = search_of(pipeline, max_evaluations=6).fit(texts, y)
+    assert search.best_score_ > 0.9 and joblib.hash(pipeline) == joblib.hash(untouched)
+    joblib.dump((search, texts, search.decision_function(texts)), tmp_path / "search")
+    script = (
+        "import sys, joblib; search, texts, f = joblib.load(sys.argv[1]); "
+        "assert (search.decision_function(texts) == f).all()"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "search"], check=True)
