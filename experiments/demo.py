@@ -21,9 +21,9 @@ def draw(history: list[dict[str, Any]], best: int) -> Figure:
     path, curve = figure.subplots(1, 2)
     for axes, x, y in (path, C, gamma), (curve, 1 + np.arange(len(loss)), loss):
         axes.plot(x, y, ".-", color="#0072B2")
-        axes.plot(x[0], y[0], "s", color="black", label="default")
+        axes.plot(x[0], y[0], "s", color="black", label="first")
         axes.plot(x[best], y[best], "*", color="#D55E00", markersize=15, label="chosen")
-    path.set(xscale="log", yscale="log", xlabel="C", ylabel="gamma", title="Path of the descent")
+    path.set(xscale="log", yscale="log", xlabel="C", ylabel="gamma", title="Path of the search")
     curve.set(xlabel="Evaluation", ylabel="Smoothed hinge", title="Cross-validated loss")
     curve.xaxis.set_major_locator(MaxNLocator(integer=True))
     curve.legend()

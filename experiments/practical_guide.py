@@ -1,4 +1,4 @@
-"""Reproduce the accuracies of Hsu, Chang and Lin's practical guide, then tune by gradient.
+"""Reproduce the accuracies of Hsu, Chang and Lin's practical guide.
 
     python experiments/practical_guide.py --data DIR
 
@@ -9,14 +9,11 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from sklearn import svm
-from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
-from jaxsvm import SVC, GradientSearchCV
+from jaxsvm import SVC
 
-import measure
 import suite
 
 # The guide's tuned parameters, and its accuracies: raw, scaled, and scaled and tuned.
@@ -24,7 +21,6 @@ GUIDE = {
     "svmguide1": (dict(C=2, gamma=2), (66.925, 96.15, 96.875)),
     "svmguide3": (dict(C=128, gamma=0.125), (2.439, 12.1951, 87.8049)),
 }
-GRID = {"C": 2.0 ** np.arange(-5, 16, 2), "gamma": 2.0 ** np.arange(-15, 4, 2)}
 
 
 def split(folder: Path, name: str) -> tuple[np.ndarray, ...]:
@@ -47,24 +43,7 @@ def reproduce(folder: Path) -> None:
             print(f"{name}, {label}: {accuracy:.4f}% (the guide: {expected}%)")
 
 
-def race(folder: Path) -> None:
-    X, y, X_test, y_test = split(folder, "svmguide1")
-    scaler = MinMaxScaler((-1, 1)).fit(X)
-    searches = {
-        "gradient, first call": GradientSearchCV(SVC()),
-        "gradient, warm": GradientSearchCV(SVC()),
-        "grid": GridSearchCV(svm.SVC(), GRID, n_jobs=-1),
-    }
-    for label, search in searches.items():
-        seconds = measure.fit_seconds(search, scaler.transform(X), y)
-        points = len(search.cv_results_["params"])
-        accuracy = 100 * search.score(scaler.transform(X_test), y_test)
-        print(f"svmguide1, {label}: {accuracy:.3f}% after {points} evaluations in {seconds:.1f} s")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    folder = parser.parse_args().data
-    race(folder)
-    reproduce(folder)
+    reproduce(parser.parse_args().data)

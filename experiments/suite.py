@@ -13,6 +13,9 @@ from sklearn.preprocessing import StandardScaler
 # Where the Debian package dataset-fashion-mnist puts its files.
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
+# Hsu, Chang and Lin's grid.
+GRID = {"C": 2.0 ** np.arange(-5, 16, 2), "gamma": 2.0 ** np.arange(-15, 4, 2)}
+
 POSITIVE = 1, "1", "g"  # how these sets write their positive class
 
 
