@@ -15,6 +15,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline
 
 from jaxsvm import SVC, LinearSVC, PrimalSVC, kernels, load, save
+from jaxsvm.estimators.files import FORMAT
 
 from reference import values
 from saved_models import FOLDER, MODELS, X, y
@@ -50,7 +51,7 @@ def test_the_files_of_every_format_open_whole(file):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_model_comes_back_the_same(name, path):
     model, rows, targets = MODELS[name]
-    assert (FOLDER / "format_1" / f"{name}.npz").exists()
+    assert (FOLDER / f"format_{FORMAT}" / f"{name}.npz").exists()
     assert repr(reloaded(model, path)) == repr(model)
     model = clone(model).fit(rows, targets)
     loaded = reloaded(model, path)

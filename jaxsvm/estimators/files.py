@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignKernel
 
-FORMAT = 1
+FORMAT = 2
 
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -69,21 +69,21 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
         try:
             with np.load(file, allow_pickle=False) as arrays:
                 version = int(arrays["jaxsvm_format"])
-                if version == FORMAT:
+                if 1 <= version <= FORMAT:
                     tree, expected = (
                         json.loads(arrays["estimator"].tobytes()),
                         arrays["kernel_values"],
                     )
-                    estimator = Decoder(arrays, kernel).decode(tree)
+                    estimator = Decoder(arrays, kernel).decode(_migrated(tree, version))
         except ForeignKernel as error:
             raise ValueError(str(error)) from None
         except _DAMAGE as error:
             raise ValueError(
                 f"{path} is truncated or damaged, or is not a file that jaxsvm.save wrote."
             ) from error
-    if version != FORMAT:
+    if not 1 <= version <= FORMAT:
         raise ValueError(
-            f"{path} has format {version}, and this jaxsvm reads format {FORMAT}. "
+            f"{path} has format {version}, and this jaxsvm reads formats 1 to {FORMAT}. "
             "It was saved by a newer jaxsvm: upgrade to load it."
         )
     if not np.allclose(_kernel_values(estimator), expected, rtol=1e-4):
@@ -91,6 +91,14 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
             "The kernel gives other values than the one that the model was saved with."
         )
     return estimator
+
+
+def _migrated(tree: Any, version: int) -> Any:
+    """An older format's JSON as the present one has it."""
+    name, state = tree["instance"]
+    if version < 2 and name == "GradientSearchCV":
+        state |= {"ard": False, "scoring": None}
+    return tree
 
 
 def _kernel_values(estimator: Any) -> np.ndarray:

@@ -76,10 +76,6 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     (['C', 'gamma'], 1.0)
     """
 
-    # For files that do not hold these.
-    ard: bool = False
-    scoring: Any = None
-
     def __init__(
         self,
         estimator: Any,
