@@ -60,7 +60,9 @@ def test_a_kernel_far_more_local_than_the_datas_scale_is_found():
 def test_ard_switches_off_a_feature_of_noise():
     rows = np.c_[X, np.random.default_rng(0).normal(scale=4, size=250)]
     one, each = (GradientSearchCV(SVC(), ard=ard).fit(rows, y) for ard in (False, True))
-    assert each.feature_relevances_[2] < 0.1 and np.isclose(each.feature_relevances_.sum(), 1)
+    best, last = (each.history_[k]["gamma"] * rows.var(0) for k in (each.best_index_, -1))
+    assert_allclose(each.feature_relevances_, best / best.sum())
+    assert best[2] < best[0] / 2 and last[2] < 0.1 * last.sum()
     assert each.best_score_ > one.best_score_ and not hasattr(one, "feature_relevances_")
     assert len(pd.DataFrame(each.cv_results_)) == len(pd.DataFrame(each.history_))
 

@@ -16,6 +16,7 @@ from jaxsvm.tuning import descent
 _STIFF = 20  # the factor in C of a start that trusts the labels
 _RUNGS = 4  # the most that are climbed
 _LEVEL = 1.03  # a rung whose loss is within this factor of the best is no reason to stop climbing
+_DISTINCT = 0.5  # in log units, a difference that is worth an evaluation
 _SHRINKAGE = 0.3  # over the rows, the cost of a feature's log value leaving the others'
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
@@ -90,7 +91,12 @@ class Strategy:
         """Each feature's value on its own, held near the others' lest the folds be overfit."""
         if self._best is None or not self._space.families.any():
             return
-        origin, families = self._best.x, self._space.families
+        # One gamma may have been the wrong thing to be near, if the features differ in their units.
+        space = self._space
+        even = space.point(self._survey.evened(space.tuned, space.params(self._best.x)))
+        if abs(even - self._best.x).max() > _DISTINCT:
+            self._trial(even.clip(*space.limits))
+        origin, families = self._best.x, space.families
         rows = sum(len(fold.held_out.y) for fold in self._trials.folds)
         strength = _SHRINKAGE / rows
 

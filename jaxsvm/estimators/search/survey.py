@@ -20,6 +20,7 @@ from jaxsvm.tuning.responsive import responsive, spread
 
 _SAMPLE = 128  # rows
 _TUBE = 0.1  # in standard deviations of y
+_CONSTANT = 1e-20  # beside the largest, a variance that is only rounding
 _RUNG = 6  # the factor in a kernel's widths from one start to the next
 
 
@@ -91,6 +92,17 @@ class Survey:
 
     def balanced(self) -> dict[str, Any]:
         return {"class_weight": self._class_weights("balanced")}
+
+    def evened(self, tuned: list[Parameter], values: dict[str, Any]) -> dict[str, Any]:
+        """With gammas under which every feature that varies counts the same, and all as much."""
+        variances = self.variances()
+        varies = variances > _CONSTANT * variances.max()
+
+        def even(gamma: np.ndarray) -> np.ndarray:
+            share = gamma @ variances / max(varies.sum(), 1)
+            return np.divide(share, variances, out=gamma.copy(), where=varies)
+
+        return values | {p.name: even(values[p.name]) for p in tuned if p.per_feature}
 
     def variances(self) -> np.ndarray:
         X, _, weights = self._data
