@@ -182,5 +182,6 @@ def test_pairs_that_share_a_call_keep_its_memory_small_and_their_own_steps(monke
     # Classes 0 and 1 overlap, so only their pair needs a finer gap.
     labels = np.arange(60) % 3
     rows, model = X + 9 * (labels == 2)[:, None], NuSVC(nu=0.3, gamma=0.01)
-    alone = clone(model).fit(rows[labels > 0], labels[labels > 0])
-    assert model.fit(rows, labels).machine_.binaries.gap[2] == pytest.approx(alone.gap_, abs=1e-9)
+    apart = clone(model).fit(rows - 9 * (labels == 0)[:, None], labels)
+    assert model.fit(rows, labels).n_iter_[2] == apart.n_iter_[2]
+    assert model.n_iter_[0] > 10 * apart.n_iter_[0]
