@@ -14,6 +14,7 @@ from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold, cross_val_score
 
 from jaxsvm import SVC, GradientSearchCV, LinearSVC, NuSVC
+from jaxsvm.estimators.search import evidence
 from jaxsvm.kernels import RBF
 
 from reference import compilations
@@ -43,7 +44,9 @@ def test_results_are_the_true_cross_validated_scores():
         assert_allclose(score, cross_val_score(peer, X, labels, cv=FOLDS).mean())
     assert search.best_score_ == results.mean_test_score.max()
     assert results.rank_test_score[search.best_index_] == 1
-    assert list(pd.DataFrame(search.history_)) == ["C", "gamma", "loss", "score", "converged"]
+    history = pd.DataFrame(search.history_)
+    assert list(history) == ["C", "gamma", "loss", "score", "converged", "start"]
+    assert history.start.tolist() == [True, False, False, False]
 
     rebuilt = clone(estimator).set_params(**search.best_params_).fit(X, labels)
     assert_array_equal(search.decision_function(X), rebuilt.decision_function(X))
@@ -65,6 +68,20 @@ def test_ard_switches_off_a_feature_of_noise():
     assert best[2] < best[0] / 2 and last[2] < 0.1 * last.sum()
     assert each.best_score_ > one.best_score_ and not hasattr(one, "feature_relevances_")
     assert len(pd.DataFrame(each.cv_results_)) == len(pd.DataFrame(each.history_))
+
+
+def test_ard_keeps_together_the_features_that_matter_alike():
+    rows = np.random.default_rng(0).normal(size=(250, 3))
+    search = GradientSearchCV(SVC(), ard=True).fit(rows, (rows**2).sum(1) + X[::-1, 1] > 2.6)
+    assert np.ptp(np.log(search.best_params_["gamma"] * rows.var(0))) < 0.5
+
+
+def test_a_feature_stands_out_only_past_the_noise_of_the_folds():
+    slopes = np.random.default_rng(0).normal(size=(5, 40))
+    slopes[:, 7] += 4
+    shares = np.r_[0, np.geomspace(1e-3, 1e3, 39)]
+    assert np.flatnonzero(evidence.outstanding(slopes * shares, shares, 500)).tolist() == [7]
+    assert_array_equal(evidence.outstanding(slopes[:1], shares, 500), shares > 0)
 
 
 def test_nu_stays_feasible_for_skewed_classes():

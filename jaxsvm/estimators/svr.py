@@ -46,9 +46,10 @@ class SVR(_DualRegressor):
 
     The other parameters and the attributes are those of `SVC`, less what is about classes.
 
-    >>> model = SVR(kernel="linear", C=10, epsilon=0.5).fit([[0], [2]], [0, 3])
-    >>> model.predict([[4]]).round(3).tolist()
-    [4.5]
+    Examples:
+        >>> model = SVR(kernel="linear", C=10, epsilon=0.5).fit([[0], [2]], [0, 3])
+        >>> model.predict([[4]]).round(3).tolist()
+        [4.5]
     """
 
     _statement = svr_problem
@@ -99,8 +100,9 @@ class NuSVR(_DualRegressor):
 
     The other parameters and the attributes are those of `SVR`.
 
-    >>> NuSVR(kernel="linear", C=10).fit([[0], [2]], [0, 3]).predict([[4]]).round(3).tolist()
-    [6.0]
+    Examples:
+        >>> NuSVR(kernel="linear", C=10).fit([[0], [2]], [0, 3]).predict([[4]]).round(3).tolist()
+        [6.0]
     """
 
     _statement = nu_svr_problem

@@ -9,8 +9,8 @@ from sklearn.base import is_classifier
 from jaxsvm.estimators import labels
 from jaxsvm.estimators.search.folds import Fold
 from jaxsvm.estimators.search.space import REACH, Space, bounded
-from jaxsvm.estimators.search.steps import Steps
 from jaxsvm.estimators.search.survey import Survey
+from jaxsvm.estimators.steps import Steps
 from jaxsvm.estimators.svc import largest_nu
 from jaxsvm.kernels import Kernel
 

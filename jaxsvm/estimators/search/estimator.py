@@ -20,11 +20,17 @@ from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.search.choice import Choice
 from jaxsvm.estimators.search.folds import make_folds, widen
 from jaxsvm.estimators.search.scoring import Scoring
-from jaxsvm.estimators.search.steps import Steps
 from jaxsvm.estimators.search.strategy import Strategy
 from jaxsvm.estimators.search.survey import Survey
 from jaxsvm.estimators.search.trials import Record, Trials
-from jaxsvm.estimators.search.tunable import Data, checked_data, checked_rows, outputs
+from jaxsvm.estimators.search.tunable import (
+    Data,
+    check_tunable,
+    checked_data,
+    checked_rows,
+    outputs,
+)
+from jaxsvm.estimators.steps import Steps
 from jaxsvm.tuning.descent import LEARNING_RATE
 
 
@@ -64,16 +70,18 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     Attributes:
         best_params_, best_score_, best_index_, best_estimator_, cv_results_, n_splits_: As in
             `GridSearchCV`. After Ctrl-C they hold the best so far, with `best_estimator_` unfitted.
-        history_: For each evaluation, a dict of the parameters, `loss`, `score` and `converged`.
+        history_: For each evaluation, a dict of the parameters, `loss`, `score`, `converged` and
+            `start`, which tells a guess from a step of the descent.
         n_evaluations_: Their number.
         feature_relevances_: With one gamma per feature, each feature's share of Σ gamma · variance.
 
-    >>> from sklearn.datasets import make_circles
-    >>> from jaxsvm import SVC
-    >>> X, y = make_circles(60, noise=0.05, factor=0.5, random_state=0)
-    >>> search = GradientSearchCV(SVC(), max_evaluations=3).fit(X, y)
-    >>> sorted(search.best_params_), search.score(X, y)
-    (['C', 'gamma'], 1.0)
+    Examples:
+        >>> from sklearn.datasets import make_circles
+        >>> from jaxsvm import SVC
+        >>> X, y = make_circles(60, noise=0.05, factor=0.5, random_state=0)
+        >>> search = GradientSearchCV(SVC(), max_evaluations=3).fit(X, y)
+        >>> sorted(search.best_params_), search.score(X, y)
+        (['C', 'gamma'], 1.0)
     """
 
     def __init__(
@@ -158,6 +166,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         optimizer = None
         if self.optimizer is not None:
             optimizer = make_optimizer(self.optimizer, LEARNING_RATE / 2)[0]
+        check_tunable(Steps(self.estimator).last)
         steps = Steps(self.estimator).unfitted()
         given, transformed, seen = self._data(steps, X, y, sample_weight)
         classes = np.unique(seen.y) if is_classifier(steps.last) else None
@@ -214,8 +223,8 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         scores = np.array([record.scores for record in records])
         means, best = scores.mean(1), _best(records)
         self.history_ = [
-            named | {"loss": record.loss, "score": float(mean), "converged": record.converged}
-            for named, record, mean in zip(params, records, means, strict=True)
+            named | dict(loss=r.loss, score=float(mean), converged=r.converged, start=r.start)
+            for named, r, mean in zip(params, records, means, strict=True)
         ]
         merits = np.where([record.converged for record in records], means, -np.inf)
         self.cv_results_ = {

@@ -14,8 +14,8 @@ from sklearn.utils import _safe_indexing, get_tags
 
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.search.scoring import Judged, Scoring
-from jaxsvm.estimators.search.steps import Steps
 from jaxsvm.estimators.search.tunable import Data, Fitted, checked_rows, outputs
+from jaxsvm.estimators.steps import Steps
 from jaxsvm.primal.matrix import Matrix
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxsvm.estimators.search import evidence
 from jaxsvm.estimators.search.survey import Survey
 from jaxsvm.estimators.search.trials import Spent, Trial, Trials
 from jaxsvm.tuning import descent
@@ -17,7 +18,7 @@ _STIFF = 20  # the factor in C of a start that trusts the labels
 _RUNGS = 4  # the most that are climbed
 _LEVEL = 1.03  # a rung whose loss is within this factor of the best is no reason to stop climbing
 _DISTINCT = 0.5  # in log units, a difference that is worth an evaluation
-_SHRINKAGE = 0.3  # over the rows, the cost of a feature's log value leaving the others'
+_SHRINKAGE = 1.0  # over the rows, the cost of a feature's log value leaving the others'
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -52,7 +53,7 @@ class Strategy:
         def start(values: dict[str, Any]) -> float:
             x = space.point(values).clip(low, high)
             if x.tobytes() not in seen:
-                seen[x.tobytes()] = self._trial(x).loss
+                seen[x.tobytes()] = self._trial(x, start=True).loss
             return seen[x.tobytes()]
 
         def guess(rung: int, stiffness: float = 1) -> dict[str, Any]:
@@ -82,43 +83,53 @@ class Strategy:
         np.maximum.at(high, groups, self._space.limits[1] - origin)
 
         def objective(shift: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, gradient = self._evaluated(origin + shift[groups])
-            return loss, np.bincount(groups, gradient)
+            loss, gradients = self._evaluated(origin + shift[groups])
+            return loss, np.bincount(groups, gradients.mean(0))
 
         _descend(objective, np.zeros_like(low), (low, high), self._optimizer)
 
     def _untied(self) -> None:
-        """Each feature's value on its own, held near the others' lest the folds be overfit."""
+        """Features that stand out move on their own, on a leash, and the others move as one."""
         if self._best is None or not self._space.families.any():
             return
         # One gamma may have been the wrong thing to be near, if the features differ in their units.
         space = self._space
         even = space.point(self._survey.evened(space.tuned, space.params(self._best.x)))
         if abs(even - self._best.x).max() > _DISTINCT:
-            self._trial(even.clip(*space.limits))
-        origin, families = self._best.x, space.families
+            self._trial(even.clip(*space.limits), start=True)
+        origin, variances = self._best.x, self._survey.variances()
+        families = [np.flatnonzero(space.families == k) for k in set(space.families) - {0}]
         rows = sum(len(fold.held_out.y) for fold in self._trials.folds)
-        strength = _SHRINKAGE / rows
+        strength, freed = _SHRINKAGE / rows, np.zeros(len(origin), bool)
 
         def objective(shift: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, gradient = self._evaluated(origin + shift)
-            means = np.bincount(families, shift) / np.bincount(families).clip(min=1)
-            apart = (families > 0) * (shift - means[families])
-            return loss + strength * (apart @ apart) / 2, gradient + strength * apart
+            loss, gradients = self._evaluated(origin + shift)
+            gradient = gradients.mean(0)
+            for own in families:
+                shares = np.exp(origin + shift)[own] * variances
+                freed[own] |= evidence.outstanding(gradients[:, own], shares, rows)
+                apart = shift[own] - shift[own].mean()
+                loss += strength * (apart @ apart) / 2
+                gradient[own] += strength * apart
+                if len(tied := own[~freed[own]]):
+                    gradient[tied] = gradient[tied].mean()
+            if not freed.any():
+                raise Spent
+            return loss, gradient
 
         limits = tuple(end - origin for end in self._space.limits)
         _descend(objective, np.zeros_like(origin), limits, self._optimizer)
 
     def _evaluated(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """The loss and its gradient, in units of the first loss."""
+        """The loss and each fold's gradient, in units of the first loss."""
         known = (t for t in (self._best, self._last) if t and np.array_equal(t.x, x))
         trial = self._last = next(known, None) or self._trial(x)
         unit = abs(self._trials.records[0].loss) or 1
-        return trial.loss / unit, self._trials.gradient(trial) / unit
+        return trial.loss / unit, self._trials.gradients(trial) / unit
 
-    def _trial(self, x: np.ndarray) -> Trial:
+    def _trial(self, x: np.ndarray, start: bool = False) -> Trial:
         near = self._last if self._last and np.isfinite(self._last.loss) else self._best
-        trial = self._trials.run(x, near)
+        trial = self._trials.run(x, near, start)
         if trial.loss < (self._best.loss if self._best else np.inf):
             self._best = trial
         return trial

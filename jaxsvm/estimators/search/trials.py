@@ -15,7 +15,7 @@ from jaxsvm.estimators.search.space import Space
 
 
 class Spent(Exception):
-    """No evaluation is left."""
+    """No evaluation is left, or none is worth making."""
 
 
 class Record(NamedTuple):
@@ -23,6 +23,7 @@ class Record(NamedTuple):
     loss: float
     scores: np.ndarray  # by fold
     converged: bool
+    start: bool  # whether the point was a guess, and not a step of the descent
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Trial:
     x: np.ndarray
     loss: float  # NaN if a fold did not converge, so that it cannot steer
     tested: list[Tested]
-    gradient: np.ndarray | None = None
+    gradients: np.ndarray | None = None
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Trials:
             np.array([places.get(name, len(places)) for name in fold.names]) for fold in self.folds
         ]
 
-    def run(self, x: np.ndarray, near: Trial | None) -> Trial:
+    def run(self, x: np.ndarray, near: Trial | None, start: bool) -> Trial:
         """Fit and judge every fold, starting from the solutions of a trial that is near."""
         if self.records and (len(self.records) >= self.limit or time.monotonic() > self.deadline):
             raise Spent
@@ -70,7 +71,7 @@ class Trials:
             # At first this is the user's input. Later it is a point without a solution.
             if not self.records:
                 raise
-            self._record(Record(params, np.nan, np.full(len(self.folds), np.nan), False))
+            self._record(Record(params, np.nan, np.full(len(self.folds), np.nan), False, start))
             return Trial(x, np.nan, [])
         scores, losses = np.array([fold.judged[:2] for fold in tested]).T
         if not self.records and not np.isfinite(scores + losses).all():
@@ -79,10 +80,12 @@ class Trials:
                 "small for it, or lack a class."
             )
         converged = all(fold.fitted.model.converged_ for fold in tested)
-        self._record(Record(params, float(losses.mean()), scores, converged))
+        self._record(Record(params, float(losses.mean()), scores, converged, start))
         return Trial(x, losses.mean() if converged else np.nan, tested)
 
-    def gradient(self, trial: Trial) -> np.ndarray:
+    def gradients(self, trial: Trial) -> np.ndarray:
+        """With a row for each fold."""
+
         def of_fold(k: int) -> np.ndarray:
             fitted, rows, judged = trial.tested[k]
             slopes = self.space.named(fitted.slopes(rows, judged.factors, self._largest_class))
@@ -92,12 +95,12 @@ class Trials:
             return self.space.gradient(trial.x, slopes)
 
         if not np.isfinite(trial.loss):
-            return np.full_like(trial.x, np.nan)
+            return np.full((len(self.folds), len(trial.x)), np.nan)
         if len(self.records) >= self.limit:
             raise Spent
-        if trial.gradient is None:
-            trial.gradient = np.mean(self._each_fold(of_fold), 0)
-        return trial.gradient
+        if trial.gradients is None:
+            trial.gradients = np.array(self._each_fold(of_fold))
+        return trial.gradients
 
     def _each_fold(self, work: Callable[[int], Any]) -> list[Any]:
         """Long folds keep every core busy by themselves, and need the memory."""

@@ -17,7 +17,7 @@ from jaxsvm.primal.exact.solver import LinearFit
 from jaxsvm.primal.matrix import Matrix
 from jaxsvm.tuning.slopes import Point, Solved, slopes
 
-TUNABLE = SVC, NuSVC, SVR, NuSVR, LinearSVC, LinearSVR
+_TUNABLE = SVC, NuSVC, SVR, NuSVR, LinearSVC, LinearSVR
 NUMBERS = "C", "nu", "epsilon"  # the continuous parameters of the formulations
 
 _CLASS_STEP = 32  # classes are padded to a multiple of so many rows
@@ -79,6 +79,14 @@ class Fitted(NamedTuple):
 
     def _labelled(self, by_class: np.ndarray) -> dict[Any, float]:
         return dict(zip(self.model.classes_.tolist(), by_class, strict=True))
+
+
+def check_tunable(model: Any) -> None:
+    if not isinstance(model, _TUNABLE):
+        raise TypeError(
+            f"estimator must be one of jaxsvm's {[kind.__name__ for kind in _TUNABLE]}, or a "
+            f"Pipeline that ends in one, got {type(model).__module__}.{model!r}."
+        )
 
 
 def checked_data(model: Any, X: Any, y: np.ndarray) -> tuple[Any, np.ndarray]:

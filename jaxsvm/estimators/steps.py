@@ -1,4 +1,4 @@
-"""An estimator taken apart into its last step, which is tuned, and the steps before it."""
+"""An estimator taken apart into its last step, which is the SVM, and the steps before it."""
 
 from typing import Any
 
@@ -6,8 +6,6 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import get_tags
-
-from jaxsvm.estimators.search.tunable import TUNABLE
 
 
 class Steps:
@@ -20,11 +18,6 @@ class Steps:
             earlier += [step for _, step in others if step not in (None, "passthrough")]
             self.prefix += f"{name}__"
         self._earlier = make_pipeline(*earlier) if earlier else None
-        if not isinstance(self.last, TUNABLE):
-            raise TypeError(
-                f"estimator must be one of jaxsvm's {[kind.__name__ for kind in TUNABLE]}, or a "
-                f"Pipeline that ends in one, got {type(self.last).__module__}.{self.last!r}."
-            )
 
     @property
     def transforms(self) -> bool:
