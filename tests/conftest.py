@@ -1,7 +1,25 @@
 import gc
+import os
+import time
+from pathlib import Path
 
 import jax
 import pytest
+
+MAPPINGS = Path("/proc/self/maps")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile as for users, which is slow")
+
+
+def pytest_configure(config):
+    """Most of a test is compiling, and its small programs gain nothing from LLVM's passes."""
+    flags = ["--xla_backend_optimization_level=0"]
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    if not config.getoption("optimized"):
+        os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 
 @pytest.fixture
@@ -10,12 +28,15 @@ def x64():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def release_compiled_programs():
     """Keep the process under Linux's 65,530 memory mappings, past which XLA crashes.
 
-    Each compiled program holds mappings for as long as JAX caches it.
+    Each compiled program holds mappings for as long as JAX caches it. A brief test added few.
     """
+    began = time.monotonic()
     yield
-    jax.clear_caches()
-    gc.collect()
+    counted = time.monotonic() - began > 0.2 and MAPPINGS.exists()
+    if counted and MAPPINGS.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
