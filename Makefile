@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark docs notebooks check-notebooks
 
 demo: $(VENV)/.plot
 	$(BIN)/python experiments/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -17,6 +17,16 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.bench
 	$(BIN)/python experiments/benchmark.py $(if $(DATA),--data "$(DATA)")
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+# With ARGS=--inplace it stores their output too.
+check-notebooks: $(VENV)/.notebooks
+	$(BIN)/jupyter execute notebooks/*.ipynb $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

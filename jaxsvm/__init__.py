@@ -1,6 +1,6 @@
 """Support vector machines in JAX that can be compiled, vmapped and differentiated."""
 
-from jaxsvm import features, kernels, tuning
+from jaxsvm import datasets, features, kernels, plot, tuning
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators.files import load, save
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
@@ -29,6 +29,7 @@ __all__ = [
     "PrimalSVC",
     "PrimalSVR",
     "Status",
+    "datasets",
     "features",
     "fit_multiclass",
     "fit_nu_svc",
@@ -40,6 +41,7 @@ __all__ = [
     "fit_svr",
     "kernels",
     "load",
+    "plot",
     "save",
     "tuning",
 ]

@@ -16,8 +16,9 @@ from jaxsvm.kernels.rows import Rows, Values, count
 class Status(enum.IntEnum):
     """How a fit ended. A machine's `status` is an integer array that compares with these.
 
-    >>> Status(0).name
-    'CONVERGED'
+    Examples:
+        >>> Status(0).name
+        'CONVERGED'
     """
 
     CONVERGED = 0

@@ -30,12 +30,13 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
 
     Of a kernel or function of your own, only the name and the parameters are written.
 
-    >>> import tempfile
-    >>> from jaxsvm import LinearSVC
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(LinearSVC().fit([[0], [1]], ["no", "yes"]), f"{folder}/model.npz")
-    ...     load(f"{folder}/model.npz").predict([[2]]).tolist()
-    ['yes']
+    Examples:
+        >>> import tempfile
+        >>> from jaxsvm import LinearSVC
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(LinearSVC().fit([[0], [1]], ["no", "yes"]), f"{folder}/model.npz")
+        ...     load(f"{folder}/model.npz").predict([[2]]).tolist()
+        ['yes']
     """
     if type(estimator) not in ESTIMATORS:
         raise TypeError(

@@ -80,15 +80,17 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
         class_weight: A factor on C by label, or "balanced".
         verbose: Whether to show a progress bar.
         max_iter: A limit on Newton steps.
-        dual, intercept_scaling, random_state: Accepted as in scikit-learn, and without effect.
+
+    `dual`, `intercept_scaling` and `random_state` are accepted, and have no effect.
 
     Attributes:
         classes_, coef_, intercept_, n_iter_: As in scikit-learn.
         converged_, gap_: Whether `tol` was met, and the relative duality gap.
 
-    >>> model = LinearSVC(loss="hinge", C=10).fit([[0], [1], [3]], ["no", "no", "yes"])
-    >>> model.coef_.round(3).tolist(), model.intercept_.round(3).tolist()
-    ([[1.0]], [-2.0])
+    Examples:
+        >>> model = LinearSVC(loss="hinge", C=10).fit([[0], [1], [3]], ["no", "no", "yes"])
+        >>> model.coef_.round(3).tolist(), model.intercept_.round(3).tolist()
+        ([[1.0]], [-2.0])
     """
 
     def __init__(
@@ -194,8 +196,9 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
 
     The other parameters and the attributes are those of `LinearSVC`.
 
-    >>> LinearSVR(C=10).fit([[0], [1], [3]], [1001, 1003, 1007]).intercept_.round(2).tolist()
-    [1001.0]
+    Examples:
+        >>> LinearSVR(C=10).fit([[0], [1], [3]], [1001, 1003, 1007]).intercept_.round(2).tolist()
+        [1001.0]
     """
 
     def __init__(

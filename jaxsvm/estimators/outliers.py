@@ -74,8 +74,9 @@ class OneClassSVM(_Detector):
 
     The other parameters and the attributes are those of `SVR`, with scikit-learn's `offset_`.
 
-    >>> OneClassSVM(nu=0.1, gamma=0.1).fit([[0], [1], [2]]).predict([[1], [9]]).tolist()
-    [1, -1]
+    Examples:
+        >>> OneClassSVM(nu=0.1, gamma=0.1).fit([[0], [1], [2]]).predict([[1], [9]]).tolist()
+        [1, -1]
     """
 
     _kind, _statement = OneClass, one_class_problem
@@ -106,8 +107,9 @@ class SVDD(_Detector):
     With `kernel="precomputed"`, new rows need their k(x, x) as `diagonal`, unless the training
     rows all had the same.
 
-    >>> round(SVDD(kernel="linear", nu=0.1).fit([[0], [1], [4]]).radius_, 2)
-    2.0
+    Examples:
+        >>> round(SVDD(kernel="linear", nu=0.1).fit([[0], [1], [4]]).radius_, 2)
+        2.0
     """
 
     _kind, _statement = Ball, svdd_problem

@@ -20,7 +20,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         C: The cost of violating the margin, as in `SVC`.
         loss: "hinge" or "squared_hinge".
         kernel: "linear", or "rbf", "poly", "sigmoid" or a `Kernel`, which a feature map stands for.
-        degree, gamma, coef0: As in `SVC`.
+        gamma: As in `SVC`, and so are `degree` and `coef0`.
         n_components: The size of the feature map.
         feature_map: "nystroem", or for the RBF kernel "fourier".
         optimizer: An optax name, a function that returns an optimiser, or an optax object. Adam by
@@ -41,8 +41,9 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         n_iter_, steps_: The epochs, and the optimiser's steps.
         kernel_: The kernel, with "scale" resolved.
 
-    >>> PrimalSVC().fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
-    ['yes']
+    Examples:
+        >>> PrimalSVC().fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
+        ['yes']
     """
 
     _regression = False
@@ -156,9 +157,10 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
 
     The other parameters and the attributes are those of `PrimalSVC`.
 
-    >>> model = PrimalSVR(C=10, epsilon=0).fit([[0], [1], [3]], [1, 3, 7])
-    >>> model.predict([[2]]).round(1).tolist()
-    [5.0]
+    Examples:
+        >>> model = PrimalSVR(C=10, epsilon=0).fit([[0], [1], [3]], [1, 3, 7])
+        >>> model.predict([[2]]).round(1).tolist()
+        [5.0]
     """
 
     _regression = True

@@ -45,15 +45,16 @@ class SVC(DualClassifier):
         random_state: Draws the folds of `probability`.
 
     Attributes:
-        classes_, class_weight_, support_, support_vectors_, n_support_, dual_coef_, intercept_,
-            coef_, n_iter_, fit_status_, shape_fit_: As in scikit-learn.
-        converged_, status_, steps_, gap_, free_, bounded_, slack_, margin_, primal_objective_,
-            dual_objective_: The machine's diagnostics.
+        support_, support_vectors_, n_support_, dual_coef_, intercept_, coef_: As in scikit-learn.
+        classes_, class_weight_, n_iter_, fit_status_, shape_fit_: As in scikit-learn.
+        converged_, status_, steps_, gap_: How the fit ended.
+        free_, bounded_, slack_, margin_, primal_objective_, dual_objective_: The machine's own.
         kernel_: The kernel, with "scale" resolved.
         machine_: The fitted machine, whose `decision_function` can be compiled and differentiated.
 
-    >>> SVC(kernel="linear").fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
-    ['yes']
+    Examples:
+        >>> SVC(kernel="linear").fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
+        ['yes']
     """
 
     _kind, _statement, _if_infeasible = Classifier, svc_problem, outcome.NOT_SEPARABLE
@@ -113,8 +114,9 @@ class NuSVC(DualClassifier):
 
     The other parameters and the attributes are those of `SVC`.
 
-    >>> NuSVC(kernel="linear").fit([[0], [1], [3], [4]], [0, 0, 1, 1]).predict([[2.5]]).tolist()
-    [1]
+    Examples:
+        >>> NuSVC(kernel="linear").fit([[0], [1], [3], [4]], [0, 0, 1, 1]).predict([[2.5]]).tolist()
+        [1]
     """
 
     _kind, _statement = NuClassifier, nu_svc_problem

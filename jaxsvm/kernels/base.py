@@ -37,13 +37,14 @@ class Kernel:
     A subclass becomes a frozen dataclass and a pytree that compares by value. It declares its
     fields and writes `pair`; overriding `prepare`, `gram` and `diagonal` only makes it faster.
 
-    >>> class Cauchy(Kernel):
-    ...     width: float = positive(1.0)
-    ...
-    ...     def pair(self, a, b):
-    ...         return 1 / (1 + jnp.sum((a - b) ** 2) / self.width)
-    >>> Cauchy(4.0)([[0.0]], [[0.0], [2.0]]).tolist()
-    [[1.0, 0.5]]
+    Examples:
+        >>> class Cauchy(Kernel):
+        ...     width: float = positive(1.0)
+        ...
+        ...     def pair(self, a, b):
+        ...         return 1 / (1 + jnp.sum((a - b) ** 2) / self.width)
+        >>> Cauchy(4.0)([[0.0]], [[0.0], [2.0]]).tolist()
+        [[1.0, 0.5]]
     """
 
     # Makes `numpy_number * kernel` reach `__rmul__`.

@@ -59,8 +59,9 @@ class _Radial(Kernel):
 class RBF(_Radial):
     """k(a, b) = exp(−Σ gamma (a − b)²), with one gamma or one per feature.
 
-    >>> [round(k, 4) for k in RBF(0.3)([[-1.0]], [[-2.0], [1.0]])[0].tolist()]
-    [0.7408, 0.3012]
+    Examples:
+        >>> [round(k, 4) for k in RBF(0.3)([[-1.0]], [[-2.0], [1.0]])[0].tolist()]
+        [0.7408, 0.3012]
     """
 
     @classmethod
@@ -78,8 +79,9 @@ class Matern(_Radial):
     `nu` is 0.5, 1.5 or 2.5 for those, and `inf` gives `RBF(gamma)`. A length scale l is
     gamma = 1 / (2 l²).
 
-    >>> round(Matern(0.5, nu=0.5)([[0.0]], [[1.0]]).item(), 4)
-    0.3679
+    Examples:
+        >>> round(Matern(0.5, nu=0.5)([[0.0]], [[1.0]]).item(), 4)
+        0.3679
     """
 
     nu: float = static(1.5)
@@ -103,8 +105,9 @@ class Matern(_Radial):
 class Laplacian(Kernel):
     """k(a, b) = exp(−Σ gamma |a − b|), with one gamma or one per feature.
 
-    >>> round(Laplacian(0.5)([[0.0, 0.0]], [[1.0, -1.0]]).item(), 4)
-    0.3679
+    Examples:
+        >>> round(Laplacian(0.5)([[0.0, 0.0]], [[1.0, -1.0]]).item(), 4)
+        0.3679
     """
 
     gamma: ArrayLike = positive(1.0)

@@ -49,9 +49,10 @@ def replace(kernel: Any, path: str, value: Any) -> Any:
 def unconstrain(kernel: K) -> K:
     """The kernel with the logarithm in each positive field, for an optimiser to move freely.
 
-    >>> from jaxsvm.kernels import RBF
-    >>> float(unconstrain(RBF(1.0)).gamma)
-    0.0
+    Examples:
+        >>> from jaxsvm.kernels import RBF
+        >>> float(unconstrain(RBF(1.0)).gamma)
+        0.0
     """
     return _map_positive(jnp.log, kernel)
 
@@ -59,9 +60,10 @@ def unconstrain(kernel: K) -> K:
 def constrain(kernel: K) -> K:
     """The inverse of `unconstrain`: back to natural units.
 
-    >>> from jaxsvm.kernels import RBF
-    >>> float(constrain(RBF(0.0)).gamma)
-    1.0
+    Examples:
+        >>> from jaxsvm.kernels import RBF
+        >>> float(constrain(RBF(0.0)).gamma)
+        1.0
     """
     return _map_positive(jnp.exp, kernel)
 

@@ -21,8 +21,9 @@ class Precomputed(Kernel):
     Fit on the symmetric (n, n) Gram matrix, and predict on an (m, n) one. Derivatives in the
     training matrix hold for symmetric changes.
 
-    >>> Precomputed()([[0.5, 0.25]], jnp.eye(2)).tolist()
-    [[0.5, 0.25]]
+    Examples:
+        >>> Precomputed()([[0.5, 0.25]], jnp.eye(2)).tolist()
+        [[0.5, 0.25]]
     """
 
     def pair(self, a: _Indexed, b: _Indexed) -> Array:

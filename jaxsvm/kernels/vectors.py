@@ -71,8 +71,9 @@ class _DotProduct(Kernel):
 class Linear(_DotProduct):
     """k(a, b) = a·b.
 
-    >>> Linear()([[1, 2]], [[3, 4]]).tolist()
-    [[11.0]]
+    Examples:
+        >>> Linear()([[1, 2]], [[3, 4]]).tolist()
+        [[11.0]]
     """
 
     def _profile(self, products: Array) -> Array:
@@ -82,8 +83,9 @@ class Linear(_DotProduct):
 class Polynomial(_DotProduct):
     """k(a, b) = (gamma · a·b + coef0)^degree.
 
-    >>> Polynomial(degree=2, gamma=1.0, coef0=1.0)([[1, 2]], [[3, 4]]).tolist()
-    [[144.0]]
+    Examples:
+        >>> Polynomial(degree=2, gamma=1.0, coef0=1.0)([[1, 2]], [[3, 4]]).tolist()
+        [[144.0]]
     """
 
     degree: int = static(3)
@@ -97,8 +99,9 @@ class Polynomial(_DotProduct):
 class Sigmoid(_DotProduct):
     """k(a, b) = tanh(gamma · a·b + coef0), which need not be positive semi-definite.
 
-    >>> Sigmoid(gamma=1.0, coef0=-11.0)([[1, 2]], [[3, 4]]).tolist()
-    [[0.0]]
+    Examples:
+        >>> Sigmoid(gamma=1.0, coef0=-11.0)([[1, 2]], [[3, 4]]).tolist()
+        [[0.0]]
     """
 
     gamma: ArrayLike = positive(1.0)

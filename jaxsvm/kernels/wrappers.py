@@ -19,9 +19,10 @@ _DENSE_TILE = 2**22  # numbers
 class Normalized(Composite):
     """k(a, b) / √(k(a, a) k(b, b)), and 0 for a row that is not similar to itself.
 
-    >>> from jaxsvm.kernels import Linear
-    >>> round(Normalized(Linear())([[3.0, 4.0]], [[2.0, 0.0]]).item(), 4)
-    0.6
+    Examples:
+        >>> from jaxsvm.kernels import Linear
+        >>> round(Normalized(Linear())([[3.0, 4.0]], [[2.0, 0.0]]).item(), 4)
+        0.6
     """
 
     kernel: Kernel
@@ -55,9 +56,10 @@ class Transformed(Composite):
     `fn` maps one row of any shape, once per row, in the dtype of `params`. The leaves of `params`
     that are not arrays are static.
 
-    >>> from jaxsvm.kernels import Linear
-    >>> Transformed(Linear(), lambda w, x: w * x, jnp.array([1.0, 0.0]))([[2.0, 5.0]]).tolist()
-    [[4.0]]
+    Examples:
+        >>> from jaxsvm.kernels import Linear
+        >>> Transformed(Linear(), lambda w, x: w * x, jnp.array([1.0, 0.0]))([[2.0, 5.0]]).tolist()
+        [[4.0]]
     """
 
     kernel: Kernel

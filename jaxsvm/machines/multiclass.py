@@ -45,10 +45,11 @@ def fit_multiclass(
 
     The other arguments are those of `fit_svc`, and apply to each binary machine.
 
-    >>> from jaxsvm import kernels
-    >>> machine = fit_multiclass(kernels.RBF(1.0), [[0], [2], [4]], [0, 1, 2], strategy="ovo")
-    >>> machine.predict([[3.9], [0.1]]).tolist()
-    [2, 0]
+    Examples:
+        >>> from jaxsvm import kernels
+        >>> machine = fit_multiclass(kernels.RBF(1.0), [[0], [2], [4]], [0, 1, 2], strategy="ovo")
+        >>> machine.predict([[3.9], [0.1]]).tolist()
+        [2, 0]
     """
     if strategy not in ("ovr", "ovo"):
         raise ValueError(f"strategy must be 'ovr' or 'ovo', got {strategy!r}.")

@@ -82,9 +82,11 @@ def fit_nu_svc(
     vectors. A `nu` above twice the lighter class's share is infeasible. The other arguments are
     those of `fit_svc`, and derivatives also reach `nu`.
 
-    >>> from jaxsvm import kernels
-    >>> fit_nu_svc(kernels.Linear(), [[0], [1], [3], [4]], [0, 0, 1, 1]).predict([[2.5]]).tolist()
-    [1]
+    Examples:
+        >>> from jaxsvm import kernels
+        >>> machine = fit_nu_svc(kernels.Linear(), [[0], [1], [3], [4]], [0, 0, 1, 1])
+        >>> machine.predict([[2.5]]).tolist()
+        [1]
     """
     options = sample_weight, tol, max_steps, cache_size, init
     return fit(NuClassifier, nu_svc_problem, kernel, X, dict(y=y, nu=nu), *options)

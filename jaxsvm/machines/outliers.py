@@ -185,9 +185,10 @@ def fit_one_class(
     further if the kernel hardly varies. The other arguments are those of `fit_svc`, and
     derivatives also reach `nu`.
 
-    >>> from jaxsvm import kernels
-    >>> fit_one_class(kernels.RBF(0.1), [[0], [1], [2]], nu=0.1).predict([[1], [9]]).tolist()
-    [1, -1]
+    Examples:
+        >>> from jaxsvm import kernels
+        >>> fit_one_class(kernels.RBF(0.1), [[0], [1], [2]], nu=0.1).predict([[1], [9]]).tolist()
+        [1, -1]
     """
     options = sample_weight, tol, max_steps, cache_size, init
     return fit(OneClass, one_class_problem, kernel, X, dict(nu=nu), *options)
@@ -208,9 +209,10 @@ def fit_svdd(
 
     Where k(x, x) is constant, the boundary is that of `fit_one_class`, whose arguments these are.
 
-    >>> from jaxsvm import kernels
-    >>> round(float(fit_svdd(kernels.Linear(), [[0], [1], [4]], nu=0.1).radius), 2)
-    2.0
+    Examples:
+        >>> from jaxsvm import kernels
+        >>> round(float(fit_svdd(kernels.Linear(), [[0], [1], [4]], nu=0.1).radius), 2)
+        2.0
     """
     options = sample_weight, tol, max_steps, cache_size, init
     return fit(Ball, svdd_problem, kernel, X, dict(nu=nu), *options)

@@ -87,10 +87,11 @@ def fit_svc(
     Returns:
         A machine. A failed fit raises nothing: check `converged`.
 
-    >>> from jaxsvm import kernels
-    >>> machine = fit_svc(kernels.Linear(), [[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
-    >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.margin), 3)
-    ([-1, 1], 2.0)
+    Examples:
+        >>> from jaxsvm import kernels
+        >>> machine = fit_svc(kernels.Linear(), [[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
+        >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.margin), 3)
+        ([-1, 1], 2.0)
     """
     if loss not in ("hinge", "squared_hinge"):
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")

@@ -33,6 +33,17 @@ class Regressor(Machine):
         return self.solution.multipliers.mean(-1)
 
     @property
+    def targets(self) -> Array:
+        return (self.problem.linear[..., ::2] + self.problem.linear[..., 1::2]) / 2
+
+    @property
+    def epsilon(self) -> Array:
+        """The half-width of the tube, which the nu form finds for itself."""
+        linear, multipliers = self.problem.linear, self.solution.multipliers
+        stated = (linear[..., 1::2] - linear[..., ::2]).mean(-1, where=self.problem.live[..., ::2])
+        return (stated + multipliers[..., 0] - multipliers[..., -1]) / 2
+
+    @property
     def free(self) -> Array:
         return self.support & (abs(self.dual_coef) < self.problem.upper[..., ::2])
 
@@ -76,10 +87,11 @@ def fit_svr(
 
     The other arguments are those of `fit_svc`. Derivatives also reach `epsilon` and y.
 
-    >>> from jaxsvm import kernels
-    >>> machine = fit_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10, epsilon=0.5)
-    >>> machine.predict([[0], [4]]).round(3).tolist()
-    [0.5, 4.5]
+    Examples:
+        >>> from jaxsvm import kernels
+        >>> machine = fit_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10, epsilon=0.5)
+        >>> machine.predict([[0], [4]]).round(3).tolist()
+        [0.5, 4.5]
     """
     options = sample_weight, tol, max_steps, cache_size, init
     return fit(Regressor, svr_problem, kernel, X, dict(y=y, C=C, epsilon=epsilon), *options)
@@ -103,9 +115,10 @@ def fit_nu_svr(
     At most a share `nu` of the weight lies outside the tube. C is finite. The other arguments are
     those of `fit_svc`, and derivatives also reach `nu` and y.
 
-    >>> from jaxsvm import kernels
-    >>> fit_nu_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10).predict([[4]]).round(2).tolist()
-    [6.0]
+    Examples:
+        >>> from jaxsvm import kernels
+        >>> fit_nu_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10).predict([[4]]).round(2).tolist()
+        [6.0]
     """
     options = sample_weight, tol, max_steps, cache_size, init
     return fit(Regressor, nu_svr_problem, kernel, X, dict(y=y, C=C, nu=nu), *options)

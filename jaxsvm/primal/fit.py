@@ -94,9 +94,10 @@ def fit_primal(
         sample_weight: A factor on C for each row; 0 removes the row.
         init: An earlier result, whose weights, `opt_state` and shuffling are resumed.
 
-    >>> machine = fit_primal([[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
-    >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
-    ([-1, 1], 0.5)
+    Examples:
+        >>> machine = fit_primal([[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
+        >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
+        ([-1, 1], 0.5)
     """
     kind, given = loss_named(loss), Inputs(Linear(), as_array(X))
     X, y = given.rows.astype(given.dtype), given.per_row("y", y)

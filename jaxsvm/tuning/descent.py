@@ -56,8 +56,9 @@ def descend(
     Returns:
         The best `params`, their `loss`, the `history` of losses and `n_evaluations`.
 
-    >>> round(float(descend(lambda x: 1 + (x - 3) ** 2, 0.0).params))
-    3
+    Examples:
+        >>> round(float(descend(lambda x: 1 + (x - 3) ** 2, 0.0).params))
+        3
     """
     if max_evaluations < 1:
         raise ValueError(f"max_evaluations must be at least 1, got {max_evaluations}.")

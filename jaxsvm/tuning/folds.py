@@ -39,11 +39,12 @@ def cv_loss(
             smoothed hinge for a kernel classifier, and the squared error for a kernel regressor.
         sample_weight: Counts in the fits and in the means.
 
-    >>> from functools import partial
-    >>> from jaxsvm import fit_svr, kernels
-    >>> fit = partial(fit_svr, kernels.Linear(), C=100, epsilon=0)
-    >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
-    0.0
+    Examples:
+        >>> from functools import partial
+        >>> from jaxsvm import fit_svr, kernels
+        >>> fit = partial(fit_svr, kernels.Linear(), C=100, epsilon=0)
+        >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
+        0.0
     """
     rows = as_rows(X)
     n, targets = count(rows), () if y is None else (y,)

@@ -21,11 +21,12 @@ def c_path(fit: Callable[..., M], X: Any, y: Any, Cs: Any) -> M:
         fit: A kernel machine's `fit_*` function with its kernel and settings bound. It is called as
             `fit(X, y, C=..., init=...)`.
 
-    >>> from functools import partial
-    >>> from jaxsvm import fit_svc, kernels
-    >>> path = c_path(partial(fit_svc, kernels.Linear()), [[0], [2]], [0, 1], [0.125, 0.25, 10])
-    >>> path.margin.tolist()
-    [8.0, 4.0, 2.0]
+    Examples:
+        >>> from functools import partial
+        >>> from jaxsvm import fit_svc, kernels
+        >>> path = c_path(partial(fit_svc, kernels.Linear()), [[0], [2]], [0, 1], [0.125, 0.25, 10])
+        >>> path.margin.tolist()
+        [8.0, 4.0, 2.0]
     """
     Cs = as_array(Cs, "Cs")
     if Cs.ndim != 1 or not len(Cs):

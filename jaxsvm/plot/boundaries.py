@@ -1,0 +1,184 @@
+"""Where a classifier or an outlier detector changes its mind."""
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsvm.machines.ensembles import Multiclass
+from jaxsvm.machines.machine import Outcome
+from jaxsvm.plot import style
+from jaxsvm.plot.style import Axes
+from jaxsvm.plot.subject import Subject, lanes
+from jaxsvm.primal.fit import PrimalMachine
+
+_SHADE = 0.13  # the opacity of a class's region
+
+
+def boundary(
+    model: Any, X: Any, y: Any = None, *, legend: bool = True, ax: "Axes | None" = None
+) -> Axes:
+    """Draw the boundary f = 0, the dotted margins f = ±1, and the support vectors.
+
+    With one feature, the upright axis shows f. With several classes, each has its region and the
+    margin where its own score is 1. An outlier detector gets contours of f in place of margins.
+
+    Args:
+        model: A fitted classifier or outlier detector: an estimator, a Pipeline, a search, or a
+            function's machine.
+        X: The rows to show, with one or two features. They set the picture's extent. A Pipeline's
+            support vectors are marked only if these are its training rows.
+        y: Their classes. By default the predicted ones.
+        legend: Whether to add a legend.
+        ax: The axes to draw on, by default those of a new figure.
+    """
+    subject, ax = _subject(model, X, y), style.axes(ax)
+    classes = _scatter(ax, subject)
+    for k, name in enumerate(classes):
+        _shade(ax, subject, subject.predicted == name, style.colour(k))
+    _draw_boundary(ax, subject, "boundary", "black", "solid")
+
+    if subject.classifies:
+        scores = subject.raw_scores(subject.grid)
+        sides = (
+            np.moveaxis(scores, -1, 0)
+            if scores.ndim > subject.predicted.ndim
+            else [-scores, scores]
+        )
+        _draw_zeros(ax, subject, [side - 1 for side in sides], "margin", "black", "dotted")
+    else:
+        scores = subject.call("decision_function", subject.grid)
+    if subject.flat:
+        _draw_scores(ax, subject, scores, classes)
+    elif not subject.classifies:
+        contours = ax.contour(*subject.ticks, scores, colors=".45", linewidths=0.6, linestyles="-")
+        ax.clabel(contours, fontsize="x-small")
+
+    points, bounded, _ = subject.support()
+    style.circle(ax, _placed(points), bounded)
+    return _finish(ax, subject, legend)
+
+
+def overlay(
+    models: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    labels: Sequence[Any] | None = None,
+    legend: bool = True,
+    ax: "Axes | None" = None,
+) -> Axes:
+    """Draw several models' boundaries over the same rows.
+
+    Args:
+        models: A dict of models by label, a list of them, or the stack of machines that `jax.vmap`
+            or `tuning.c_path` returns. Each is one that `boundary` takes.
+        X: The rows to show, with one or two features.
+        y: Their classes. By default those that the first model predicts.
+        labels: A name for each model, in place of its key or its position.
+        legend: Whether to add a legend.
+        ax: The axes to draw on, by default those of a new figure.
+    """
+    if isinstance(models, Outcome | PrimalMachine) and lanes(models):
+        models = [jax.tree.map(itemgetter(k), models) for k in range(lanes(models)[0])]
+    if not isinstance(models, Mapping | Sequence) or not models:
+        raise ValueError("models must be a dict, a list or a stack of one fitted model or more.")
+    if not isinstance(models, Mapping):
+        models = {f"model {k + 1}": model for k, model in enumerate(models)}
+    names = list(models if labels is None else labels)
+    if len(names) != len(models):
+        raise ValueError(f"There are {len(models)} models, and {len(names)} labels.")
+    subjects, ax = [_subject(model, X, y) for model in models.values()], style.axes(ax)
+    _scatter(ax, subjects[0], grey=True)
+    for k, (subject, name) in enumerate(zip(subjects, names, strict=True)):
+        _draw_boundary(ax, subject, style.literal(name), style.colour(k), style.dash(k))
+    if subjects[0].flat:
+        ax.set_yticks([])
+    return _finish(ax, subjects[0], legend, upright="")
+
+
+def _subject(model: Any, X: Any, y: Any) -> Subject:
+    subject = Subject(model, X, y)
+    if subject.regresses:
+        raise ValueError("A regressor has no boundary. Draw it with plot.tube.")
+    return subject
+
+
+def _scatter(ax: Axes, subject: Subject, grey: bool = False) -> np.ndarray:
+    """Draw the rows by class, and give the model's own classes in the order of their colours."""
+    y = subject.call("predict", subject.X) if subject.y is None else subject.y
+    if not subject.classifies:
+        classes, names = np.array([1, -1]), ["inlier", "outlier"]
+        own = np.where(y == 1, 1, -1)
+    elif not subject.functional or isinstance(subject.last, Multiclass):
+        known = (
+            np.arange(len(subject.last.present)) if subject.functional else subject.last.classes_
+        )
+        classes = np.union1d(known, y)
+        own, names = y, [f"class {name}" for name in classes]
+    else:
+        classes, own = np.array([-1, 1]), np.where(y > 0, 1, -1)
+        names = [f"class {', '.join(map(str, np.unique(y[own == side])))}" for side in classes]
+    for k, (value, name) in enumerate(zip(classes, names, strict=True)):
+        if (own == value).any():
+            look: dict[str, Any] = dict(s=16, marker=style.marker(k), label=style.literal(name))
+            colour = ("black", ".6")[k % 2] if grey else style.colour(k)
+            ax.scatter(*_placed(subject.X[own == value]).T, color=colour, zorder=2.5, **look)
+    return classes
+
+
+def _placed(points: np.ndarray) -> np.ndarray:
+    """Rows of one feature lie at a height of 0."""
+    return np.pad(points, [(0, 0), (0, 2 - points.shape[1])])
+
+
+def _shade(ax: Axes, subject: Subject, inside: np.ndarray, colour: str) -> None:
+    if subject.flat:
+        look: dict[str, Any] = dict(color=colour, linewidth=0, transform=ax.get_xaxis_transform())
+        ax.fill_between(subject.ticks[0], 0, 1, where=inside.tolist(), alpha=_SHADE, **look)
+    elif inside.any():
+        ax.contourf(*subject.ticks, inside, [0.5, 1.5], colors=[colour], alpha=_SHADE)
+
+
+def _draw_boundary(ax: Axes, subject: Subject, label: str, colour: str, dash: Any) -> None:
+    scores = subject.call("decision_function", subject.grid)
+    fields = [scores]
+    if scores.ndim == subject.grid.ndim:
+        fields = [(subject.predicted == name) - 0.5 for name in np.unique(subject.predicted)]
+    _draw_zeros(ax, subject, fields, label, colour, dash)
+
+
+def _draw_zeros(
+    ax: Axes, subject: Subject, fields: list[np.ndarray], label: str, colour: str, dash: Any
+) -> None:
+    """Draw where each field on the grid changes its sign, under one entry of the legend."""
+    look: dict[str, Any] = dict(color=colour, linestyle=dash, linewidth=1.3)
+    ax.plot([], [], label=label, **look)
+    for field in fields:
+        if subject.flat:
+            (ticks,), before = subject.ticks, np.flatnonzero(np.diff(field > 0))
+            shares = field[before] / (field[before] - field[before + 1])
+            for x in ticks[before] + shares * (ticks[1] - ticks[0]):
+                ax.axvline(x, **look)
+        elif field.min() < 0 < field.max():
+            ax.contour(*subject.ticks, field, [0], colors=colour, linestyles=[dash], linewidths=1.3)
+
+
+def _draw_scores(ax: Axes, subject: Subject, scores: np.ndarray, classes: np.ndarray) -> None:
+    if scores.ndim == 1:
+        ax.plot(subject.ticks[0], scores, color=".4", label="$f(x)$")
+        return
+    for name, column in zip(getattr(subject.last, "classes_", classes), scores.T, strict=False):
+        k = classes.tolist().index(name)
+        ax.plot(subject.ticks[0], column, color=style.colour(k), linestyle=style.dash(k))
+
+
+def _finish(ax: Axes, subject: Subject, legend: bool, upright: str = "$f(x)$") -> Axes:
+    subject.label(ax, upright)
+    if not subject.flat:
+        ax.set_ylim(*subject.ticks[1, [0, -1]])
+    if legend:
+        style.add_legend(ax)
+    return ax

@@ -1,0 +1,91 @@
+"""How a solver, a trainer or a search came to its end."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm.dual.problem import Budget
+from jaxsvm.dual.solver import solve
+from jaxsvm.estimators.search import GradientSearchCV
+from jaxsvm.machines.ensembles import Multiclass
+from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.machines.machine import Machine
+from jaxsvm.plot import style
+from jaxsvm.plot.style import Axes
+from jaxsvm.plot.subject import Model
+from jaxsvm.tuning.descent import Descent
+
+_STOPS = 32  # at which a solver's gap is read
+
+
+def convergence(model: Any, *, label: str | None = None, ax: "Axes | None" = None) -> Axes:
+    """Draw the curve that a fit drove down. Calls on the same axes add curves in new colours.
+
+    Args:
+        model: For a `GradientSearchCV` or a result of `tuning.descend`, the curve is the loss by
+            evaluation. For a Primal estimator or a result of `fit_primal`, it is the objective by
+            epoch. For a kernel estimator or machine it is the gap by step, which comes from solving
+            again from a cold start, at the cost of a few fits.
+        label: The curve's name in a legend.
+        ax: The axes to draw on, by default those of a new figure.
+    """
+    x, y, names = _curves(model)
+    ax = style.axes(ax)
+    k = len({line.get_color() for line in ax.lines})
+    look: dict[str, Any] = dict(color=style.colour(k), linestyle=style.dash(k), markersize=3)
+    lines = ax.plot(x, y, marker=style.marker(k) if len(x) <= 100 else "", **look)
+    ax.set(**names)
+    if "xscale" not in names:
+        ax.locator_params(axis="x", integer=True)
+    if label is not None:
+        lines[0].set_label(style.literal(label))
+        ax.legend(fontsize="small")
+    return ax
+
+
+def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
+    if isinstance(given, Descent):
+        losses = np.asarray(given.history)[: int(given.n_evaluations)]
+        return _counted(losses, xlabel="Evaluation", ylabel="Loss")
+    if isinstance(given, GradientSearchCV) and hasattr(given, "history_"):
+        losses = np.array([row["loss"] if row["converged"] else np.nan for row in given.history_])
+        return _counted(losses, xlabel="Evaluation", ylabel="Cross-validated loss")
+    model = Model(given)
+    history = getattr(model.last, "history" if model.functional else "history_", None)
+    if history is not None:
+        return _counted(np.asarray(history), xlabel="Epoch", ylabel="Objective", yscale="log")
+    if model.machine is None:
+        raise ValueError(
+            f"{type(model.last).__name__} keeps no record of its progress. Draw a search, a kernel "
+            "machine or a Primal estimator."
+        )
+    most = np.max(getattr(model.machine, "binaries", model.machine).steps)
+    with model.precision():
+        # Rounding sends another solve down another path, which may be longer.
+        stops = np.geomspace(1, 2.0 * max(most, 1), _STOPS).clip(max=2**31 - 1)
+        steps, gaps = np.asarray(_gaps(model.machine, stops.astype(np.int32))).T
+    names = dict(xlabel="Pair updates", ylabel="Optimality gap", xscale="log", yscale="log")
+    # A gap of 0 has no place on the axis.
+    return steps, np.where(gaps > 0, gaps, np.nan), names
+
+
+def _counted(values: np.ndarray, **names: str) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
+    return 1 + np.arange(len(values)), values, names
+
+
+@jax.jit
+def _gaps(machine: Machine | Multiclass, stops: Array) -> Array:
+    """(stops, 2): the steps taken and the gap left under each limit, for each binary machine."""
+
+    def of(binary: Machine) -> Array:
+        def until(limit: Array) -> Array:
+            cold = jnp.zeros_like(binary.solution.coef)
+            found = solve(binary.problem, cold, Budget(binary.gap, limit), CACHE_SIZE)
+            return jnp.stack([found.steps, found.gap])
+
+        return lax.map(until, stops)
+
+    return of(machine) if isinstance(machine, Machine) else machine._each(of)

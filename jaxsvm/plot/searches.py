@@ -1,0 +1,172 @@
+"""What a search saw, and what it found."""
+
+from collections.abc import Sequence
+from itertools import product
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators.search import GradientSearchCV
+from jaxsvm.kernels.parameters import fields
+from jaxsvm.plot import style
+from jaxsvm.plot.style import Axes
+from jaxsvm.plot.subject import Model
+
+_BEYOND = 4  # the factor by which a surface reaches past the evaluations
+
+
+def surface(
+    search: GradientSearchCV,
+    X: Any,
+    y: Any,
+    *,
+    params: Sequence[str] | None = None,
+    resolution: int = 10,
+    groups: Any = None,
+    sample_weight: Any = None,
+    legend: bool = True,
+    ax: "Axes | None" = None,
+) -> Axes:
+    """Draw the cross-validated loss over two parameters, with a search's descent on it.
+
+    It fits every fold at each point of a grid, so it costs several times as much as the search.
+    Points where a fold does not converge are left blank.
+
+    Args:
+        search: A fitted `GradientSearchCV`.
+        X: The rows that it was fitted to.
+        y: Their targets.
+        params: The two names to show, by default the first and the last tuned number. Any others
+            stay at their best values.
+        resolution: The points of the grid along each axis.
+        groups: As given to the search's `fit`.
+        sample_weight: As given to the search's `fit`.
+        legend: Whether to add a legend.
+        ax: The axes to draw on, by default those of a new figure.
+    """
+    if not isinstance(search, GradientSearchCV):
+        raise TypeError(f"search must be a GradientSearchCV, got {type(search).__name__}.")
+    check_is_fitted(search)
+    numbers = [name for name, value in search.best_params_.items() if isinstance(value, Real)]
+    names = numbers[:1] + numbers[-1:] if params is None else list(params)
+    if len(names) != 2 or len(set(names) & set(numbers)) != 2:
+        raise ValueError(
+            f"A surface needs two of the tuned numbers, which are {numbers}, got {names}. "
+            "plot.convergence draws any search, and plot.relevances one gamma per feature."
+        )
+    path = np.array([[row[name] for name in names] for row in search.history_])
+    size, positive = inputs.count("resolution", resolution, minimum=2), path.min(0) > 0
+    ticks = list(map(_ticks, names, path.T, positive, [size, size]))
+    data = dict(X=X, y=y, groups=groups, sample_weight=sample_weight)
+    losses = [_loss(search, dict(zip(names, at, strict=True)), data) for at in product(*ticks)]
+
+    ax, heights = style.axes(ax), np.ma.masked_invalid(np.reshape(losses, (size, size)).T)
+    for setter, logarithmic in zip((ax.set_xscale, ax.set_yscale), positive, strict=True):
+        setter("log" if logarithmic else "linear")
+    _draw_heights(ax, ticks, heights)
+    _draw_path(ax, search, path)
+    ax.set(xlabel=style.literal(names[0]), ylabel=style.literal(names[1]))
+    if legend:
+        ax.legend(fontsize="small", framealpha=0.85)
+    return ax
+
+
+def relevances(
+    model: Any, *, names: Sequence[Any] | None = None, top: int = 20, ax: "Axes | None" = None
+) -> Axes:
+    """Draw each feature's share of Σ gamma · variance, largest first.
+
+    Args:
+        model: A search with `ard=True`, or a fitted estimator, Pipeline or machine whose kernel has
+            one gamma per feature.
+        names: A name for each feature, by default the model's own, or else its position.
+        top: The most features to show.
+        ax: The axes to draw on, by default those of a new figure.
+    """
+    shares = getattr(model, "feature_relevances_", None)
+    shares = _shares(Model(model)) if shares is None else shares
+    names = _feature_names(model, len(shares)) if names is None else list(names)
+    if len(names) != len(shares):
+        raise ValueError(f"There are {len(shares)} features, and {len(names)} names.")
+    order = np.argsort(-shares, kind="stable")[: inputs.count("top", top)]
+    ax, places = style.axes(ax), -np.arange(len(order))
+    ax.barh(places, shares[order], color=style.BLUE)
+    ax.set_yticks(places, [style.literal(names[j]) for j in order])
+    shown = "" if len(order) == len(shares) else f" (top {len(order)} of {len(shares)})"
+    ax.set(xlabel="Relevance: share of gamma × variance", ylabel=f"Feature{shown}")
+    return ax
+
+
+def _ticks(name: str, values: np.ndarray, positive: bool, size: int) -> np.ndarray:
+    low, high = values.min(), values.max()
+    if not positive:
+        return np.linspace(low, high + (high == low), size)
+    most = 1 if name.rpartition("__")[2] == "nu" else np.inf
+    return np.geomspace(low / _BEYOND, min(high * _BEYOND, most), size)
+
+
+def _loss(search: GradientSearchCV, point: dict[str, float], data: dict[str, Any]) -> float:
+    """From the same search, with no room to move."""
+    pinned = clone(search).set_params(
+        estimator=clone(search.estimator).set_params(**search.best_params_),
+        params=list(point),
+        bounds={name: (value, value) for name, value in point.items()},
+        **dict(ard=False, optimizer=None, max_evaluations=1, refit=False, verbose=0),
+    )
+    with outcome.silence():
+        (found,) = pinned.fit(**data).history_
+    reached = all(np.isclose(found[name], value, atol=0) for name, value in point.items())
+    return found["loss"] if reached and found["converged"] else np.nan
+
+
+def _draw_heights(ax: Axes, ticks: list[np.ndarray], heights: np.ma.MaskedArray) -> None:
+    """The levels crowd near the lowest, where the descent spends its time."""
+    if heights.count() and np.ptp(heights) > 0:
+        levels = heights.min() + np.ptp(heights) * np.linspace(0, 1, 11) ** 2.5
+        from matplotlib.colors import BoundaryNorm
+
+        filled = ax.contourf(
+            *ticks, heights, levels, cmap="cividis_r", norm=BoundaryNorm(levels, 256)
+        )
+        ax.figure.colorbar(filled, ax=ax, label="Cross-validated loss", format="%.3g")
+
+
+def _draw_path(ax: Axes, search: GradientSearchCV, path: np.ndarray) -> None:
+    history = search.history_
+    starts = np.array([row.get("start", k == 0) for k, row in enumerate(history)])
+    losses = np.array([row["loss"] if row["converged"] else np.inf for row in history])
+    first = np.where(starts, losses, np.inf).argmin()
+    look: dict[str, Any] = dict(markeredgecolor="black", markerfacecolor="white", color="black")
+    ax.plot(*path[starts].T, "s", label="starts", **look)
+    ax.plot(*np.r_[path[[first]], path[~starts]].T, "o-", markersize=4, label="descent", **look)
+    look["markerfacecolor"] = style.VERMILION
+    ax.plot(*path[search.best_index_], "*", markersize=15, label="best score", **look)
+
+
+def _shares(model: Model) -> np.ndarray:
+    rows = getattr(model.machine, "rows", None)
+    gammas = [
+        np.ravel(field.value)
+        for field in (fields(model.machine.kernel) if model.machine else ())
+        if field.path.endswith("gamma") and np.ndim(field.value)
+    ]
+    if not gammas or len(gammas[0]) != np.prod(getattr(rows, "shape", ())[1:]):
+        raise ValueError(
+            "Relevances need one gamma for each feature of dense rows. Fit "
+            "GradientSearchCV(SVC(), ard=True), or a kernel whose gamma is a vector."
+        )
+    found = sum(gammas) * np.var(np.asarray(rows), 0).ravel()
+    return found / (found.sum() or 1)
+
+
+def _feature_names(model: Any, count: int) -> list[Any]:
+    if getattr(model, "refit", True) is not False:
+        steps = Model(model).steps
+        if steps.transforms:
+            return steps.column_names(count)
+    names = getattr(model, "feature_names_in_", ())
+    return list(names if len(names) == count else range(count))

@@ -1,0 +1,142 @@
+"""A fitted model and some rows as a picture sees them, whatever form the model has."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.steps import Steps
+from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.machines.ensembles import Multiclass, least_values
+from jaxsvm.machines.machine import Machine, Outcome
+from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svr import Regressor
+from jaxsvm.plot.style import Axes, literal
+from jaxsvm.primal.fit import PrimalMachine
+from jaxsvm.primal.matrix import dense
+
+_RESOLUTION = 300  # points along each feature
+_PADDING = 0.08  # around the rows, as a share of their range
+
+
+class Model:
+    """`last` is the SVM itself, out of any search or Pipeline. `machine` is its dual solution."""
+
+    def __init__(self, given: Any) -> None:
+        self.functional = isinstance(given, Outcome | PrimalMachine)
+        if not self.functional:
+            check_is_fitted(given)
+        elif lanes(given):
+            raise ValueError(
+                "This is a stack of machines. Draw them with plot.overlay, or take one with "
+                "jax.tree.map(lambda leaf: leaf[0], machines)."
+            )
+        if getattr(given, "refit", True) is False:
+            raise ValueError("With refit=False the search has no best_estimator_ to draw.")
+        self.steps = Steps(getattr(given, "best_estimator_", given))
+        self.last = last = self.steps.last
+        self.machine: Any = last if isinstance(last, Outcome) else getattr(last, "machine_", None)
+        if isinstance(last, PrimalMachine):
+            self.regresses, self.classifies = last.regression, not last.regression
+        elif self.functional:
+            self.regresses = isinstance(last, Regressor)
+            self.classifies = isinstance(last, Classifier | Multiclass)
+        else:
+            self.regresses, self.classifies = is_regressor(last), is_classifier(last)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.functional else jax.enable_x64(True)
+
+
+def lanes(machine: Any) -> tuple[int, ...]:
+    """The axes that `vmap` has stacked."""
+    return np.shape(machine.steps)
+
+
+class Subject(Model):
+    """With rows of one or two features, and a grid that covers them."""
+
+    def __init__(self, given: Any, X: Any, y: Any) -> None:
+        super().__init__(given)
+        rows = check_array(X, accept_sparse=True)
+        if rows.shape[1] > 2:
+            raise ValueError(
+                f"A picture can show 1 or 2 features, and X has {rows.shape[1]}. Fit a model on "
+                "two of them, or on PCA(n_components=2).fit_transform(X), and draw that."
+            )
+        self.X, self._given = dense(rows).astype(float), X
+        self.y = None if y is None else column_or_1d(y)
+        check_consistent_length(self.X, self.y)
+        low, high = self.X.min(0), self.X.max(0)
+        padding = np.where(high > low, _PADDING * (high - low), 1)
+        self.ticks = np.linspace(low - padding, high + padding, _RESOLUTION).T
+        self.grid = np.stack(np.meshgrid(*self.ticks), -1)
+        self.predicted = self.call("predict", self.grid)
+
+    @property
+    def flat(self) -> bool:
+        """Whether there is one feature, so that the other axis is free to show f."""
+        return len(self.ticks) == 1
+
+    def label(self, ax: Axes, upright: str) -> None:
+        """`upright` names the second axis if there is no second feature."""
+        columns = getattr(self._given, "columns", None)
+        plain = ["$x$"] if self.flat else ["$x_1$", "$x_2$"]
+        names = [*(plain if columns is None else map(literal, columns)), upright]
+        ax.set(xlabel=names[0], ylabel=names[1], xlim=self.ticks[0, [0, -1]])
+
+    def call(self, method: str, points: np.ndarray) -> np.ndarray:
+        """The model's method at points whose last axis is over the features."""
+        return _shaped(getattr(self.steps.whole, method)(self._rows(points)), points)
+
+    def raw_scores(self, points: np.ndarray) -> np.ndarray:
+        """A classifier's f, or one for each class, without votes or calibration."""
+        if not isinstance(self.last, DualEstimator):
+            return self.call("decision_function", points)
+        values: Any = self.last._values(
+            self.last._new_rows(self.steps.transform(self._rows(points)))
+        )
+        with self.precision():
+            scores = values if values.ndim == 1 else least_values(values, self.machine.present)
+        return _shaped(scores, points)
+
+    def support(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The support vectors that can be placed, which are bounded, and their training rows."""
+        nothing = self.X[:0], np.zeros(0, bool), np.zeros(0, int)
+        if not isinstance(self.machine, Machine | Multiclass):
+            return nothing
+        with self.precision():
+            index = np.flatnonzero(self.machine.support)
+            bounded = np.atleast_2d(self.machine.bounded).sum(0) > 0
+        vectors = self._support_vectors(index)
+        if vectors is not None and not self.steps.transforms:
+            return vectors, bounded[index], index
+        # The machine knows its rows only as the earlier steps left them, so X must be those rows.
+        if len(bounded) != len(self.X):
+            return nothing
+        seen = dense(self.steps.transform(self._rows(self.X[index]))) if len(index) else 0
+        same = vectors is None or np.allclose(seen, vectors, atol=1e-6, rtol=1e-4)
+        return (self.X[index], bounded[index], index) if same else nothing
+
+    def _support_vectors(self, index: np.ndarray) -> np.ndarray | None:
+        rows, origin = self.machine.rows, self.machine.origin
+        if holds_precomputed(self.machine.kernel) or isinstance(rows, SparseRows):
+            return None
+        return np.asarray(rows)[index] + (0 if origin is None else np.asarray(origin))
+
+    def _rows(self, points: np.ndarray) -> Any:
+        """In a data frame, if that is what the model was given."""
+        rows = points.reshape(-1, points.shape[-1])
+        if self.functional or not hasattr(self._given, "columns"):
+            return rows
+        return type(self._given)(dict(zip(self._given.columns, rows.T, strict=True)))
+
+
+def _shaped(values: Any, points: np.ndarray) -> np.ndarray:
+    return np.asarray(values).reshape(*points.shape[:-1], *np.shape(values)[1:])
