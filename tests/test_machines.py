@@ -124,3 +124,11 @@ def test_an_impossible_nu_is_infeasible(name):
     for nu in 1.5, -0.1:
         machine = FITS[name](RBF(0.5), X, nu, 2.0, 1.0, sample_weight=WEIGHTS, tol=1e-11)
         assert machine.status == Status.INFEASIBLE
+
+
+def test_pairs_of_classes_work_in_one_precision_after_the_other():
+    rows, labels = np.arange(7.0)[:, None], np.arange(7)
+    with jax.enable_x64(False):
+        machine = fit_multiclass(RBF(1.0), rows, labels, strategy="ovo")
+        assert machine.predict(rows).tolist() == labels.tolist()
+    assert machine.predict(rows[:3]).tolist() == [0, 1, 2]

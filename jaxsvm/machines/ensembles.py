@@ -196,8 +196,11 @@ class OneAgainstOne(Multiclass):
 
 @cache
 def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
-    """The first and the second classes of the pairs (0, 1), (0, 2) … (1, 2) …"""
-    return np.triu_indices(n_classes, 1)
+    """The first and the second classes of the pairs (0, 1), (0, 2) … (1, 2) …
+
+    JAX remembers the dtype that it gave an array, so a kept one must suit it with and without x64.
+    """
+    return tuple(side.astype(np.int32) for side in np.triu_indices(n_classes, 1))
 
 
 def least_values(values: Array, present: Array) -> Array:
