@@ -225,12 +225,13 @@ def excuses(model):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-@parametrize_with_checks(
-    [clone(model).set_params(tol=1e-12) for model in FAMILY], expected_failed_checks=excuses
-)
+@parametrize_with_checks(FAMILY, expected_failed_checks=excuses)
 def test_scikit_learns_checks(estimator, check):
+    if "equivalence" in repr(check):
+        # These compare two fits to more digits than the default tol gives.
+        estimator = clone(estimator).set_params(tol=1e-12)
     if isinstance(estimator, NuSVC):
-        # On some checks' random labels it has almost no margin, and stops short of 1e-12.
+        # On some checks' random labels it has almost no margin.
         warnings.simplefilter("ignore", ConvergenceWarning)
     check(estimator)
 

@@ -71,8 +71,8 @@ def test_ard_switches_off_a_feature_of_noise():
 
 
 def test_ard_keeps_together_the_features_that_matter_alike():
-    rows = np.random.default_rng(0).normal(size=(250, 3))
-    search = GradientSearchCV(SVC(), ard=True).fit(rows, (rows**2).sum(1) + X[::-1, 1] > 2.6)
+    rows = np.random.default_rng(0).normal(size=(250, 8))
+    search = GradientSearchCV(SVC(), ard=True).fit(rows, (rows**2).sum(1) + X[::-1, 1] > 7.6)
     assert np.ptp(np.log(search.best_params_["gamma"] * rows.var(0))) < 0.5
 
 
@@ -82,6 +82,7 @@ def test_a_feature_stands_out_only_past_the_noise_of_the_folds():
     shares = np.r_[0, np.geomspace(1e-3, 1e3, 39)]
     assert np.flatnonzero(evidence.outstanding(slopes * shares, shares, 500)).tolist() == [7]
     assert_array_equal(evidence.outstanding(slopes[:1], shares, 500), shares > 0)
+    assert_array_equal(evidence.outstanding(slopes, shares, 2000), shares > 0)
 
 
 def test_nu_stays_feasible_for_skewed_classes():

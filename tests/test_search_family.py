@@ -72,8 +72,8 @@ def test_each_parameters_gradient_matches_differences(
     def check(strategy, given):
         trials, x = strategy._trials, strategy._space.point({}) + 0.1
         trials.limit = 1000
-        gradient = trials.gradient(trials.run(x, None))
-        expected = differences(lambda at: trials.run(at, None).loss, x)
+        gradient = trials.gradients(trials.run(x, None, False)).mean(0)
+        expected = differences(lambda at: trials.run(at, None, False).loss, x)
         assert_allclose(gradient, expected, rtol=1e-3, atol=1e-6)
         assert abs(gradient).max() > 1e-4
 

@@ -90,7 +90,7 @@ def test_descend_backs_away_from_where_the_loss_fails():
     assert 2.2 < found.params < 2.4
 
 
-def test_the_path_has_the_separate_fits_in_fewer_steps():
+def test_the_path_has_the_separate_fits_in_fewer_steps(x64):
     Cs, fit = np.geomspace(1, 3, 12), partial(fit_svc, RBF(0.5), tol=1e-5)
     path, cold = tuning.c_path(fit, X, y, Cs), [fit(X, y, C=C) for C in Cs]
     peers = [svm.SVC(C=C, gamma=0.5, tol=1e-6).fit(X, y).decision_function(X) for C in Cs]

@@ -8,6 +8,7 @@ import numpy as np
 
 # With few rows a wrongly freed feature costs the most, so the bar is higher, in standard errors.
 _FEW, _CAUTION = 1000, 0.5
+_AMPLE = 50  # rows for each feature, which are too many for its gamma to fit their noise
 
 
 def outstanding(slopes: np.ndarray, shares: np.ndarray, rows: int) -> np.ndarray:
@@ -17,7 +18,7 @@ def outstanding(slopes: np.ndarray, shares: np.ndarray, rows: int) -> np.ndarray
     the distances, gamma · variance, so that is divided out.
     """
     folds, counts = len(slopes), shares > 0
-    if folds < 2 or counts.sum() < 2:
+    if folds < 2 or counts.sum() < 2 or rows >= _AMPLE * counts.sum():
         return counts
     rates = slopes[:, counts] / shares[counts]
     rates -= np.median(rates, 1, keepdims=True)
