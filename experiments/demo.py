@@ -4,30 +4,12 @@ python experiments/demo.py [PICTURE]
 """
 
 import argparse
-from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-from jaxsvm import SVC, GradientSearchCV
-
-
-def draw(history: list[dict[str, Any]], best: int) -> Figure:
-    C, gamma, loss = (np.array([row[key] for row in history]) for key in ("C", "gamma", "loss"))
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    path, curve = figure.subplots(1, 2)
-    for axes, x, y in (path, C, gamma), (curve, 1 + np.arange(len(loss)), loss):
-        axes.plot(x, y, ".-", color="#0072B2")
-        axes.plot(x[0], y[0], "s", color="black", label="first")
-        axes.plot(x[best], y[best], "*", color="#D55E00", markersize=15, label="chosen")
-    path.set(xscale="log", yscale="log", xlabel="C", ylabel="gamma", title="Path of the search")
-    curve.set(xlabel="Evaluation", ylabel="Smoothed hinge", title="Cross-validated loss")
-    curve.xaxis.set_major_locator(MaxNLocator(integer=True))
-    curve.legend()
-    return figure
+from jaxsvm import SVC, GradientSearchCV, plot
 
 
 def main() -> None:
@@ -43,7 +25,11 @@ def main() -> None:
     print(f"Default test accuracy: {SVC().fit(X, y).score(X_test, y_test):.2%}")
     print(f"Tuned test accuracy:   {search.score(X_test, y_test):.2%} ({chosen})")
     print(f"Evaluations:           {search.n_evaluations_}")
-    draw(search.history_, search.best_index_).savefig(picture, dpi=110)
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+    plot.surface(search, X, y, resolution=6, ax=left)
+    plot.convergence(search, ax=right)
+    figure.savefig(picture, dpi=110)
     print(f"Saved {picture}")
 
 
