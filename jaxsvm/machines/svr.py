@@ -1,5 +1,6 @@
 """Support vector regression, with a given tube or a given share of rows outside it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,16 @@ from jaxsvm.machines.machine import Machine, per_lane
 @dataclass(frozen=True, eq=False, repr=False)
 class Regressor(Machine):
     """A machine whose rows have two variables each: for lying above the tube, then below it."""
+
+    @classmethod
+    def scaled_tol(cls, tol: Any, problem: Problem, sample_gram: Callable[[], Any]) -> Any:
+        """The gap is in the units of y, so for small targets any f would be within `tol`."""
+        targets, live = (problem.linear[::2] + problem.linear[1::2]) / 2, problem.live[::2]
+        xp = namespace(targets, live)
+        targets = xp.where(live, targets, targets[live.argmax()])
+        spread = xp.ptp(targets)
+        reachable = 256 * xp.finfo(targets.dtype).eps * abs(problem.linear).max()
+        return xp.where(spread > 0, xp.minimum(tol, xp.maximum(tol * spread, reachable)), tol)
 
     def predict(self, X: Any) -> Array:
         """f(x) for each row of X."""
