@@ -19,7 +19,7 @@ benchmark: $(VENV)/.bench
 	$(BIN)/python experiments/benchmark.py $(if $(DATA),--data "$(DATA)")
 
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build --strict
+	PATH="$(BIN):$$PATH" mkdocs build --strict
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks $(ARGS)

@@ -40,6 +40,7 @@ plugins:
       handlers:
         python:
           options:
+            force_inspection: true  # to show the values of defaults
             heading_level: 3
             inherited_members: true
             merge_init_into_class: true

@@ -14,10 +14,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import svm
 from sklearn.exceptions import NotFittedError
+from sklearn.impute import SimpleImputer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import jaxsvm
 from jaxsvm import SVC, SVR, GradientSearchCV, LinearSVC, datasets, plot, tuning
@@ -96,6 +97,37 @@ def test_a_pipeline_is_drawn_in_the_users_units_and_words():
     assert_support_is_marked(ax, peer[-1], 100 * X)
     assert ax.get_xlabel() == r"\$ paid" and legend(ax)[:2] == ["class a", "class b"]
     assert "margin support vector" not in legend(plot.boundary(model, frame[::-1], labels[::-1]))
+
+
+@pytest.mark.parametrize(
+    ("step", "rows"),
+    [
+        (FunctionTransformer(np.log), np.exp(2 * X)),
+        (SimpleImputer(), np.where(np.arange(120).reshape(60, 2) == 5, np.nan, X)),
+        (StandardScaler(), X.astype("f4") + 1000),
+    ],
+    ids=["logarithm", "missing", "float32"],
+)
+def test_a_pipeline_is_drawn_on_the_rows_that_it_takes(step, rows):
+    model = make_pipeline(step, SVC()).fit(rows, y)
+    ax = plot.boundary(model, rows, y)
+    assert_array_equal(marked(ax, "margin support vector"), rows[model[-1].free_])
+
+
+def test_labels_of_another_kind_are_refused_or_for_a_detector_ignored():
+    detector = jaxsvm.OneClassSVM(nu=0.2).fit(X)
+    assert_array_equal(marked(plot.boundary(detector, X, y), "outlier"), X[detector.predict(X) < 0])
+    with pytest.raises(ValueError, match="none of the model's classes"):
+        plot.boundary(SVC().fit(X, y.astype(str)), X, y)
+
+
+def test_every_point_of_a_surface_has_the_same_folds(monkeypatch):
+    search = GradientSearchCV(SVC(), max_evaluations=2, random_state=None).fit(X, y)
+    drawn = []
+    monkeypatch.setattr(plot.searches, "_ticks", lambda *_: np.ones(2))
+    monkeypatch.setattr(plot.searches, "_draw_heights", lambda ax, _, z: drawn.extend(z.ravel()))
+    plot.surface(search, X, y, resolution=2)
+    assert len(drawn) == 4 and len(set(drawn)) == 1
 
 
 def test_other_rows_in_any_form_leave_the_support_vectors_in_place():

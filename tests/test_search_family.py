@@ -182,3 +182,18 @@ def test_a_tuned_text_pipeline_predicts_the_same_in_a_new_process(last, tmp_path
         "assert (search.decision_function(texts) == f).all()"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "search"], check=True)
+
+
+@pytest.mark.parametrize("kind", [SVR, NuSVR])
+def test_tiny_and_constant_targets(kind):
+    search = search_of(kind(), max_evaluations=4)
+    scores = [search.fit(X, unit * TARGET).score(X, unit * TARGET) for unit in (1, 1e-5)]
+    assert scores[0] > 0.8 and abs(scores[1] - scores[0]) < 0.005
+    assert_allclose(search.fit(X, 0 * TARGET + 2).predict(X), 2)
+
+
+def test_a_numpy_loss_and_bounds_of_another_length_are_explained():
+    with pytest.raises(ValueError, match="NumPy code has no gradient"):
+        search_of(SVC(), scoring=lambda f, y: np.square(np.asarray(f) - y)).fit(X, y)
+    with pytest.raises(ValueError, match="bounds for gamma must have 1"):
+        search_of(SVC(), bounds={"gamma": ([1, 1], [2, 2])}).fit(X, y)

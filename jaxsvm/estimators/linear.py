@@ -84,8 +84,10 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
     `dual`, `intercept_scaling` and `random_state` are accepted, and have no effect.
 
     Attributes:
-        classes_, coef_, intercept_, n_iter_: As in scikit-learn.
-        converged_, gap_: Whether `tol` was met, and the relative duality gap.
+        converged_: Whether `tol` was met.
+        gap_: The relative duality gap.
+
+    It also has scikit-learn's `classes_`, `coef_`, `intercept_` and `n_iter_`.
 
     Examples:
         >>> model = LinearSVC(loss="hinge", C=10).fit([[0], [1], [3]], ["no", "no", "yes"])

@@ -36,10 +36,12 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         verbose: Whether to show a progress bar.
 
     Attributes:
-        classes_, coef_, intercept_: As in scikit-learn; `coef_` for the linear kernel.
         history_: The objective after each epoch, summed over the classes.
-        n_iter_, steps_: The epochs, and the optimiser's steps.
+        n_iter_: The epochs.
+        steps_: The optimiser's steps.
         kernel_: The kernel, with "scale" resolved.
+
+    It also has scikit-learn's `classes_` and `intercept_`, and with the linear kernel `coef_`.
 
     Examples:
         >>> PrimalSVC().fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()

@@ -45,12 +45,13 @@ class SVC(DualClassifier):
         random_state: Draws the folds of `probability`.
 
     Attributes:
-        support_, support_vectors_, n_support_, dual_coef_, intercept_, coef_: As in scikit-learn.
-        classes_, class_weight_, n_iter_, fit_status_, shape_fit_: As in scikit-learn.
-        converged_, status_, steps_, gap_: How the fit ended.
-        free_, bounded_, slack_, margin_, primal_objective_, dual_objective_: The machine's own.
         kernel_: The kernel, with "scale" resolved.
         machine_: The fitted machine, whose `decision_function` can be compiled and differentiated.
+
+    It also has scikit-learn's `support_`, `support_vectors_`, `n_support_`, `dual_coef_`,
+    `intercept_`, `coef_`, `classes_`, `class_weight_`, `n_iter_`, `fit_status_` and `shape_fit_`.
+    `converged_`, `status_`, `steps_` and `gap_` tell how the fit ended. `free_`, `bounded_`,
+    `slack_`, `margin_`, `primal_objective_` and `dual_objective_` are the machine's own.
 
     Examples:
         >>> SVC(kernel="linear").fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()

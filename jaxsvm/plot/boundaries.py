@@ -30,7 +30,8 @@ def boundary(
             function's machine.
         X: The rows to show, with one or two features. They set the picture's extent. A Pipeline's
             support vectors are marked only if these are its training rows.
-        y: Their classes. By default the predicted ones.
+        y: Their classes, by default the predicted ones. An outlier detector uses them only if they
+            are 1 and −1.
         legend: Whether to add a legend.
         ax: The axes to draw on, by default those of a new figure.
     """
@@ -111,11 +112,13 @@ def _scatter(ax: Axes, subject: Subject, grey: bool = False) -> np.ndarray:
     y = subject.call("predict", subject.X) if subject.y is None else subject.y
     if not subject.classifies:
         classes, names = np.array([1, -1]), ["inlier", "outlier"]
-        own = np.where(y == 1, 1, -1)
+        own = y if np.isin(y, classes).all() else subject.call("predict", subject.X)
     elif not subject.functional or isinstance(subject.last, Multiclass):
         known = (
             np.arange(len(subject.last.present)) if subject.functional else subject.last.classes_
         )
+        if not np.isin(y, known).any():
+            raise ValueError(f"y holds none of the model's classes, which are {known.tolist()}.")
         classes = np.union1d(known, y)
         own, names = y, [f"class {name}" for name in classes]
     else:

@@ -1,12 +1,13 @@
 """What a search saw, and what it found."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import product
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import inputs, outcome
@@ -34,7 +35,7 @@ def surface(
     """Draw the cross-validated loss over two parameters, with a search's descent on it.
 
     It fits every fold at each point of a grid, so it costs several times as much as the search.
-    Points where a fold does not converge are left blank.
+    Points where a fold does not converge are left blank. Without a seed, the folds are drawn anew.
 
     Args:
         search: A fitted `GradientSearchCV`.
@@ -61,8 +62,10 @@ def surface(
     path = np.array([[row[name] for name in names] for row in search.history_])
     size, positive = inputs.count("resolution", resolution, minimum=2), path.min(0) > 0
     ticks = list(map(_ticks, names, path.T, positive, [size, size]))
-    data = dict(X=X, y=y, groups=groups, sample_weight=sample_weight)
-    losses = [_loss(search, dict(zip(names, at, strict=True)), data) for at in product(*ticks)]
+    # A splitter without a seed would give each point other folds.
+    folds = list(search._splitter(np.ravel(y), is_classifier(search)).split(X, np.ravel(y), groups))
+    fixed, data = copy(search).set_params(cv=folds), dict(X=X, y=y, sample_weight=sample_weight)
+    losses = [_loss(fixed, dict(zip(names, at, strict=True)), data) for at in product(*ticks)]
 
     ax, heights = style.axes(ax), np.ma.masked_invalid(np.reshape(losses, (size, size)).T)
     for setter, logarithmic in zip((ax.set_xscale, ax.set_yscale), positive, strict=True):
@@ -166,7 +169,7 @@ def _shares(model: Model) -> np.ndarray:
 def _feature_names(model: Any, count: int) -> list[Any]:
     if getattr(model, "refit", True) is not False:
         steps = Model(model).steps
-        if steps.transforms:
-            return steps.column_names(count)
-    names = getattr(model, "feature_names_in_", ())
-    return list(names if len(names) == count else range(count))
+        if steps.transforms and (names := steps.column_names(count)) != list(range(count)):
+            return names
+    given = getattr(model, "feature_names_in_", ())
+    return list(given if len(given) == count else range(count))

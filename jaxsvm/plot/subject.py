@@ -64,7 +64,8 @@ class Subject(Model):
 
     def __init__(self, given: Any, X: Any, y: Any) -> None:
         super().__init__(given)
-        rows = check_array(X, accept_sparse=True)
+        finite = "allow-nan" if self.steps.transforms else True
+        rows = check_array(X, accept_sparse=True, ensure_all_finite=finite)
         if rows.shape[1] > 2:
             raise ValueError(
                 f"A picture can show 1 or 2 features, and X has {rows.shape[1]}. Fit a model on "
@@ -73,9 +74,11 @@ class Subject(Model):
         self.X, self._given = dense(rows).astype(float), X
         self.y = None if y is None else column_or_1d(y)
         check_consistent_length(self.X, self.y)
-        low, high = self.X.min(0), self.X.max(0)
+        low, high = np.nanmin(self.X, 0), np.nanmax(self.X, 0)
         padding = np.where(high > low, _PADDING * (high - low), 1)
-        self.ticks = np.linspace(low - padding, high + padding, _RESOLUTION).T
+        # An earlier step may take a logarithm or a root.
+        least = np.where(self.steps.transforms & (low >= 0), low / 2, -np.inf)
+        self.ticks = np.linspace(np.maximum(low - padding, least), high + padding, _RESOLUTION).T
         self.grid = np.stack(np.meshgrid(*self.ticks), -1)
         self.predicted = self.call("predict", self.grid)
 
@@ -120,7 +123,7 @@ class Subject(Model):
         # The machine knows its rows only as the earlier steps left them, so X must be those rows.
         if len(bounded) != len(self.X):
             return nothing
-        seen = dense(self.steps.transform(self._rows(self.X[index]))) if len(index) else 0
+        seen = dense(self.steps.transform(self._given))[index]
         same = vectors is None or np.allclose(seen, vectors, atol=1e-6, rtol=1e-4)
         return (self.X[index], bounded[index], index) if same else nothing
 

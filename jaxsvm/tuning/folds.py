@@ -88,6 +88,8 @@ def _dealt(k: int, n: int, y: Any) -> tuple[Array, Array]:
 
 
 def _listed(cv: Iterable[tuple[Any, Any]], n: int) -> tuple[Array, Array]:
+    if not isinstance(cv, Iterable):
+        raise TypeError(f"cv must be a number or pairs, such as list(cv.split(X, y)), got {cv!r}.")
     splits = [[np.arange(n)[np.asarray(part)] for part in split] for split in cv]
     if not splits:
         raise ValueError("cv holds no folds. A generator is spent after one use: make it a list.")

@@ -68,12 +68,14 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         verbose: Whether to show a progress bar.
 
     Attributes:
-        best_params_, best_score_, best_index_, best_estimator_, cv_results_, n_splits_: As in
-            `GridSearchCV`. After Ctrl-C they hold the best so far, with `best_estimator_` unfitted.
         history_: For each evaluation, a dict of the parameters, `loss`, `score`, `converged` and
             `start`, which tells a guess from a step of the descent.
         n_evaluations_: Their number.
         feature_relevances_: With one gamma per feature, each feature's share of Σ gamma · variance.
+
+    It also has `best_params_`, `best_score_`, `best_index_`, `best_estimator_`, `cv_results_` and
+    `n_splits_`, as `GridSearchCV` does. After Ctrl-C they hold the best so far, with
+    `best_estimator_` unfitted.
 
     Examples:
         >>> from sklearn.datasets import make_circles
@@ -251,7 +253,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
             effect = "Nothing was tuned" if failed == len(records) else "They did not steer it"
             outcome.warn(
                 f"A fold did not converge, or had no solution, in {failed} of the search's "
-                f"{len(records)} evaluations. {effect}. Try scaling X, a bound on C or a higher "
+                f"{len(records)} evaluations. {effect}. Try scaling X, narrower bounds or a higher "
                 "max_iter."
             )
 

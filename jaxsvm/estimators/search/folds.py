@@ -79,7 +79,7 @@ def make_folds(
         )
         folds.append(Fold(template, training, held_out, names))
     if not folds:
-        raise ValueError("cv gave no folds.")
+        raise ValueError("cv gave no folds. A generator is spent after one use: make it a list.")
     return folds
 
 

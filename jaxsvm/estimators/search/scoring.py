@@ -16,6 +16,11 @@ from jaxsvm.estimators.search.tunable import Outputs
 from jaxsvm.machines.ensembles import least_values
 from jaxsvm.tuning import losses
 
+_NOT_A_LOSS = (
+    "A function as scoring must be a JAX loss(f, y), where lower is better. NumPy code has no "
+    "gradient, and nor has a scikit-learn scorer or metric: give its name instead."
+)
+
 
 class _Named(NamedTuple):
     metric: Callable[..., float]
@@ -113,17 +118,17 @@ class Scoring:
 
     def _own_loss(self, f: Array, y: Array, weights: Array) -> Array:
         assert self._own
-        return losses.averaged(self._own(f, jnp.asarray(y)), weights)
+        try:
+            return losses.averaged(self._own(f, jnp.asarray(y)), weights)
+        except jax.errors.JAXTypeError as error:
+            raise ValueError(_NOT_A_LOSS) from error
 
 
 def _checked_loss(loss: Callable[..., Array]) -> Callable[..., Array]:
     try:
         inspect.signature(loss).bind("f", "y")
     except TypeError as error:
-        raise ValueError(
-            "A function as scoring must be a JAX loss(f, y), where lower is better. A scikit-learn "
-            "scorer has no gradient: give its name instead."
-        ) from error
+        raise ValueError(_NOT_A_LOSS) from error
     return loss
 
 

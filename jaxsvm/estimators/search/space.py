@@ -30,6 +30,10 @@ class Parameter:
     @cached_property
     def range(self) -> tuple[np.ndarray, np.ndarray]:
         start = self.flat(self.value)
+        if {np.size(self.low), np.size(self.high)} - {1, len(start)}:
+            raise ValueError(
+                f"Each of the bounds for {self.name} must have 1 or {len(start)} values."
+            )
         low, high = (start / REACH, start * REACH) if self.positive else (-np.inf, np.inf)
         # An end that is given may lie past the other's default.
         low = (

@@ -91,7 +91,9 @@ class Survey:
         return found | dict(nu=0.5 / math.sqrt(stiffness) if is_classifier(self._model) else 0.5)
 
     def balanced(self) -> dict[str, Any]:
-        return {"class_weight": self._class_weights("balanced")}
+        return (
+            {"class_weight": self._class_weights("balanced")} if is_classifier(self._model) else {}
+        )
 
     def evened(self, tuned: list[Parameter], values: dict[str, Any]) -> dict[str, Any]:
         """With gammas under which every feature that varies counts the same, and all as much."""
