@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows, as_rows
+from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.primal.maps import Fourier, Nystroem
 
@@ -39,7 +39,7 @@ def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
         >>> round(float(a @ b), 4)
         0.3012
     """
-    return Nystroem.smooth(*_checked(kernel, landmarks)).features(as_rows(X))
+    return Nystroem.smooth(*_checked(kernel, landmarks)).features(X)
 
 
 def fourier(kernel: Kernel, X: Any, key: Array, n_components: int = 100) -> Array:

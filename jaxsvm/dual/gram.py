@@ -198,7 +198,7 @@ def cache_for(gram: Gram, cache_size: float) -> Cache:
     slots = int(
         min(cache_size * 2**20 / (n * dtype.itemsize), max(6 * BLOCK, n // 8), n + 2 * BLOCK)
     )
-    pays = _holds_sparse(gram.rows) or (width >= _WIDE and n > SHORT)
+    pays = gram.kernel._reads_text or _holds_sparse(gram.rows) or (width >= _WIDE and n > SHORT)
     return empty_cache(slots, n, dtype) if pays and slots >= 2 * BLOCK else None
 
 

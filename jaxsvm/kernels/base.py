@@ -95,9 +95,20 @@ class Kernel:
         """Whether `prepare` takes `SparseRows`."""
         return False
 
+    @property
+    def _reads_text(self) -> bool:
+        """Whether its rows are what an `encode` makes of text: integers, padded with zeros."""
+        return hasattr(self, "encode")
+
+    def _rows(self: Any, X: Any) -> Rows:
+        """A user's X as rows for this kernel."""
+        encoded = isinstance(X, jax.Array | np.ndarray) and X.dtype.kind == "i" and X.ndim == 2
+        return as_rows(self.encode(X) if self._reads_text and not encoded else X)
+
     def __call__(self, A: Any, B: Any = None) -> Array:
         """The Gram matrix between the rows of A and those of B, or of A again."""
-        A, B = as_rows(A), as_rows(A if B is None else B)
+        A = self._rows(A)
+        B = A if B is None else self._rows(B)
         B = B if self._keeps_sparse else dense(B)
         A = in_form_of(A, B)
         if self.shift_invariant and isinstance(B, Array) and A.shape[1:] == B.shape[1:]:
@@ -137,6 +148,19 @@ class Composite(Kernel):
 
     def pair(self, a: Rows, b: Rows) -> Array:
         return self(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
+
+    def encode(self, X: Any) -> np.ndarray:
+        """Text as padded rows of integers, if the parts are kernels on text."""
+        parts: list[Any] = self._parts()
+        if all(part._reads_text for part in parts):
+            first, *others = (part.encode(X) for part in parts)
+            if all(np.array_equal(first, other) for other in others):
+                return first
+        raise ValueError(f"The parts of {self!r} must all take strings, or all take trees.")
+
+    @property
+    def _reads_text(self) -> bool:
+        return any(part._reads_text for part in self._parts())
 
     @property
     def shift_invariant(self) -> bool:

@@ -19,13 +19,17 @@ class Field(NamedTuple):
     positive: bool
     static: bool
     owner: Kernel
+    highest: float | None  # for a search
 
 
 def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
     """Every field of a kernel and of the kernels inside it."""
     for field in dataclasses.fields(kernel):
         path, value = prefix + field.name, getattr(kernel, field.name)
-        yield Field(path, value, "positive" in field.metadata, "static" in field.metadata, kernel)
+        marks = field.metadata
+        yield Field(
+            path, value, "positive" in marks, "static" in marks, kernel, marks.get("highest")
+        )
         if isinstance(value, Kernel):
             yield from fields(value, f"{path}__")
         elif isinstance(value, tuple | list):

@@ -23,6 +23,7 @@ def as_array(values: Any, name: str = "X") -> Array:
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"{name} must be dense and hold numbers, got {type(values).__name__} of {array.dtype}."
+            + " Text needs a kernel on text, and here its `encode`." * (name == "X")
         )
     return jnp.asarray(unseen(array))
 

@@ -1,5 +1,6 @@
 """Sparse rows, as a fixed number of indices and values each, and their dot products."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from jax import Array, lax
 from scipy import sparse
 
 _SPREAD = 64  # rows that are spread out over their own columns at once
+_TABLE = 2**24  # numbers that they may then take up
 _FUSED = 8  # entries that are added in one pass over the products
 
 
@@ -48,8 +50,9 @@ class SparseRows:
         n = len(other.values)
         if n > len(self.values):
             return other.dots(self).T
+        spread = max(min(_SPREAD, math.isqrt(_TABLE // other.values.shape[1])), 1)
         parts = [
-            jnp.pad(part, [(0, -n % _SPREAD), (0, 0)]).reshape(-1, _SPREAD, part.shape[1])
+            jnp.pad(part, [(0, -n % spread), (0, 0)]).reshape(-1, spread, part.shape[1])
             for part in (other.indices, other.values)
         ]
         blocks = lax.map(jax.checkpoint(lambda part: self._against(*part)), parts)
@@ -58,13 +61,13 @@ class SparseRows:
     def _against(self, indices: Array, values: Array) -> Array:
         places = jnp.arange(1, indices.size + 1, dtype=jnp.int32).reshape(indices.shape)
         place_of = jnp.zeros(self.width, jnp.int32).at[indices].max(places)
-        table = jnp.zeros((indices.size + 1, _SPREAD), values.dtype)
-        table = table.at[place_of[indices], jnp.arange(_SPREAD)[:, None]].add(values)
+        table = jnp.zeros((indices.size + 1, len(values)), values.dtype)
+        table = table.at[place_of[indices], jnp.arange(len(values))[:, None]].add(values)
 
         def add(total: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
             return total + entry[1][:, None] * table[entry[0]], None
 
-        zero = jnp.zeros((len(self.values), _SPREAD), jnp.result_type(values, self.values))
+        zero = jnp.zeros((len(self.values), len(values)), jnp.result_type(values, self.values))
         return lax.scan(add, zero, (place_of[self.indices].T, self.values.T), unroll=_FUSED)[0]
 
 

@@ -16,7 +16,7 @@ from jaxsvm.dual.lanes import own_part
 from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
 from jaxsvm.dual.solver import solve
 from jaxsvm.kernels import Kernel, Linear
-from jaxsvm.kernels.rows import Rows, as_array, as_rows, cast, count, float_dtype, take
+from jaxsvm.kernels.rows import Rows, as_array, cast, count, float_dtype, take
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 
@@ -34,7 +34,7 @@ class Inputs:
     def __init__(self, kernel: Kernel, X: Any) -> None:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"kernel must be a Kernel, such as kernels.RBF(0.5), got {kernel!r}.")
-        rows = as_rows(X)
+        rows = kernel._rows(X)
         self.n, self.dtype = count(rows), float_dtype(rows)
         if self.n == 0:
             raise ValueError("X has no rows.")

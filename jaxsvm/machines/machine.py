@@ -182,12 +182,13 @@ def with_new_rows(machine: M, X: Any) -> tuple[M, Rows]:
     origin = machine.origin
     if type(X) is type(origin) is np.ndarray and X.shape[1:] == origin.shape:
         return replace(machine, origin=None), as_rows(X - origin)
-    return machine, as_rows(X)
+    return machine, machine.kernel._rows(X)
 
 
 def prepare_new(kernel: Kernel, X: Rows, training: Rows, origin: Array | None) -> Rows:
     X = in_form_of(X, training)
-    check_like(X, training)
+    if not kernel._reads_text:
+        check_like(X, training)
     X = cast(X, float_dtype(training))
     return kernel.prepare(X if origin is None else X - origin)
 

@@ -1,0 +1,1 @@
+"""Kernels on strings and on trees, whose rows are text that has been encoded as integers."""

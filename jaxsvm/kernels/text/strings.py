@@ -1,0 +1,138 @@
+"""Kernels that count what two strings have in common."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsvm.kernels.base import Kernel, static
+from jaxsvm.kernels.rows import float_dtype
+from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.kernels.text.base import Decaying, checked_size, decay_field, padded, texts
+from jaxsvm.kernels.text.keys import Table
+
+_FRONT = 2**15  # cells of the subsequences' tables that advance together
+_SEEDS = np.array([0x9E3779B1, 0x7FEB352D], np.uint32)
+
+
+def _encoded(X: Any, longest: int) -> np.ndarray:
+    """Each code point plus 1, since 0 is the padding."""
+    strings = texts(X)
+    for row, string in enumerate(strings):
+        if len(string) > longest:
+            raise ValueError(
+                f"Row {row} has {len(string):,} characters, past this kernel's limit on the "
+                f"length, {longest:,}."
+            )
+    points = (string.encode("utf-32-le", "surrogatepass") for string in strings)
+    return padded([np.frombuffer(part, "<i4") + 1 for part in points], least=16)
+
+
+class _Substrings(NamedTuple):
+    keys: Array  # of the substring that starts at each place
+    present: Array  # 1, or 0 where the string ends too soon
+
+
+class Spectrum(Kernel):
+    """k(a, b) = Σ count in a · count in b, over all strings of k characters.
+
+    Examples:
+        >>> Spectrum(2)(["banana"], ["ananas", ""]).tolist()
+        [[8.0, 0.0]]
+    """
+
+    k: int = static(3)
+
+    def encode(self, X: Any) -> np.ndarray:
+        """Strings of up to 100,000 characters, as padded rows of integers."""
+        return _encoded(X, 100_000)
+
+    def pair(self, a: Array, b: Array) -> Array:
+        return self(jnp.asarray(a)[None], jnp.asarray(b)[None])[0, 0]
+
+    def prepare(self, X: Array) -> _Substrings:
+        width = X.shape[1]
+        k = min(checked_size("k", self.k), width + 1)
+        symbols = jnp.pad(X, [(0, 0), (0, k - 1)]).astype(jnp.uint32)
+
+        def absorb(offset: Array, keys: Array) -> Array:
+            following = lax.dynamic_slice_in_dim(symbols, offset, width, axis=1)
+            return _scrambled(keys + following[..., None] * _SEEDS)
+
+        keys = lax.fori_loop(0, k, absorb, jnp.zeros((*X.shape, 2), jnp.uint32))
+        return _Substrings(keys, (symbols[:, k - 1 :] != 0).astype(float_dtype(X)))
+
+    def gram(self, A: _Substrings, B: _Substrings) -> Array:
+        """A product of sparse counts, with a column for each substring of the smaller side."""
+        table = Table.of(min(A.keys, B.keys, key=jnp.size))
+
+        def counts(rows: _Substrings) -> SparseRows:
+            start, stop = table.span(rows.keys)
+            return SparseRows(start, rows.present * (start < stop), len(table.order) + 1)
+
+        return counts(A).dots(counts(B))
+
+    def diagonal(self, A: _Substrings) -> Array:
+        def own(row: _Substrings) -> Array:
+            start, stop = Table.of(row.keys).span(row.keys)
+            return (row.present * (stop - start)).sum()
+
+        return jax.vmap(own)(A)
+
+
+def _scrambled(words: Array) -> Array:
+    """A bijection in which each bit affects every other, with MurmurHash3's constants."""
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        words = (words ^ words >> shift) * np.uint32(factor)
+    return words
+
+
+class Subsequence(Decaying):
+    """k(a, b) = Σ decay^(span in a + span in b), over shared subsequences of `length` characters.
+
+    A subsequence may have gaps, and its span runs from its first character to its last. This is the
+    kernel of Lodhi et al. Its time grows with the product of the two strings' lengths.
+
+    Examples:
+        >>> Subsequence(length=2, decay=0.5)(["cat"], ["car", "cat"]).tolist()
+        [[0.0625, 0.140625]]
+    """
+
+    length: int = static(3)
+    decay: ArrayLike = decay_field(0.5)
+
+    def encode(self, X: Any) -> np.ndarray:
+        """Strings of up to 20,000 characters, as padded rows of integers."""
+        return _encoded(X, 20_000)
+
+    def _group(self, A: Array, B: Array) -> int:
+        return _FRONT // (A.shape[1] * checked_size("length", self.length))
+
+    def _sums(self, decay: Array, A: Array, B: Array) -> Array:
+        """Fills the table of positions (i, j) along its antidiagonals, whose cells are independent.
+
+        For each shorter length, `along` sums the matches that end at (i, j or before), and `within`
+        those that end at (i or before, j or before), each decayed by its distance from (i, j).
+        """
+        length, width = checked_size("length", self.length), A.shape[1]
+        backwards = jnp.pad(B.T, [(width - 1, width), (0, 0)])[::-1]
+        zeros = jnp.zeros((min(length - 1, width), width, len(B)), decay.dtype)
+
+        def against_B(a: Array) -> Array:
+            def advance(front: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+                along, within, corner, total = state
+                b = lax.dynamic_slice_in_dim(backwards, len(backwards) - width - front, width)
+                extensible = jnp.pad(corner, [(1, 0), (0, 0), (0, 0)], constant_values=1)
+                ending = jnp.where((a[:, None] == b) & (b != 0), extensible, 0)
+                above = jnp.pad(within[:, :-1], [(0, 0), (1, 0), (0, 0)])
+                along = ending[:-1] + decay * along
+                return along, along + decay * above, above, total + ending[-1]
+
+            fronts = (a != 0).sum() + (B != 0).sum(1).max() - 1
+            start = zeros, zeros, zeros, jnp.zeros(zeros.shape[1:], decay.dtype)
+            return lax.fori_loop(0, fronts, advance, start)[-1].sum(0)
+
+        return decay ** (2 * length) * lax.map(against_B, A)
