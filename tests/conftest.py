@@ -15,7 +15,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Most of a test is compiling, and its small programs gain nothing from LLVM's passes."""
-    flags = ["--xla_backend_optimization_level=0"]
+    flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    # The workers inherit these, and fill the cores without threads of their own.
+    flags.append("--xla_cpu_parallel_codegen_split_count=1")
+    os.environ.update(OMP_NUM_THREADS="1", JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0")
+    gc.set_threshold(50_000)
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     if not config.getoption("optimized"):
