@@ -9,6 +9,11 @@ from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
 from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.estimators.svc import SVC, NuSVC
 from jaxsvm.estimators.svr import SVR, NuSVR
+from jaxsvm.estimators.unsupervised.cca import KernelCCA
+from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
+from jaxsvm.estimators.unsupervised.ica import KernelICA
+from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
+from jaxsvm.estimators.unsupervised.pca import KernelPCA
 from jaxsvm.machines.multiclass import fit_multiclass
 from jaxsvm.machines.nu_svc import fit_nu_svc
 from jaxsvm.machines.outliers import fit_one_class, fit_svdd
@@ -21,6 +26,10 @@ __all__ = [
     "SVDD",
     "SVR",
     "GradientSearchCV",
+    "KernelCCA",
+    "KernelICA",
+    "KernelKMeans",
+    "KernelPCA",
     "LinearSVC",
     "LinearSVR",
     "NuSVC",
@@ -29,6 +38,7 @@ __all__ = [
     "PrimalSVC",
     "PrimalSVR",
     "Status",
+    "SupportVectorClustering",
     "datasets",
     "features",
     "fit_multiclass",

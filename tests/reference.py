@@ -100,4 +100,5 @@ def untidy(rows):
 
 def values(model, X):
     """An estimator's real-valued output."""
-    return model.decision_function(X) if hasattr(model, "decision_function") else model.predict(X)
+    methods = "decision_function", "predict", "transform"
+    return next(getattr(model, name) for name in methods if hasattr(model, name))(X)

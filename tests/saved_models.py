@@ -20,6 +20,7 @@ FOLDER = Path(__file__).parent / "files"
 X, y = blobs(12, distance=2)
 NAMES = np.array(["a", "é", "漢"])[np.arange(12) % 3]
 WIDE = sparse.hstack([sparse.csr_array(X), sparse.csr_array((12, 2000))], "csr")
+WORDS = [k * "ab" + name for k, name in enumerate(NAMES.tolist())]
 MIXED = 2.0 * kernels.RBF(0.5) + kernels.Normalized(kernels.Polynomial(2)) * kernels.Matern()
 SPLITTER = RepeatedStratifiedKFold(n_splits=2, n_repeats=1, random_state=0)
 
@@ -44,6 +45,17 @@ MODELS = {
         X,
         y,
     ),
+    "SVC_strings": (jaxsvm.SVC(kernel=kernels.Spectrum(2) + kernels.Subsequence(2)), WORDS, y),
+    "SVR_trees": (jaxsvm.SVR(kernel=kernels.SubsetTree()), [f"(S {w} (N é))" for w in NAMES], y),
+    "SupportVectorClustering": (
+        jaxsvm.SupportVectorClustering(min_cluster_size=2),
+        X + 9 * y[:, None],
+        None,
+    ),
+    "KernelPCA": (jaxsvm.KernelPCA(4, kernel="rbf", fit_inverse_transform=True), X, None),
+    "KernelKMeans": (jaxsvm.KernelKMeans(4, random_state=0), X, None),
+    "KernelCCA": (jaxsvm.KernelCCA(kernel_y="linear"), X, X[::-1]),
+    "KernelICA": (jaxsvm.KernelICA(n_init=1, random_state=0), X, None),
 }
 
 if __name__ == "__main__":

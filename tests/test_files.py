@@ -56,7 +56,8 @@ def test_a_saved_model_comes_back_the_same(name, path):
     model = clone(model).fit(rows, targets)
     loaded = reloaded(model, path)
     assert_array_equal(values(loaded, rows), values(model, rows))
-    assert_array_equal(loaded.predict(rows), model.predict(rows), strict=True)
+    if hasattr(model, "predict"):
+        assert_array_equal(loaded.predict(rows), model.predict(rows), strict=True)
     assert repr(vars(loaded)) == repr(vars(model))
     assert list(path.parent.iterdir()) == [path]
 

@@ -173,6 +173,21 @@ def test_a_detector_gets_contours_and_its_outliers():
     assert len(ax.texts) > 3 and "margin" not in legend(ax)
 
 
+def test_clusters_are_drawn_inside_their_contours_or_in_their_regions():
+    rows = np.r_[X + 6 * y[:, None], [[-9, 15]]]
+    model = jaxsvm.SupportVectorClustering(gamma=0.1, nu=0.2).fit(rows)
+    ax = plot.boundary(model, rows)
+    (contour,) = curves(ax)
+    assert_allclose(model.svdd_.decision_function(contour), 0, atol=1e-3)
+    assert_array_equal(marked(ax, "outlier"), rows[-1:])
+    assert_array_equal(marked(ax, "cluster 0"), rows[:-1][y == model.labels_[0]])
+
+    model = jaxsvm.KernelKMeans(2, kernel="linear", init=X[:2]).fit(X)
+    edge = curves(plot.boundary(model, X))[0]
+    distances = [np.hypot(*(edge - X[model.labels_ == k].mean(0)).T) for k in (0, 1)]
+    assert_allclose(*distances, atol=0.05)
+
+
 def test_an_overlay_takes_a_dict_a_list_and_a_stack():
     Cs = [1.0, 30.0]
     models = [SVC(gamma=0.5, C=C).fit(X, y) for C in Cs]

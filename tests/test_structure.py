@@ -13,6 +13,7 @@ LAYERS = [
     ["dual"],
     ["machines"],
     ["primal", "features"],
+    ["unsupervised"],
     ["tuning"],
     ["estimators"],
     ["plot", "datasets"],

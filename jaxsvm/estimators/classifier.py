@@ -14,7 +14,6 @@ from jaxsvm.dual.problem import Problem
 from jaxsvm.estimators import expansion, inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, diagnostic
 from jaxsvm.estimators.solving import Solver
-from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.machines.calibration import Calibration
 from jaxsvm.machines.ensembles import OneAgainstOne, class_pairs, pair_rows
 from jaxsvm.machines.svc import Classifier
@@ -149,7 +148,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         self, solver: Solver, X: Any, codes: np.ndarray, weights: np.ndarray, costs: np.ndarray
     ) -> Calibration:
         """From each row's values under the machines that were fitted without its fold."""
-        rows = solver.task.rows if holds_precomputed(solver.kernel) else X
+        rows = solver.task.as_new(X)
         seed = 0 if self.random_state is None else self.random_state
         live = check_random_state(seed).permutation(np.flatnonzero(costs))
         live = live[codes[live].argsort(kind="stable")]

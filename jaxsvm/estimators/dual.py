@@ -3,22 +3,19 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 import jax
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_consistent_length, column_or_1d
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import expansion, inputs, outcome
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
+from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.solving import Solver, Task
-from jaxsvm.kernels import Kernel, Linear
-from jaxsvm.machines.fitting import origin_of
-from jaxsvm.machines.machine import Machine
+from jaxsvm.kernels import Linear
 from jaxsvm.primal.matrix import Matrix
 
 
@@ -31,7 +28,7 @@ def diagnostic(name: str) -> property:
     return property(read, doc=f"The machine's `{name}`, computed on demand.")
 
 
-class DualEstimator(KernelEstimator):
+class DualEstimator(KernelMethod):
     tol: float
     cache_size: float
     verbose: bool
@@ -39,7 +36,6 @@ class DualEstimator(KernelEstimator):
     max_time: float | None
     warm_start: bool
 
-    _kind: type[Machine]
     _if_infeasible = "The programme has no solution."
 
     @property
@@ -55,33 +51,6 @@ class DualEstimator(KernelEstimator):
     primal_objective_ = diagnostic("primal_objective")
     dual_objective_ = diagnostic("dual_objective")
 
-    def _training_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
-        """A plain function gets X as it is, and a `Kernel` may get rows of any shape."""
-        if not self._is_callable_kernel():
-            return inputs.training_data(self, X, y, allow_nd=isinstance(self.kernel, Kernel))
-        validate_data(self, X, y, skip_check_array=True)
-        check_consistent_length(X, y)
-        return inputs.any_rows(X), inputs.targets(self, column_or_1d(y, warn=True))
-
-    def _new_rows(self, X: Any) -> Matrix:
-        """What the machine takes for these rows."""
-        check_is_fitted(self)
-        if self._training_rows is not None:
-            if not isinstance(self._training_rows, list):
-                validate_data(self, X, skip_check_array=True, reset=False)
-            return self._called_kernel(inputs.any_rows(X), self._training_rows)
-        shape, n = inputs.shape_of(X), self.shape_fit_[0]
-        if is_precomputed(self.kernel_) and len(shape) == 2 and shape[1] != n:
-            raise ValueError(
-                f"X has {shape[1]} features, but {type(self).__name__} is expecting {n} features "
-                "as input: a precomputed kernel has a column for each training row, so the "
-                f"expected shape is {(shape[0], n)}."
-            )
-        X = inputs.new_rows(self, X, allow_nd=len(self.shape_fit_) > 2)
-        if X.shape[1:] != self.shape_fit_[1:]:
-            raise ValueError(f"X must have rows of shape {self.shape_fit_[1:]}, got {X.shape[1:]}.")
-        return X
-
     def _task(self, X: Any, weights: np.ndarray) -> Task:
         limit = (
             np.inf if self.max_time is None else inputs.number("max_time", self.max_time, inf=True)
@@ -93,12 +62,7 @@ class DualEstimator(KernelEstimator):
         )
         max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)
         max_steps = None if max_iter == -1 else min(max_iter, 2**31 - 1)
-        kernel = self._make_kernel(X, weights)
-        X = self._called_kernel(X, X) if self._is_callable_kernel() else X
-        rows = inputs.dense(X) if is_precomputed(kernel) else inputs.kernel_rows(X)
-        origin = origin_of(kernel, rows, weights, self._kind)
-        rows = deepcopy(rows) if origin is None else rows - origin
-        return Task(kernel, rows, origin, tol, max_steps, cache_size, deadline)
+        return Task(*self._kernel_and_rows(X, weights), tol, max_steps, cache_size, deadline)
 
     @contextmanager
     def _solver(self, X: Any, weights: np.ndarray) -> Iterator[Solver]:
@@ -114,9 +78,8 @@ class DualEstimator(KernelEstimator):
         """Keep a machine, set the attributes that restate it, and tell how its fit ended."""
         outcome.raise_if_failed(machine.status, self._if_infeasible)
         task = solver.task
-        self.kernel_, self.machine_ = task.kernel, machine
-        self.shape_fit_ = getattr(X, "shape", None) or (len(X),)
-        self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
+        self._remember(task.kernel, X)
+        self.machine_ = machine
         support, coef = self._support()
         self.support_ = support.astype(np.int32)
         self.support_vectors_ = np.empty((0, 0)) if is_precomputed(task.kernel) else X[support]

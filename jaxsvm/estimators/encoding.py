@@ -17,6 +17,11 @@ from sklearn import model_selection
 from jaxsvm import kernels
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
+from jaxsvm.estimators.unsupervised.cca import KernelCCA
+from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
+from jaxsvm.estimators.unsupervised.ica import KernelICA
+from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
+from jaxsvm.estimators.unsupervised.pca import KernelPCA, View
 from jaxsvm.kernels import Kernel, Transformed
 from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.sparse import SparseRows
@@ -31,17 +36,21 @@ from jaxsvm.primal.descent import State
 from jaxsvm.primal.frame import Moments, Weights
 from jaxsvm.primal.maps import Fourier, Nystroem
 from jaxsvm.primal.stream import Survey
+from jaxsvm.unsupervised.base import Sums
 
 ESTIMATORS = (
     *(svc.SVC, svc.NuSVC, svr.SVR, svr.NuSVR, outliers.OneClassSVM, outliers.SVDD),
     *(linear.LinearSVC, linear.LinearSVR, primal.PrimalSVC, primal.PrimalSVR),
     search.GradientSearchCV,
+    *(SupportVectorClustering, KernelPCA, KernelKMeans, KernelCCA, KernelICA),
 )
 _RECORDS = (
     *(kernels.Linear, kernels.Polynomial, kernels.Sigmoid, kernels.RBF, kernels.Laplacian),
     *(kernels.Matern, kernels.Precomputed, kernels.Normalized, Scaled, Sum, Product, Densified),
+    *(kernels.Spectrum, kernels.Subsequence, kernels.SubsetTree),
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
+    *(Sums, View),
 )
 _SPLITTERS = [
     getattr(model_selection, name)
@@ -71,7 +80,9 @@ class Encoder:
     def __init__(self, estimator: Any) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         inner = getattr(estimator, "estimator", estimator)
-        self._code = list(_own_code(getattr(inner, "kernel", None)))
+        self._code = list(
+            _own_code([getattr(inner, name, None) for name in ("kernel", "kernel_y")])
+        )
 
     def encode(self, value: Any) -> Any:
         kind = type(value)

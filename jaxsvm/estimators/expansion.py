@@ -20,6 +20,9 @@ from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.machines.ensembles import OneAgainstOne
 from jaxsvm.machines.machine import Machine
 from jaxsvm.primal.matrix import Matrix, dense
+from jaxsvm.unsupervised.base import Sums
+
+Summed = Machine | OneAgainstOne | Sums
 
 _RUN = 128  # support vectors of one class that are summed together; longer runs are mostly padding
 _FEW = 8  # rows of X that get a tile of their own size, since a service predicts one at a time
@@ -44,7 +47,7 @@ class _Expansion(NamedTuple):
 
 
 # Gathering and preparing the support vectors takes far longer than predicting a few rows.
-_expansions: WeakKeyDictionary[Machine | OneAgainstOne, _Expansion] = WeakKeyDictionary()
+_expansions: WeakKeyDictionary[Summed, _Expansion] = WeakKeyDictionary()
 
 
 def decision_values(machine: Machine | OneAgainstOne, X: Matrix) -> np.ndarray:
@@ -54,7 +57,7 @@ def decision_values(machine: Machine | OneAgainstOne, X: Matrix) -> np.ndarray:
     return np.concatenate([machine.from_sums(sums) for sums in _sums(machine, X)])
 
 
-def kernel_sums(machine: Machine, X: Matrix) -> np.ndarray:
+def kernel_sums(machine: Machine | Sums, X: Matrix) -> np.ndarray:
     """Σ β k(x, row) for each row of X."""
     return np.concatenate([sums[0] for sums in _sums(machine, X)])
 
@@ -62,16 +65,16 @@ def kernel_sums(machine: Machine, X: Matrix) -> np.ndarray:
 def own_similarities(machine: Machine, X: Matrix) -> np.ndarray:
     """k(x, x) for each row of X."""
     with jax.enable_x64(True):
-        parts = [_diagonal(unseen(machine.kernel), tile) for tile, _ in _tiles(machine, X)]
+        parts = [_diagonal(unseen(machine.kernel), tile) for tile, _ in tiles(machine, X)]
     return np.concatenate(parts)[: X.shape[0]]
 
 
-def _sums(machine: Machine | OneAgainstOne, X: Matrix) -> Iterator[np.ndarray]:
+def _sums(machine: Summed, X: Matrix) -> Iterator[np.ndarray]:
     """For each tile of X, the weighted sums over each part, stacked."""
     if machine not in _expansions:
         _expansions[machine] = _expand(machine)
     kernel, chunks, parts, outputs = _expansions[machine]
-    for tile, length in _tiles(machine, X):
+    for tile, length in tiles(machine, X):
         totals: Values = np.zeros((parts, count(tile), *outputs))
         with jax.enable_x64(True):
             new = _prepare(kernel, tile)
@@ -85,10 +88,10 @@ def _sums(machine: Machine | OneAgainstOne, X: Matrix) -> Iterator[np.ndarray]:
         yield sums
 
 
-def _expand(machine: Machine | OneAgainstOne) -> _Expansion:
-    if isinstance(machine, Machine):
+def _expand(machine: Summed) -> _Expansion:
+    if not isinstance(machine, OneAgainstOne):
         weights, longest = np.asarray(machine.dual_coef)[None], BLOCK
-        members = np.arange(weights.size)[None]
+        members = np.arange(weights.shape[1])[None]
     else:
         weights, longest = np.asarray(machine.against), _RUN
         members = np.asarray(machine.members)
@@ -106,7 +109,7 @@ def _in_runs(
     kernel: Kernel, rows: Rows, members: np.ndarray, weights: np.ndarray, runs: int, length: int
 ) -> Iterator[_Chunk]:
     """Each part's support vectors, padded with weights of 0 to whole runs."""
-    parts, places = np.nonzero(weights.reshape(*members.shape, -1).any(2))
+    parts, places = np.nonzero(weights.any(tuple(range(2, weights.ndim))))
     counts = pieces(np.bincount(parts, minlength=len(members)), length)
     slots = length * (counts.cumsum() - counts)[parts]
     slots += np.arange(len(parts)) - np.searchsorted(parts, parts)
@@ -141,12 +144,15 @@ def like_training(machine: Any, X: Matrix, size: int) -> Rows:
         rows: Rows = SparseRows.of(X, training.values.shape[1])
     elif holds_precomputed(machine.kernel):
         rows = pad_last(dense(X), padded_size(count(training)))
+    elif machine.kernel._reads_text:
+        # Narrower rows would compile anew for each length.
+        rows = pad_last(X, max(X.shape[1], training.shape[1]))
     else:
         rows = dense(X) if machine.origin is None else dense(X) - machine.origin
     return pad_rows(rows, size)
 
 
-def _tiles(machine: Any, X: Matrix) -> Iterator[tuple[Rows, int]]:
+def tiles(machine: Any, X: Matrix) -> Iterator[tuple[Rows, int]]:
     """Padded tiles, each with its true length."""
     n = X.shape[0]
     size = _FEW if n <= _FEW else min(padded_size(n), BLOCK)

@@ -64,7 +64,8 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
 
     Args:
         kernel: If the estimator's `kernel` held a class or function of your own, that `kernel`
-            again. It supplies the code; the parameters come from the file.
+            again, or for `KernelCCA` a pair with `kernel_y`. It supplies the code; the parameters
+            come from the file.
     """
     with open(path, "rb") as file:
         try:

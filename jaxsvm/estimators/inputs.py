@@ -10,16 +10,21 @@ import jax
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
-from sklearn.utils import check_array, check_scalar
+from sklearn.utils import check_array, check_consistent_length, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows, entries_for
+from jaxsvm.kernels.text.base import texts
 from jaxsvm.primal.matrix import Matrix
 
 _MAX_DENSE = 2**28  # numbers in a dense array that we make from X: 2 GB
 _NARROW = 16  # columns for each entry of a row
+_FEWER_COLUMNS = (
+    "This kernel takes dense rows. Reduce the columns first, for example with TruncatedSVD, or use "
+    "a linear estimator."
+)
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -83,6 +88,14 @@ def training_data(
     return X, targets(estimator, y)
 
 
+def training_texts(estimator: BaseEstimator, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A vector of strings, which have no features, with labels or float64 targets."""
+    X, y = texts(X), validate_data(estimator, y=y)
+    check_consistent_length(X, y)
+    vars(estimator).pop("n_features_in_", None)
+    return X, targets(estimator, y)
+
+
 def targets(estimator: BaseEstimator, y: np.ndarray) -> np.ndarray:
     if not is_classifier(estimator):
         return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
@@ -131,8 +144,10 @@ def any_rows(X: Any) -> Any:
     return np.array(X) if numbers else list(X)
 
 
-def kernel_rows(X: Matrix) -> Rows:
+def kernel_rows(kernel: Any, X: Matrix) -> Rows:
     """Sparse rows stay sparse, unless they are so narrow that dense products are quicker."""
+    if kernel._reads_text:
+        return np.asarray(kernel.encode(X))
     if not sparse.issparse(X):
         return X
     entries = entries_for(np.diff(X.indptr).max())
@@ -154,10 +169,8 @@ def dense(X: Matrix) -> np.ndarray:
     return X.toarray()
 
 
-def check_dense_size(shape: tuple[int, ...]) -> None:
+def check_dense_size(shape: tuple[int, ...], remedy: str = _FEWER_COLUMNS) -> None:
     if math.prod(shape) > _MAX_DENSE:
         raise ValueError(
-            f"This kernel takes dense rows, and an array of shape {shape} is past the limit of "
-            f"{_MAX_DENSE:,} entries. Reduce the columns first, for example with TruncatedSVD, "
-            "or use a linear estimator."
+            f"A dense array of shape {shape} is past the limit of {_MAX_DENSE:,} entries. {remedy}"
         )

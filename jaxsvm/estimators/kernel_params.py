@@ -42,7 +42,8 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = is_precomputed(self.kernel)
-        tags.input_tags.sparse = True
+        tags.input_tags.string = reads_text(self.kernel)
+        tags.input_tags.sparse = tags.input_tags.two_d_array = not tags.input_tags.string
         return tags
 
     def _is_callable_kernel(self) -> bool:
@@ -104,6 +105,10 @@ class KernelEstimator(BaseEstimator):
 def is_precomputed(kernel: Any) -> bool:
     """Whether X holds similarities to the training rows rather than features."""
     return holds_precomputed(kernel) if isinstance(kernel, Kernel) else kernel == "precomputed"
+
+
+def reads_text(kernel: Any) -> bool:
+    return isinstance(kernel, Kernel) and kernel._reads_text
 
 
 def _paths(kernel: Any) -> dict[str, Any]:

@@ -16,10 +16,24 @@ from tqdm.auto import tqdm
 from jaxsvm.dual.bursts import Progress
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators.workers import stop_if_abandoned
-from jaxsvm.kernels import RBF, Kernel, Laplacian, Linear, Matern, Polynomial
+from jaxsvm.kernels import (
+    RBF,
+    Kernel,
+    Laplacian,
+    Linear,
+    Matern,
+    Polynomial,
+    Spectrum,
+    Subsequence,
+    SubsetTree,
+)
 
 NOT_SEPARABLE = (
     "The classes are not separable with this kernel, so there is no hard margin. Use a finite C."
+)
+_NON_FINITE = (
+    "The kernel gave NaN or infinity. Scale X, for example with StandardScaler, and check the "
+    "kernel's parameters."
 )
 _ROUNDING = 1e-5  # of a kernel matrix that may have been computed in float32
 
@@ -56,10 +70,12 @@ def raise_if_failed(status: Any, if_infeasible: str) -> None:
     if np.any(status == Status.INFEASIBLE):
         raise ValueError(if_infeasible)
     if np.any(status == Status.NON_FINITE):
-        raise ValueError(
-            "The kernel gave NaN or infinity. Scale X, for example with StandardScaler, "
-            "and check the kernel's parameters."
-        )
+        raise ValueError(_NON_FINITE)
+
+
+def raise_unless_finite(*results: Any) -> None:
+    if not all(np.isfinite(result).all() for result in results):
+        raise ValueError(_NON_FINITE)
 
 
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
@@ -86,7 +102,7 @@ def warn_of_gap(gap: float, tol: float, limit: str | None, *, has_C: bool = True
 def known_definite(kernel: Kernel) -> bool:
     if type(kernel) is Polynomial:
         return bool(np.greater_equal(kernel.coef0, 0))
-    return type(kernel) in (Linear, RBF, Laplacian, Matern)
+    return type(kernel) in (Linear, RBF, Laplacian, Matern, Spectrum, Subsequence, SubsetTree)
 
 
 def warn_if_indefinite(gram: np.ndarray) -> None:

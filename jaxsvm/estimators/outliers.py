@@ -52,8 +52,9 @@ class _Detector(OutlierMixin, DualEstimator):
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to the rows X, and ignore y. A weight of k counts as k copies of its row."""
-        X, ones = self._training_data(X, np.ones(inputs.shape_of(X)[:1]))
-        weights, nu = inputs.row_weights(sample_weight, len(ones)), inputs.share("nu", self.nu)
+        X = self._unlabelled(X)
+        weights = inputs.row_weights(sample_weight, inputs.shape_of(X)[0])
+        nu = inputs.share("nu", self.nu)
         with self._solver(X, weights) as solver:
             statement, earlier = type(self)._statement, self._earlier()
             machine = solver.whole(self._kind, statement, earlier, nu=nu, weights=weights)
@@ -155,7 +156,7 @@ class SVDD(_Detector):
         return 2 * expansion.kernel_sums(machine, X) - diagonal + machine.offset
 
     def _offset(self, solver: Solver, X: Any) -> np.ndarray:
-        machine, rows = self.machine_, solver.task.rows if is_precomputed(self.kernel_) else X
+        machine, rows = self.machine_, solver.task.as_new(X)
         centre = machine.dual_coef[self.support_] @ expansion.kernel_sums(
             machine, rows[self.support_]
         )

@@ -90,7 +90,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train from the start, until the objective settles."""
-        X, y = inputs.training_data(self, X, y)
+        X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, codes = np.unique(y, return_inverse=True)
         costs = (
@@ -103,7 +103,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Go on training with one pass over these rows. The first call lists all the `classes`."""
         first = not self.__sklearn_is_fitted__()
-        X, y = inputs.training_data(self, X, y, reset=first)
+        X, y = self._training_data(X, y, reset=first)
         weights = inputs.row_weights(sample_weight, len(y), may_be_empty=True)
         codes = self._codes(y, classes, first)
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
@@ -207,14 +207,14 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train from the start, until the objective settles."""
-        X, y = inputs.training_data(self, X, y)
+        X, y = self._training_data(X, y)
         self._fit(Data(X, y[:, None], inputs.row_weights(sample_weight, len(y))))
         return self
 
     @inputs.fit_method
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Go on training with one pass over these rows."""
-        X, y = inputs.training_data(self, X, y, reset=not self.__sklearn_is_fitted__())
+        X, y = self._training_data(X, y, reset=not self.__sklearn_is_fitted__())
         weights = inputs.row_weights(sample_weight, len(y), may_be_empty=True)
         self._partial_fit(Data(X, y[:, None], weights))
         return self

@@ -14,9 +14,10 @@ from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.gram import BLOCK, SHORT
 from jaxsvm.dual.lanes import own_part, with_shared
 from jaxsvm.dual.problem import Problem, Solution, Status, default_max_steps
-from jaxsvm.estimators import padding, workers
+from jaxsvm.estimators import padding, stored, workers
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import pieces
+from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, Values, cast, count
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows, suited
 from jaxsvm.machines.fitting import SAMPLE
@@ -41,6 +42,10 @@ class Task(NamedTuple):
     cache_size: float
     deadline: float  # on the clock of `time.monotonic`
 
+    def as_new(self, X: Any) -> Any:
+        """The training X as `expansion` takes new rows."""
+        return self.rows if holds_precomputed(self.kernel) or self.kernel._reads_text else X
+
     def step_limit(self, variables: int) -> int:
         return default_max_steps(variables) if self.max_steps is None else self.max_steps
 
@@ -53,15 +58,17 @@ class Solver:
         self._progress, self._steps, self._n = progress, 0, count(task.rows)
         self.limit_reached: str | None = None  # the parameter that has cut a solve short
         self.blurred = False  # whether a machine's own scale was lost in the gap
-        rows = padding.training_rows(task.kernel, task.rows)
-        self._prepared = jax.device_get(_prepared_rows(self.kernel, rows))
+        # Only on text does an entry cost so much that the whole matrix is quicker than its parts.
+        budget = task.cache_size if task.kernel._reads_text else 0
+        self._working, rows = stored.padded_rows(task.kernel, task.rows, budget)
+        self._prepared = jax.device_get(_prepared_rows(self._working, rows))
 
     def whole(
         self, kind: type[M], statement: Callable[..., Problem], earlier: Any, **arguments: Any
     ) -> M:
         """A machine on all rows. It starts from the `earlier` one, if that is of its shape."""
         rows = jax.tree.map(lambda leaf: leaf[: self._n], self._prepared)
-        problem = own_part(statement(Prepared(self.kernel), rows, **arguments))
+        problem = own_part(statement(Prepared(self._working), rows, **arguments))
         tol = kind.scaled_tol(self.task.tol, problem, lambda: self.sample_gram(problem.live))
         start = None
         if type(earlier) is kind and earlier.problem.linear.shape == problem.linear.shape:
@@ -104,7 +111,8 @@ class Solver:
     def sample_gram(self, weights: Values) -> np.ndarray:
         live = np.flatnonzero(weights)
         index = live[np.linspace(0, len(live) - 1, SAMPLE).astype(int)]
-        return np.asarray(_gram(self.kernel, padding.pad_rows(self._prepared, SAMPLE, index)[0]))
+        rows = padding.pad_rows(self._prepared, SAMPLE, index)[0]
+        return np.asarray(stored.gram(self._working, rows, rows))
 
     def _solved(
         self,
@@ -122,7 +130,7 @@ class Solver:
         if start:
             coef = padding.pad_last(np.take_along_axis(start[1], places, 1), coef.shape[1])
             coef = np.asarray(_carry_over(_lanes(start[0], places, size), coef, lanes))
-        lanes = with_shared(lanes, Prepared(self.kernel), rows)
+        lanes = with_shared(lanes, Prepared(self._working), rows)
 
         limit = self.task.step_limit(places.shape[1])
         tols, steps = np.full(len(coef), tol, np.float64), np.zeros(len(coef), np.int32)
@@ -189,8 +197,3 @@ def _unpadded(solutions: Solution, places: np.ndarray, variables: int) -> Soluti
 
 _prepared_rows = jax.jit(prepared_rows)
 _carry_over = jax.jit(jax.vmap(carry_over))
-
-
-@jax.jit
-def _gram(kernel: Kernel, rows: Rows) -> jax.Array:
-    return kernel.gram(rows, rows)

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from jaxsvm.estimators import inputs, labels, outcome
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
 from jaxsvm.kernels import Linear
@@ -55,6 +55,13 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "history_")
 
+    def _training_data(self, X: Any, y: Any, *, reset: bool = True) -> tuple[Matrix, np.ndarray]:
+        """Text is encoded here, once for all epochs."""
+        if not reads_text(self.kernel):
+            return inputs.training_data(self, X, y, reset=reset)
+        X, y = inputs.training_texts(self, X, y)
+        return inputs.kernel_rows(self.kernel, X), y
+
     def _fit(self, data: Data) -> None:
         data = _weighted_rows(data)
         self._begin(data)
@@ -95,7 +102,9 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         )
 
     def _scores(self, X: Any) -> np.ndarray:
-        X = inputs.new_rows(self, X)
+        check_is_fitted(self)
+        text = reads_text(self.kernel_)
+        X = inputs.kernel_rows(self.kernel_, X) if text else inputs.new_rows(self, X)
         weights = Weights(self._state.weights.coef, self.intercept_)
         with jax.enable_x64(True):
             return labels.decisions(stream.scores(self._map, weights, X))

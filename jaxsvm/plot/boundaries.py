@@ -1,4 +1,4 @@
-"""Where a classifier or an outlier detector changes its mind."""
+"""Where a classifier, an outlier detector or a clustering changes its mind."""
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -24,10 +24,11 @@ def boundary(
 
     With one feature, the upright axis shows f. With several classes, each has its region and the
     margin where its own score is 1. An outlier detector gets contours of f in place of margins.
+    Support vector clusters are shaded inside their contours, and those of k-means in their regions.
 
     Args:
-        model: A fitted classifier or outlier detector: an estimator, a Pipeline, a search, or a
-            function's machine.
+        model: A fitted classifier, outlier detector or clustering: an estimator, a Pipeline, a
+            search, or a function's machine.
         X: The rows to show, with one or two features. They set the picture's extent. A Pipeline's
             support vectors are marked only if these are its training rows.
         y: Their classes, by default the predicted ones. An outlier detector uses them only if they
@@ -37,10 +38,12 @@ def boundary(
     """
     subject, ax = _subject(model, X, y), style.axes(ax)
     classes = _scatter(ax, subject)
+    inside = True if subject.ball is None or subject.scores is None else subject.scores >= 0
     for k, name in enumerate(classes):
-        _shade(ax, subject, subject.predicted == name, style.colour(k))
+        _shade(ax, subject, inside & (subject.predicted == name), style.colour(k))
     _draw_boundary(ax, subject, "boundary", "black", "solid")
 
+    scores = subject.scores
     if subject.classifies:
         scores = subject.raw_scores(subject.grid)
         sides = (
@@ -49,11 +52,9 @@ def boundary(
             else [-scores, scores]
         )
         _draw_zeros(ax, subject, [side - 1 for side in sides], "margin", "black", "dotted")
-    else:
-        scores = subject.call("decision_function", subject.grid)
-    if subject.flat:
+    if subject.flat and scores is not None:
         _draw_scores(ax, subject, scores, classes)
-    elif not subject.classifies:
+    elif not (subject.classifies or subject.clusters):
         contours = ax.contour(*subject.ticks, scores, colors=".45", linewidths=0.6, linestyles="-")
         ax.clabel(contours, fontsize="x-small")
 
@@ -110,7 +111,13 @@ def _subject(model: Any, X: Any, y: Any) -> Subject:
 def _scatter(ax: Axes, subject: Subject, grey: bool = False) -> np.ndarray:
     """Draw the rows by class, and give the model's own classes in the order of their colours."""
     y = subject.call("predict", subject.X) if subject.y is None else subject.y
-    if not subject.classifies:
+    if subject.clusters:
+        own, classes = y, np.setdiff1d(np.union1d(subject.last.labels_, y), [-1])
+        names = [f"cluster {name}" for name in classes]
+        if (y == -1).any():
+            across, up = _placed(subject.X[y == -1]).T
+            ax.scatter(across, up, 16, "black", marker="x", label="outlier")
+    elif not subject.classifies:
         classes, names = np.array([1, -1]), ["inlier", "outlier"]
         own = y if np.isin(y, classes).all() else subject.call("predict", subject.X)
     elif not subject.functional or isinstance(subject.last, Multiclass):
@@ -146,10 +153,10 @@ def _shade(ax: Axes, subject: Subject, inside: np.ndarray, colour: str) -> None:
 
 
 def _draw_boundary(ax: Axes, subject: Subject, label: str, colour: str, dash: Any) -> None:
-    scores = subject.call("decision_function", subject.grid)
-    fields = [scores]
-    if scores.ndim == subject.grid.ndim:
+    if subject.scores is None or subject.scores.ndim == subject.grid.ndim:
         fields = [(subject.predicted == name) - 0.5 for name in np.unique(subject.predicted)]
+    else:
+        fields = [subject.scores]
     _draw_zeros(ax, subject, fields, label, colour, dash)
 
 

@@ -1,15 +1,17 @@
 """A fitted model and some rows as a picture sees them, whatever form the model has."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import ClusterMixin, is_classifier, is_regressor
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.kernel_params import reads_text
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.sparse import SparseRows
@@ -41,7 +43,9 @@ class Model:
             raise ValueError("With refit=False the search has no best_estimator_ to draw.")
         self.steps = Steps(getattr(given, "best_estimator_", given))
         self.last = last = self.steps.last
-        self.machine: Any = last if isinstance(last, Outcome) else getattr(last, "machine_", None)
+        self.clusters, self.ball = isinstance(last, ClusterMixin), getattr(last, "svdd_", None)
+        fitted = getattr(self.ball or last, "machine_", None)
+        self.machine: Any = last if isinstance(last, Outcome) else fitted
         if isinstance(last, PrimalMachine):
             self.regresses, self.classifies = last.regression, not last.regression
         elif self.functional:
@@ -64,6 +68,11 @@ class Subject(Model):
 
     def __init__(self, given: Any, X: Any, y: Any) -> None:
         super().__init__(given)
+        if reads_text(getattr(self.last, "kernel", None)) or not hasattr(self.last, "predict"):
+            raise ValueError(
+                "A picture needs a model that predicts from numbers. For text or components, draw "
+                "a model that is fitted on KernelPCA(n_components=2).fit_transform(X)."
+            )
         finite = "allow-nan" if self.steps.transforms else True
         rows = check_array(X, accept_sparse=True, ensure_all_finite=finite)
         if rows.shape[1] > 2:
@@ -97,6 +106,14 @@ class Subject(Model):
     def call(self, method: str, points: np.ndarray) -> np.ndarray:
         """The model's method at points whose last axis is over the features."""
         return _shaped(getattr(self.steps.whole, method)(self._rows(points)), points)
+
+    @cached_property
+    def scores(self) -> np.ndarray | None:
+        """`decision_function` on the grid. Clusters have that of their ball, or none."""
+        if self.ball is None:
+            return None if self.clusters else self.call("decision_function", self.grid)
+        rows = dense(check_array(self.steps.transform(self._rows(self.grid)), accept_sparse=True))
+        return _shaped(self.ball.decision_function(rows), self.grid)
 
     def raw_scores(self, points: np.ndarray) -> np.ndarray:
         """A classifier's f, or one for each class, without votes or calibration."""

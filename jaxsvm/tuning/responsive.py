@@ -11,6 +11,7 @@ from jaxsvm.kernels.rows import Rows, cast
 from jaxsvm.kernels.wrappers import suited
 
 _FACTORS = 10 ** np.arange(-14, 14.1, 0.5)
+_SHARES = 2 ** np.arange(-5, 0.1, 0.5)  # of the highest value, for a field that has one
 _ROUNDING = 1e-9  # the share of a matrix below which its centred part is not trusted
 _INERT = 1e-9  # a change in shape that is none
 
@@ -27,8 +28,11 @@ def responsive(kernel: Kernel, paths: Sequence[str], rows: Rows) -> tuple[Kernel
     directions = [0] * len(paths)
     # One field may hide another's effect until it has been moved.
     for place, path in [*enumerate(paths)] * min(len(paths), 2):
-        value = next(field.value for field in parameters.fields(kernel) if field.path == path)
-        trials = [parameters.replace(kernel, path, factor * value) for factor in _FACTORS]
+        field = next(field for field in parameters.fields(kernel) if field.path == path)
+        values = [factor * field.value for factor in _FACTORS]
+        if field.highest:
+            values = [field.highest * factor for factor in _SHARES]
+        trials = [parameters.replace(kernel, path, value) for value in values]
         shapes = np.array([_shape(trial, rows) for trial in trials])
         changes = np.nan_to_num(np.linalg.norm(shapes[2:] - shapes[:-2], axis=(1, 2)))
         if changes.max() > _INERT:

@@ -53,7 +53,8 @@ class Survey:
         prefix = "kernel__" if isinstance(getattr(model, "kernel", None), Kernel) else ""
         for field in parameters.fields(self._kernel) if self._kernel else ():
             holds_kernels = any(map(_is_kernel, jax.tree.leaves(field.value, is_leaf=_is_kernel)))
-            parameter = Parameter(prefix + field.path, field.value, field.positive, field.path)
+            name = prefix + field.path
+            parameter = Parameter(name, field.value, field.positive, field.path, high=field.highest)
             if field.static or holds_kernels or not len(parameter.flat(field.value)):
                 continue
             if type(field.owner) is Polynomial and not field.positive:
@@ -82,7 +83,8 @@ class Survey:
         for field in parameters.fields(kernel) if kernel else ():
             if field.path in self._directions:
                 direction = 0 if type(field.owner) is Scaled else self._directions[field.path]
-                values[field.path] = field.value * float(_RUNG) ** (rung * direction)
+                value = field.value * float(_RUNG) ** (rung * direction)
+                values[field.path] = min(value, field.highest) if field.highest else value
                 kernel = parameters.replace(kernel, field.path, values[field.path])
         variance = spread(kernel, self._sample) if kernel else self.variances().sum()
         cost = self._unit / (variance if 0 < variance < np.inf else 1) / self._mean_weight()

@@ -1,0 +1,69 @@
+"""What the estimators that keep their training rows share: from a user's X to a kernel's rows."""
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_consistent_length, column_or_1d
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxsvm.estimators import inputs
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.text.base import texts
+from jaxsvm.machines.fitting import origin_of
+from jaxsvm.machines.machine import Machine
+from jaxsvm.primal.matrix import Matrix
+
+
+class KernelMethod(KernelEstimator):
+    """A plain function gets X as it is, and a `Kernel` may get text, or rows of any shape."""
+
+    _kind: type[Machine] = Machine
+
+    def _training_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        if reads_text(self.kernel):
+            return inputs.training_texts(self, X, y)
+        if not self._is_callable_kernel():
+            return inputs.training_data(self, X, y, allow_nd=isinstance(self.kernel, Kernel))
+        validate_data(self, X, y, skip_check_array=True)
+        check_consistent_length(X, y)
+        return inputs.any_rows(X), inputs.targets(self, column_or_1d(y, warn=True))
+
+    def _unlabelled(self, X: Any) -> Any:
+        return self._training_data(X, np.ones(inputs.shape_of(X)[:1]))[0]
+
+    def _kernel_and_rows(self, X: Any, weights: np.ndarray) -> tuple[Kernel, Rows, Any]:
+        """The rows are less their origin, which comes third."""
+        kernel = self._make_kernel(X, weights)
+        X = self._called_kernel(X, X) if self._is_callable_kernel() else X
+        rows = inputs.dense(X) if is_precomputed(kernel) else inputs.kernel_rows(kernel, X)
+        origin = origin_of(kernel, rows, weights, self._kind)
+        return kernel, deepcopy(rows) if origin is None else rows - origin, origin
+
+    def _remember(self, kernel: Kernel, X: Any) -> None:
+        """Keep what `_new_rows` needs."""
+        self.kernel_, self.shape_fit_ = kernel, getattr(X, "shape", None) or (len(X),)
+        self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
+
+    def _new_rows(self, X: Any) -> Matrix:
+        """What `expansion` takes for these rows."""
+        check_is_fitted(self)
+        if reads_text(self.kernel_):
+            return inputs.kernel_rows(self.kernel_, texts(X))
+        if self._training_rows is not None:
+            if not isinstance(self._training_rows, list):
+                validate_data(self, X, skip_check_array=True, reset=False)
+            return self._called_kernel(inputs.any_rows(X), self._training_rows)
+        shape, n = inputs.shape_of(X), self.shape_fit_[0]
+        if is_precomputed(self.kernel_) and len(shape) == 2 and shape[1] != n:
+            raise ValueError(
+                f"X has {shape[1]} features, but {type(self).__name__} is expecting {n} features "
+                "as input: a precomputed kernel has a column for each training row, so the "
+                f"expected shape is {(shape[0], n)}."
+            )
+        X = inputs.new_rows(self, X, allow_nd=len(self.shape_fit_) > 2)
+        if X.shape[1:] != self.shape_fit_[1:]:
+            raise ValueError(f"X must have rows of shape {self.shape_fit_[1:]}, got {X.shape[1:]}.")
+        return X

@@ -1,0 +1,1 @@
+"""The estimators over `jaxsvm.unsupervised`."""

@@ -1,0 +1,97 @@
+"""`KernelCCA`: what two views of the same rows have in common."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_consistent_length
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxsvm.estimators import inputs
+from jaxsvm.estimators.kernel_params import KernelEstimator, reads_text
+from jaxsvm.estimators.unsupervised.pca import View
+from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.unsupervised.cca import canonical_pairs
+
+
+class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
+    """Pairs of functions f(x) and g(y), in the kernels' spaces, that correlate the most.
+
+    Parameters:
+        n_components: The number of pairs. Those past the rank of a view are 0.
+        kernel: With `degree`, `gamma` and `coef0`, as for `SVC`. Each view has its own "scale".
+        kernel_y: The second view's kernel, if it is not `kernel`.
+        alpha: The ridge, as a share of a view's variance in its kernel's space. Near 0, linear
+            kernels give classical CCA, and rich ones correlate anything.
+        max_rank: How many principal components of each view are used.
+        cache_size: As for `KernelPCA`.
+
+    Attributes:
+        correlations_: Of each pair, on the training rows, where the scores have a variance of 1.
+
+    Examples:
+        >>> x = np.linspace(-1, 1, 30)[:, None]
+        >>> KernelCCA(1).fit(x, x**2).correlations_.round(2).tolist()
+        [1.0]
+    """
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        kernel: Any = "rbf",
+        kernel_y: Any = None,
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        alpha: float = 1e-3,
+        max_rank: int = 256,
+        cache_size: float = CACHE_SIZE,
+    ) -> None:
+        self.n_components = n_components
+        self.kernel = kernel
+        self.kernel_y = kernel_y
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.alpha = alpha
+        self.max_rank = max_rank
+        self.cache_size = cache_size
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to two views of the same rows. A vector y is one column."""
+        validate_data(self, X, y, skip_check_array=True)
+        n_pairs = inputs.count("n_components", self.n_components)
+        rank = inputs.count("max_rank", self.max_rank, minimum=n_pairs)
+        alpha = inputs.number("alpha", self.alpha, strict=False)
+        kernels = self.kernel, self.kernel if self.kernel_y is None else self.kernel_y
+        self._views = first, second = [
+            View(rank, kernel, self.degree, self.gamma, self.coef0, self.cache_size)
+            for kernel in kernels
+        ]
+        y = self._columns(y)
+        check_consistent_length(X, y)
+        scores = first.fit(X)._training_scores(), second.fit(y)._training_scores()
+        *weights, self.correlations_ = canonical_pairs(*scores, n_pairs, alpha)
+        for view, own in zip(self._views, weights, strict=True):
+            view._project(own)
+            del view.eigenvectors_  # which are larger than all the rest
+        self._n_features_out = n_pairs
+        return self
+
+    def transform(self, X: Any, y: Any = None) -> Any:
+        """The scores f(X), or with y the pair f(X), g(y). `fit_transform` gives only the first."""
+        check_is_fitted(self)
+        scores = self._views[0]._scores(X)
+        return scores if y is None else (scores, self._views[1]._scores(self._columns(y)))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        return tags
+
+    def _columns(self, y: Any) -> Any:
+        y = y if hasattr(y, "shape") or isinstance(y, list | tuple) else np.asarray(y)
+        vector = len(inputs.shape_of(y)) == 1 and not reads_text(self._views[1].kernel)
+        return np.asarray(y)[:, None] if vector else y

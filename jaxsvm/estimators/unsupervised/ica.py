@@ -1,0 +1,138 @@
+"""`KernelICA`: the independent sources of a linear mixture."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsvm.estimators import inputs, outcome, padding
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
+from jaxsvm.kernels.rows import cast
+from jaxsvm.unsupervised.ica import Signals, unmixing
+
+_MOST_FEATURES = 1024  # components times their rank; the time of a step grows with its cube
+_NULL = 1e-7  # of the largest, a standard deviation that is only rounding
+
+
+class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
+    """Whiten the rows, and rotate them until no functions of two components correlate.
+
+    This is Bach and Jordan's method. It assumes no shape for the sources, so it also parts skewed
+    and bimodal ones.
+
+    Parameters:
+        n_components: By default the rank of the centred rows.
+        kernel: With `degree`, `gamma` and `coef0`, as for `SVC`, on one component of variance 1.
+        alpha: The ridge on the covariance of the kernel's features.
+        max_rank: The rank of each component's Gram matrix. With `n_components` it may multiply to
+            1,024.
+        n_init: The number of starts, of which the best result is kept.
+        max_iter: A limit on the steps from each.
+        tol: The angle of a step, in radians, at which they end.
+        random_state: Seeds the starts.
+
+    Attributes:
+        contrast_: The dependence that is left, which is 0 for none.
+
+    It also has `components_`, `mixing_`, `mean_`, `whitening_` and `n_iter_`, as `FastICA` does.
+
+    Examples:
+        >>> sources = np.random.default_rng(0).exponential(size=(200, 2))
+        >>> found = KernelICA(random_state=0).fit_transform(sources @ [[1, 2], [1, -1]])
+        >>> bool(abs(np.corrcoef(found.T, sources.T)[:2, 2:]).max(1).min() > 0.99)
+        True
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        alpha: float = 2e-3,
+        max_rank: int = 16,
+        n_init: int = 5,
+        max_iter: int = 500,
+        tol: float = 1e-4,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.alpha = alpha
+        self.max_rank = max_rank
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the sources of the rows X, and ignore y."""
+        if is_precomputed(self.kernel) or reads_text(self.kernel) or self._is_callable_kernel():
+            raise ValueError(
+                "KernelICA differentiates a kernel on numbers. Give a name or a Kernel."
+            )
+        X = inputs.dense(inputs.training_data(self, X, np.ones(inputs.shape_of(X)[:1]))[0])
+        rank, limit = (
+            inputs.count("max_rank", self.max_rank),
+            inputs.count("max_iter", self.max_iter),
+        )
+        white = self._whitened(X)
+        n, m = white.shape
+        if m * rank > _MOST_FEATURES:
+            raise ValueError(
+                f"n_components={m} times max_rank={rank} is past the limit of {_MOST_FEATURES:,}. "
+                "Lower either."
+            )
+        kernel = cast(self._make_kernel(np.array([[-1.0], [1.0]]), np.ones(2)), np.float64)
+        size, alpha = padding.padded_size(n), inputs.number("alpha", self.alpha)
+        signals = Signals(padding.pad_rows(white, size), np.arange(size) < n, kernel, alpha)
+        shape = inputs.count("n_init", self.n_init), m, m
+        starts = np.linalg.qr(check_random_state(self.random_state).normal(size=shape))[0]
+        found = jax.device_get(
+            unmixing(signals, starts, rank, inputs.number("tol", self.tol), limit)
+        )
+        outcome.raise_unless_finite(found.contrast)
+        if found.turn > self.tol:
+            outcome.warn(
+                f"The last step turned by {found.turn:.2g} at max_iter={limit}. Raise it or tol."
+            )
+        self.components_ = found.matrix.T @ self.whitening_
+        self.mixing_, self._n_features_out = np.linalg.pinv(self.components_), m
+        self.contrast_, self.n_iter_ = float(found.contrast), int(found.steps)
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The sources of each row. On the training rows each has a variance of 1."""
+        return (inputs.dense(inputs.new_rows(self, X)) - self.mean_) @ self.components_.T
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """The rows that these sources mix to."""
+        check_is_fitted(self)
+        return check_array(X, dtype=np.float64) @ self.mixing_.T + self.mean_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = False
+        return tags
+
+    def _whitened(self, X: np.ndarray) -> np.ndarray:
+        self.mean_ = X.mean(0)
+        _, spreads, axes = np.linalg.svd((X - self.mean_) / np.sqrt(len(X)), full_matrices=False)
+        rank = int((spreads > _NULL * spreads[0]).sum())
+        m = rank if self.n_components is None else inputs.count("n_components", self.n_components)
+        if not 0 < m <= rank:
+            raise ValueError(
+                f"n_components={m} must be between 1 and the rank of the centred rows, which is "
+                f"{rank} for n_samples={len(X)} and n_features={X.shape[1]}."
+            )
+        self.whitening_ = axes[:m] / spreads[:m, None]
+        return (X - self.mean_) @ self.whitening_.T

@@ -1,0 +1,118 @@
+"""`KernelKMeans`: k-means in a kernel's space."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import ClusterMixin
+
+from jaxsvm.estimators import expansion, inputs, outcome, padding
+from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.unsupervised.base import Padded, SummingEstimator, key_of
+from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.unsupervised.base import Sums
+from jaxsvm.unsupervised.kmeans import Start, from_centres, k_means, plus_plus
+
+
+class KernelKMeans(ClusterMixin, SummingEstimator):
+    """Minimise Σ weight · ‖φ(x) − its cluster's mean‖², by Lloyd's algorithm.
+
+    Parameters:
+        n_clusters: The number of clusters.
+        kernel: With `degree`, `gamma` and `coef0`, as for `SVC`.
+        init: "k-means++", or one start: a row for each cluster, or a label for each row.
+        n_init: The number of k-means++ starts, of which the best result is kept.
+        max_iter: A limit on the steps, which otherwise go on until no label changes.
+        random_state: Seeds the starts.
+        cache_size: As for `KernelPCA`.
+
+    Attributes:
+        labels_: Each training row's cluster.
+        inertia_: The sum that was minimised.
+        n_iter_: The steps of the best run.
+        kernel_: The kernel, with "scale" resolved.
+
+    Examples:
+        >>> model = KernelKMeans(2, kernel="linear", init=[[0], [3]]).fit([[0], [2], [7], [9]])
+        >>> model.predict([[4], [5]]).tolist(), round(model.inertia_, 6)
+        ([0, 1], 4.0)
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        init: Any = "k-means++",
+        n_init: int = 10,
+        max_iter: int = 300,
+        random_state: Any = None,
+        cache_size: float = CACHE_SIZE,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.cache_size = cache_size
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Cluster the rows X, and ignore y. A weight of k counts as k copies of its row."""
+        X = self._unlabelled(X)
+        n, k = inputs.shape_of(X)[0], inputs.count("n_clusters", self.n_clusters)
+        weights, limit = (
+            inputs.row_weights(sample_weight, n),
+            inputs.count("max_iter", self.max_iter),
+        )
+        if n < k:
+            raise ValueError(f"n_samples={n} should be >= n_clusters={k}.")
+        sums, padded = self._begin(X, weights)
+        kernel, rows, padded_weights = padded = jax.device_put(padded)
+        starts = self._starts(sums, padded, k)
+        found = jax.device_get(k_means(kernel, rows, padded_weights, starts, k, limit))
+        outcome.raise_unless_finite(found.inertia)
+        self._sums, self._norms = replace(sums, dual_coef=found.centres[:n]), found.norms
+        self.labels_, self.inertia_, self.n_iter_ = (
+            found.labels[:n],
+            float(found.inertia),
+            int(found.steps),
+        )
+        if not weights.all():
+            self.labels_ = self.predict(X)
+        if self.n_iter_ >= limit:
+            outcome.warn(
+                f"k-means stopped at max_iter={limit}, so labels may still move. Raise it."
+            )
+        elif (filled := np.isfinite(found.norms).sum()) < k:
+            outcome.warn(f"The rows are too alike for n_clusters={k}: only {filled} were found.")
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The cluster whose mean is nearest to each row."""
+        rows = self._new_rows(X)
+        return (self._norms - 2 * expansion.kernel_sums(self._sums, rows)).argmin(1).astype("i4")
+
+    def _starts(self, sums: Sums, padded: Padded, k: int) -> Start:
+        if isinstance(self.init, str):
+            inputs.choice("init", self.init, ("k-means++",))
+            keys = jax.random.split(key_of(self.random_state), inputs.count("n_init", self.n_init))
+            return plus_plus(*padded, keys, k)
+        n, size, given = self.shape_fit_[0], len(padded.weights), np.asarray(self.init)
+        if given.shape == (n,) and given.dtype.kind in "iu" and np.isin(given, range(k)).all():
+            return Start(padding.pad_last(given[None], size), np.zeros((1, size)))
+        if given.shape != (k, *self.shape_fit_[1:]) or is_precomputed(self.kernel_):
+            raise ValueError(
+                f"init must be 'k-means++', {n} labels from 0 to {k - 1}, or {k} rows like those "
+                f"of X if the kernel is not precomputed or a function, got shape {given.shape}."
+            )
+        centres = expansion.like_training(sums, self._new_rows(self.init), k)
+        return from_centres(sums.kernel, padding.pad_rows(sums.rows, size), centres)

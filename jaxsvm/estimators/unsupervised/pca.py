@@ -1,0 +1,231 @@
+"""`KernelPCA`, and the principal components that `KernelCCA` finds in each view."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+from scipy import linalg, sparse
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics.pairwise import pairwise_kernels
+from sklearn.utils import check_array
+from sklearn.utils.extmath import svd_flip
+
+from jaxsvm.estimators import expansion, inputs, outcome
+from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
+from jaxsvm.estimators.unsupervised.base import SummingEstimator, key_of
+from jaxsvm.kernels import Kernel, Linear, Normalized
+from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.unsupervised.pca import principal_components
+
+_TOL, _MAX_ITER = 1e-10, 1000
+_NULL, _NEGATIVE = 1e-12, 1e-5  # of the largest eigenvalue: what is 0, and what is not rounding
+
+
+class View(SummingEstimator):
+    """Rows as their scores on the principal components in a kernel's space."""
+
+    def __init__(
+        self,
+        n_components: int | None,
+        kernel: Any,
+        degree: int,
+        gamma: Any,
+        coef0: float,
+        cache_size: float,
+    ) -> None:
+        self.n_components = n_components
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.cache_size = cache_size
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the leading eigenvalues, which may be negative. `_project` must follow."""
+        X = self._unlabelled(X)
+        n, most = inputs.shape_of(X)[0], self.n_components
+        most = None if most is None else inputs.count("n_components", most)
+        inputs.check_dense_size((n, min(most or n, n)), "Lower n_components.")
+        self._sums, (kernel, rows, weights) = self._begin(X, np.ones(n))
+        # Nearby row counts share one program, even where they limit the components.
+        size, (key, tol, limit) = min(most or len(weights), len(weights)), self._settings()
+        found = jax.device_get(
+            principal_components(kernel, rows, weights > 0, size, key, tol, limit)
+        )
+        outcome.raise_unless_finite(found.values, found.means)
+        if found.error > tol:
+            outcome.warn(
+                f"The eigenvectors' residual is {found.error:.2g} after max_iter={limit} steps, "
+                f"above tol={tol:g}. Raise either."
+            )
+        values, vectors, self._means = found.values[:n], found.vectors[:n, :n], found.means[:n]
+        rounding = 16 * np.finfo(float).eps * abs(self._means).sum()
+        self.eigenvalues_ = np.where(abs(values) > max(_NULL * values[0], rounding), values, 0)
+        self.eigenvectors_ = svd_flip(vectors.copy(), None)[0]
+        return self
+
+    def _settings(self) -> tuple[jax.Array, float, int]:
+        """The key, the tolerance and the limit of the Lanczos steps."""
+        return key_of(0), _TOL, _MAX_ITER
+
+    def _training_scores(self) -> np.ndarray:
+        return self.eigenvectors_ * np.sqrt(self.eigenvalues_.clip(min=0))
+
+    def _project(self, weights: np.ndarray | None = None) -> None:
+        """Make `_scores` give each component's, or those times a matrix of weights."""
+        values = self.eigenvalues_
+        coef = self.eigenvectors_ / np.sqrt(np.where(values > 0, values, np.inf))
+        coef = coef if weights is None else coef @ weights
+        coef = coef - coef.mean(0)
+        self._sums, self._offset = replace(self._sums, dual_coef=coef), -self._means @ coef
+
+    def _scores(self, X: Any) -> np.ndarray:
+        rows = self._new_rows(X)
+        return expansion.kernel_sums(self._sums, rows) + self._offset
+
+
+class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
+    """Principal components in the kernel's space: eigenvectors of the centred Gram matrix.
+
+    Parameters:
+        n_components: By default all whose eigenvalue is above 0.
+        kernel: A name as for `SVC`, "cosine", a `Kernel`, or a function of two single rows, which
+            is also given `kernel_params`.
+        gamma: By default 1 / features. It may be "scale" or a vector, as for `SVC`.
+        fit_inverse_transform: Whether to learn `inverse_transform`, by a ridge regression of
+            strength `alpha` that holds the whole Gram matrix.
+        tol: A few components of many rows are found in steps, until the residual over the largest
+            eigenvalue is this. 0 stands for 1e-10.
+        max_iter: A limit on those steps, by default 1,000.
+        remove_zero_eig: Whether to drop components whose eigenvalue is 0.
+        random_state: Seeds those steps. The result depends on it only within `tol`.
+        cache_size: The Gram matrix is kept if it fits in so many MB, and is otherwise recomputed.
+
+    `eigen_solver`, `iterated_power`, `copy_X` and `n_jobs` have no effect. The attributes are
+    `kernel_`, and scikit-learn's `eigenvalues_`, `eigenvectors_`, `dual_coef_`,
+    `X_transformed_fit_`, `X_fit_` and `gamma_`.
+
+    Examples:
+        >>> KernelPCA(1).fit([[0, 0], [3, 4], [12, 16]]).transform([[8, 32 / 3]]).round(3).tolist()
+        [[5.0]]
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        kernel: Any = "linear",
+        gamma: Any = None,
+        degree: int = 3,
+        coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
+        alpha: float = 1.0,
+        fit_inverse_transform: bool = False,
+        eigen_solver: str = "auto",
+        tol: float = 0,
+        max_iter: int | None = None,
+        iterated_power: int | str = "auto",
+        remove_zero_eig: bool = False,
+        random_state: Any = None,
+        copy_X: bool = True,
+        n_jobs: int | None = None,
+        cache_size: float = CACHE_SIZE,
+    ) -> None:
+        super().__init__(n_components, kernel, degree, gamma, coef0, cache_size)
+        self.kernel_params = kernel_params
+        self.alpha = alpha
+        self.fit_inverse_transform = fit_inverse_transform
+        self.eigen_solver = eigen_solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.iterated_power = iterated_power
+        self.remove_zero_eig = remove_zero_eig
+        self.random_state = random_state
+        self.copy_X = copy_X
+        self.n_jobs = n_jobs
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the components of the rows X, and ignore y."""
+        inputs.choice("eigen_solver", self.eigen_solver, ("auto", "dense", "arpack", "randomized"))
+        given, X = X, self._unlabelled(X)
+        if self.fit_inverse_transform:
+            self._check_invertible(X)
+        values = super().fit(given).eigenvalues_
+        if values[-1] < -_NEGATIVE * abs(values).max():
+            raise ValueError(
+                f"The Gram matrix has a significant negative eigenvalue, {values[-1]:.3g}, so the "
+                "kernel is not positive semi-definite on these rows. Change it, or lower "
+                "n_components."
+            )
+        kept = (values > 0) | (self.n_components is not None and not self.remove_zero_eig)
+        self.eigenvalues_, self.eigenvectors_ = (
+            values[kept].clip(min=0),
+            self.eigenvectors_[:, kept],
+        )
+        self._project()
+        self.X_fit_, self.gamma_ = X.copy(), getattr(self.kernel_, "gamma", self.gamma)
+        if self.gamma_ is None and hasattr(self, "n_features_in_"):
+            self.gamma_ = 1 / self.n_features_in_
+        for name in "dual_coef_", "X_transformed_fit_":
+            self.__dict__.pop(name, None)
+        if self.fit_inverse_transform:
+            self.X_transformed_fit_ = scores = self._training_scores()
+            gram = self._between_scores(scores)
+            gram.flat[:: len(gram) + 1] += inputs.number("alpha", self.alpha, strict=False)
+            self.dual_coef_ = linalg.solve(gram, X, assume_a="pos", overwrite_a=True)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit, and give the same rows' scores."""
+        return self.fit(X)._training_scores()
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Each row's score on each component."""
+        return self._scores(X)
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """Rows that have about these scores."""
+        if not hasattr(self, "dual_coef_"):
+            raise NotFittedError("inverse_transform needs a fit with fit_inverse_transform=True.")
+        return self._between_scores(check_array(X, dtype=np.float64)) @ self.dual_coef_
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.eigenvalues_)
+
+    def _settings(self) -> tuple[jax.Array, float, int]:
+        key = key_of(0 if self.random_state is None else self.random_state)
+        limit = _MAX_ITER if self.max_iter is None else inputs.count("max_iter", self.max_iter)
+        return key, inputs.number("tol", self.tol, strict=False) or _TOL, limit
+
+    def _check_invertible(self, X: Any) -> None:
+        if is_precomputed(self.kernel) or reads_text(self.kernel) or sparse.issparse(X):
+            raise ValueError(
+                "fit_inverse_transform needs dense vectors, not sparse rows, text or a precomputed "
+                "kernel."
+            )
+        inputs.check_dense_size((len(X), len(X)), "Set fit_inverse_transform=False.")
+
+    def _between_scores(self, scores: np.ndarray) -> np.ndarray:
+        if self._training_rows is not None:
+            return self._called_kernel(scores, self.X_transformed_fit_)
+        with jax.enable_x64(True):
+            return np.array(_gram(self.kernel_, scores, self.X_transformed_fit_))
+
+    def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
+        cosine = isinstance(self.kernel, str) and self.kernel == "cosine"
+        return Normalized(Linear()) if cosine else super()._make_kernel(X, weights)
+
+    def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
+        return 1 / X.shape[1] if self.gamma is None else super()._gamma(X, weights)
+
+    def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
+        return pairwise_kernels(A, B, metric=self.kernel, **self.kernel_params or {}).astype(float)
+
+
+@jax.jit
+def _gram(kernel: Kernel, A: jax.Array, B: jax.Array) -> jax.Array:
+    return kernel(A, B)
