@@ -13,6 +13,8 @@ nav:
       - estimators.md
       - tuning.md
       - kernels.md
+      - text.md
+      - unsupervised.md
       - functions.md
       - primal.md
       - plots.md
@@ -40,6 +42,7 @@ plugins:
       handlers:
         python:
           options:
+            filters: ["!^_"]
             force_inspection: true  # to show the values of defaults
             heading_level: 3
             inherited_members: true
