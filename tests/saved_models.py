@@ -55,7 +55,7 @@ MODELS = {
     "KernelPCA": (jaxsvm.KernelPCA(4, kernel="rbf", fit_inverse_transform=True), X, None),
     "KernelKMeans": (jaxsvm.KernelKMeans(4, random_state=0), X, None),
     "KernelCCA": (jaxsvm.KernelCCA(kernel_y="linear"), X, X[::-1]),
-    "KernelICA": (jaxsvm.KernelICA(n_init=1, random_state=0), X, None),
+    "KernelICA": (jaxsvm.KernelICA(random_state=0), X, None),
 }
 
 if __name__ == "__main__":

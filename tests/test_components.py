@@ -119,16 +119,16 @@ def test_cca_views_may_have_their_own_kernels_but_not_their_own_lengths():
 def test_ica_beats_fast_ica_on_skewed_and_bimodal_sources():
     errors = []
     for seed in range(5):
-        rows, mixing = methods.mixture(500, 3, seed)
+        rows, mixing = methods.mixture(1000, 4, seed)
         models = (
-            KernelICA(random_state=0, n_init=3),
+            KernelICA(random_state=0),
             decomposition.FastICA(random_state=0, tol=1e-3),
         )
         errors.append([methods.amari(model.fit(rows).components_ @ mixing) for model in models])
     ours, peer = np.mean(errors, 0)
     assert ours < min(peer, 0.05)
     sources = models[0].transform(rows)
-    assert_allclose(np.cov(sources.T, bias=True), np.eye(3), atol=1e-9)
+    assert_allclose(np.cov(sources.T, bias=True), np.eye(4), atol=1e-9)
     assert_allclose(models[0].inverse_transform(sources), rows, atol=1e-9)
 
 

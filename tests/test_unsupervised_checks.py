@@ -6,7 +6,7 @@ from jaxsvm import KernelCCA, KernelICA, KernelKMeans, KernelPCA, SupportVectorC
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @parametrize_with_checks(
-    [SupportVectorClustering(), KernelPCA(), KernelKMeans(2), KernelCCA(), KernelICA(n_init=1)]
+    [SupportVectorClustering(), KernelPCA(), KernelKMeans(2), KernelCCA(), KernelICA()]
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)

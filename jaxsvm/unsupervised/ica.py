@@ -14,6 +14,7 @@ from jaxsvm.kernels.vectors import matmul
 from jaxsvm.unsupervised.base import iterate
 
 _FIRST_TURN, _WIDEST_TURN = 0.2, 0.5  # radians
+_ANGLES, _SWEEPS = 8, 10  # tried for a pair in a quarter turn; the most passes over the pairs
 _EXHAUSTED = 1e-7  # of a Gram matrix's diagonal, a remainder that is no longer factored
 
 
@@ -33,14 +34,23 @@ class Rotation(NamedTuple):
     going: Array
 
 
+class _Sweep(NamedTuple):
+    matrix: Array
+    steps: Array
+    still: Array  # how many pairs in a row have not turned
+    going: Array
+
+
 def unmixing(
     signals: Signals, starts: Values, rank: int, tol: ArrayLike, max_steps: ArrayLike
 ) -> Rotation:
-    """The lowest contrast that a descent reaches from any of a stack of rotations."""
-    runs = [
-        iterate(partial(_step, rank=rank), _begin(start), signals, tol, max_steps)
-        for start in starts
-    ]
+    """The lowest contrast that sweeps and then a descent reach from any of a stack of rotations."""
+    signals, runs = jax.device_put(signals), []
+    for start in starts:
+        matrix = start
+        if len(start) > 1:
+            matrix = iterate(partial(_turn_pair, rank=rank), _unswept(start), signals).matrix
+        runs.append(iterate(partial(_step, rank=rank), _begin(matrix), signals, tol, max_steps))
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs)
     return jax.tree.map(lambda leaf: leaf[stacked.contrast.argmin()], stacked)
 
@@ -75,6 +85,25 @@ def _factor(kernel: Kernel, rows: Array, live: Array, rank: int) -> Array:
 
 def _half_log_determinant(matrices: Array) -> Array:
     return jnp.log(jnp.linalg.cholesky(matrices).diagonal(0, -2, -1)).sum()
+
+
+@jax.jit
+def _unswept(matrix: Array) -> _Sweep:
+    return _Sweep(matrix, jnp.int32(0), jnp.int32(0), jnp.array(True))
+
+
+@partial(jax.jit, static_argnames="rank")
+def _turn_pair(state: _Sweep, signals: Signals, rank: int) -> _Sweep:
+    """Turn the next two signals to the best of a few angles, which passes over local minima."""
+    white, live, kernel, alpha = signals
+    pairs = jnp.stack(jnp.triu_indices(len(state.matrix), 1), 1)
+    pair, angles = pairs[state.steps % len(pairs)], jnp.arange(_ANGLES) * jnp.pi / 2 / _ANGLES
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    options = matmul(state.matrix[:, pair], jnp.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1))
+    values = lax.map(lambda W: contrast(matmul(white, W), live, kernel, alpha, rank), options)
+    steps, still = state.steps + 1, jnp.where(values.argmin() == 0, state.still + 1, 0)
+    going = (still < len(pairs)) & (steps < _SWEEPS * len(pairs))
+    return _Sweep(state.matrix.at[:, pair].set(options[values.argmin()]), steps, still, going)
 
 
 @jax.jit

@@ -56,7 +56,7 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         coef0: float = 0.0,
         alpha: float = 2e-3,
         max_rank: int = 16,
-        n_init: int = 5,
+        n_init: int = 1,
         max_iter: int = 500,
         tol: float = 1e-4,
         random_state: Any = None,
