@@ -18,7 +18,7 @@ from jaxsvm.tuning import losses
 
 _NOT_A_LOSS = (
     "A function as scoring must be a JAX loss(f, y), where lower is better. NumPy code has no "
-    "gradient, and nor has a scikit-learn scorer or metric: give its name instead."
+    "gradient. A scikit-learn metric or scorer has no gradient either: give its name instead."
 )
 
 
