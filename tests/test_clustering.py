@@ -1,6 +1,7 @@
 """Kernel k-means and support vector clustering, against scikit-learn and brute force."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse.csgraph import connected_components
@@ -91,6 +92,20 @@ def test_neighbours_give_the_clusters_of_all_pairs():
 def test_clumps_of_equal_rows_inside_one_contour_are_one_cluster():
     rows = np.repeat([[0, 0], [0.5, 0], [1, 0], [9, 0]], 15, axis=0)
     assert_array_equal(SupportVectorClustering(gamma=0.3).fit_predict(rows), np.arange(60) >= 45)
+
+
+def test_the_default_gamma_suits_rounded_and_repeated_rows():
+    rows, truth = make_blobs(250, centers=[[0, 0], [10, 10]], random_state=0)
+    assert adjusted_rand_score(truth, SupportVectorClustering().fit_predict(rows.round())) > 0.97
+    model = SupportVectorClustering().fit(np.repeat(X[:4], 15, axis=0))
+    assert model.predict(X[:4] + 1e-4).tolist() == [0, 1, 2, 3]
+
+
+def test_a_table_gives_the_same_labels_without_a_warning():
+    table, weights = pd.DataFrame(X, columns=list("abc")), np.arange(60) % 3
+    model = KernelKMeans(4, kernel="linear", init=X[:4])
+    assert_array_equal(*(model.fit(rows, sample_weight=weights).labels_ for rows in (X, table)))
+    assert_array_equal(*(SupportVectorClustering().fit(r).svdd_.predict(r) for r in (X, table)))
 
 
 def test_far_rows_are_outliers():

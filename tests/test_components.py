@@ -73,6 +73,13 @@ def test_pca_takes_sparse_and_precomputed_rows():
     assert_allclose(model.transform(rbf_kernel(NEW, X, gamma=0.3)), expected)
 
 
+def test_the_rounding_of_float32_input_is_no_component():
+    rows = X.astype(np.float32)
+    assert KernelPCA(kernel="precomputed").fit_transform(rows @ rows.T).shape == (60, 3)
+    dependent = np.c_[X[:, :2], X[:, :2].sum(1)] + 20
+    assert KernelICA(random_state=0).fit_transform(dependent.astype(np.float32)).shape == (60, 2)
+
+
 def test_pca_says_what_went_wrong():
     with pytest.raises(ValueError, match="negative eigenvalue"):
         KernelPCA(kernel="sigmoid").fit(X)
@@ -114,6 +121,9 @@ def test_cca_views_may_have_their_own_kernels_but_not_their_own_lengths():
     assert model.correlations_[0] > 0.95
     with pytest.raises(ValueError, match="inconsistent numbers"):
         model.fit(X, X[:50])
+    with pytest.raises(ValueError, match=r"second view.*NaN"):
+        model.fit(X, np.nan * X)
+    assert model.set_params(kernel_y=RBF(), kernel_y__gamma=2).get_params()["kernel_y__gamma"] == 2
 
 
 def test_ica_beats_fast_ica_on_skewed_and_bimodal_sources():

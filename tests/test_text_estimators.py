@@ -10,7 +10,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
-from jaxsvm import SVC, SVDD, SVR, GradientSearchCV, KernelPCA, PrimalSVC, load, save
+from jaxsvm import SVC, SVDD, SVR, GradientSearchCV, KernelKMeans, KernelPCA, PrimalSVC, load, save
+from jaxsvm.estimators import padding
 from jaxsvm.kernels import Normalized, Spectrum, SubsetTree
 
 from reference import compilations, values
@@ -60,6 +61,18 @@ def test_shorter_strings_compile_nothing_and_the_machine_takes_text():
         assert_allclose(model.decision_function(NEW[:2]), expected[:2])
     assert not compiled
     assert_allclose(model.machine_.decision_function(NEW), expected, atol=1e-5)
+
+
+def test_padding_repeats_the_shortest_text():
+    rows = KERNEL.encode(["long" * 50, "ab", "other"])
+    assert (padding.training_rows(KERNEL, rows)[3:] == rows[1]).all()
+
+
+def test_k_means_starts_from_texts_in_a_table():
+    table = pd.DataFrame({"text": X})
+    model = KernelKMeans(3, kernel=KERNEL, init=table.iloc[:3]).fit(table)
+    peer = KernelKMeans(3, kernel="precomputed", init=GRAM[:3].argmax(0)).fit(GRAM)
+    assert_array_equal(model.labels_, peer.labels_)
 
 
 def test_a_bad_row_is_named_and_leaves_the_model_whole():

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.dual.gram import BLOCK
-from jaxsvm.estimators.padding import pad_last, pad_rows, padded_size
+from jaxsvm.estimators.padding import cheapest, pad_last, pad_rows, padded_size
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.precomputed import holds_precomputed
@@ -115,12 +115,13 @@ def _in_runs(
     slots += np.arange(len(parts)) - np.searchsorted(parts, parts)
     chunks = pieces(int(counts.sum()), runs)
 
-    def laid_out(values: np.ndarray) -> np.ndarray:
-        whole = np.zeros((chunks * runs * length, *values.shape[1:]), values.dtype)
+    def laid_out(values: np.ndarray, filler: int) -> np.ndarray:
+        whole = np.full((chunks * runs * length, *values.shape[1:]), filler, values.dtype)
         whole[slots] = values
         return whole.reshape(chunks, runs, length, *values.shape[1:])
 
-    columns = map(laid_out, (members[parts, places], weights[parts, places], parts))
+    placed = members[parts, places], weights[parts, places], parts
+    columns = map(laid_out, placed, (cheapest(kernel, rows), 0, 0))
     for c, (index, own_weights, owners) in enumerate(zip(*columns, strict=True)):
         prepared = _prepare(kernel, pad_rows(rows, index.size, index.ravel()))
         yield _Chunk(prepared, own_weights, owners[:, 0], min(counts.sum() - c * runs, runs))
@@ -149,7 +150,7 @@ def like_training(machine: Any, X: Matrix, size: int) -> Rows:
         rows = pad_last(X, max(X.shape[1], training.shape[1]))
     else:
         rows = dense(X) if machine.origin is None else dense(X) - machine.origin
-    return pad_rows(rows, size)
+    return pad_rows(rows, size, filler=cheapest(machine.kernel, rows))
 
 
 def tiles(machine: Any, X: Matrix) -> Iterator[tuple[Rows, int]]:

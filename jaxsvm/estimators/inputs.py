@@ -103,6 +103,12 @@ def targets(estimator: BaseEstimator, y: np.ndarray) -> np.ndarray:
     return y
 
 
+def rounding(X: Any) -> float:
+    """The relative error of the user's numbers, which stays when they become float64."""
+    kinds = np.float64, np.float32
+    return float(np.finfo(check_array(X, dtype=kinds, accept_sparse="csr").dtype).eps)
+
+
 def shape_of(X: Any) -> tuple[int, ...]:
     """Of rows that are not checked yet. Ragged ones have only a length."""
     return X.shape if hasattr(X, "shape") else np.array(X, dtype=object).shape

@@ -25,19 +25,27 @@ class KernelEstimator(BaseEstimator):
     degree: int
     coef0: float
 
+    _kernel_names: tuple[str, ...] = ("kernel",)
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters; if `deep`, with those of a kernel object."""
         params = super().get_params(deep)
-        return params | _paths(self.kernel) if deep else params
+        for name in self._kernel_names if deep else ():
+            params |= _paths(name, params[name])
+        return params
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. Kernels are immutable, so a path into one builds a new kernel."""
-        kernel = params.get("kernel", self.kernel)
-        for path in sorted(name for name in params if name.startswith("kernel__")):
-            if path not in _paths(kernel):
-                raise ValueError(f"Invalid parameter {path!r}: {kernel!r} has {[*_paths(kernel)]}.")
-            kernel = parameters.replace(kernel, path.removeprefix("kernel__"), params.pop(path))
-        return super().set_params(**params | {"kernel": kernel})
+        for name in self._kernel_names:
+            kernel = params.get(name, getattr(self, name))
+            for path in sorted(key for key in params if key.startswith(f"{name}__")):
+                if path not in (known := _paths(name, kernel)):
+                    raise ValueError(f"Invalid parameter {path!r}: {kernel!r} has {[*known]}.")
+                kernel = parameters.replace(
+                    kernel, path.removeprefix(f"{name}__"), params.pop(path)
+                )
+            params[name] = kernel
+        return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -111,10 +119,10 @@ def reads_text(kernel: Any) -> bool:
     return isinstance(kernel, Kernel) and kernel._reads_text
 
 
-def _paths(kernel: Any) -> dict[str, Any]:
+def _paths(name: str, kernel: Any) -> dict[str, Any]:
     if not isinstance(kernel, Kernel):
         return {}
-    return {field.path: field.value for field in parameters.fields(kernel, "kernel__")}
+    return {field.path: field.value for field in parameters.fields(kernel, f"{name}__")}
 
 
 def _non_negative(name: str, value: Any) -> Any:

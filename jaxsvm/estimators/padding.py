@@ -25,12 +25,18 @@ def pad_last(values: np.ndarray, size: int) -> np.ndarray:
     return padded
 
 
-def pad_rows(rows: Rows, size: int, index: np.ndarray | None = None) -> Rows:
-    """The rows at `index`, filled up with the first row, since not every kernel is defined at 0."""
-    index = pad_last(np.arange(count(rows)) if index is None else index, size)
+def pad_rows(rows: Rows, size: int, index: np.ndarray | None = None, filler: int = 0) -> Rows:
+    """The rows at `index`, filled up with one of them, since not every kernel is defined at 0."""
+    index = np.arange(count(rows)) if index is None else index
+    index = np.pad(index, (0, size - len(index)), constant_values=filler)
     return jax.tree.map(lambda leaf: leaf[index], rows)
 
 
+def cheapest(kernel: Kernel, rows: Rows) -> int:
+    """The row to fill up with. The cost of a kernel on text grows with the text."""
+    return int(np.count_nonzero(rows, axis=1).argmin()) if kernel._reads_text else 0
+
+
 def training_rows(kernel: Kernel, rows: Rows) -> Rows:
-    size = padded_size(count(rows))
-    return pad_rows(pad_last(rows, size) if holds_precomputed(kernel) else rows, size)
+    size, filler = padded_size(count(rows)), cheapest(kernel, rows)
+    return pad_rows(pad_last(rows, size) if holds_precomputed(kernel) else rows, size, None, filler)

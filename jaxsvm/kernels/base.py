@@ -102,7 +102,7 @@ class Kernel:
 
     def _rows(self: Any, X: Any) -> Rows:
         """A user's X as rows for this kernel."""
-        encoded = isinstance(X, jax.Array | np.ndarray) and X.dtype.kind == "i" and X.ndim == 2
+        encoded = isinstance(X, jax.Array | np.ndarray) and X.dtype.kind in "iu" and X.ndim == 2
         return as_rows(self.encode(X) if self._reads_text and not encoded else X)
 
     def __call__(self, A: Any, B: Any = None) -> Array:
@@ -156,7 +156,9 @@ class Composite(Kernel):
             first, *others = (part.encode(X) for part in parts)
             if all(np.array_equal(first, other) for other in others):
                 return first
-        raise ValueError(f"The parts of {self!r} must all take strings, or all take trees.")
+        raise ValueError(
+            f"The parts of {self!r} must all take strings, or all take trees, encoded alike."
+        )
 
     @property
     def _reads_text(self) -> bool:

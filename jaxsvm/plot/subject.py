@@ -113,7 +113,7 @@ class Subject(Model):
         if self.ball is None:
             return None if self.clusters else self.call("decision_function", self.grid)
         rows = dense(check_array(self.steps.transform(self._rows(self.grid)), accept_sparse=True))
-        return _shaped(self.ball.decision_function(rows), self.grid)
+        return _shaped(self.ball._values(rows), self.grid)
 
     def raw_scores(self, points: np.ndarray) -> np.ndarray:
         """A classifier's f, or one for each class, without votes or calibration."""

@@ -1,5 +1,7 @@
 """`KernelCCA`: what two views of the same rows have in common."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +36,8 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         >>> KernelCCA(1).fit(x, x**2).correlations_.round(2).tolist()
         [1.0]
     """
+
+    _kernel_names = "kernel", "kernel_y"
 
     def __init__(
         self,
@@ -72,8 +76,10 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         ]
         y = self._columns(y)
         check_consistent_length(X, y)
-        scores = first.fit(X)._training_scores(), second.fit(y)._training_scores()
-        *weights, self.correlations_ = canonical_pairs(*scores, n_pairs, alpha)
+        x_scores = first.fit(X)._training_scores()
+        with _in_y():
+            y_scores = second.fit(y)._training_scores()
+        *weights, self.correlations_ = canonical_pairs(x_scores, y_scores, n_pairs, alpha)
         for view, own in zip(self._views, weights, strict=True):
             view._project(own)
             del view.eigenvectors_  # which are larger than all the rest
@@ -84,7 +90,8 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         """The scores f(X), or with y the pair f(X), g(y). `fit_transform` gives only the first."""
         check_is_fitted(self)
         scores = self._views[0]._scores(X)
-        return scores if y is None else (scores, self._views[1]._scores(self._columns(y)))
+        with _in_y():
+            return scores if y is None else (scores, self._views[1]._scores(self._columns(y)))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -95,3 +102,13 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         y = y if hasattr(y, "shape") or isinstance(y, list | tuple) else np.asarray(y)
         vector = len(inputs.shape_of(y)) == 1 and not reads_text(self._views[1].kernel)
         return np.asarray(y)[:, None] if vector else y
+
+
+@contextmanager
+def _in_y() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(
+            f"In the second view, y, which is the X of what follows: {error}"
+        ) from error

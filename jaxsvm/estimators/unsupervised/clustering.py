@@ -16,6 +16,8 @@ from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised import clusters
 
+_DISTINCT = 16  # rows, among which neighbours say something of the density
+
 
 class SupportVectorClustering(ClusterMixin, KernelMethod):
     """Rows are in one cluster if a path between them stays inside the ball of an `SVDD`.
@@ -88,6 +90,8 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
         self._remember(self._make_kernel(X, np.ones(n)), X)
         self.svdd_ = SVDD(nu=self.nu, kernel=self.kernel_, tol=self.tol, cache_size=self.cache_size)
         ball, inside = self.svdd_.fit(X).machine_, self.svdd_.predict(X) > 0
+        if hasattr(self, "feature_names_in_"):
+            self.svdd_.feature_names_in_ = self.feature_names_in_
         rows, coef = padding.pad_rows(ball.rows, size), padding.pad_last(ball.dual_coef, size)
         contours = clusters.Contours(cast(ball.kernel, np.float64), rows, coef, ball.offset)
         roots = np.asarray(clusters.groups(contours, padding.pad_last(inside, size), neighbors))[:n]
@@ -119,13 +123,15 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
 
     def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
         if isinstance(self.gamma, str) and self.gamma == "neighbors":
-            return _local_gamma(X)
+            return _local_gamma(X - X[0])
         return super()._gamma(X, weights)
 
 
 def _local_gamma(X: np.ndarray) -> float:
     """A kernel that is wide enough to bridge the gaps within most neighbourhoods, and no wider."""
-    k = min(len(X), 2 + int(np.sqrt(len(X)) / 2))
-    distances = NearestNeighbors(n_neighbors=k).fit(X).kneighbors(X)[0][:, -1]
-    reach = np.quantile(distances, 0.9) or np.ptp(X, axis=0).max() / 10 or 1
+    rows = np.unique(X, axis=0)
+    reach = np.ptp(X, axis=0).max() / 10 or 1  # for a few points that are repeated
+    if len(rows) > 1 and len(rows) >= min(len(X), _DISTINCT):
+        finder = NearestNeighbors(n_neighbors=min(len(rows), 2 + int(np.sqrt(len(rows)) / 2)))
+        reach = np.quantile(finder.fit(rows).kneighbors(rows)[0][:, -1], 0.9) or reach
     return float(0.6 / reach**2)

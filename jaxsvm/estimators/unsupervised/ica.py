@@ -80,12 +80,15 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
             raise ValueError(
                 "KernelICA differentiates a kernel on numbers. Give a name or a Kernel."
             )
-        X = inputs.dense(inputs.training_data(self, X, np.ones(inputs.shape_of(X)[:1]))[0])
+        given, X = (
+            X,
+            inputs.dense(inputs.training_data(self, X, np.ones(inputs.shape_of(X)[:1]))[0]),
+        )
         rank, limit = (
             inputs.count("max_rank", self.max_rank),
             inputs.count("max_iter", self.max_iter),
         )
-        white = self._whitened(X)
+        white = self._whitened(X, inputs.rounding(given))
         n, m = white.shape
         if m * rank > _MOST_FEATURES:
             raise ValueError(
@@ -124,10 +127,10 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         tags.input_tags.pairwise = False
         return tags
 
-    def _whitened(self, X: np.ndarray) -> np.ndarray:
+    def _whitened(self, X: np.ndarray, rounding: float) -> np.ndarray:
         self.mean_ = X.mean(0)
         _, spreads, axes = np.linalg.svd((X - self.mean_) / np.sqrt(len(X)), full_matrices=False)
-        rank = int((spreads > _NULL * spreads[0]).sum())
+        rank = int((spreads > max(_NULL * spreads[0], rounding * abs(X).max())).sum())
         m = rank if self.n_components is None else inputs.count("n_components", self.n_components)
         if not 0 < m <= rank:
             raise ValueError(

@@ -6,11 +6,14 @@ from typing import Any, Self
 import jax
 import numpy as np
 from sklearn.base import ClusterMixin
+from sklearn.utils import check_array
 
 from jaxsvm.estimators import expansion, inputs, outcome, padding
-from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
 from jaxsvm.estimators.unsupervised.base import Padded, SummingEstimator, key_of
+from jaxsvm.kernels.text.base import texts
 from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.primal.matrix import dense
 from jaxsvm.unsupervised.base import Sums
 from jaxsvm.unsupervised.kmeans import Start, from_centres, k_means, plus_plus
 
@@ -67,12 +70,10 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster the rows X, and ignore y. A weight of k counts as k copies of its row."""
-        X = self._unlabelled(X)
+        given, X = X, self._unlabelled(X)
         n, k = inputs.shape_of(X)[0], inputs.count("n_clusters", self.n_clusters)
-        weights, limit = (
-            inputs.row_weights(sample_weight, n),
-            inputs.count("max_iter", self.max_iter),
-        )
+        weights = inputs.row_weights(sample_weight, n)
+        limit = inputs.count("max_iter", self.max_iter)
         if n < k:
             raise ValueError(f"n_samples={n} should be >= n_clusters={k}.")
         sums, padded = self._begin(X, weights)
@@ -81,13 +82,8 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
         found = jax.device_get(k_means(kernel, rows, padded_weights, starts, k, limit))
         outcome.raise_unless_finite(found.inertia)
         self._sums, self._norms = replace(sums, dual_coef=found.centres[:n]), found.norms
-        self.labels_, self.inertia_, self.n_iter_ = (
-            found.labels[:n],
-            float(found.inertia),
-            int(found.steps),
-        )
-        if not weights.all():
-            self.labels_ = self.predict(X)
+        self.labels_ = found.labels[:n] if weights.all() else self.predict(given)
+        self.inertia_, self.n_iter_ = float(found.inertia), int(found.steps)
         if self.n_iter_ >= limit:
             outcome.warn(
                 f"k-means stopped at max_iter={limit}, so labels may still move. Raise it."
@@ -106,13 +102,16 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
             inputs.choice("init", self.init, ("k-means++",))
             keys = jax.random.split(key_of(self.random_state), inputs.count("n_init", self.n_init))
             return plus_plus(*padded, keys, k)
-        n, size, given = self.shape_fit_[0], len(padded.weights), np.asarray(self.init)
+        n, size, given = self.shape_fit_[0], len(padded.weights), np.asarray(dense(self.init))
         if given.shape == (n,) and given.dtype.kind in "iu" and np.isin(given, range(k)).all():
             return Start(padding.pad_last(given[None], size), np.zeros((1, size)))
+        text = reads_text(self.kernel_)
+        given = texts(given) if text else given
         if given.shape != (k, *self.shape_fit_[1:]) or is_precomputed(self.kernel_):
             raise ValueError(
                 f"init must be 'k-means++', {n} labels from 0 to {k - 1}, or {k} rows like those "
                 f"of X if the kernel is not precomputed or a function, got shape {given.shape}."
             )
-        centres = expansion.like_training(sums, self._new_rows(self.init), k)
-        return from_centres(sums.kernel, padding.pad_rows(sums.rows, size), centres)
+        rows = self._new_rows(given) if text else check_array(given, dtype=float, allow_nd=True)
+        centres = expansion.like_training(sums, rows, k)
+        return from_centres(sums.kernel, padding.training_rows(sums.kernel, sums.rows), centres)

@@ -44,7 +44,7 @@ class View(SummingEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the leading eigenvalues, which may be negative. `_project` must follow."""
-        X = self._unlabelled(X)
+        given, X = X, self._unlabelled(X)
         n, most = inputs.shape_of(X)[0], self.n_components
         most = None if most is None else inputs.count("n_components", most)
         inputs.check_dense_size((n, min(most or n, n)), "Lower n_components.")
@@ -62,6 +62,8 @@ class View(SummingEstimator):
             )
         values, vectors, self._means = found.values[:n], found.vectors[:n, :n], found.means[:n]
         rounding = 16 * np.finfo(float).eps * abs(self._means).sum()
+        if is_precomputed(self.kernel):
+            rounding = max(rounding, inputs.rounding(given) * np.linalg.norm(rows))
         self.eigenvalues_ = np.where(abs(values) > max(_NULL * values[0], rounding), values, 0)
         self.eigenvectors_ = svd_flip(vectors.copy(), None)[0]
         return self
