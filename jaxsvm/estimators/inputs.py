@@ -150,15 +150,20 @@ def any_rows(X: Any) -> Any:
     return np.array(X) if numbers else list(X)
 
 
-def kernel_rows(kernel: Any, X: Matrix) -> Rows:
+def dense_if_narrow(X: Matrix) -> Matrix:
     """Sparse rows stay sparse, unless they are so narrow that dense products are quicker."""
+    if not sparse.issparse(X):
+        return X
+    narrow = X.shape[1] <= _NARROW * max(entries_for(np.diff(X.indptr).max()), 64)
+    return X.toarray() if narrow and math.prod(X.shape) <= _MAX_DENSE else X
+
+
+def kernel_rows(kernel: Any, X: Matrix) -> Rows:
     if kernel._reads_text:
         return np.asarray(kernel.encode(X))
     if not sparse.issparse(X):
         return X
     entries = entries_for(np.diff(X.indptr).max())
-    if X.shape[1] <= _NARROW * max(entries, 64) and math.prod(X.shape) <= _MAX_DENSE:
-        return X.toarray()
     if X.shape[0] * entries > _MAX_DENSE:
         raise ValueError(
             f"Sparse rows are padded to the longest, and {X.shape[0]:,} rows of {entries:,} "

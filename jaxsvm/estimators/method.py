@@ -36,6 +36,8 @@ class KernelMethod(KernelEstimator):
 
     def _kernel_and_rows(self, X: Any, weights: np.ndarray) -> tuple[Kernel, Rows, Any]:
         """The rows are less their origin, which comes third."""
+        # First, so that gamma="scale" has the same last digit for both forms, and the fit one path.
+        X = X if self._is_callable_kernel() else inputs.dense_if_narrow(X)
         kernel = self._make_kernel(X, weights)
         X = self._called_kernel(X, X) if self._is_callable_kernel() else X
         rows = inputs.dense(X) if is_precomputed(kernel) else inputs.kernel_rows(kernel, X)
