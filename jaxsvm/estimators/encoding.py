@@ -80,9 +80,8 @@ class Encoder:
     def __init__(self, estimator: Any) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         inner = getattr(estimator, "estimator", estimator)
-        self._code = list(
-            _own_code([getattr(inner, name, None) for name in ("kernel", "kernel_y")])
-        )
+        names = getattr(inner, "_kernel_names", ())
+        self._code = list(_own_code([getattr(inner, name) for name in names]))
 
     def encode(self, value: Any) -> Any:
         kind = type(value)

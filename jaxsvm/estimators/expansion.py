@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxsvm.dual.gram import BLOCK
 from jaxsvm.estimators.padding import cheapest, pad_last, pad_rows, padded_size
+from jaxsvm.estimators.stored import prepare
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.precomputed import holds_precomputed
@@ -77,7 +78,7 @@ def _sums(machine: Summed, X: Matrix) -> Iterator[np.ndarray]:
     for tile, length in tiles(machine, X):
         totals: Values = np.zeros((parts, count(tile), *outputs))
         with jax.enable_x64(True):
-            new = _prepare(kernel, tile)
+            new = prepare(kernel, tile)
             for chunk in chunks:
                 totals = _added(totals, kernel, new, chunk)
         sums = np.asarray(totals)[:, :length]
@@ -123,7 +124,7 @@ def _in_runs(
     placed = members[parts, places], weights[parts, places], parts
     columns = map(laid_out, placed, (cheapest(kernel, rows), 0, 0))
     for c, (index, own_weights, owners) in enumerate(zip(*columns, strict=True)):
-        prepared = _prepare(kernel, pad_rows(rows, index.size, index.ravel()))
+        prepared = prepare(kernel, pad_rows(rows, index.size, index.ravel()))
         yield _Chunk(prepared, own_weights, owners[:, 0], min(counts.sum() - c * runs, runs))
 
 
@@ -131,7 +132,7 @@ def _by_position(
     kernel: Kernel, n: int, members: np.ndarray, weights: np.ndarray
 ) -> Iterator[_Chunk]:
     """A precomputed training row is known by its position alone, so a run holds them all."""
-    prepared = _prepare(kernel, np.zeros((padded_size(n), 1)))
+    prepared = prepare(kernel, np.zeros((padded_size(n), 1)))
     for part, (index, own_weights) in enumerate(zip(members, weights, strict=True)):
         placed = np.zeros((1, padded_size(n), *weights.shape[2:]))
         placed[0, index[index < n]] = own_weights[index < n]
@@ -159,11 +160,6 @@ def tiles(machine: Any, X: Matrix) -> Iterator[tuple[Rows, int]]:
     size = _FEW if n <= _FEW else min(padded_size(n), BLOCK)
     for first in range(0, n, size):
         yield like_training(machine, X[first : first + size], size), min(n - first, size)
-
-
-@jax.jit
-def _prepare(kernel: Kernel, rows: Rows) -> Rows:
-    return kernel.prepare(rows)
 
 
 @partial(jax.jit, donate_argnames="totals")

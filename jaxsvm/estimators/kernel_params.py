@@ -57,6 +57,10 @@ class KernelEstimator(BaseEstimator):
     def _is_callable_kernel(self) -> bool:
         return callable(self.kernel) and not isinstance(self.kernel, Kernel | type)
 
+    def _is_jax_kernel_on_numbers(self) -> bool:
+        kernel = self.kernel
+        return not (is_precomputed(kernel) or reads_text(kernel) or self._is_callable_kernel())
+
     def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
         gram, shape = dense(self.kernel(A, B)), (shape_of(A)[0], shape_of(B)[0])
         gram = check_array(gram, dtype=np.float64, input_name="kernel(A, B)")

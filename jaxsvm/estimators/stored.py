@@ -21,7 +21,7 @@ def padded_rows(kernel: Kernel, rows: Rows, budget: float) -> tuple[Kernel, Rows
     kernel, size = cast(suited(kernel, rows), np.float64), count(rows)
     if 8 * size**2 > budget * 2**20 or type(kernel) is Precomputed:
         return kernel, rows
-    prepared, matrix = jax.device_get(_prepare(kernel, rows)), np.zeros((size, size))
+    prepared, matrix = jax.device_get(prepare(kernel, rows)), np.zeros((size, size))
     length = min(size, _TILE)
     tiles = [slice(first, first + length) for first in range(0, n, length)]
     for a, b in combinations_with_replacement(tiles, 2):
@@ -37,5 +37,5 @@ def gram(kernel: Kernel, A: Rows, B: Rows) -> jax.Array:
 
 
 @jax.jit
-def _prepare(kernel: Kernel, rows: Rows) -> Rows:
+def prepare(kernel: Kernel, rows: Rows) -> Rows:
     return kernel.prepare(rows)

@@ -24,7 +24,7 @@ class Regressor(Machine):
     @classmethod
     def scaled_tol(cls, tol: Any, problem: Problem, sample_gram: Callable[[], Any]) -> Any:
         """The gap is in the units of y, so for small targets any f would be within `tol`."""
-        targets, live = (problem.linear[::2] + problem.linear[1::2]) / 2, problem.live[::2]
+        targets, live = _targets(problem), problem.live[::2]
         xp = namespace(targets, live)
         targets = xp.where(live, targets, targets[live.argmax()])
         spread = xp.ptp(targets)
@@ -45,7 +45,7 @@ class Regressor(Machine):
 
     @property
     def targets(self) -> Array:
-        return (self.problem.linear[..., ::2] + self.problem.linear[..., 1::2]) / 2
+        return _targets(self.problem)
 
     @property
     def epsilon(self) -> Array:
@@ -79,6 +79,10 @@ class Regressor(Machine):
     @classmethod
     def variables(cls, dual_coef: Array, problem: Problem) -> Array:
         return jnp.stack([dual_coef.clip(min=0), dual_coef.clip(max=0)], 1).ravel()
+
+
+def _targets(problem: Problem) -> Array:
+    return (problem.linear[..., ::2] + problem.linear[..., 1::2]) / 2
 
 
 def fit_svr(

@@ -6,10 +6,8 @@ import jax
 import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.neighbors import NearestNeighbors
-from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import expansion, inputs, padding
-from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.outliers import SVDD
 from jaxsvm.kernels.rows import cast
@@ -77,7 +75,7 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None) -> Self:
         """Cluster the rows X, and ignore y."""
-        if is_precomputed(self.kernel) or reads_text(self.kernel) or self._is_callable_kernel():
+        if not self._is_jax_kernel_on_numbers():
             raise ValueError(
                 "Support vector clustering needs the kernel between the rows, so give a name or a "
                 "Kernel on vectors. KernelKMeans takes any kernel."
@@ -104,7 +102,6 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
 
     def predict(self, X: Any) -> np.ndarray:
         """The cluster of each row's nearest member, or −1 if that is not close."""
-        check_is_fitted(self)
         with jax.enable_x64(True):
             return self._nearest(self._new_rows(X))
 

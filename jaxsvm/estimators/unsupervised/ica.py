@@ -9,7 +9,7 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import inputs, outcome, padding
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
+from jaxsvm.estimators.kernel_params import KernelEstimator
 from jaxsvm.kernels.rows import cast
 from jaxsvm.unsupervised.ica import Signals, unmixing
 
@@ -76,19 +76,14 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the sources of the rows X, and ignore y."""
-        if is_precomputed(self.kernel) or reads_text(self.kernel) or self._is_callable_kernel():
+        if not self._is_jax_kernel_on_numbers():
             raise ValueError(
                 "KernelICA differentiates a kernel on numbers. Give a name or a Kernel."
             )
-        given, X = (
-            X,
-            inputs.dense(inputs.training_data(self, X, np.ones(inputs.shape_of(X)[:1]))[0]),
-        )
-        rank, limit = (
-            inputs.count("max_rank", self.max_rank),
-            inputs.count("max_iter", self.max_iter),
-        )
-        white = self._whitened(X, inputs.rounding(given))
+        rows = inputs.dense(inputs.training_data(self, X, np.ones(inputs.shape_of(X)[:1]))[0])
+        rank = inputs.count("max_rank", self.max_rank)
+        limit = inputs.count("max_iter", self.max_iter)
+        white = self._whitened(rows, inputs.rounding(X))
         n, m = white.shape
         if m * rank > _MOST_FEATURES:
             raise ValueError(
