@@ -17,6 +17,7 @@ from jaxsvm.estimators.unsupervised.pca import KernelPCA
 from jaxsvm.machines.multiclass import fit_multiclass
 from jaxsvm.machines.nu_svc import fit_nu_svc
 from jaxsvm.machines.outliers import fit_one_class, fit_svdd
+from jaxsvm.machines.placement import shard_rows
 from jaxsvm.machines.svc import fit_svc
 from jaxsvm.machines.svr import fit_nu_svr, fit_svr
 from jaxsvm.primal.fit import fit_primal
@@ -53,5 +54,6 @@ __all__ = [
     "load",
     "plot",
     "save",
+    "shard_rows",
     "tuning",
 ]

@@ -19,6 +19,7 @@ def pytest_configure(config):
     # The workers inherit these, and fill the cores without threads of their own.
     flags.append("--xla_cpu_parallel_codegen_split_count=1")
     os.environ.update(OMP_NUM_THREADS="1", JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0")
+    jax.config.update("jax_num_cpu_devices", 4)
     gc.set_threshold(50_000)
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
@@ -44,3 +45,8 @@ def release_compiled_programs():
     if counted and MAPPINGS.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def mesh():
+    return jax.make_mesh((4,), ("rows",))

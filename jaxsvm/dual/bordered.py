@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvm.dual.layout import at
 from jaxsvm.dual.problem import Budget, Problem, default_max_steps
 from jaxsvm.dual.semidefinite import solve_semidefinite
+from jaxsvm.dual.sharing import lane_by_lane, on_shards
 from jaxsvm.dual.solver import solve
 from jaxsvm.dual.state import failed
 from jaxsvm.kernels.ordering import marked_first
-from jaxsvm.kernels.rows import take
+from jaxsvm.kernels.rows import count
 
 Sides = tuple[Array, Array]  # one value per variable, and one per group
 
@@ -29,54 +31,58 @@ def solve_bordered(
 
     The system is extended by the identity to the other variables, and to groups with none in F.
     """
-    n, any_free = len(free), (problem.members & free).any(1)
-    active = jnp.append(free, any_free)
+    active = free, problem.counts(free) > 0
 
-    def apply(unknowns: Array) -> Array:
-        v, b = unknowns[:n], unknowns[n:]
+    def where_active(sides: Any, others: Any) -> Sides:
+        return jax.tree.map(jnp.where, active, sides, others)
+
+    def apply(unknowns: Sides) -> Sides:
+        v, b = unknowns
         hessian_v = problem.by_variable(problem.field(v, free, free))
         if problem.diagonal is not None:
             hessian_v += problem.diagonal * v
-        sides = jnp.append(hessian_v + problem.spread(b), problem.sums(v, free))
-        return jnp.where(active, sides, unknowns)
+        return where_active((hessian_v + problem.spread(b), problem.sums(v, free)), unknowns)
 
-    def invert(_: Any, sides: Array) -> Array:
-        stack = jnp.where(active, sides, 0)[None]
-        v, b = _lane_solver(cache_size)((problem, free, tol), (stack[:, :n], stack[:, n:]))
-        return jnp.where(active, jnp.append(v, b), sides)
+    def invert(_: Any, sides: Sides) -> Sides:
+        stack = tuple(side[None] for side in where_active(sides, (0, 0)))
+        v, b = _lane_solver(cache_size)(problem, free, tol, stack)
+        return where_active((v[0], b[0]), sides)
 
-    # One vector, since JAX cannot transpose a solve that has a constant among its right sides.
-    unknowns = lax.custom_linear_solve(apply, jnp.append(top, sums), invert, symmetric=True)
-    return unknowns[:n], unknowns[n:]
+    # Each has a part in the other, since JAX cannot transpose a solve with a constant right side.
+    sides = top + 0 * sums.sum(), sums + 0 * top.sum()
+    return lax.custom_linear_solve(apply, sides, invert, symmetric=True)
 
 
 def _lane_solver(cache_size: float) -> Any:
     """A function of one system and a stack of right sides.
 
-    Under `vmap`, more right sides join the stack and share a factorisation. Different systems run
-    in turn, so that each takes its own branch and only one is in memory.
+    Under `vmap`, more right sides join the stack and share a factorisation.
     """
 
-    @jax.custom_batching.custom_vmap
-    def solve_stack(system: tuple[Problem, Array, Array], sides: Sides) -> Sides:
-        problem, free, tol = system
-        sizes = _dense_sizes(len(free), cache_size * 2**20 / problem.linear.dtype.itemsize)
+    def run(problem: Problem, free: Array, tol: Array, sides: Sides) -> Sides:
+        # Every device factors the whole matrix, within its own share of the memory.
+        memory = cache_size * 2**20 / problem.layout.parts
+        sizes = _dense_sizes(problem.size, memory / problem.linear.dtype.itemsize)
         branches = [partial(_by_factoring, size, problem, free) for size in sizes]
-        if sizes[-1] < len(free):
+        if sizes[-1] < problem.size:
             branches.append(partial(_by_block_solver, problem, free, tol, cache_size))
-        return lax.switch(sum(free.sum() > size for size in sizes), branches, *sides)
+        n_free = problem.layout.sum(free)
+        return lax.switch(sum(n_free > size for size in sizes), branches, *sides)
+
+    @jax.custom_batching.custom_vmap
+    def solve_stack(problem: Problem, *rest: Any) -> Sides:
+        return on_shards(run, problem, *rest, axes=(0, None, (1, None)), out_axes=(1, None))
 
     @solve_stack.def_vmap
-    def _(lanes: int, batched: list, system: Any, sides: Sides) -> tuple[Sides, tuple[bool, bool]]:
-        if any(jax.tree.leaves(batched[0])):
-            axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-            in_turn = jax.custom_batching.sequential_vmap(solve_stack)
-            return jax.vmap(in_turn, axes)(system, sides), (True, True)
+    def _(lanes: int, batched: list, *arguments: Any) -> tuple[Sides, tuple[bool, bool]]:
+        if any(jax.tree.leaves(batched[:-1])):
+            return lane_by_lane(solve_stack, cache_size, lanes, batched, *arguments)
+        *system, sides = arguments
         top, sums = (
             side if is_batched else jnp.broadcast_to(side, (lanes, *side.shape))
-            for side, is_batched in zip(sides, batched[1], strict=True)
+            for side, is_batched in zip(sides, batched[-1], strict=True)
         )
-        v, b = solve_stack(system, (lax.collapse(top, 0, 2), lax.collapse(sums, 0, 2)))
+        v, b = solve_stack(*system, (lax.collapse(top, 0, 2), lax.collapse(sums, 0, 2)))
         return (v.reshape(top.shape), b.reshape(sums.shape)), (True, True)
 
     return solve_stack
@@ -97,19 +103,20 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
 
     At an optimum the centred Hessian is positive semi-definite, even if the kernel is not.
     """
-    index = marked_first(free, size)
-    used = index < len(free)
-    rows = index if problem.row_map is None else take(problem.row_map, index)
-    prepared = take(problem.kernel.prepare(problem.rows), rows)
+    layout = problem.layout
+    index = layout.queued(marked_first(free, size), len(free), size)
+    used = layout.get(free, index)
+    rows = index if problem.row_map is None else at(problem.row_map, index, count(problem.rows))
+    prepared = layout.rows(problem.kernel.prepare(problem.rows), rows)
     hessian = problem.kernel.gram(prepared, prepared).astype(top.dtype)
     hessian = jnp.where(used[:, None] & used, hessian, 0)
-    diagonal = used * (0 if problem.diagonal is None else take(problem.diagonal, index))
+    diagonal = used * (0 if problem.diagonal is None else layout.get(problem.diagonal, index))
     # In these units the diagonal is about 1, however much a small weight has raised one entry.
     heights = abs(jnp.diag(hessian)).max() + diagonal
     units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
     hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
 
-    members = units * (take(problem.members.T, index).T & used)
+    members = units * layout.get(problem.members, index)
     lengths = (members**2).sum(1, keepdims=True)
     averages = members / jnp.where(lengths > 0, lengths, 1)
 
@@ -120,7 +127,7 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
     filler = _matmul(members.T, averages) + jnp.diag(~used)
     matrix = centre(centre(hessian).T) + filler
     mean_rows = _matmul(averages, hessian)
-    top_free = jnp.where(used, units * take(top.T, index).T, 0)
+    top_free = units * layout.get(top, index)
     rest = top_free - _matmul(sums, mean_rows)
     u = solve_semidefinite(matrix, centre(rest), jnp.linalg.norm(rest, axis=1), diagonal > 0)
     v = _matmul(sums, averages) + centre(u)
@@ -134,12 +141,12 @@ def _by_block_solver(
     """The system states the optimum of our own programme, with no bounds on F."""
     unbounded = jnp.where(free, jnp.inf, jnp.zeros_like(problem.upper))
     tol = jnp.maximum(tol / 10, jnp.finfo(top.dtype).eps ** (2 / 3))
-    budget = Budget(tol, jnp.asarray(default_max_steps(len(free)), jnp.int32))
-    counts = jnp.maximum((problem.members & free).sum(1), 1)
+    budget = Budget(tol, jnp.asarray(default_max_steps(problem.size), jnp.int32))
+    counts = jnp.maximum(problem.counts(free), 1)
 
     def solve_one(sides: Sides) -> Sides:
         top, sums = sides
-        scale = jnp.maximum(abs(top).max(), abs(sums / counts).max())
+        scale = jnp.maximum(problem.layout.max(abs(top), free), abs(sums / counts).max())
         scale = jnp.where(scale == 0, 1, scale)
         system = replace(
             problem, linear=top / scale, lower=-unbounded, upper=unbounded, totals=sums / scale

@@ -43,7 +43,7 @@ def _implicit_jvp(
         return problem.ascent(coef, problem.field(coef, anchors, support))
 
     d_ascent = _tangent(ascent, (problem, coef), (d_problem, d_bounded))
-    any_free = (problem.members & free).any(1)
+    any_free = problem.counts(free) > 0
     d_sums = jnp.where(any_free, d_totals - problem.sums(d_bounded), 0)
     d_free, d_multipliers = solve_bordered(
         problem, free, jnp.where(free, d_ascent, 0), d_sums, tol, cache_size

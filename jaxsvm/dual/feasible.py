@@ -34,7 +34,7 @@ def project(problem: Problem, coef: Array) -> tuple[Array, Array]:
     lowest, highest = problem.sums(problem.lower), problem.sums(problem.upper)
     slack = rounding * abs(problem.totals)
     reachable = (lowest <= problem.totals + slack) & (problem.totals - slack <= highest)
-    return coef, reachable.all() & (problem.lower <= problem.upper).all()
+    return coef, reachable.all() & (problem.layout.sum(~(problem.lower <= problem.upper)) == 0)
 
 
 def _shortfall(problem: Problem, coef: Array) -> Array:
@@ -50,7 +50,7 @@ def _fill(problem: Problem, coef: Array, shortfall: Array, movable: Array) -> Ar
     bound = jnp.where(lacking > 0, problem.upper, problem.lower)
     room = jnp.where(movable, abs(bound - coef), 0)
     offered = jnp.minimum(room, abs(lacking))
-    running = jnp.cumsum(problem.members * offered, axis=1)
+    running = problem.layout.cumsum(problem.members * offered)
     given_before = (problem.members * running).sum(0) - offered
     given = jnp.clip(abs(lacking) - given_before, 0, offered)
     return jnp.where(movable & (given == room), bound, coef + jnp.sign(lacking) * given)

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsvm.dual.cache import RowCache, empty_cache
-from jaxsvm.dual.layout import ONE_DEVICE, Layout
+from jaxsvm.dual.layout import Layout, at
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import alternating, marked_first, pieces
@@ -41,7 +41,6 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Matrix:
     diagonal: Array
-    layout: Layout
 
     @property
     def rounding(self) -> Array:
@@ -63,7 +62,7 @@ class StoredGram(_Matrix):
     def product(
         self, cache: Cache, wanted: Array, index: Array, weights: Array
     ) -> tuple[Cache, Array]:
-        dense = self.layout.add(jnp.zeros(len(wanted), weights.dtype), index, weights)
+        dense = jnp.zeros(len(wanted), weights.dtype).at[index].add(weights, mode="drop")
         return cache, jnp.where(wanted, self.times(dense), 0)
 
     def times(self, vector: Array) -> Array:
@@ -78,6 +77,7 @@ class TiledGram(_Matrix):
 
     kernel: Kernel
     rows: Rows  # prepared
+    layout: Layout
     tile: int = field(metadata={"static": True})
 
     def on_block(self, index: Array, use: Callable[[Array], T]) -> T:
@@ -88,13 +88,13 @@ class TiledGram(_Matrix):
         self, cache: Cache, wanted: Array, index: Array, weights: Array
     ) -> tuple[Cache, Array]:
         moved, n_moved = alternating(weights, len(index)), (weights != 0).sum()
-        index = self.layout.get(index, moved, len(wanted))
-        narrow = self.layout.get(weights, moved).astype(self.diagonal.dtype)
+        index = at(index, moved, len(wanted))
+        narrow = at(weights, moved).astype(self.diagonal.dtype)
         if cache is None:
             sums = self._computed_product(wanted, index, narrow, n_moved)
         else:
-            cache = cache.load(index, self._whole_rows)
-            sums = jnp.where(wanted, cache.product(index, narrow, n_moved), 0)
+            cache = cache.load(index, self._whole_rows, self.layout)
+            sums = jnp.where(wanted, cache.product(index, narrow, n_moved, self.layout), 0)
         return cache, sums.astype(weights.dtype)
 
     def entries(self, A: Rows, B: Rows) -> Array:
@@ -157,12 +157,12 @@ Gram = StoredGram | TiledGram | MixedGram
 
 
 def fits_one_block(problem: Problem) -> bool:
-    return problem.linear.shape[-1] <= BLOCK
+    return problem.size <= BLOCK and problem.layout.parts == 1
 
 
 def block_size(problem: Problem) -> int:
     """A block's matrix must not cost more than the products that its changes call for."""
-    n = problem.linear.shape[-1]
+    n = problem.size
     if fits_one_block(problem):
         return 1 << (n - 1).bit_length()
     return BLOCK if n > SHORT else BLOCK // (4 if n < 3 * BLOCK else 2)
@@ -174,32 +174,32 @@ def gram_of(problem: Problem, *, mixed: bool = False) -> Gram:
 
     def tiled(dtype: DTypeLike, tile: int = _TILE) -> TiledGram:
         kernel, rows = cast((problem.kernel, prepared), dtype)
-        return TiledGram(kernel.diagonal(rows).astype(dtype), ONE_DEVICE, kernel, rows, tile)
+        return TiledGram(kernel.diagonal(rows).astype(dtype), kernel, rows, problem.layout, tile)
 
     exact = tiled(problem.linear.dtype, _PROBE_TILE if mixed else _TILE)
     if fits_one_block(problem):
         matrix, in_order = exact.entries(exact.rows, exact.rows), problem.row_map is None
         padding = block_size(problem) - len(matrix) if in_order else 0
-        return StoredGram(exact.diagonal, ONE_DEVICE, jnp.pad(matrix, (0, padding)), in_order)
+        return StoredGram(exact.diagonal, jnp.pad(matrix, (0, padding)), in_order)
     if mixed:
-        return MixedGram(exact.diagonal, ONE_DEVICE, tiled(jnp.float32), exact, jnp.array(False))
+        return MixedGram(exact.diagonal, tiled(jnp.float32), exact, jnp.array(False))
     return exact
 
 
 def cache_for(gram: Gram, cache_size: float) -> Cache:
-    """An empty cache of at most `cache_size` MB, where one pays."""
+    """An empty cache of at most `cache_size` MB on all devices together, where one pays."""
     if isinstance(gram, MixedGram):
         return cache_for(gram.rough, cache_size)
     if isinstance(gram, StoredGram):
         return None
-    n, dtype = len(gram.diagonal), gram.diagonal.dtype
+    n, dtype = len(gram.diagonal) * gram.layout.parts, gram.diagonal.dtype
     width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(gram.rows))
     # Clearing a slot costs a third of filling it, and few problems have more rows on the margin.
     slots = int(
         min(cache_size * 2**20 / (n * dtype.itemsize), max(6 * BLOCK, n // 8), n + 2 * BLOCK)
     )
     pays = gram.kernel._reads_text or _holds_sparse(gram.rows) or (width >= _WIDE and n > SHORT)
-    return empty_cache(slots, n, dtype) if pays and slots >= 2 * BLOCK else None
+    return empty_cache(slots, len(gram.diagonal), dtype) if pays and slots >= 2 * BLOCK else None
 
 
 def _holds_sparse(rows: Rows) -> bool:

@@ -31,14 +31,14 @@ class Violations(NamedTuple):
         return jnp.where(jnp.isfinite(middle), middle, 0)
 
 
-def violations(problem: Problem, state: State, layout: Layout) -> Violations:
+def violations(problem: Problem, state: State) -> Violations:
     """The violations among the variables that are awake."""
     ascent = problem.ascent(state.coef, state.field)
     awake = problem.by_variable(state.awake)
     can_rise = awake & (state.coef < problem.upper)
     can_fall = awake & (state.coef > problem.lower)
-    highest = layout.max(ascent, problem.members & can_rise)
-    lowest = -layout.max(-ascent, problem.members & can_fall)
+    highest = problem.layout.max(ascent, problem.members & can_rise)
+    lowest = -problem.layout.max(-ascent, problem.members & can_fall)
     return Violations(ascent, can_rise, can_fall, highest, lowest)
 
 
@@ -50,7 +50,7 @@ def near_violation(problem: Problem, found: Violations, band: Array | float = 0)
 
 def field_noise(problem: Problem, state: State, gram: Gram) -> Array:
     """About how far the field moves when each kernel entry has a random relative error of 1."""
-    return jnp.sqrt(gram.layout.sum((problem.by_row(state.coef) * gram.diagonal) ** 2))
+    return jnp.sqrt(problem.layout.sum((problem.by_row(state.coef) * gram.diagonal) ** 2))
 
 
 def solution_of(problem: Problem, state: State) -> Solution:
@@ -62,15 +62,16 @@ def solution_of(problem: Problem, state: State) -> Solution:
     ascent, free = problem.ascent(state.coef, state.field), problem.free(state.coef)
     can_rise = problem.members & (state.coef < problem.upper)
     can_fall = problem.members & (state.coef > problem.lower)
-    ends = _largest(ascent, can_rise) | _largest(-ascent, can_fall)
-    anchors = jnp.where(problem.spread((problem.members & free).any(1)), free, ends)
+    ends = _largest(ascent, can_rise, problem.layout) | _largest(-ascent, can_fall, problem.layout)
+    anchors = jnp.where(problem.spread(problem.counts(free) > 0), free, ends)
     multipliers = jnp.where(
         state.status == Status.NON_FINITE, jnp.nan, problem.means(ascent, anchors)
     )
     return Solution(state.coef, multipliers, anchors, state.status, state.steps, state.gap)
 
 
-def _largest(values: Array, masks: Array) -> Array:
+def _largest(values: Array, masks: Array, layout: Layout) -> Array:
     """A mask of the one largest value within each of the masks."""
-    index = jnp.where(masks, values, -jnp.inf).argmax(1)
+    masked = jnp.where(masks, values, -jnp.inf)
+    index = jnp.where(layout.leads(masked.max(1)), masked.argmax(1), -1)
     return (masks & (jnp.arange(len(values)) == index[:, None])).any(0)

@@ -24,13 +24,13 @@ def probed_rows(
 
     Of those that decide the gap it takes another sample or, if `thorough`, all.
     """
-    live, layout = problem.by_row(problem.live), gram.layout
-    found = violations(problem, state, layout)
+    live = problem.by_row(problem.live)
+    found = violations(problem, state)
     decisive = problem.by_row(near_violation(problem, found, _BAND * tol))
     floats = (leaf for leaf in jax.tree.leaves(gram.exact.rows) if leaf.dtype.kind == "f")
     sizes = sum(((leaf**2).reshape(len(leaf), -1).sum(1) for leaf in floats), gram.diagonal)
     chosen = _sample(live) | _sample(decisive) | thorough & decisive
-    return layout.put(chosen, layout.top(sizes, live, _SAMPLE), True)
+    return chosen.at[problem.layout.top(sizes, live, _SAMPLE)].set(True, mode="drop")
 
 
 def _sample(mask: Array) -> Array:
@@ -46,9 +46,9 @@ def stored_gap(problem: Problem, state: State, gram: StoredGram) -> Array:
 
 def worst_gap(problem: Problem, state: State, fresh: State, probed: Array, gram: Gram) -> Array:
     """The gap of `state` at worst, given that `fresh` has the exact field on the probed rows."""
-    layout = gram.layout
-    doubt = jnp.where(probed, 0, _SAFETY * layout.max(abs(fresh.field - state.field), probed))
-    high = violations(problem, fresh._replace(field=fresh.field - doubt), layout)
-    low = violations(problem, fresh._replace(field=fresh.field + doubt), layout)
+    error = problem.layout.max(abs(fresh.field - state.field), probed)
+    doubt = jnp.where(probed, 0, _SAFETY * error)
+    high = violations(problem, fresh._replace(field=fresh.field - doubt))
+    low = violations(problem, fresh._replace(field=fresh.field + doubt))
     # Float64 has its own rounding, which recomputing in float64 repeats instead of revealing.
     return high._replace(lowest=low.lowest).gap + gram.rounding * field_noise(problem, state, gram)

@@ -1,15 +1,15 @@
 """The quadratic programme that every SVM is a case of, and what solving it returns."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, Values, count
 
 
@@ -48,6 +48,12 @@ class Problem:
     diagonal: Values = None  # d; None is 0
     row_map: Values = None  # r, the row of each variable; None is the identity
     group: Values = None  # the group of each variable; None is a single group
+    layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        """The number of variables, on all devices."""
+        return self.linear.shape[-1] * self.layout.parts
 
     @property
     def members(self) -> Array:
@@ -77,18 +83,29 @@ class Problem:
         """Kβ by row, differentiably, at the `wanted` variables, where β is 0 outside `columns`."""
         rows = self.kernel.prepare(self.rows)
         weights, wanted, columns = map(self.by_row, (coef, wanted, columns))
-        return product(self.kernel, rows, rows, weights, wanted=wanted, columns=columns)
+        return self.layout.product(self.kernel, rows, rows, weights, wanted=wanted, columns=columns)
 
     def by_variable(self, per_row: Array) -> Array:
         """The value of each variable's row."""
-        return per_row if self.row_map is None else per_row[self.row_map]
+        if self.row_map is None:
+            return per_row
+
+        def looked_up(per_row: Array, row_map: Array) -> Array:
+            return per_row[self.layout.own(row_map, len(per_row))]
+
+        return self.layout.by_shard(looked_up, 0, 0)(per_row, self.row_map)
 
     def by_row(self, per_variable: Array) -> Array:
         """The sum over each row's variables, or for a mask, whether any is set."""
         if self.row_map is None:
             return per_variable
-        zeros = jnp.zeros(count(self.rows), per_variable.dtype).at[self.row_map]
-        return zeros.max(per_variable) if per_variable.dtype == bool else zeros.add(per_variable)
+        n = count(self.rows) // self.layout.devices
+
+        def gathered(values: Array, row_map: Array) -> Array:
+            zeros = jnp.zeros(n, values.dtype).at[self.layout.own(row_map, n)]
+            return zeros.max(values) if values.dtype == bool else zeros.add(values)
+
+        return self.layout.by_shard(gathered, 0, 0)(per_variable, self.row_map)
 
     def spread(self, per_group: Array) -> Array:
         """The value of each variable's group."""
@@ -96,11 +113,15 @@ class Problem:
 
     def sums(self, values: Array, mask: Array | bool = True) -> Array:
         """The sum of the masked values in each group."""
-        return jnp.where(self.members & mask, values, 0).sum(1)
+        return self.layout.sum(jnp.where(self.members & mask, values, 0))
+
+    def counts(self, mask: Array) -> Array:
+        """The number of masked variables in each group."""
+        return self.layout.sum(self.members & mask)
 
     def means(self, values: Array, mask: Array) -> Array:
         """The mean of the masked values in each group, or 0 where there are none."""
-        return self.sums(values, mask) / jnp.maximum((self.members & mask).sum(1), 1)
+        return self.sums(values, mask) / jnp.maximum(self.counts(mask), 1)
 
 
 class Solution(NamedTuple):

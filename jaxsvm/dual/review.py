@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm.dual.gram import Gram
-from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.optimality import Violations, field_noise, near_violation, violations
 from jaxsvm.dual.problem import Budget, Problem, Status
 from jaxsvm.dual.state import RUNNING, State
@@ -16,7 +15,7 @@ _OVERSHOOT = 16  # how many times its best multiple a warm start may be
 
 def review(problem: Problem, gram: Gram, state: State, budget: Budget, shrinks: bool) -> State:
     """Decide what comes next: another round, waking the sleepers, or the end."""
-    layout, live = gram.layout, problem.by_row(problem.live)
+    layout, live = problem.layout, problem.by_row(problem.live)
     awake = jnp.where(state.waking, live, state.awake)
     sleepers = layout.sum(live & ~awake)
     state = state._replace(
@@ -26,7 +25,7 @@ def review(problem: Problem, gram: Gram, state: State, budget: Budget, shrinks: 
         effort=jnp.where(sleepers == 0, 0, state.effort),
     )
     state, unbounded = _follow_ray(problem, gram, state)
-    found = violations(problem, state, layout)
+    found = violations(problem, state)
     broken = layout.sum(problem.live & ~jnp.isfinite(found.ascent)) > 0
     floor = jnp.maximum(state.attainable, _resolution(problem, gram, state, found))
     stopped = (found.gap <= jnp.fmax(budget.tol, floor)) | (state.steps >= budget.max_steps)
@@ -42,17 +41,15 @@ def review(problem: Problem, gram: Gram, state: State, budget: Budget, shrinks: 
     state = state._replace(
         waking=waking, gap=jnp.where(broken, jnp.nan, found.gap), status=status.astype(jnp.int32)
     )
-    return _shrink(problem, state, found, ~stopped & ~waking, layout) if shrinks else state
+    return _shrink(problem, state, found, ~stopped & ~waking) if shrinks else state
 
 
-def _shrink(
-    problem: Problem, state: State, found: Violations, allowed: Array, layout: Layout
-) -> State:
+def _shrink(problem: Problem, state: State, found: Violations, allowed: Array) -> State:
     """Put to sleep the rows whose variables are at a bound and in no violating pair.
 
     A few sleepers would save less than it costs to wake them.
     """
-    needed, total = problem.by_row(near_violation(problem, found)), layout.sum
+    needed, total = problem.by_row(near_violation(problem, found)), problem.layout.sum
     allowed &= total(needed) < _WORTH_SHRINKING * total(problem.by_row(problem.live))
     dozing = allowed & state.awake & ~needed
     return state._replace(
@@ -65,7 +62,7 @@ def _resolution(problem: Problem, gram: Gram, state: State, found: Violations) -
     sizes = 2 * (abs(problem.linear) + abs(problem.by_variable(state.field)))
     sizes += problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
     eps = jnp.finfo(sizes.dtype).eps
-    own = eps * gram.layout.max(sizes, near_violation(problem, found))
+    own = eps * problem.layout.max(sizes, near_violation(problem, found))
     return own + (gram.rounding - eps) * field_noise(problem, state, gram)
 
 
@@ -76,7 +73,7 @@ def _follow_ray(problem: Problem, gram: Gram, state: State) -> tuple[State, Arra
     linearly; stretching makes it grow geometrically, until βᵀKβ is lost in rounding. And a warm
     start that is far too large is shrunk, or its rounding errors would outlive it.
     """
-    total = gram.layout.sum
+    total = problem.layout.sum
     diagonal = jnp.zeros_like(state.coef) if problem.diagonal is None else problem.diagonal
     bounds = jnp.stack([problem.lower, problem.upper])
     has_end = (jnp.isfinite(bounds) & (bounds != 0)).any(0) | (diagonal != 0)

@@ -1,10 +1,10 @@
 """One round of the solver: choose a block of the worst violators, and optimise it."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsvm.dual.gram import BLOCK, Gram, block_size, fits_one_block
-from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.layout import at
 from jaxsvm.dual.optimality import Violations, violations
 from jaxsvm.dual.pairs import Block, ascend_pairs
 from jaxsvm.dual.problem import Budget, Problem
@@ -17,23 +17,20 @@ def improve_block(
     problem: Problem, gram: Gram, state: State, budget: Budget
 ) -> tuple[State, Array, Array]:
     """The state with better coefficients, and the rows and changes that its field still lacks."""
-    layout = gram.layout
-    found = violations(problem, state, layout)
+    layout, found = problem.layout, violations(problem, state)
     # Measured from the middle, the ascent keeps its digits in float32 however small the gap.
     centred = found.ascent - problem.spread(found.middle)
-    index = _working_set(problem, found, centred, state.kept, layout)
-    rows = index if problem.row_map is None else layout.get(problem.row_map, index, len(state.owed))
+    index = _working_set(problem, found, centred, state.kept)
+    rows = index if problem.row_map is None else at(problem.row_map, index, len(state.owed))
 
-    lower, upper, coef, members = (
-        layout.get(values, index)
-        for values in (problem.lower, problem.upper, state.coef, problem.members)
-    )
     movable = found.can_rise | found.can_fall
-    ascent = layout.get(jnp.where(movable, centred, 0), index)
+    wanted = problem.lower, problem.upper, state.coef, jnp.where(movable, centred, 0)
+    lower, upper, coef, ascent = (layout.get(values, index) for values in wanted)
+    members = layout.get(problem.members, index)
     # Solving a block much further than the rest of the problem is wasted. One that holds all that
     # can move stops only to be centred again, and a few steps past `tol` settle which rows are
     # free, on which the derivative depends.
-    holds_all = layout.get(movable, index).sum() == layout.sum(movable)
+    holds_all = layout.sum(at(movable, index)) == layout.sum(movable)
     tol = jnp.where(
         holds_all,
         jnp.maximum(budget.tol / 10, found.gap / 200),
@@ -44,11 +41,15 @@ def improve_block(
     def optimise(hessian: Array) -> tuple[Array, Array, Array]:
         if problem.diagonal is not None:
             hessian += jnp.diag(layout.get(problem.diagonal, index).astype(hessian.dtype))
-        return ascend_pairs(Block(hessian, lower, upper, members), coef, ascent, tol, max_steps)
+        block = Block(hessian, lower, upper, members)
+        new_coef, steps, progressed = ascend_pairs(block, coef, ascent, tol, max_steps)
+        # NaN in the block stalls its pairs, and would then never reach the field.
+        sound = lax.cond(progressed, lambda: True, lambda: _is_finite(block))
+        return jnp.where(sound | (lower == upper), new_coef, jnp.nan), steps, progressed
 
-    new_coef, steps, progressed = gram.on_block(rows, optimise)
+    new_coef, steps, progressed = layout.agreed(gram.on_block(rows, optimise))
     state = state._replace(
-        coef=layout.put(state.coef, index, new_coef),
+        coef=state.coef.at[index].set(new_coef, mode="drop"),
         steps=state.steps + steps,
         attainable=jnp.where(progressed, state.attainable, found.gap),
     )
@@ -58,20 +59,23 @@ def improve_block(
     return state, rows.astype(index.dtype), new_coef - coef
 
 
-def _working_set(
-    problem: Problem, found: Violations, centred: Array, kept: Array, layout: Layout
-) -> Array:
+def _is_finite(block: Block) -> Array:
+    live = block.lower < block.upper
+    return jnp.isfinite(block.hessian).all(where=live[:, None] & live)
+
+
+def _working_set(problem: Problem, found: Violations, centred: Array, kept: Array) -> Array:
     """Half of the last block, which stops zigzags, and the worst other violators of each group."""
     n = len(centred)
     if fits_one_block(problem):
         index = jnp.arange(block_size(problem), dtype=jnp.int32)
-        return jnp.where(layout.get(problem.live, index), index, n)
+        return jnp.where(at(problem.live, index), index, n)
 
-    kept = jnp.where(layout.get(found.can_rise | found.can_fall, kept), kept, n)
+    kept = jnp.where(at(found.can_rise | found.can_fall, kept), kept, n)
     share = (block_size(problem) - len(kept)) // (2 * len(problem.totals))
-    unused, picks = layout.put(jnp.ones(n, bool), kept, False), []
+    unused, picks = jnp.ones(n, bool).at[kept].set(False, mode="drop"), []
     for members in problem.members:
         for scores, movable in (centred, found.can_rise), (-centred, found.can_fall):
-            picks.append(layout.top(scores, members & movable & unused, share))
-            unused = layout.put(unused, picks[-1], False)
+            picks.append(problem.layout.top(scores, members & movable & unused, share))
+            unused = unused.at[picks[-1]].set(False, mode="drop")
     return jnp.concatenate([*picks, kept])

@@ -1,5 +1,7 @@
 """The resumable block solver: a state and a budget in, a better state out."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,20 +11,16 @@ from jaxsvm.dual.optimality import solution_of
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.dual.review import review
 from jaxsvm.dual.rounds import improve_block
+from jaxsvm.dual.sharing import SOLUTION_AXES, lane_by_lane, on_shards
 from jaxsvm.dual.state import RUNNING, State, start
-from jaxsvm.kernels.ordering import alternating
+from jaxsvm.kernels.ordering import alternating, pieces
 
 _STEP_COST = 2048  # a pair update takes about as long as this many kernel entries
 
 
 def solve(problem: Problem, init: Array, budget: Budget, cache_size: float) -> Solution:
-    """Solve from `init` to the end. This has no derivative; `derivative.implicit` adds one.
+    """Solve from `init` to the end. This has no derivative; `derivative.implicit` adds one."""
 
-    Under `vmap` the lanes run in turn: batched, each would last as long as the slowest, and run
-    both sides of every branch.
-    """
-
-    @jax.custom_batching.sequential_vmap
     def run(problem: Problem, init: Array, budget: Budget) -> Solution:
         gram = gram_of(problem)
         state, _, _ = advance(
@@ -30,7 +28,12 @@ def solve(problem: Problem, init: Array, budget: Budget, cache_size: float) -> S
         )
         return solution_of(problem, state)
 
-    return run(*lax.stop_gradient((problem, init, budget)))
+    @jax.custom_batching.custom_vmap
+    def sharded(problem: Problem, init: Array, budget: Budget) -> Solution:
+        return on_shards(run, problem, init, budget, axes=(0, None), out_axes=SOLUTION_AXES)
+
+    sharded.def_vmap(partial(lane_by_lane, sharded, cache_size))
+    return sharded(*lax.stop_gradient((problem, init, budget)))
 
 
 def advance(
@@ -64,17 +67,19 @@ def _iterate(
     problem: Problem, gram: Gram, old: State, cache: Cache, budget: Budget
 ) -> tuple[State, Cache, Array]:
     """Pass one block of changes to the field: a round's to the awake, or owed ones to sleepers."""
-    layout, size = gram.layout, block_size(problem)
+    layout, size = problem.layout, block_size(problem)
 
     def pay_owed() -> tuple[State, Array, Array]:
-        rows = alternating(old.owed, size)
+        own = alternating(old.owed, pieces(size, layout.parts))
+        rows = layout.queued(own, len(old.owed), size)
         return old, rows, layout.get(old.owed, rows)
 
     state, rows, change = lax.cond(
         old.waking, pay_owed, lambda: improve_block(problem, gram, old, budget)
     )
     wanted = jnp.where(old.waking, problem.by_row(problem.live) & ~old.awake, old.awake)
-    owed = jnp.where(old.waking, layout.put(old.owed, rows, 0), layout.add(old.owed, rows, change))
+    debts = old.owed.at[rows]
+    owed = jnp.where(old.waking, debts.set(0, mode="drop"), debts.add(change, mode="drop"))
     entries = layout.sum(wanted).astype(change.dtype) * (change != 0).sum()
     cost = entries + size**2 + _STEP_COST * (state.steps - old.steps).astype(change.dtype)
     cache, field_change = gram.product(cache, wanted, rows, change)

@@ -41,7 +41,7 @@ def start(problem: Problem, init: Array) -> State:
     n, zero = count(problem.rows), jnp.zeros((), coef.dtype)
     numbers = [problem.lower, problem.upper, problem.totals]
     status = jnp.select(
-        [jnp.isnan(jnp.concatenate(numbers)).any(), ~feasible],
+        [problem.layout.sum(jnp.isnan(jnp.concatenate(numbers))) > 0, ~feasible],
         [Status.NON_FINITE, Status.INFEASIBLE],
         RUNNING,
     )

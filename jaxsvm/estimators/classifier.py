@@ -163,7 +163,8 @@ class DualClassifier(ClassifierMixin, DualEstimator):
                 machine = self._solve(solver, codes, rest, self.machine_)
                 outcome.raise_if_failed(machine.status, self._if_infeasible)
                 finished &= bool(machine.converged)
-            values[folds == fold] = _by_pair(expansion.decision_values(machine, rows[held]))
+            found = expansion.decision_values(machine, rows[held], solver.task.layout)
+            values[folds == fold] = _by_pair(found)
         if self.converged_ and not finished:
             outcome.warn(
                 "A fit that calibrates the probabilities did not converge, so they and the "

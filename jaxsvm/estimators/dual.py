@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import expansion, inputs, outcome
+from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.solving import Solver, Task
@@ -28,7 +29,7 @@ def diagnostic(name: str) -> property:
     return property(read, doc=f"The machine's `{name}`, computed on demand.")
 
 
-class DualEstimator(KernelMethod):
+class DualEstimator(KernelMethod, MeshEstimator):
     tol: float
     cache_size: float
     verbose: bool
@@ -62,7 +63,8 @@ class DualEstimator(KernelMethod):
         )
         max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)
         max_steps = None if max_iter == -1 else min(max_iter, 2**31 - 1)
-        return Task(*self._kernel_and_rows(X, weights), tol, max_steps, cache_size, deadline)
+        layout, (kernel, rows, origin) = self._layout(), self._kernel_and_rows(X, weights)
+        return Task(kernel, rows, origin, tol, max_steps, cache_size, deadline, layout)
 
     @contextmanager
     def _solver(self, X: Any, weights: np.ndarray) -> Iterator[Solver]:
@@ -102,7 +104,7 @@ class DualEstimator(KernelMethod):
         return np.flatnonzero(coef), coef[None, coef != 0]
 
     def _values(self, X: Matrix) -> np.ndarray:
-        return expansion.decision_values(self.machine_, X)
+        return expansion.decision_values(self.machine_, X, self._layout())
 
     def _as_fitted(self, matrix: np.ndarray) -> Any:
         """Sparse if the training rows were, as in scikit-learn."""

@@ -60,6 +60,7 @@ _SPLITTERS = [
 _CLASSES = {kind.__name__: kind for kind in (*ESTIMATORS, *_RECORDS, *_SPLITTERS)}
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 _SPARSE = {kind.__name__: kind for kind in (sparse.csr_array, sparse.csr_matrix)}
+_OF_DEVICES = "mesh", "layout"  # which belong to one process
 _LEFT_OUT = "an object of the user's own, which saving left out"
 
 
@@ -132,6 +133,8 @@ class Encoder:
         state = dict(getattr(value, "__dict__", None) or getattr(value, "_asdict", dict)())
         if type(value) in ESTIMATORS and "optimizer" in state:
             state["optimizer"] = _optimizer_name(state["optimizer"])
+        if type(value) in (*ESTIMATORS, Problem, OneAgainstOne):
+            state = {name: part for name, part in state.items() if name not in _OF_DEVICES}
         return {name: self.encode(part) for name, part in state.items()}
 
     def _place(self, code: Any, holder: Any = None) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.dual.gram import BLOCK
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.estimators.padding import cheapest, pad_last, pad_rows, padded_size
 from jaxsvm.estimators.stored import prepare
 from jaxsvm.kernels import Kernel
@@ -42,7 +44,8 @@ class _Expansion(NamedTuple):
     """A machine's support vectors on the device, in parts: one, or one for each class."""
 
     kernel: Kernel
-    chunks: list[_Chunk]
+    layout: Layout
+    chunks: list[_Chunk]  # on a mesh, stacks with one for each device
     parts: int
     outputs: tuple[int, ...]  # the shape of one support vector's weights
 
@@ -51,16 +54,16 @@ class _Expansion(NamedTuple):
 _expansions: WeakKeyDictionary[Summed, _Expansion] = WeakKeyDictionary()
 
 
-def decision_values(machine: Machine | OneAgainstOne, X: Matrix) -> np.ndarray:
+def decision_values(machine: Machine | OneAgainstOne, X: Matrix, layout: Layout) -> np.ndarray:
     """f(X), with a column for each pair if there are pairs."""
     if isinstance(machine, Machine):
-        return kernel_sums(machine, X) + machine.offset
-    return np.concatenate([machine.from_sums(sums) for sums in _sums(machine, X)])
+        return kernel_sums(machine, X, layout) + machine.offset
+    return np.concatenate([machine.from_sums(sums) for sums in _sums(machine, X, layout)])
 
 
-def kernel_sums(machine: Machine | Sums, X: Matrix) -> np.ndarray:
+def kernel_sums(machine: Machine | Sums, X: Matrix, layout: Layout = ONE_DEVICE) -> np.ndarray:
     """Σ β k(x, row) for each row of X."""
-    return np.concatenate([sums[0] for sums in _sums(machine, X)])
+    return np.concatenate([sums[0] for sums in _sums(machine, X, layout)])
 
 
 def own_similarities(machine: Machine, X: Matrix) -> np.ndarray:
@@ -70,18 +73,19 @@ def own_similarities(machine: Machine, X: Matrix) -> np.ndarray:
     return np.concatenate(parts)[: X.shape[0]]
 
 
-def _sums(machine: Summed, X: Matrix) -> Iterator[np.ndarray]:
+def _sums(machine: Summed, X: Matrix, layout: Layout) -> Iterator[np.ndarray]:
     """For each tile of X, the weighted sums over each part, stacked."""
-    if machine not in _expansions:
-        _expansions[machine] = _expand(machine)
-    kernel, chunks, parts, outputs = _expansions[machine]
+    if machine not in _expansions or _expansions[machine].layout != layout:
+        _expansions[machine] = _expand(machine, layout)
+    kernel, _, chunks, parts, outputs = _expansions[machine]
+    stack = (layout.devices,) if layout.device_list else ()
     for tile, length in tiles(machine, X):
-        totals: Values = np.zeros((parts, count(tile), *outputs))
+        totals: Values = np.zeros((*stack, parts, count(tile), *outputs))
         with jax.enable_x64(True):
             new = prepare(kernel, tile)
             for chunk in chunks:
-                totals = _added(totals, kernel, new, chunk)
-        sums = np.asarray(totals)[:, :length]
+                totals = _added(layout, totals, chunk, kernel, new)
+        sums = (np.asarray(totals).sum(0) if stack else np.asarray(totals))[:, :length]
         if not np.isfinite(sums).all():
             raise ValueError(
                 "The kernel gave NaN or infinity on X. Scale it as the training rows were."
@@ -89,7 +93,7 @@ def _sums(machine: Summed, X: Matrix) -> Iterator[np.ndarray]:
         yield sums
 
 
-def _expand(machine: Summed) -> _Expansion:
+def _expand(machine: Summed, layout: Layout) -> _Expansion:
     if not isinstance(machine, OneAgainstOne):
         weights, longest = np.asarray(machine.dual_coef)[None], BLOCK
         members = np.arange(weights.shape[1])[None]
@@ -103,7 +107,16 @@ def _expand(machine: Summed) -> _Expansion:
         else:
             length = min(padded_size(members.shape[1]), longest)
             chunks = _in_runs(kernel, machine.rows, members, weights, BLOCK // longest, length)
-        return _Expansion(kernel, jax.device_put(list(chunks)), len(weights), weights.shape[2:])
+        placed = list(
+            _stacks(chunks, layout) if layout.device_list else map(jax.device_put, chunks)
+        )
+        return _Expansion(kernel, layout, placed, len(weights), weights.shape[2:])
+
+
+def _stacks(chunks: Iterator[_Chunk], layout: Layout) -> Iterator[_Chunk]:
+    while some := list(islice(chunks, layout.devices)):
+        some += [some[0]._replace(used=np.int64(0))] * (layout.devices - len(some))
+        yield layout.placed(jax.tree.map(lambda *leaves: np.stack(leaves), *some))
 
 
 def _in_runs(
@@ -163,7 +176,11 @@ def tiles(machine: Any, X: Matrix) -> Iterator[tuple[Rows, int]]:
 
 
 @partial(jax.jit, donate_argnames="totals")
-def _added(totals: jax.Array, kernel: Kernel, new: Rows, chunk: _Chunk) -> jax.Array:
+def _added(layout: Layout, totals: Values, chunk: _Chunk, kernel: Kernel, new: Rows) -> jax.Array:
+    return layout.each(_with_terms)(totals, chunk, kernel=kernel, new=new)
+
+
+def _with_terms(totals: jax.Array, chunk: _Chunk, kernel: Kernel, new: Rows) -> jax.Array:
     """The totals by part, with the chunk's terms. A loop reuses the memory of one run's entries."""
     runs = jax.tree.map(
         lambda leaf: leaf.reshape(*chunk.weights.shape[:2], *leaf.shape[1:]), chunk.rows

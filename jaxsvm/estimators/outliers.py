@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from jax.sharding import Mesh
 from sklearn.base import OutlierMixin
 from sklearn.utils import check_array
 
@@ -35,6 +36,7 @@ class _Detector(OutlierMixin, DualEstimator):
         max_iter: int = -1,
         max_time: float | None = None,
         warm_start: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
         self.nu = nu
         self.kernel = kernel
@@ -48,6 +50,7 @@ class _Detector(OutlierMixin, DualEstimator):
         self.max_iter = max_iter
         self.max_time = max_time
         self.warm_start = warm_start
+        self.mesh = mesh
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -153,12 +156,12 @@ class SVDD(_Detector):
                 "The distance from the centre needs each new row's k(x, x), which varies for this "
                 "precomputed kernel. Pass it as diagonal=."
             )
-        return 2 * expansion.kernel_sums(machine, X) - diagonal + machine.offset
+        return 2 * expansion.kernel_sums(machine, X, self._layout()) - diagonal + machine.offset
 
     def _offset(self, solver: Solver, X: Any) -> np.ndarray:
         machine, rows = self.machine_, solver.task.as_new(X)
         centre = machine.dual_coef[self.support_] @ expansion.kernel_sums(
-            machine, rows[self.support_]
+            machine, rows[self.support_], self._layout()
         )
         self.radius_ = float(max(machine.offset + centre, 0) ** 0.5)
         return np.array([-(machine.offset + centre)])

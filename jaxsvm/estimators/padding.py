@@ -11,11 +11,12 @@ from jaxsvm.kernels.rows import Rows, count
 _SMALLEST = 64
 
 
-def padded_size(n: int) -> int:
+def padded_size(n: int, devices: int = 1) -> int:
     """A power of two up to one block, and beyond it one of four sizes per doubling."""
     power = max(1 << (n - 1).bit_length(), _SMALLEST)
     step = power if power <= BLOCK else power // 8
-    return n + -n % step
+    size = n + -n % step
+    return size + -size % devices
 
 
 def pad_last(values: np.ndarray, size: int) -> np.ndarray:
@@ -37,6 +38,6 @@ def cheapest(kernel: Kernel, rows: Rows) -> int:
     return int(np.count_nonzero(rows, axis=1).argmin()) if kernel._reads_text else 0
 
 
-def training_rows(kernel: Kernel, rows: Rows) -> Rows:
-    size, filler = padded_size(count(rows)), cheapest(kernel, rows)
+def training_rows(kernel: Kernel, rows: Rows, devices: int = 1) -> Rows:
+    size, filler = padded_size(count(rows), devices), cheapest(kernel, rows)
     return pad_rows(pad_last(rows, size) if holds_precomputed(kernel) else rows, size, None, filler)

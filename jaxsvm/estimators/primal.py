@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+from jax.sharding import Mesh
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import unique_labels
 
@@ -34,6 +35,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         n_samples: The rows in the whole stream, for `partial_fit`. By default, those seen so far.
         random_state: Draws the feature map and shuffles the rows.
         verbose: Whether to show a progress bar.
+        mesh: Devices of this process over which to spread each batch.
 
     Attributes:
         history_: The objective after each epoch, summed over the classes.
@@ -69,6 +71,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         n_samples: int | None = None,
         random_state: Any = 0,
         verbose: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
         self.C = C
         self.loss = loss
@@ -86,6 +89,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         self.n_samples = n_samples
         self.random_state = random_state
         self.verbose = verbose
+        self.mesh = mesh
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -186,6 +190,7 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
         n_samples: int | None = None,
         random_state: Any = 0,
         verbose: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
         self.C = C
         self.epsilon = epsilon
@@ -203,6 +208,7 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
         self.n_samples = n_samples
         self.random_state = random_state
         self.verbose = verbose
+        self.mesh = mesh
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +14,9 @@ from jaxsvm.dual.bursts import Progress, solve_in_bursts
 from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.gram import BLOCK, SHORT
 from jaxsvm.dual.lanes import own_part, with_shared
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem, Solution, Status, default_max_steps
+from jaxsvm.dual.sharing import keeps_busy
 from jaxsvm.estimators import padding, stored, workers
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import pieces
@@ -41,6 +44,7 @@ class Task(NamedTuple):
     max_steps: int | None
     cache_size: float
     deadline: float  # on the clock of `time.monotonic`
+    layout: Layout
 
     def as_new(self, X: Any) -> Any:
         """The training X as `expansion` takes new rows."""
@@ -60,8 +64,10 @@ class Solver:
         self.blurred = False  # whether a machine's own scale was lost in the gap
         # Only on text does an entry cost so much that the whole matrix is quicker than its parts.
         budget = task.cache_size if task.kernel._reads_text else 0
-        self._working, rows = stored.padded_rows(task.kernel, task.rows, budget)
-        self._prepared = jax.device_get(_prepared_rows(self._working, rows))
+        # One block is one device's work.
+        self._layout = layout = task.layout if self._n > BLOCK else ONE_DEVICE
+        self._working, rows = stored.padded_rows(task.kernel, task.rows, budget, layout.devices)
+        self._prepared = jax.device_get(_prepared_rows(self._working, layout.placed(rows)))
 
     def whole(
         self, kind: type[M], statement: Callable[..., Problem], earlier: Any, **arguments: Any
@@ -76,7 +82,7 @@ class Solver:
         problems, places, rows = _stack_of_one(
             (problem, np.arange(len(problem.linear)), self._prepared)
         )
-        solutions, tols = self._solved(kind, problems, start, places, rows, tol)
+        solutions, tols = self._solved(kind, problems, start, places, rows, tol, self._layout)
         problem = with_shared(problem, self.kernel, self.task.rows)
         solution = jax.tree.map(itemgetter(0), solutions)
         return kind.of(problem, solution, self.task.origin, tols[0])
@@ -85,26 +91,30 @@ class Solver:
         """A stack of machines without rows of their own, each on those at its row of `index`.
 
         Parts of one block are solved many to a call, which costs less than starting one for each.
-        Short ones cannot keep several cores busy, so the calls run side by side.
+        Short ones cannot keep several cores busy, so the calls run side by side. On a mesh each
+        device takes calls of its own, unless the parts are few and long.
         """
         exists = index < self._n
         places = np.argsort(~exists, kind="stable")[:, : exists.sum(1).max()]
-        size = padding.padded_size(places.shape[1])
+        dealt = places.shape[1] <= SHORT or keeps_busy(self.task.layout, len(index))
+        across, within = (self.task.layout, ONE_DEVICE) if dealt else (ONE_DEVICE, self._layout)
+        size = padding.padded_size(places.shape[1], within.devices)
         index = padding.pad_last(np.take_along_axis(index * exists, places, 1), size)
         start = earlier and (earlier.problem, earlier.solution.coef)
         width = sum(leaf[0].size for leaf in jax.tree.leaves(self._prepared))
         most = max(_AT_ONCE // (size * max(size, width)), 1) if size <= BLOCK else 1
-        calls = pieces(len(index), most)
+        calls = max(pieces(len(index), most), min(across.devices, len(index)))
         # The last call repeats a part if it lacks one, so that all have one shape.
         batches = np.arange(calls * pieces(len(index), calls)).clip(max=len(index) - 1)
 
         def solve(lanes: np.ndarray) -> Solution:
             own, own_start = jax.tree.map(itemgetter(lanes), (problems, start))
             rows = jax.tree.map(itemgetter(index[lanes]), self._prepared)
-            return self._solved(kind, own, own_start, places[lanes], rows, self.task.tol)[0]
+            return self._solved(kind, own, own_start, places[lanes], rows, self.task.tol, within)[0]
 
-        each = workers.side_by_side if calls > 1 and size <= SHORT else map
-        found = each(solve, np.split(batches, calls))
+        threads = workers.THREADS if calls > 1 and size <= SHORT else 1
+        each = partial(workers.side_by_side, threads=threads, devices=across.device_list)
+        found = (each if threads * across.devices > 1 else map)(solve, np.split(batches, calls))
         solutions = jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(index)], *found)
         return kind(problems, solutions, None)
 
@@ -122,6 +132,7 @@ class Solver:
         places: np.ndarray,
         rows: Rows,
         tol: float,
+        layout: Layout,
     ) -> tuple[Solution, np.ndarray]:
         """Solve a stack for its variables at `places`. The gaps that were aimed for come second."""
         size = jax.tree.leaves(rows)[0].shape[1]
@@ -130,7 +141,7 @@ class Solver:
         if start:
             coef = padding.pad_last(np.take_along_axis(start[1], places, 1), coef.shape[1])
             coef = np.asarray(_carry_over(_lanes(start[0], places, size), coef, lanes))
-        lanes = with_shared(lanes, Prepared(self._working), rows)
+        lanes = replace(lanes, kernel=Prepared(self._working), rows=rows, layout=layout)
 
         limit = self.task.step_limit(places.shape[1])
         tols, steps = np.full(len(coef), tol, np.float64), np.zeros(len(coef), np.int32)

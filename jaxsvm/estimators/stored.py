@@ -15,9 +15,9 @@ from jaxsvm.kernels.wrappers import suited
 _TILE = 256
 
 
-def padded_rows(kernel: Kernel, rows: Rows, budget: float) -> tuple[Kernel, Rows]:
+def padded_rows(kernel: Kernel, rows: Rows, budget: float, devices: int = 1) -> tuple[Kernel, Rows]:
     """The kernel and padded rows to compute with: its matrix, if that fits in `budget` MB."""
-    n, rows = count(rows), padding.training_rows(kernel, rows)
+    n, rows = count(rows), padding.training_rows(kernel, rows, devices)
     kernel, size = cast(suited(kernel, rows), np.float64), count(rows)
     if 8 * size**2 > budget * 2**20 or type(kernel) is Precomputed:
         return kernel, rows

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.classifier import DualClassifier
@@ -38,6 +39,7 @@ class SVC(DualClassifier):
         max_iter: A limit on each machine's pair updates; -1 is a million and 10,000 per row.
         max_time: Seconds after which the fit stops where it is, with a warning.
         warm_start: Whether to start from the last fit, if that had as many rows.
+        mesh: Devices of this process over which to spread the rows, or the pairs of classes.
         probability: Whether to calibrate `predict_proba`, by five further fits.
         class_weight: A factor on a row's weight by label, or "balanced".
         decision_function_shape: "ovr" for a score per class, or "ovo" for a value per pair.
@@ -75,6 +77,7 @@ class SVC(DualClassifier):
         max_iter: int = -1,
         max_time: float | None = None,
         warm_start: bool = False,
+        mesh: Mesh | None = None,
         probability: bool = False,
         class_weight: dict[Any, float] | str | None = None,
         decision_function_shape: str = "ovr",
@@ -93,6 +96,7 @@ class SVC(DualClassifier):
         self.max_iter = max_iter
         self.max_time = max_time
         self.warm_start = warm_start
+        self.mesh = mesh
         self.probability = probability
         self.class_weight = class_weight
         self.decision_function_shape = decision_function_shape
@@ -137,6 +141,7 @@ class NuSVC(DualClassifier):
         max_iter: int = -1,
         max_time: float | None = None,
         warm_start: bool = False,
+        mesh: Mesh | None = None,
         probability: bool = False,
         class_weight: dict[Any, float] | str | None = None,
         decision_function_shape: str = "ovr",
@@ -155,6 +160,7 @@ class NuSVC(DualClassifier):
         self.max_iter = max_iter
         self.max_time = max_time
         self.warm_start = warm_start
+        self.mesh = mesh
         self.probability = probability
         self.class_weight = class_weight
         self.decision_function_shape = decision_function_shape

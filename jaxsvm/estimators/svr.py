@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from jax.sharding import Mesh
 from sklearn.base import RegressorMixin
 
 from jaxsvm.dual.problem import Problem
@@ -70,6 +71,7 @@ class SVR(_DualRegressor):
         max_iter: int = -1,
         max_time: float | None = None,
         warm_start: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
         self.C = C
         self.epsilon = epsilon
@@ -84,6 +86,7 @@ class SVR(_DualRegressor):
         self.max_iter = max_iter
         self.max_time = max_time
         self.warm_start = warm_start
+        self.mesh = mesh
 
     def _arguments(self) -> dict[str, Any]:
         C = inputs.number("C", self.C, inf=True)
@@ -123,6 +126,7 @@ class NuSVR(_DualRegressor):
         max_iter: int = -1,
         max_time: float | None = None,
         warm_start: bool = False,
+        mesh: Mesh | None = None,
     ) -> None:
         self.nu = nu
         self.C = C
@@ -137,6 +141,7 @@ class NuSVR(_DualRegressor):
         self.max_iter = max_iter
         self.max_time = max_time
         self.warm_start = warm_start
+        self.mesh = mesh
 
     def _arguments(self) -> dict[str, Any]:
         return dict(C=inputs.number("C", self.C), nu=inputs.share("nu", self.nu))

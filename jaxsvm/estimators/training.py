@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from jaxsvm.estimators import inputs, labels, outcome
+from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
@@ -38,7 +40,7 @@ _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` 
 _FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0
 
 
-class PrimalEstimator(KernelEstimator, OptaxEstimator):
+class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     C: float
     loss: str
     n_components: int
@@ -107,7 +109,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         X = inputs.kernel_rows(self.kernel_, X) if text else inputs.new_rows(self, X)
         weights = Weights(self._state.weights.coef, self.intercept_)
         with jax.enable_x64(True):
-            return labels.decisions(stream.scores(self._map, weights, X))
+            return labels.decisions(stream.scores(self._map, weights, X, self._layout()))
 
     def _coef(self) -> np.ndarray:
         check_is_fitted(self)
@@ -160,7 +162,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator):
         trainer, self._state = prepared(
             optimizer, loss, cost, epsilon, features, targets, self._map, self._state
         )
-        return trainer, self._state
+        return replace(trainer, layout=self._layout()), self._state
 
     def _run(
         self, trainer: Trainer, data: Data, epochs: int, schedule: stream.Schedule

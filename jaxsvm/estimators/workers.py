@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
 from math import inf
 from threading import Event
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -33,17 +33,22 @@ def side_by_side(
     items: Sequence[Item],
     threads: int = THREADS,
     deadline: float = inf,
+    devices: Sequence[Any] = (),
 ) -> list[Result]:
-    """work(item) for each item, with x64 on. The deadline is on the clock of `time.monotonic`."""
-    abandoned, device = Event(), jax.default_device.value
+    """work(item) for each item, with x64 on. The deadline is on the clock of `time.monotonic`.
 
-    def run(item: Item) -> Result:
+    Given `devices`, the items are dealt to them in order, so that a second call compiles nothing.
+    """
+    abandoned, devices = Event(), devices or [jax.default_device.value]
+
+    def run(item: Item, device: Any) -> Result:
         _abandoned.set((*_abandoned.get(), abandoned))
         with jax.enable_x64(True), jax.default_device(device):
             return work(item)
 
-    def start(item: Item) -> Future[Result]:
-        return pool.submit(copy_context().run, run, item)
+    def start(k: int) -> Future[Result]:
+        place = k % len(devices)
+        return pools[place].submit(copy_context().run, run, items[k], devices[place])
 
     def result(future: Future[Result]) -> Result:
         """Waits in short spells, since not every interrupt wakes a thread that waits for good."""
@@ -52,11 +57,13 @@ def side_by_side(
                 raise OutOfTime
         return future.result()
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, threads))
+    each = max(min(os.cpu_count() or 1, threads) // len(devices), 1)
+    pools = [ThreadPoolExecutor(each) for _ in devices]
     try:
-        # The first goes alone, so that only one thread compiles.
-        first = result(start(items[0]))
-        return [first, *map(result, [start(item) for item in items[1:]])]
+        # Where threads share a device the first item goes alone, so that only one compiles.
+        first = [result(start(0))] if each > 1 else []
+        return [*first, *map(result, [start(k) for k in range(len(first), len(items))])]
     finally:
         abandoned.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+        for pool in pools:
+            pool.shutdown(wait=False, cancel_futures=True)

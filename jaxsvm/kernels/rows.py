@@ -19,13 +19,17 @@ def as_array(values: Any, name: str = "X") -> Array:
     """A JAX array from an array, a list (of tracers, too) or a DataFrame."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
         return jnp.asarray(values)
+    return jnp.asarray(unseen(on_host(values, name)))
+
+
+def on_host(values: Any, name: str = "X") -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"{name} must be dense and hold numbers, got {type(values).__name__} of {array.dtype}."
             + " Text needs a kernel on text, and here its `encode`." * (name == "X")
         )
-    return jnp.asarray(unseen(array))
+    return array
 
 
 def unseen(tree: Any) -> Any:

@@ -1,7 +1,7 @@
 """Several classes, as binary machines of one class against another or against the rest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.dual.lanes import with_shared
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels import Kernel, Linear
-from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, Values, count, take
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines.fitting import namespace
@@ -43,6 +43,7 @@ class Multiclass(Outcome):
     origin: Any
     binaries: Classifier  # stacked, without a kernel or rows of their own
     present: Values  # a mask of the classes that have weight
+    layout: Layout = field(default=ONE_DEVICE, kw_only=True, metadata={"static": True})
 
     def decision_function(self, X: Any) -> Array:
         """A score for each row and class. A class without weight scores 1 below the lowest."""
@@ -102,11 +103,9 @@ class Multiclass(Outcome):
 
     def _raw_scores(self, new: Rows) -> Array:
         old, wanted = self.kernel.prepare(self.rows), jnp.ones(count(new), bool)
-        weights = self.dual_coef.T
-        return (
-            product(self.kernel, new, old, weights, wanted=wanted, columns=self.support)
-            + self.offset
-        )
+        weights, columns = self.dual_coef.T, self.support
+        sums = self.layout.product(self.kernel, new, old, weights, wanted=wanted, columns=columns)
+        return sums + self.offset
 
     def _each(self, function: Callable[[Classifier], Array]) -> Array:
         prepared = prepared_rows(self.kernel, self.rows)
@@ -179,7 +178,9 @@ class OneAgainstOne(Multiclass):
 
         def class_sums(part: tuple[Array, Array]) -> Array:
             rows, weights = take(old, part[0]), part[1]
-            return product(self.kernel, new, rows, weights, wanted=wanted, columns=weights.any(1))
+            return self.layout.product(
+                self.kernel, new, rows, weights, wanted=wanted, columns=weights.any(1)
+            )
 
         return self.from_sums(lax.map(class_sums, (self.members, self.against)))
 

@@ -1,6 +1,7 @@
 """What every `fit_*` function does around its own statement of the programme."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -8,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.lanes import own_part
+from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.meshes import layout_of
 from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
 from jaxsvm.dual.solver import solve
 from jaxsvm.kernels import Kernel, Linear
@@ -31,13 +35,20 @@ Init = tuple[Problem | None, Array]  # a problem and its variables, or None and 
 class Inputs:
     """A function's arguments, checked for shape and cast to the dtype of X."""
 
-    def __init__(self, kernel: Kernel, X: Any) -> None:
+    def __init__(self, kernel: Kernel, X: Any, mesh: Mesh | None = None) -> None:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"kernel must be a Kernel, such as kernels.RBF(0.5), got {kernel!r}.")
         rows = kernel._rows(X)
         self.n, self.dtype = count(rows), float_dtype(rows)
         if self.n == 0:
             raise ValueError("X has no rows.")
+        self.layout = layout_of(mesh)
+        if self.n % self.layout.devices:
+            raise ValueError(
+                f"The mesh's {self.layout.devices} devices cannot share X's {self.n} rows equally. "
+                "jaxsvm.shard_rows pads them with rows of weight 0."
+            )
+        rows = self.layout.placed(rows)
         self.kernel, self.rows = cast((suited(kernel, rows), rows), self.dtype)
 
     def number(self, name: str, value: ArrayLike) -> Array:
@@ -53,7 +64,7 @@ class Inputs:
             raise ValueError(
                 f"{name} must have shape {(self.n,)}, one per row of X, got {array.shape}."
             )
-        return array.astype(self.dtype)
+        return self.layout.placed(array).astype(self.dtype)
 
     def weights(self, sample_weight: Any) -> Array:
         return self.per_row(
@@ -95,7 +106,7 @@ def centred(
 
     def filled(leaf: Array) -> Array:
         removed = (weights == 0).reshape(-1, *[1] * (leaf.ndim - 1))
-        return jnp.where(removed & ~jnp.isfinite(leaf), leaf[weights.argmax()], leaf)
+        return jnp.where(removed & ~jnp.isfinite(leaf), take(leaf, weights.argmax()[None]), leaf)
 
     rows = jax.tree.map(filled, rows)
     origin = lax.stop_gradient(origin_of(kernel, rows, weights, kind))
@@ -124,36 +135,40 @@ def fit(
     tol: ArrayLike,
     max_steps: ArrayLike | None,
     cache_size: float,
+    mesh: Mesh | None,
     init: Any,
 ) -> M:
     """Check the arguments, of which `y` has a value for each row, then state, solve and read."""
-    given = Inputs(kernel, X)
+    given = Inputs(kernel, X, mesh)
     checked = {
         name: (given.per_row if name == "y" else given.number)(name, value)
         for name, value in arguments.items()
     }
     checked["weights"] = given.weights(sample_weight)
     start, budget = given.init(init, kind), given.budget(tol, max_steps)
-    return _fit(kind, statement, given.kernel, given.rows, checked, start, budget, cache_size)
+    run = given.layout.entered(partial(_fit, kind, statement, cache_size, given.layout))
+    return run(given.kernel, given.rows, checked, start, budget)
 
 
 @partial(jax.jit, static_argnames=("kind", "statement", "cache_size"))
 def _fit(
     kind: type[M],
     statement: Statement,
+    cache_size: float,
+    layout: Layout,
     kernel: Kernel,
     rows: Rows,
     arguments: dict[str, Array],
     init: Init,
     budget: Budget,
-    cache_size: float,
 ) -> M:
     rows, origin = centred(kernel, rows, arguments["weights"], kind)
-    problem = statement(kernel, rows, **arguments)
+    problem = replace(statement(kernel, layout.split(rows), **arguments), layout=layout)
 
     def sample_gram() -> Array:
-        live = jnp.cumsum(arguments["weights"] > 0)
-        index = jnp.searchsorted(live, jnp.linspace(1, live[-1], SAMPLE).astype(live.dtype))
+        live = layout.by_shard(layout.shard.cumsum, 0, 0)(arguments["weights"] > 0)
+        ranks = jnp.linspace(1, live.max(), SAMPLE).astype(live.dtype)
+        index = jnp.searchsorted(live, ranks, method="compare_all")
         sample = take(kernel.prepare(rows), index)
         return kernel.gram(sample, sample).astype(budget.tol.dtype)
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.kernels import Kernel, Linear
-from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count, float_dtype, unseen
 from jaxsvm.kernels.sparse import SparseRows, in_form_of
+from jaxsvm.kernels.vectors import matmul
 
 M = TypeVar("M", bound=Any)
 
@@ -22,17 +23,20 @@ M = TypeVar("M", bound=Any)
 def per_lane(method: Callable[..., Array]) -> Callable[..., Array]:
     """Compile a method, and let it serve the stack of machines that `vmap` returns."""
 
-    @jax.jit
-    @wraps(method)
     def mapped(machine: Any, *arguments: Any) -> Array:
         def one(machine: Any) -> Array:
             return method(machine, *arguments)
 
         for _ in machine.status.shape:
             one = jax.vmap(one)
-        return one(machine)
+        return machine.layout.whole(one(machine))
 
-    return wraps(method)(lambda machine, *arguments: mapped(unseen(machine), *arguments))
+    @jax.jit
+    @wraps(method)
+    def compiled(machine: Any, *arguments: Any) -> Array:
+        return machine.layout.entered(mapped)(machine, *arguments)
+
+    return wraps(method)(lambda machine, *arguments: compiled(unseen(machine), *arguments))
 
 
 class Outcome:
@@ -93,6 +97,10 @@ class Machine(Outcome):
     @property
     def rows(self) -> Rows:
         return self.problem.rows
+
+    @property
+    def layout(self) -> Layout:
+        return self.problem.layout
 
     @property
     def dual_coef(self) -> Array:
@@ -162,8 +170,7 @@ class Machine(Outcome):
 
     def _field(self, wanted: Array) -> Array:
         """Σ β k at the wanted training rows. The solver's own copy has no derivative."""
-        rows = self.kernel.prepare(self.problem.rows)
-        return product(self.kernel, rows, rows, self.dual_coef, wanted=wanted, columns=self.support)
+        return self._sums(self.kernel.prepare(self.rows), wanted)
 
     def _squared_norm(self) -> Array:
         return jnp.maximum((self.dual_coef * self._field(self.support)).sum(), 0)
@@ -172,9 +179,15 @@ class Machine(Outcome):
     def _decision_function(self, X: Rows) -> Array:
         return self._sums(prepare_new(self.kernel, X, self.problem.rows, self.origin)) + self.offset
 
-    def _sums(self, new: Rows) -> Array:
-        old, wanted = self.kernel.prepare(self.problem.rows), jnp.ones(count(new), bool)
-        return product(self.kernel, new, old, self.dual_coef, wanted=wanted, columns=self.support)
+    def _sums(self, new: Rows, wanted: Array | None = None) -> Array:
+        return self.layout.product(
+            self.kernel,
+            new,
+            self.kernel.prepare(self.rows),
+            self.dual_coef,
+            wanted=jnp.ones(count(new), bool) if wanted is None else wanted,
+            columns=self.support,
+        )
 
 
 def with_new_rows(machine: M, X: Any) -> tuple[M, Rows]:
@@ -204,4 +217,4 @@ def linear_coef(kernel: Kernel, rows: Rows, dual_coef: Array) -> Array:
 
         entries = rows.indices[..., None, :, :], rows.values[..., None, :, :]
         return jnp.vectorize(add_up, signature="(n,k),(n,k),(n)->(d)")(*entries, dual_coef)
-    return dual_coef @ rows.reshape(*dual_coef.shape[:-2], dual_coef.shape[-1], -1)
+    return matmul(dual_coef, rows.reshape(*dual_coef.shape[:-2], dual_coef.shape[-1], -1))

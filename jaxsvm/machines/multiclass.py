@@ -1,16 +1,21 @@
 """`fit_multiclass`: one class against another, or against the rest."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.lanes import own_part
+from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget
+from jaxsvm.dual.sharing import shared_out
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import Rows, as_array, cast, take
@@ -33,6 +38,7 @@ def fit_multiclass(
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
     cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
     init: Any = None,
 ) -> Multiclass:
     """Fit `fit_svc`'s machine to each class against the rest ("ovr"), or to each pair ("ovo").
@@ -43,7 +49,8 @@ def fit_multiclass(
         max_class_size: Static, for "ovo". It is read from y, or if y is traced, is the number of
             rows. A class with more rows of nonzero weight makes the fit infeasible.
 
-    The other arguments are those of `fit_svc`, and apply to each binary machine.
+    The other arguments are those of `fit_svc`, and apply to each binary machine. The devices of a
+    `mesh` take a machine each if there are enough, and the rows fit in `cache_size`.
 
     Examples:
         >>> from jaxsvm import kernels
@@ -53,18 +60,20 @@ def fit_multiclass(
     """
     if strategy not in ("ovr", "ovo"):
         raise ValueError(f"strategy must be 'ovr' or 'ovo', got {strategy!r}.")
-    given = Inputs(kernel, X)
+    given = Inputs(kernel, X, mesh)
     labels = given.per_row("y", y)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(y)):
         if n_classes is None:
             raise ValueError("n_classes must be given when y is traced.")
         largest = given.n
     else:
-        classes, sizes = np.unique(np.nan_to_num(np.asarray(y, float)), return_counts=True)
+        known = y if mesh is None or not isinstance(y, jax.Array) else process_allgather(y, True)
+        classes, sizes = np.unique(np.nan_to_num(np.asarray(known, float)), return_counts=True)
         n_classes, largest = n_classes or int(classes.max()) + 1, int(sizes.max())
     if n_classes < 2:
         raise ValueError(f"n_classes must be at least 2, got {n_classes}.")
     size = None if strategy == "ovr" else max_class_size or largest
+    size = size and size + -size % given.layout.devices
     outputs = n_classes if size is None else n_classes * (n_classes - 1) // 2
     start = np.zeros((outputs, given.n)) if init is None else getattr(init, "dual_coef", init)
     start = cast(as_array(start, "init"), given.dtype)
@@ -72,11 +81,16 @@ def fit_multiclass(
         raise ValueError(f"init must have shape {(outputs, given.n)}, got {start.shape}.")
     numbers = labels, given.number("C", C), given.weights(sample_weight)
     budget = given.budget(tol, max_steps)
-    return _fit(given.kernel, given.rows, *numbers, start, budget, n_classes, size, cache_size)
+    run = given.layout.entered(partial(_fit, n_classes, size, cache_size, given.layout))
+    return run(given.kernel, given.rows, *numbers, start, budget)
 
 
 @partial(jax.jit, static_argnames=("n_classes", "size", "cache_size"))
 def _fit(
+    n_classes: int,
+    size: int | None,
+    cache_size: float,
+    layout: Layout,
     kernel: Kernel,
     rows: Rows,
     y: Array,
@@ -84,27 +98,26 @@ def _fit(
     weights: Array,
     start: Array,
     budget: Budget,
-    n_classes: int,
-    size: int | None,
-    cache_size: float,
 ) -> Multiclass:
     rows, origin = centred(kernel, rows, weights)
     belongs = (y == jnp.arange(n_classes)[:, None]) & (weights != 0)
     sizes, prepared = belongs.sum(1), prepared_rows(kernel, rows)
     placed = (sizes.sum() == (weights != 0).sum()) & (sizes.max() <= (size or len(y)))
+    across, within = shared_out(layout, len(start), prepared, cache_size)
 
     def binary(rows: Rows, y: Array, weights: Array, coef: Array) -> Classifier:
         # A negative weight makes the programme infeasible, and its derivative NaN.
         weights = jnp.where(placed, weights, -1)
         problem = svc_problem(Prepared(kernel), rows, y.astype(weights.dtype), C, weights)
+        problem = replace(problem, layout=within)
         solution = solved(Classifier, problem, (None, coef), budget, cache_size)
         return Classifier(own_part(problem), solution, None)
 
     if size is None:
-        binaries = lax.map(
+        binaries = across.map(
             lambda lane: binary(prepared, lane[0], weights, lane[1]), (belongs, start)
         )
-        return Multiclass(kernel, rows, origin, binaries, sizes > 0)
+        return Multiclass(kernel, rows, origin, binaries, sizes > 0, layout=layout)
 
     def of_pair(lane: tuple[Array, Array]) -> Classifier:
         index, coef = lane
@@ -114,5 +127,5 @@ def _fit(
         )
 
     members = jax.vmap(partial(marked_first, size=size))(belongs)
-    binaries = lax.map(of_pair, (pair_rows(members), start))
-    return OneAgainstOne(kernel, rows, origin, binaries, sizes > 0, members)
+    binaries = across.map(of_pair, (pair_rows(members), start))
+    return OneAgainstOne(kernel, rows, origin, binaries, sizes > 0, members, layout=layout)

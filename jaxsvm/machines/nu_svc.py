@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.problem import Problem, Solution
@@ -74,6 +75,7 @@ def fit_nu_svc(
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
     cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
     init: Any = None,
 ) -> NuClassifier:
     """Minimise ½‖w‖² + Σ weight · (max(0, ρ − y f(x)) − nu ρ), then divide f by ρ.
@@ -88,7 +90,7 @@ def fit_nu_svc(
         >>> machine.predict([[2.5]]).tolist()
         [1]
     """
-    options = sample_weight, tol, max_steps, cache_size, init
+    options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(NuClassifier, nu_svc_problem, kernel, X, dict(y=y, nu=nu), *options)
 
 

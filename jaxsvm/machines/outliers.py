@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.problem import Problem, Solution
@@ -177,6 +178,7 @@ def fit_one_class(
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
     cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
     init: Any = None,
 ) -> OneClass:
     """Minimise ½‖w‖² + Σ weight · (max(0, −f(x)) − nu ρ), where f(x) = w·φ(x) − ρ.
@@ -190,7 +192,7 @@ def fit_one_class(
         >>> fit_one_class(kernels.RBF(0.1), [[0], [1], [2]], nu=0.1).predict([[1], [9]]).tolist()
         [1, -1]
     """
-    options = sample_weight, tol, max_steps, cache_size, init
+    options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(OneClass, one_class_problem, kernel, X, dict(nu=nu), *options)
 
 
@@ -203,6 +205,7 @@ def fit_svdd(
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
     cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
     init: Any = None,
 ) -> Ball:
     """Minimise radius² + Σ weight · max(0, ‖φ(x) − centre‖² − radius²) / (nu Σ weight).
@@ -214,7 +217,7 @@ def fit_svdd(
         >>> round(float(fit_svdd(kernels.Linear(), [[0], [1], [4]], nu=0.1).radius), 2)
         2.0
     """
-    options = sample_weight, tol, max_steps, cache_size, init
+    options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Ball, svdd_problem, kernel, X, dict(nu=nu), *options)
 
 

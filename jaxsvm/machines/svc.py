@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.problem import Problem
@@ -64,6 +65,7 @@ def fit_svc(
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
     cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
     init: Any = None,
 ) -> Classifier:
     """Minimise ½‖w‖² + C Σ weight · loss(1 − y f(x)), where f(x) = w·φ(x) + b.
@@ -81,6 +83,8 @@ def fit_svc(
         tol: The largest violation of the optimality conditions to accept.
         max_steps: A limit on pair updates, by default a million and 10,000 per row.
         cache_size: Working memory in MB, per `vmap` lane.
+        mesh: Devices over which to spread the rows, whose number they must divide: see
+            `shard_rows`. Under `vmap` they may take a lane each instead.
         init: An earlier machine, or its `dual_coef`, to start from. Its C, kernel and weights may
             differ. It carries no gradient.
 
@@ -96,7 +100,7 @@ def fit_svc(
     if loss not in ("hinge", "squared_hinge"):
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
     statement = svc_problem if loss == "hinge" else squared_hinge_problem
-    options = sample_weight, tol, max_steps, cache_size, init
+    options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Classifier, statement, kernel, X, dict(y=y, C=C), *options)
 
 

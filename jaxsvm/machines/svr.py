@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.problem import Problem
@@ -26,8 +27,7 @@ class Regressor(Machine):
         """The gap is in the units of y, so for small targets any f would be within `tol`."""
         targets, live = _targets(problem), problem.live[::2]
         xp = namespace(targets, live)
-        targets = xp.where(live, targets, targets[live.argmax()])
-        spread = xp.ptp(targets)
+        spread = xp.where(live, targets, -xp.inf).max() - xp.where(live, targets, xp.inf).min()
         reachable = 256 * xp.finfo(targets.dtype).eps * abs(problem.linear).max()
         return xp.where(spread > 0, xp.minimum(tol, xp.maximum(tol * spread, reachable)), tol)
 
@@ -96,6 +96,7 @@ def fit_svr(
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
     cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
     init: Any = None,
 ) -> Regressor:
     """Minimise ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
@@ -108,7 +109,7 @@ def fit_svr(
         >>> machine.predict([[0], [4]]).round(3).tolist()
         [0.5, 4.5]
     """
-    options = sample_weight, tol, max_steps, cache_size, init
+    options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Regressor, svr_problem, kernel, X, dict(y=y, C=C, epsilon=epsilon), *options)
 
 
@@ -123,6 +124,7 @@ def fit_nu_svr(
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
     cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
     init: Any = None,
 ) -> Regressor:
     """Minimise ½‖w‖² + C Σ weight · (max(0, |y − f(x)| − ε) + nu ε) over ε too.
@@ -135,7 +137,7 @@ def fit_nu_svr(
         >>> fit_nu_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10).predict([[4]]).round(2).tolist()
         [6.0]
     """
-    options = sample_weight, tol, max_steps, cache_size, init
+    options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Regressor, nu_svr_problem, kernel, X, dict(y=y, C=C, nu=nu), *options)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels.rows import Values
 from jaxsvm.kernels.vectors import matmul
 from jaxsvm.primal.frame import MOMENTUM, Frame, Moments, Weights
@@ -88,6 +89,7 @@ class Trainer:
     pace: Array  # the highest learning rate
     ceiling: Array  # a mean objective past this means that the descent has diverged
     stiffness: Array | float = 0.0  # DAMPED_ADAM moves no further than the gradient over this
+    layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})  # of a host's batches
 
     def enter(self, state: State) -> State:
         """The state with its weights in the frame, as `step` takes it."""

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels import Linear, static
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import as_array
@@ -70,6 +72,7 @@ def fit_primal(
     epochs: int | None = None,
     key: Array | None = None,
     sample_weight: Any = None,
+    mesh: Mesh | None = None,
     init: PrimalMachine | None = None,
 ) -> PrimalMachine:
     """Descend ½‖w‖² + C Σ weight · loss(y, w·x + b) by mini-batch subgradients.
@@ -92,6 +95,7 @@ def fit_primal(
         epochs: Passes over the rows, by default 20, or enough for 4,000 steps.
         key: Shuffles the rows for each epoch.
         sample_weight: A factor on C for each row; 0 removes the row.
+        mesh: Devices over which to spread the rows. Each shuffles its own into every batch.
         init: An earlier result, whose weights, `opt_state` and shuffling are resumed.
 
     Examples:
@@ -99,7 +103,7 @@ def fit_primal(
         >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
         ([-1, 1], 0.5)
     """
-    kind, given = loss_named(loss), Inputs(Linear(), as_array(X))
+    kind, given = loss_named(loss), Inputs(Linear(), as_array(X), mesh)
     X, y = given.rows.astype(given.dtype), given.per_row("y", y)
     if X.ndim != 2:
         raise ValueError(f"X must be a matrix of rows and features, got shape {X.shape}.")
@@ -115,21 +119,17 @@ def fit_primal(
         if value is not None and value < 1:
             raise ValueError(f"{name} must be at least 1, got {value}.")
     usual = _SMOOTH_BATCH if kind.squared else default_batch_size(given.n)
-    batches = pieces(given.n, batch_size or usual)
+    batches = min(pieces(given.n, batch_size or usual), given.n // given.layout.devices)
     epochs = epochs or max(_EPOCHS, pieces(_STEPS, batches))
     if not kind.regression:
         y = jnp.where(jnp.isnan(y), y, jnp.where(y > 0, 1, -1))
     C, epsilon = given.number("C", C), given.number("epsilon", epsilon)
     arguments = X, y, C, epsilon, given.weights(sample_weight), init
     default = DAMPED_ADAM if kind.squared else ADAM
-    return _fit(
-        *(arguments if kind.squared else _underivable(arguments)),
-        jax.random.key(0) if key is None else key,
-        default if optimizer is None else Optimizer(optimizer, paced=False),
-        kind,
-        batches,
-        epochs,
-    )
+    chosen = default if optimizer is None else Optimizer(optimizer, paced=False)
+    run = given.layout.entered(partial(_fit, chosen, kind, batches, epochs, given.layout))
+    key = jax.random.key(0) if key is None else key
+    return run(*arguments if kind.squared else _underivable(arguments), key)
 
 
 @jax.custom_jvp
@@ -148,6 +148,11 @@ def _refuse(arguments: Any, tangents: Any) -> Any:
 
 @partial(jax.jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
 def _fit(
+    optimizer: Optimizer,
+    loss: Loss,
+    batches: int,
+    epochs: int,
+    layout: Layout,
     X: Array,
     y: Array,
     C: Array,
@@ -155,10 +160,6 @@ def _fit(
     weights: Array,
     init: PrimalMachine | None,
     key: Array,
-    optimizer: Optimizer,
-    loss: Loss,
-    batches: int,
-    epochs: int,
 ) -> PrimalMachine:
     # A removed row may have held NaN.
     X, targets = (jnp.where((weights != 0)[:, None], part, 0) for part in (X, y[:, None]))
@@ -175,13 +176,9 @@ def _fit(
 
     @jax.checkpoint
     def epoch(state: State, index: Array) -> tuple[State, Array]:
-        order = jax.random.permutation(jax.random.fold_in(key, state.steps), len(X))
-        order = jnp.pad(order, (0, size * batches - len(X)), constant_values=len(X))
-        dealt = order.reshape(size, batches).T
-        rows, wanted, shares = (
-            part.at[dealt].get(mode="fill", fill_value=0)
-            for part in (X, targets, weights * batches / total)
-        )
+        deal = layout.by_shard(partial(_dealt, batches), (None, 0), 1)
+        parts = X, targets, weights * batches / total
+        rows, wanted, shares = deal(jax.random.fold_in(key, state.steps), parts)
         steps = (index * batches + jnp.arange(batches)).astype(X.dtype)
         rates = annealed(steps, epochs * batches, start.steps.astype(X.dtype))
         stack = Batch(rows, wanted, shares, rates)
@@ -195,3 +192,11 @@ def _fit(
     return PrimalMachine(
         coef[:, 0], intercept[0], history, opt_state, steps, diverged, loss.regression
     )
+
+
+def _dealt(batches: int, key: Array, parts: tuple[Array, ...]) -> list[Array]:
+    """The arrays' rows, shuffled and dealt like cards to batches that end in zeros."""
+    n = len(parts[0])
+    order = jnp.pad(jax.random.permutation(key, n), (0, -n % batches), constant_values=n)
+    index = order.reshape(-1, batches).T
+    return [part.at[index].get(mode="fill", fill_value=0) for part in parts]

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.primal.chunks import Data, chunks
 from jaxsvm.primal.descent import Batch, State, Trainer
@@ -53,11 +54,13 @@ def surveyed(
     )
 
 
-def scores(feature_map: FeatureMap | None, weights: Weights, X: Matrix) -> np.ndarray:
+def scores(
+    feature_map: FeatureMap | None, weights: Weights, X: Matrix, layout: Layout
+) -> np.ndarray:
     """f(X), with a column for each output."""
     if feature_map is None:
         return X @ np.asarray(weights.coef) + np.asarray(weights.intercept)
-    return _tiled(_products, X, feature_map, weights.coef) + np.asarray(weights.intercept)
+    return _tiled(_products, X, feature_map, weights.coef, layout) + np.asarray(weights.intercept)
 
 
 def rounds(batches: int, max_epochs: int) -> Iterator[int]:
@@ -106,7 +109,7 @@ def run(
 
 @np.errstate(all="ignore")
 def objective(trainer: Trainer, weights: Weights, data: Data) -> float:
-    found = scores(trainer.feature_map, weights, data.X)
+    found = scores(trainer.feature_map, weights, data.X, trainer.layout)
     losses = trainer.loss(found, data.targets, float(trainer.epsilon)).sum(1)
     penalty = np.square(weights.coef).sum() / 2
     return penalty + float(trainer.cost) * np.average(losses, weights=data.weights)
@@ -114,6 +117,9 @@ def objective(trainer: Trainer, weights: Weights, data: Data) -> float:
 
 @jax.jit
 def _train(trainer: Trainer, state: State, chunk: Batch, count: Array) -> State:
+    rows, targets, shares = trainer.layout.split(chunk[:3], axis=1)
+    chunk = Batch(rows, targets, shares, chunk.rate)
+
     def step(index: Array, state: State) -> State:
         return trainer.step(state, jax.tree.map(lambda part: part[index], chunk))
 
@@ -133,5 +139,5 @@ def _features(rows: Array, feature_map: FeatureMap) -> Array:
 
 
 @jax.jit
-def _products(rows: Array, feature_map: FeatureMap, coef: Array) -> Array:
-    return feature_map.scores(rows, coef)
+def _products(rows: Array, feature_map: FeatureMap, coef: Array, layout: Layout) -> Array:
+    return feature_map.scores(layout.split(rows), coef)

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.sharding import Mesh
 
+from jaxsvm.dual.meshes import layout_of
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import as_array, as_rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
@@ -24,6 +26,7 @@ def cv_loss(
     cv: int | Iterable[tuple[Any, Any]] = 5,
     loss: Callable[..., Array] | None = None,
     sample_weight: Any = None,
+    mesh: Mesh | None = None,
 ) -> Array:
     """The mean over the folds of the mean loss on their held-out rows.
 
@@ -38,6 +41,8 @@ def cv_loss(
         loss: `loss(f, y)`, or `loss(f)` without y, with a value for each row. The default is a
             smoothed hinge for a kernel classifier, and the squared error for a kernel regressor.
         sample_weight: Counts in the fits and in the means.
+        mesh: Devices to which the folds are dealt. For rows that one device cannot hold, give the
+            mesh to `fit` instead.
 
     Examples:
         >>> from functools import partial
@@ -67,7 +72,7 @@ def cv_loss(
         return value * jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
 
     folds = _dealt(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
-    return lax.map(of_fold, folds).mean()
+    return layout_of(mesh).map(of_fold, folds).mean()
 
 
 def _default_loss(machine: Any) -> losses.StandIn:

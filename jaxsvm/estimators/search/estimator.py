@@ -52,7 +52,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
 
     Parameters:
         estimator: An `SVC`, `NuSVC`, `SVR`, `NuSVR`, `LinearSVC` or `LinearSVR`, or a Pipeline that
-            ends in one.
+            ends in one. If it has a `mesh`, the folds are dealt to that mesh's devices.
         params: The names to tune, as `set_params` knows them. By default C, nu, epsilon and all of
             the kernel's; `class_weight` only if it is named.
         bounds: A (lowest, highest) pair by name; by default a factor of 10⁴ around the start.
@@ -170,6 +170,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
             optimizer = make_optimizer(self.optimizer, LEARNING_RATE / 2)[0]
         check_tunable(Steps(self.estimator).last)
         steps = Steps(self.estimator).unfitted()
+        devices = steps.last._layout().device_list if hasattr(steps.last, "mesh") else []
         given, transformed, seen = self._data(steps, X, y, sample_weight)
         classes = np.unique(seen.y) if is_classifier(steps.last) else None
         scoring, survey = Scoring(self.scoring, classes), Survey(steps.last, seen)
@@ -191,7 +192,9 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
                     bar.set_postfix({scoring.name: f"{best:.4f}"}, refresh=False)
                     bar.update()
 
-                trials = Trials(space, folds, scoring, names, limit, deadline, records, show)
+                trials = Trials(
+                    space, folds, scoring, names, limit, deadline, records, show, devices
+                )
                 Strategy(trials, survey, optimizer).run(choice.given(space))
                 bar.total = bar.n
             self._adopt(records, steps, classes, choice)

@@ -93,8 +93,8 @@ def widen(folds: list[Fold]) -> None:
 
 
 def _template(model: Any, data: Data) -> Any:
-    """The estimator as a fold fits it: quietly, warm, and without the fits of a calibration."""
-    settings: dict[str, Any] = dict(verbose=0, warm_start=True, probability=False)
+    """The estimator as a fold fits it: quietly, warm, on one device, and with no calibration."""
+    settings: dict[str, Any] = dict(verbose=0, warm_start=True, probability=False, mesh=None)
     if hasattr(model, "kernel") and not is_classifier(model):
         # `tol` is in the units of y, and the search's cost should not depend on those.
         settings["tol"] = inputs.number("tol", model.tol) * max(data.y.std(), 1)

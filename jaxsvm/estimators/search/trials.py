@@ -44,6 +44,7 @@ class Trials:
     deadline: float
     records: list[Record]
     on_record: Callable[[], object]
+    devices: list[Any]  # to which the folds are dealt, if any
 
     def __post_init__(self) -> None:
         labelled = hasattr(self.folds[0].template, "class_weight")
@@ -105,12 +106,11 @@ class Trials:
     def _each_fold(self, work: Callable[[int], Any]) -> list[Any]:
         """Long folds keep every core busy by themselves, and need the memory."""
         short = max(len(fold.training.y) for fold in self.folds) <= SHORT
-        threads, deadline = (
-            workers.THREADS if short else 1,
-            self.deadline if self.records else np.inf,
-        )
+        threads = workers.THREADS if short else 1
+        deadline = self.deadline if self.records else np.inf
         try:
-            return workers.side_by_side(work, range(len(self.folds)), threads, deadline)
+            folds = range(len(self.folds))
+            return workers.side_by_side(work, folds, threads, deadline, self.devices)
         except workers.OutOfTime:
             raise Spent from None
 

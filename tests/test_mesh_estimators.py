@@ -1,0 +1,89 @@
+"""The estimators on four devices."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.metrics.pairwise import rbf_kernel
+
+from jaxsvm import SVC, SVR, GradientSearchCV, PrimalSVC, load, save
+from jaxsvm.dual import bursts
+
+from reference import all_coefficients, blobs, compilations, optimality_gap
+
+X, y = blobs(1101)
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """The devices of each burst."""
+    seen, burst = [], bursts._burst
+
+    def spy(*arguments, **common):
+        states, cache = burst(*arguments, **common)
+        seen.append(frozenset(states.field.devices()))
+        return states, cache
+
+    monkeypatch.setattr(bursts, "_burst", spy)
+    return seen
+
+
+def test_rows_are_spread_and_the_model_outlives_its_mesh(mesh, used, tmp_path):
+    model = SVC(gamma=0.5, tol=1e-6, mesh=mesh).fit(X, y)
+    coef, gram = all_coefficients(model, len(y)), rbf_kernel(X, gamma=0.5)
+    assert set(used) == {frozenset(jax.devices())}
+    assert optimality_gap(gram, y, coef, 1.0) <= 2e-6
+    assert_allclose(model.decision_function(X), gram @ coef + model.intercept_, atol=1e-10)
+    with compilations() as compiled:
+        clone(model).set_params(C=2).fit(X[:-9], y[:-9]).predict(X)
+    assert not compiled
+
+    save(model, tmp_path / "model.npz")
+    for copy in load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(model)):
+        assert copy.get_params()["mesh"] is None and model.mesh is mesh
+        assert_array_equal(copy.predict(X), model.predict(X))
+    resumed = copy.set_params(mesh=mesh, warm_start=True).fit(X, y)
+    assert resumed.steps_ < model.steps_
+
+
+def test_regression_on_three_devices_is_that_of_one():
+    mesh, targets = jax.make_mesh((3,), ("rows",)), np.sin(X[:, 0]) + y
+    found, expected = (SVR(tol=1e-7, mesh=m).fit(X, targets).predict(X) for m in (mesh, None))
+    assert_allclose(found, expected, atol=1e-5)
+
+
+def test_pairs_of_classes_are_dealt_to_the_devices(mesh, used):
+    rows, labels = X[:120], np.arange(120) % 4
+    found = SVC(decision_function_shape="ovo", mesh=mesh).fit(rows, labels)
+    assert set(used) == {frozenset([device]) for device in jax.devices()}
+    expected = clone(found).set_params(mesh=None).fit(rows, labels)
+    assert_allclose(found.decision_function(rows), expected.decision_function(rows), atol=1e-10)
+
+
+def test_a_search_deals_its_folds_to_the_devices(used):
+    mesh = jax.make_mesh((2,), ("rows",))
+    found = GradientSearchCV(SVC(mesh=mesh), max_evaluations=3).fit(X[:60], y[:60])
+    assert set(used) == {frozenset([device]) for device in mesh.devices}
+    expected = GradientSearchCV(SVC(), max_evaluations=3).fit(X[:60], y[:60])
+    assert found.history_ == expected.history_ and found.best_estimator_.mesh == mesh
+
+
+@pytest.mark.parametrize(
+    ("rows", "kernel"),
+    [(X[:60], "rbf"), (sparse.random_array((60, 30), density=0.1, rng=0), "linear")],
+    ids=["feature map", "sparse"],
+)
+def test_the_trainer_takes_the_same_steps(mesh, rows, kernel):
+    options = dict(kernel=kernel, loss="squared_hinge", batch_size=15, max_iter=5, tol=None)
+    found, expected = (PrimalSVC(mesh=m, **options).fit(rows, y[:60]) for m in (mesh, None))
+    assert_allclose(found.history_, expected.history_, rtol=1e-6)
+    assert_allclose(found.decision_function(rows), expected.decision_function(rows), atol=1e-6)
+
+
+def test_a_mesh_must_be_one():
+    with pytest.raises(TypeError, match=r"mesh must be a jax.sharding.Mesh"):
+        SVC(mesh=4).fit(X, y)
