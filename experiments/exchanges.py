@@ -56,7 +56,7 @@ def sizes(text: str) -> list[int]:
 def in_loops(program: Any) -> Traffic:
     """The collectives within the program's loops, once each and over all branches.
 
-    For a fit that bounds a round, but for the cache's loop, which gathers the block's rows in parts.
+    For a fit that bounds a round, apart from a cache's gathering the block's rows once more.
     """
     bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) .*\{\n((?:.+\n)*?)}", program.as_text(), re.M))
     waiting, inside = re.findall(r"body=(%[\w.-]+)", program.as_text()), set()

@@ -15,13 +15,14 @@ from jaxsvm.dual.semidefinite import solve_semidefinite
 from jaxsvm.dual.sharing import lane_by_lane, on_shards
 from jaxsvm.dual.solver import solve
 from jaxsvm.dual.state import failed
+from jaxsvm.kernels import hardware
 from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import count
+from jaxsvm.kernels.vectors import matmul
 
 Sides = tuple[Array, Array]  # one value per variable, and one per group
 
 _COPIES = 4  # matrices that a dense solve holds at once
-_matmul = partial(jnp.matmul, precision="highest")
 
 
 def solve_bordered(
@@ -61,7 +62,7 @@ def _lane_solver(cache_size: float) -> Any:
 
     def run(problem: Problem, free: Array, tol: Array, sides: Sides) -> Sides:
         # Every device factors the whole matrix, within its own share of the memory.
-        memory = cache_size * 2**20 / problem.layout.parts
+        memory = min(cache_size / problem.layout.parts, hardware.current().memory) * 2**20
         sizes = _dense_sizes(problem.size, memory / problem.linear.dtype.itemsize)
         branches = [partial(_by_factoring, size, problem, free) for size in sizes]
         if sizes[-1] < problem.size:
@@ -121,17 +122,17 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
     averages = members / jnp.where(lengths > 0, lengths, 1)
 
     def centre(vectors: Array) -> Array:
-        return vectors - _matmul(_matmul(vectors, averages.T), members)
+        return vectors - matmul(matmul(vectors, averages.T), members)
 
     # The directions that centring removes, and the padding, get a curvature of 1.
-    filler = _matmul(members.T, averages) + jnp.diag(~used)
+    filler = matmul(members.T, averages) + jnp.diag(~used)
     matrix = centre(centre(hessian).T) + filler
-    mean_rows = _matmul(averages, hessian)
+    mean_rows = matmul(averages, hessian)
     top_free = units * layout.get(top, index)
-    rest = top_free - _matmul(sums, mean_rows)
+    rest = top_free - matmul(sums, mean_rows)
     u = solve_semidefinite(matrix, centre(rest), jnp.linalg.norm(rest, axis=1), diagonal > 0)
-    v = _matmul(sums, averages) + centre(u)
-    b = _matmul(top_free, averages.T) - _matmul(v, mean_rows.T)
+    v = matmul(sums, averages) + centre(u)
+    b = matmul(top_free, averages.T) - matmul(v, mean_rows.T)
     return jnp.zeros_like(top).at[:, index].set(units * v, mode="drop"), b
 
 

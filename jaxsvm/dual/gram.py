@@ -21,15 +21,13 @@ from jax.typing import DTypeLike
 from jaxsvm.dual.cache import RowCache, empty_cache
 from jaxsvm.dual.layout import Layout, at
 from jaxsvm.dual.problem import Problem
-from jaxsvm.kernels import Kernel
+from jaxsvm.kernels import Kernel, hardware
 from jaxsvm.kernels.ordering import alternating, marked_first, pieces
 from jaxsvm.kernels.product import weighted_sums
 from jaxsvm.kernels.rows import Rows, Values, cast, take
 from jaxsvm.kernels.sparse import SparseRows
 
 BLOCK = 1024  # variables optimised together
-_TILE, _CHUNK = 2048, 128  # rows and columns evaluated together, to stay in the processor's cache
-_PROBE_TILE = 512  # in float64 beside float32, which mostly serves to recheck a few rows
 SHORT = 4096  # variables up to which a problem has smaller blocks
 _WIDE = 200  # numbers in a row from which it is quicker to read K back than to compute it
 
@@ -102,10 +100,10 @@ class TiledGram(_Matrix):
 
     def _computed_product(self, wanted: Array, index: Array, weights: Array, used: Array) -> Array:
         n = len(wanted)
-        size = min(self.tile, 2 * len(index))
+        size, chunk = min(self.tile, 1 << (n - 1).bit_length()), hardware.current().chunk
         tiles = marked_first(wanted, pieces(n, size) * size).reshape(-1, size)
-        columns = self.layout.rows(self.rows, index.reshape(-1, _CHUNK))
-        weights = weights.reshape(-1, _CHUNK)
+        columns = self.layout.rows(self.rows, index.reshape(-1, chunk))
+        weights = weights.reshape(-1, chunk)
 
         def fill_tile(t: Array, sums: Array) -> Array:
             rows = take(self.rows, tiles[t])
@@ -113,7 +111,7 @@ class TiledGram(_Matrix):
             def add_chunk(c: Array, total: Array) -> Array:
                 return total + weighted_sums(self.entries(rows, take(columns, c)), weights[c])
 
-            total = lax.fori_loop(0, pieces(used, _CHUNK), add_chunk, jnp.zeros(size, sums.dtype))
+            total = lax.fori_loop(0, pieces(used, chunk), add_chunk, jnp.zeros(size, sums.dtype))
             return sums.at[tiles[t]].set(total, mode="drop")
 
         n_tiles = jnp.where(used > 0, pieces(wanted.sum(), size), 0)
@@ -165,18 +163,23 @@ def block_size(problem: Problem) -> int:
     n = problem.size
     if fits_one_block(problem):
         return 1 << (n - 1).bit_length()
-    return BLOCK if n > SHORT else BLOCK // (4 if n < 3 * BLOCK else 2)
+    if n > SHORT or not hardware.current().small_blocks:
+        return BLOCK
+    return BLOCK // (4 if n < 3 * BLOCK else 2)
 
 
 def gram_of(problem: Problem, *, mixed: bool = False) -> Gram:
     """The problem's K, in the problem's dtype or, if `mixed`, starting in float32."""
     prepared = problem.kernel.prepare(problem.rows)
 
-    def tiled(dtype: DTypeLike, tile: int = _TILE) -> TiledGram:
+    usual = hardware.current().tile * block_size(problem) // BLOCK
+
+    def tiled(dtype: DTypeLike, tile: int = usual) -> TiledGram:
         kernel, rows = cast((problem.kernel, prepared), dtype)
         return TiledGram(kernel.diagonal(rows).astype(dtype), kernel, rows, problem.layout, tile)
 
-    exact = tiled(problem.linear.dtype, _PROBE_TILE if mixed else _TILE)
+    # Beside float32, float64 mostly serves to recheck a few rows.
+    exact = tiled(problem.linear.dtype, hardware.current().tile // 4 if mixed else usual)
     if fits_one_block(problem):
         matrix, in_order = exact.entries(exact.rows, exact.rows), problem.row_map is None
         padding = block_size(problem) - len(matrix) if in_order else 0
@@ -194,6 +197,7 @@ def cache_for(gram: Gram, cache_size: float) -> Cache:
         return None
     n, dtype = len(gram.diagonal) * gram.layout.parts, gram.diagonal.dtype
     width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(gram.rows))
+    cache_size = min(cache_size, hardware.current().memory * gram.layout.parts)
     # Clearing a slot costs a third of filling it, and few problems have more rows on the margin.
     slots = int(
         min(cache_size * 2**20 / (n * dtype.itemsize), max(6 * BLOCK, n // 8), n + 2 * BLOCK)

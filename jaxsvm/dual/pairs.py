@@ -1,5 +1,6 @@
 """Pair-wise ascent (SMO) on one block: the solver's inner loop."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ class Block(NamedTuple):
     """A small programme whose Hessian is at hand. Its size is a power of two."""
 
     hessian: Array
+    diagonal: Array
     lower: Array
     upper: Array
-    members: Array  # (groups, size)
+    members: Sequence[Array]  # a mask for each group
 
 
 class _Iterate(NamedTuple):
@@ -27,65 +29,82 @@ class _Iterate(NamedTuple):
     moving: Array
 
 
+class Indexing:
+    """How a step reaches single entries of a vector."""
+
+    def get(self, values: Array, i: Array) -> Array:
+        return values[i]
+
+    def set(self, values: Array, i: Array, new: Array) -> Array:
+        return values.at[i].set(new)
+
+    def argmax(self, values: Array) -> Array:
+        return _near_argmax(values)
+
+
 def ascend_pairs(
-    block: Block, coef: Array, ascent: Array, tol: Array, max_steps: Array
+    block: Block, coef: Array, ascent: Array, tol: Array, max_steps: Array, indexing: Indexing
 ) -> tuple[Array, Array, Array]:
     """Move pairs until no two violate optimality by more than `tol`.
 
-    `ascent` is p − Hβ, less a constant per group that brings the violators near 0. The coefficients
-    may have a wider dtype than the Hessian, which keeps their sums exact.
+    `ascent` is p − Hβ, less a constant per group that brings the violators near 0. It and `tol`
+    have the Hessian's dtype. The coefficients may have a wider one, which keeps their sums exact.
 
-    Returns the coefficients, the number of steps, and whether the objective improved.
+    Returns the coefficients, the ascent and the number of steps.
     """
-    diagonal = jnp.diag(block.hessian)
-    ascent, tol = ascent.astype(diagonal.dtype), tol.astype(diagonal.dtype)
 
     def sweep(iterate: _Iterate) -> _Iterate:
-        iterate = iterate._replace(moving=jnp.array(False))
-        for members in block.members if len(block.members) > 1 else [jnp.array(True)]:
-            iterate = _move_pair(block, diagonal, members, tol, iterate)
+        iterate = iterate._replace(moving=jnp.zeros((), bool))
+        for members in block.members if len(block.members) > 1 else [None]:
+            iterate = _move_pair(block, members, tol, indexing, iterate)
         return iterate
 
     barriers = _barriers(coef, block.lower, block.upper, ascent.dtype)
-    start = _Iterate(coef, ascent, *barriers, jnp.zeros_like(max_steps), jnp.array(True))
+    start = _Iterate(coef, ascent, *barriers, jnp.zeros_like(max_steps), jnp.ones((), bool))
     end = lax.while_loop(lambda it: it.moving & (it.steps < max_steps), sweep, start)
-    return end.coef, end.steps, ((end.coef - coef) * (ascent + end.ascent)).sum() > 0
+    return end.coef, end.ascent, end.steps
 
 
 def _move_pair(
-    block: Block, diagonal: Array, members: Array, tol: Array, iterate: _Iterate
+    block: Block, members: Array | None, tol: Array, indexing: Indexing, iterate: _Iterate
 ) -> _Iterate:
     """Raise the steepest variable, and lower the partner with which the objective gains most."""
-    hessian, lower, upper, _ = block
+    hessian, diagonal, lower, upper, _ = block
     coef, ascent, rise_barrier, fall_barrier, steps, moving = iterate
+    get, put = indexing.get, indexing.set
 
-    rising = jnp.where(members, ascent - rise_barrier, -jnp.inf)
-    i = _near_argmax(rising)
-    slope = rising[i] - jnp.where(members, ascent + fall_barrier, jnp.inf)
+    rising, falling = ascent - rise_barrier, ascent + fall_barrier
+    if members is not None:
+        rising, falling = jnp.where(members, rising, -jnp.inf), jnp.where(members, falling, jnp.inf)
+    i = indexing.argmax(rising)
+    slope = get(rising, i) - falling
     # Equal rows have no curvature between them, and an indefinite kernel may have less.
-    least = jnp.finfo(hessian.dtype).eps * abs(diagonal[i]) + 1e-30
-    curvature = jnp.maximum(diagonal[i] + diagonal - 2 * hessian[i], least)
-    j = _near_argmax(jnp.where(slope > tol, slope * slope / curvature, -1))
+    height = get(diagonal, i)
+    least = jnp.finfo(hessian.dtype).eps * abs(height) + 1e-30
+    curvature = jnp.maximum(height + diagonal - 2 * hessian[i], least)
+    j = indexing.argmax(jnp.where(slope > tol, slope * slope / curvature, -1))
 
-    room_i, room_j = upper[i] - coef[i], coef[j] - lower[j]
-    move = jnp.minimum(jnp.minimum(room_i, room_j), slope[j] / curvature[j])
+    old_i, lower_i, upper_i = (get(values, i) for values in (coef, lower, upper))
+    old_j, lower_j, upper_j = (get(values, j) for values in (coef, lower, upper))
+    room_i, room_j, slope_j = upper_i - old_i, old_j - lower_j, get(slope, j)
+    move = jnp.minimum(jnp.minimum(room_i, room_j), slope_j / get(curvature, j))
     # A variable left a rounding error short of its bound would count as free, and so would
     # decide the intercept and the derivative.
-    reach = move + 2 * jnp.finfo(coef.dtype).eps * (abs(coef[i]) + abs(coef[j]) + move)
-    violates = slope[j] > tol
-    new_i = jnp.where(violates, jnp.where(reach >= room_i, upper[i], coef[i] + move), coef[i])
-    new_j = jnp.where(violates, jnp.where(reach >= room_j, lower[j], coef[j] - move), coef[j])
+    reach = move + 2 * jnp.finfo(coef.dtype).eps * (abs(old_i) + abs(old_j) + move)
+    violates = slope_j > tol
+    new_i = jnp.where(violates, jnp.where(reach >= room_i, upper_i, old_i + move), old_i)
+    new_j = jnp.where(violates, jnp.where(reach >= room_j, lower_j, old_j - move), old_j)
 
-    change_i = (new_i - coef[i]).astype(ascent.dtype)
-    change_j = (new_j - coef[j]).astype(ascent.dtype)
+    change_i = (new_i - old_i).astype(ascent.dtype)
+    change_j = (new_j - old_j).astype(ascent.dtype)
     moved = (change_i != 0) | (change_j != 0)
-    rise_i, fall_i = _barriers(new_i, lower[i], upper[i], ascent.dtype)
-    rise_j, fall_j = _barriers(new_j, lower[j], upper[j], ascent.dtype)
+    rise_i, fall_i = _barriers(new_i, lower_i, upper_i, ascent.dtype)
+    rise_j, fall_j = _barriers(new_j, lower_j, upper_j, ascent.dtype)
     return _Iterate(
-        coef.at[i].set(new_i).at[j].set(new_j),
+        put(put(coef, i, new_i), j, new_j),
         ascent - change_i * hessian[i] - change_j * hessian[j],
-        rise_barrier.at[i].set(rise_i).at[j].set(rise_j),
-        fall_barrier.at[i].set(fall_i).at[j].set(fall_j),
+        put(put(rise_barrier, i, rise_i), j, rise_j),
+        put(put(fall_barrier, i, fall_i), j, fall_j),
         steps + moved,
         moving | moved,
     )

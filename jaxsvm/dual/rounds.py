@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.dual.gram import BLOCK, Gram, block_size, fits_one_block
+from jaxsvm.dual.launch import THREADS, ascend_in_one_launch
 from jaxsvm.dual.layout import at
 from jaxsvm.dual.optimality import Violations, violations
-from jaxsvm.dual.pairs import Block, ascend_pairs
+from jaxsvm.dual.pairs import Block, Indexing, ascend_pairs
 from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.dual.state import State
+from jaxsvm.kernels import hardware
 
 _STEPS_PER_ROUND = 20 * BLOCK
 
@@ -41,11 +43,10 @@ def improve_block(
     def optimise(hessian: Array) -> tuple[Array, Array, Array]:
         if problem.diagonal is not None:
             hessian += jnp.diag(layout.get(problem.diagonal, index).astype(hessian.dtype))
-        block = Block(hessian, lower, upper, members)
-        new_coef, steps, progressed = ascend_pairs(block, coef, ascent, tol, max_steps)
-        # NaN in the block stalls its pairs, and would then never reach the field.
-        sound = lax.cond(progressed, lambda: True, lambda: _is_finite(block))
-        return jnp.where(sound | (lower == upper), new_coef, jnp.nan), steps, progressed
+        block = Block(hessian, jnp.diag(hessian), lower, upper, list(members))
+        return _optimised(
+            block, coef, ascent.astype(hessian.dtype), tol.astype(hessian.dtype), max_steps
+        )
 
     new_coef, steps, progressed = layout.agreed(gram.on_block(rows, optimise))
     state = state._replace(
@@ -59,9 +60,23 @@ def improve_block(
     return state, rows.astype(index.dtype), new_coef - coef
 
 
-def _is_finite(block: Block) -> Array:
+def _optimised(
+    block: Block, coef: Array, ascent: Array, tol: Array, max_steps: Array
+) -> tuple[Array, Array, Array]:
+    """The coefficients, the number of steps, and whether the objective improved."""
+    if hardware.current().one_launch and len(coef) >= THREADS:
+        new_coef, new_ascent, steps = ascend_in_one_launch(block, coef, ascent, tol, max_steps)
+    else:
+        new_coef, new_ascent, steps = ascend_pairs(block, coef, ascent, tol, max_steps, Indexing())
+    progressed = ((new_coef - coef) * (ascent + new_ascent)).sum() > 0
+    # NaN in the block stalls its pairs, and would then never reach the field.
     live = block.lower < block.upper
-    return jnp.isfinite(block.hessian).all(where=live[:, None] & live)
+    sound = lax.cond(
+        progressed,
+        lambda: True,
+        lambda: jnp.isfinite(block.hessian).all(where=live[:, None] & live),
+    )
+    return jnp.where(sound | ~live, new_coef, jnp.nan), steps, progressed
 
 
 def _working_set(problem: Problem, found: Violations, centred: Array, kept: Array) -> Array:

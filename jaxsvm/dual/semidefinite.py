@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
+from jaxsvm.kernels.vectors import matmul
+
 _ATTEMPTS, _REFINEMENTS = 5, 4
 
 
@@ -27,7 +29,7 @@ def solve_semidefinite(matrix: Array, right: Array, magnitudes: Array, definite:
     factor = _factorise(matrix)
 
     def residual(x: Array, counted: Array) -> Array:
-        return jnp.where(counted, right - jnp.matmul(x, matrix, precision="highest"), 0)
+        return jnp.where(counted, right - matmul(x, matrix), 0)
 
     def refine(_: Array, x: Array) -> Array:
         return x + cho_solve((factor.cholesky, True), residual(x, factor.kept).T).T

@@ -75,7 +75,7 @@ class Kernel:
 
         @jax.checkpoint
         def against_B(a: Rows) -> Array:
-            return jax.vmap(lambda b: self.pair(a, b))(B)
+            return jax.vmap(lambda b: self._exact_pair(a, b))(B)
 
         numbers = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(B))
         batch_size = max(1, min(_PAIR_BATCH // max(numbers, 1), count(A)))
@@ -83,7 +83,12 @@ class Kernel:
 
     def diagonal(self, A: Rows) -> Array:
         """The vector k(A[i], A[i]), for prepared rows."""
-        return jax.vmap(self.pair)(A, A)
+        return jax.vmap(self._exact_pair)(A, A)
+
+    def _exact_pair(self, a: Rows, b: Rows) -> Array:
+        """A user's own products get all of float32's digits too, on an accelerator."""
+        with jax.default_matmul_precision("highest"):
+            return self.pair(a, b)
 
     @property
     def shift_invariant(self) -> bool:

@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvm.kernels import hardware
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.kernels.vectors import matmul
-
-_TILE = 256
 
 
 @jax.custom_batching.custom_vmap
@@ -72,7 +71,7 @@ def weighted_sums(gram: Array, weights: Array) -> Array:
 
 def _tiles(mask: Array) -> tuple[Array, Array]:
     """The masked indices in tiles, and which tiles hold any."""
-    size = min(_TILE, len(mask))
+    size = min(hardware.current().square, len(mask))
     starts = jnp.arange(0, len(mask), size)
     tiles = marked_first(mask, len(starts) * size).reshape(-1, size)
     return tiles, starts < lane_max(mask.sum())

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.rows import Rows, float_dtype
+from jaxsvm.kernels.rows import Rows, Values, float_dtype
 from jaxsvm.kernels.sparse import SparseRows
 
 
@@ -33,9 +33,10 @@ def squares(A: Rows, by_column: Array | None = None) -> Array:
     return (weighted.values * A.values if isinstance(A, SparseRows) else weighted * A).sum(1)
 
 
-def matmul(A: Array, B: Array) -> Array:
-    """A @ B. Accelerators would otherwise round float32 to 10 bits."""
-    return jnp.matmul(A, B, precision="highest")
+def matmul(A: Values, B: Values) -> Values:
+    """A @ B, for which an accelerator would round float32 to 10 bits. NumPy stays NumPy."""
+    in_jax = isinstance(A, Array) or isinstance(B, Array)
+    return jnp.matmul(A, B, precision="highest") if in_jax else A @ B
 
 
 def dots(A: Rows, B: Rows) -> Array:
@@ -52,7 +53,7 @@ class _DotProduct(Kernel):
         raise NotImplementedError
 
     def pair(self, a: Array, b: Array) -> Array:
-        return self._profile(jnp.vdot(a, b))
+        return self._profile(jnp.vdot(a, b, precision="highest"))
 
     def prepare(self, X: Array) -> Array:
         return vectors(X)

@@ -21,6 +21,7 @@ from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
 from jaxsvm.dual.solver import solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.rows import Rows, as_array, cast, count, float_dtype, take
+from jaxsvm.kernels.vectors import matmul
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 
@@ -96,7 +97,8 @@ def origin_of(kernel: Kernel, rows: Rows, weights: Any, kind: type[Machine] = Ma
     if not movable or not isinstance(rows, jax.Array | np.ndarray):
         return None
     kept = (weights > 0).astype(weights.dtype)
-    return (kept @ rows.reshape(len(rows), -1)).reshape(rows.shape[1:]) / kept.sum().clip(min=1)
+    total = matmul(kept, rows.reshape(len(rows), -1))
+    return total.reshape(rows.shape[1:]) / kept.sum().clip(min=1)
 
 
 def centred(

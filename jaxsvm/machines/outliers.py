@@ -67,7 +67,7 @@ class OneClass(Machine):
     @per_lane
     def primal_objective(self) -> Array:
         """½‖w‖² + Σ weight · (ξ − nu ρ)."""
-        tied = self.problem.totals @ self.solution.multipliers
+        tied = (self.problem.totals * self.solution.multipliers).sum()
         return self._squared_norm() / 2 + (self.problem.upper * self.slack).sum() + tied
 
     @classmethod

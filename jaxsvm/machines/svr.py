@@ -74,7 +74,8 @@ class Regressor(Machine):
         """½‖w‖² + C Σ weight · ξ, and in the nu form, C nu ε Σ weight."""
         costs = self.problem.upper[::2]
         losses = (jnp.where(jnp.isinf(costs), 0, costs) * self.slack).sum()
-        return self._squared_norm() / 2 + losses + self.problem.totals @ self.solution.multipliers
+        tied = (self.problem.totals * self.solution.multipliers).sum()
+        return self._squared_norm() / 2 + losses + tied
 
     @classmethod
     def variables(cls, dual_coef: Array, problem: Problem) -> Array:

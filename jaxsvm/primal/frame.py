@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from scipy import sparse
 
+from jaxsvm.kernels.vectors import matmul
 from jaxsvm.primal.losses import Loss
 
 MOMENTUM = 0.97
@@ -27,12 +28,12 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, matrix: Any, weights: Any) -> Self:
         shares = weights / weights.sum()
-        mean = shares @ matrix
+        mean = matmul(shares, matrix)
         if sparse.issparse(matrix):
             variance = (shares @ matrix.power(2) - mean**2).clip(min=0)
         else:
-            variance = shares @ (matrix - mean) ** 2
-        return cls(weights.sum(), mean, variance, shares @ (matrix != 0))
+            variance = matmul(shares, (matrix - mean) ** 2)
+        return cls(weights.sum(), mean, variance, matmul(shares, matrix != 0))
 
     def joined(self, other: "Moments") -> "Moments":
         weight, shift = self.weight + other.weight, other.mean - self.mean
@@ -86,6 +87,6 @@ def stiffness(frame: Frame, X: Array, shares: Array, batch_size: int) -> Array:
     squares = (rows**2).sum(1)
     direction = 1 + jnp.sin(jnp.arange(rows.shape[1], dtype=X.dtype))
     for _ in range(8):
-        direction = (shares * (rows @ (direction / jnp.linalg.norm(direction)))) @ rows
-    noise = (shares**2 @ squares**2) / (shares @ squares) * (len(X) / batch_size - 1)
+        direction = matmul(shares * matmul(rows, direction / jnp.linalg.norm(direction)), rows)
+    noise = matmul(shares**2, squares**2) / matmul(shares, squares) * (len(X) / batch_size - 1)
     return (2 * jnp.linalg.norm(direction) + 1) * (1 - MOMENTUM) / 2 + 2 * noise

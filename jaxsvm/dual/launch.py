@@ -1,0 +1,57 @@
+"""The inner loop as one launch on a GPU, where XLA's loop launches several kernels a step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvm.dual.pairs import Block, Indexing, ascend_pairs
+from jaxsvm.kernels import hardware
+
+THREADS = 128  # that share a block, which must have an entry for each
+
+
+@dataclass(frozen=True)
+class _Masking(Indexing):
+    """A vector lies in the registers of many threads, so an entry is reached through a mask."""
+
+    places: Array
+
+    def get(self, values: Array, i: Array) -> Array:
+        return jnp.where(self.places == i, values, -jnp.inf).max()
+
+    def set(self, values: Array, i: Array, new: Array) -> Array:
+        return jnp.where(self.places == i, new, values)
+
+    def argmax(self, values: Array) -> Array:
+        return jnp.where(values == values.max(), self.places, len(values) - 1).min()
+
+
+def ascend_in_one_launch(
+    block: Block, coef: Array, ascent: Array, tol: Array, max_steps: Array
+) -> tuple[Array, Array, Array]:
+    """`ascend_pairs`, inside a Pallas kernel. Off a GPU, Pallas interprets it."""
+    # Here, since Pallas is slow to import and its interface still changes.
+    from jax.experimental.pallas import mosaic_gpu
+
+    def kernel(hessian: Any, *references: Any) -> None:
+        *vectors, tol, max_steps, new_coef, new_ascent, steps = references
+        places, coef, ascent, diagonal, lower, upper, *members = (part[...] for part in vectors)
+        own = Block(hessian, diagonal, lower, upper, [group != 0 for group in members])
+        found = ascend_pairs(own, coef, ascent, tol[0], max_steps[0], _Masking(places))
+        new_coef[...], new_ascent[...], steps[0] = found
+
+    hessian, *vectors, members = block
+    places = jnp.arange(len(coef), dtype=jnp.int32)
+    vectors = [places, coef, ascent, *vectors, *(group.astype(jnp.int32) for group in members)]
+    outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (coef, ascent, max_steps[None])]
+    interpret = hardware.default_device().platform != "gpu" or None
+    # With these semantics Pallas finds one layout in registers for vectors of different dtypes.
+    options = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Warpgroup)
+    launch = mosaic_gpu.kernel(
+        kernel, out_type=outputs, compiler_params=options, interpret=interpret
+    )
+    new_coef, new_ascent, steps = launch(hessian, *vectors, tol[None], max_steps[None])
+    return new_coef, new_ascent, steps[0]

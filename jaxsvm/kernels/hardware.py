@@ -1,0 +1,36 @@
+"""The sizes that suit the device on which a program is about to be compiled."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+
+_MEMORY_SHARE = 0.25  # of an accelerator's, since a cache is briefly there twice
+
+
+class Hardware(NamedTuple):
+    tile: int  # rows that the solver evaluates together
+    chunk: int  # and columns
+    square: int  # rows and columns that any other product evaluates together
+    small_blocks: bool  # whether a short problem gains from a smaller block
+    memory: float = float("inf")  # the MB to which `cache_size` is cut
+    one_launch: bool = False  # whether the inner loop is the Pallas kernel
+
+
+# A processor wants tiles that stay in its cache, and an accelerator wants few launches.
+CPU = Hardware(tile=2048, chunk=128, square=256, small_blocks=True)
+ACCELERATOR = Hardware(tile=32768, chunk=1024, square=4096, small_blocks=False)
+
+
+def current() -> Hardware:
+    device = default_device()
+    if device.platform == "cpu":
+        return CPU
+    limit = (device.memory_stats() or {}).get("bytes_limit", float("inf"))
+    one_launch = device.platform == "gpu" and os.environ.get("JAXSVM_PALLAS") == "1"
+    return ACCELERATOR._replace(memory=_MEMORY_SHARE * limit / 2**20, one_launch=one_launch)
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
