@@ -15,7 +15,7 @@ from jaxsvm.dual.sharing import SOLUTION_AXES, lane_by_lane, on_shards
 from jaxsvm.dual.state import RUNNING, State, start
 from jaxsvm.kernels.ordering import alternating, pieces
 
-_STEP_COST = 2048  # a pair update takes about as long as this many kernel entries
+STEP_COST = 2048  # a pair update takes about as long as this many kernel entries
 
 
 def solve(problem: Problem, init: Array, budget: Budget, cache_size: float) -> Solution:
@@ -81,7 +81,7 @@ def _iterate(
     debts = old.owed.at[rows]
     owed = jnp.where(old.waking, debts.set(0, mode="drop"), debts.add(change, mode="drop"))
     entries = layout.sum(wanted).astype(change.dtype) * (change != 0).sum()
-    cost = entries + size**2 + _STEP_COST * (state.steps - old.steps).astype(change.dtype)
+    cost = entries + size**2 + STEP_COST * (state.steps - old.steps).astype(change.dtype)
     cache, field_change = gram.product(cache, wanted, rows, change)
     state = state._replace(field=state.field + field_change, owed=owed, effort=old.effort + cost)
     # Cached rows are whole, so putting rows to sleep would save nothing.
