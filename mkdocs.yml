@@ -17,6 +17,7 @@ nav:
       - unsupervised.md
       - functions.md
       - primal.md
+      - scaling.md
       - plots.md
       - files.md
   - Background:
