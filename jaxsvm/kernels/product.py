@@ -63,6 +63,12 @@ def product(
     return total.at[row_tiles].add(sums, mode="drop")
 
 
+@jax.jit
+def whole_gram(kernel: Kernel, A: Rows, B: Rows | None = None) -> Array:
+    """kernel(A, B) as one compiled program, for a matrix that memory holds."""
+    return kernel(A, B)
+
+
 def weighted_sums(gram: Array, weights: Array) -> Array:
     """gram @ weights. For a vector, XLA fuses the plain sum with the kernel's own arithmetic."""
     gram = gram.astype(weights.dtype)

@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.kernels.base import Scaled
+from jaxsvm.kernels.product import whole_gram
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.vectors import dots, matmul, vectors
 
@@ -37,7 +38,7 @@ class Nystroem(NamedTuple):
     @classmethod
     def principal(cls, kernel: Kernel, landmarks: Rows) -> Self:
         """Along the principal axes, whose features are nearly uncorrelated and so train quickly."""
-        gram = np.asarray(_gram(kernel, landmarks))
+        gram = np.asarray(whole_gram(kernel, landmarks))
         if not np.isfinite(gram).all():
             raise ValueError("The kernel gave NaN or infinity. Scale X, and check its parameters.")
         values, axes = np.linalg.eigh(gram)
@@ -97,8 +98,3 @@ class Fourier(NamedTuple):
 
 
 FeatureMap = Nystroem | Fourier
-
-
-@jax.jit
-def _gram(kernel: Kernel, rows: Rows) -> Array:
-    return kernel(rows)

@@ -16,6 +16,7 @@ from jaxsvm.estimators import expansion, inputs, outcome
 from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, key_of
 from jaxsvm.kernels import Kernel, Linear, Normalized
+from jaxsvm.kernels.product import whole_gram
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised.pca import principal_components
 
@@ -215,7 +216,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         if self._training_rows is not None:
             return self._called_kernel(scores, self.X_transformed_fit_)
         with jax.enable_x64(True):
-            return np.array(_gram(self.kernel_, scores, self.X_transformed_fit_))
+            return np.array(whole_gram(self.kernel_, scores, self.X_transformed_fit_))
 
     def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
         cosine = isinstance(self.kernel, str) and self.kernel == "cosine"
@@ -226,8 +227,3 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
     def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
         return pairwise_kernels(A, B, metric=self.kernel, **self.kernel_params or {}).astype(float)
-
-
-@jax.jit
-def _gram(kernel: Kernel, A: jax.Array, B: jax.Array) -> jax.Array:
-    return kernel(A, B)
