@@ -52,8 +52,9 @@ def test_rows_are_spread_and_the_model_outlives_its_mesh(mesh, used, tmp_path):
 
 def test_regression_on_three_devices_is_that_of_one():
     mesh, targets = jax.make_mesh((3,), ("rows",)), np.sin(X[:, 0]) + y
-    found, expected = (SVR(tol=1e-7, mesh=m).fit(X, targets).predict(X) for m in (mesh, None))
-    assert_allclose(found, expected, atol=1e-5)
+    with jax.set_mesh(mesh):
+        found = SVR(tol=1e-7, mesh=mesh).fit(X, targets).predict(X)
+    assert_allclose(found, SVR(tol=1e-7).fit(X, targets).predict(X), atol=1e-5)
 
 
 def test_pairs_of_classes_are_dealt_to_the_devices(mesh, used):
@@ -79,7 +80,8 @@ def test_a_search_deals_its_folds_to_the_devices(used):
 )
 def test_the_trainer_takes_the_same_steps(mesh, rows, kernel):
     options = dict(kernel=kernel, loss="squared_hinge", batch_size=15, max_iter=5, tol=None)
-    found, expected = (PrimalSVC(mesh=m, **options).fit(rows, y[:60]) for m in (mesh, None))
+    with jax.set_mesh(mesh):
+        found, expected = (PrimalSVC(mesh=m, **options).fit(rows, y[:60]) for m in (mesh, None))
     assert_allclose(found.history_, expected.history_, rtol=1e-6)
     assert_allclose(found.decision_function(rows), expected.decision_function(rows), atol=1e-6)
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import jax
 import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
@@ -15,6 +14,7 @@ from jaxsvm.estimators import expansion, inputs, outcome
 from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.method import KernelMethod
+from jaxsvm.estimators.settings import own_settings
 from jaxsvm.estimators.solving import Solver, Task
 from jaxsvm.kernels import Linear
 from jaxsvm.primal.matrix import Matrix
@@ -23,7 +23,7 @@ from jaxsvm.primal.matrix import Matrix
 def diagnostic(name: str) -> property:
     def read(estimator: "DualEstimator") -> Any:
         check_is_fitted(estimator)
-        with jax.enable_x64(True):
+        with own_settings():
             return np.asarray(getattr(estimator.machine_, name))[()]
 
     return property(read, doc=f"The machine's `{name}`, computed on demand.")
@@ -43,7 +43,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
     def coef_(self) -> Any:
         """w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""
         check_is_fitted(self)
-        with jax.enable_x64(True):
+        with own_settings():
             return self._as_fitted(np.atleast_2d(self.machine_.coef))
 
     free_ = diagnostic("free")

@@ -17,6 +17,7 @@ from sklearn import model_selection
 from jaxsvm import kernels
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
+from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.unsupervised.cca import KernelCCA
 from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
 from jaxsvm.estimators.unsupervised.ica import KernelICA
@@ -205,7 +206,8 @@ class Decoder:
         state = {name: self.decode(part) for name, part in state.items()}
         if issubclass(kind, tuple) or dataclasses.is_dataclass(kind):
             return kind(**state)
-        instance = object.__new__(kind)
+        # The constructor gives the mesh, which no file has, its default.
+        instance = kind() if issubclass(kind, MeshEstimator) else object.__new__(kind)
         vars(instance).update(state)
         return instance
 

@@ -13,6 +13,7 @@ from jax import lax
 from jaxsvm.dual.gram import BLOCK
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.estimators.padding import cheapest, pad_last, pad_rows, padded_size
+from jaxsvm.estimators.settings import own_settings
 from jaxsvm.estimators.stored import prepare
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import pieces
@@ -68,7 +69,7 @@ def kernel_sums(machine: Machine | Sums, X: Matrix, layout: Layout = ONE_DEVICE)
 
 def own_similarities(machine: Machine, X: Matrix) -> np.ndarray:
     """k(x, x) for each row of X."""
-    with jax.enable_x64(True):
+    with own_settings():
         parts = [_diagonal(unseen(machine.kernel), tile) for tile, _ in tiles(machine, X)]
     return np.concatenate(parts)[: X.shape[0]]
 
@@ -81,7 +82,7 @@ def _sums(machine: Summed, X: Matrix, layout: Layout) -> Iterator[np.ndarray]:
     stack = (layout.devices,) if layout.device_list else ()
     for tile, length in tiles(machine, X):
         totals: Values = np.zeros((*stack, parts, count(tile), *outputs))
-        with jax.enable_x64(True):
+        with own_settings():
             new = prepare(kernel, tile)
             for chunk in chunks:
                 totals = _added(layout, totals, chunk, kernel, new)
@@ -100,7 +101,7 @@ def _expand(machine: Summed, layout: Layout) -> _Expansion:
     else:
         weights, longest = np.asarray(machine.against), _RUN
         members = np.asarray(machine.members)
-    with jax.enable_x64(True):
+    with own_settings():
         kernel = jax.device_put(unseen(machine.kernel))
         if holds_precomputed(kernel):
             chunks = _by_position(kernel, count(machine.rows), members, weights)

@@ -14,6 +14,7 @@ from sklearn.utils import check_array, check_consistent_length, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxsvm.estimators.settings import own_settings
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows, entries_for
 from jaxsvm.kernels.text.base import texts
@@ -36,7 +37,7 @@ def fit_method(fit: Fit) -> Fit:
     def guarded(self: BaseEstimator, *args: Any, **kwargs: Any) -> Any:
         earlier = dict(vars(self))
         try:
-            with jax.enable_x64(True):
+            with own_settings():
                 return fit(self, *args, **kwargs)
         except BaseException:
             self.__dict__ = earlier

@@ -16,6 +16,7 @@ from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
+from jaxsvm.estimators.settings import own_settings
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import cast
@@ -108,7 +109,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         text = reads_text(self.kernel_)
         X = inputs.kernel_rows(self.kernel_, X) if text else inputs.new_rows(self, X)
         weights = Weights(self._state.weights.coef, self.intercept_)
-        with jax.enable_x64(True):
+        with own_settings():
             return labels.decisions(stream.scores(self._map, weights, X, self._layout()))
 
     def _coef(self) -> np.ndarray:

@@ -5,7 +5,6 @@ from copy import deepcopy
 from numbers import Integral
 from typing import Any, Self
 
-import jax
 import numpy as np
 from scipy.stats import rankdata
 from sklearn.base import MetaEstimatorMixin, clone, is_classifier
@@ -30,6 +29,7 @@ from jaxsvm.estimators.search.tunable import (
     checked_rows,
     outputs,
 )
+from jaxsvm.estimators.settings import own_settings
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.tuning.descent import LEARNING_RATE
 
@@ -153,7 +153,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         model, y = steps.last, inputs.targets(steps.last, column_or_1d(indexable(X, y)[1]))
         found = outputs(model, checked_rows(model, steps.transform(X)))
         scoring = Scoring(self.scoring, getattr(model, "classes_", None))
-        with jax.enable_x64(True):
+        with own_settings():
             return scoring.score(model, found, y, inputs.row_weights(sample_weight, len(y)))
 
     def __sklearn_tags__(self) -> Tags:

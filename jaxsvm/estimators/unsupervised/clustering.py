@@ -10,6 +10,7 @@ from sklearn.neighbors import NearestNeighbors
 from jaxsvm.estimators import expansion, inputs, padding
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.outliers import SVDD
+from jaxsvm.estimators.settings import own_settings
 from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised import clusters
@@ -102,7 +103,7 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
 
     def predict(self, X: Any) -> np.ndarray:
         """The cluster of each row's nearest member, or −1 if that is not close."""
-        with jax.enable_x64(True):
+        with own_settings():
             return self._nearest(self._new_rows(X))
 
     def _nearest(self, X: Any) -> np.ndarray:

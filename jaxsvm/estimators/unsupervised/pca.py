@@ -14,6 +14,7 @@ from sklearn.utils.extmath import svd_flip
 
 from jaxsvm.estimators import expansion, inputs, outcome
 from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
+from jaxsvm.estimators.settings import own_settings
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, key_of
 from jaxsvm.kernels import Kernel, Linear, Normalized
 from jaxsvm.kernels.product import whole_gram
@@ -215,7 +216,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
     def _between_scores(self, scores: np.ndarray) -> np.ndarray:
         if self._training_rows is not None:
             return self._called_kernel(scores, self.X_transformed_fit_)
-        with jax.enable_x64(True):
+        with own_settings():
             return np.array(whole_gram(self.kernel_, scores, self.X_transformed_fit_))
 
     def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
