@@ -70,11 +70,14 @@ def work(arguments: argparse.Namespace) -> None:
     table = generated(first, last) if stored is None else stored[first:last]
 
     # Only the first process touches the checkpoint, so the hosts need no common folder.
-    saved, path = np.zeros(n), arguments.checkpoint
-    if leads and path and path.exists():
-        saved = np.load(path)
-        if saved.shape != (n,):
-            sys.exit(f"{path} is for {len(saved)} rows, and there are {n}.")
+    path = arguments.checkpoint
+    saved = np.load(path) if leads and path and path.exists() else np.zeros(n)
+    # All must come to the same verdict, or some would be left waiting.
+    if (length := int(broadcast_one_to_all(np.array(len(saved))))) != n:
+        sys.exit(f"{path} is for {length} rows, and there are {n}.")
+    if not 0 < process_allgather((table[:, -1] > 0).sum()).sum() < n:
+        sys.exit("There is only one class. Labels above 0 are one, and the rest the other.")
+    if saved.any():
         print(f"Resuming with {np.count_nonzero(saved)} support vectors", flush=True)
     own = table[:, :-1], table[:, -1], broadcast_one_to_all(saved)[first:last]
     held = np.arange(first, last) % HELD_OUT == 0
@@ -133,7 +136,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="an address of process 0")
     parser.add_argument("--id", type=int, help="this process's number, from 0")
-    parser.add_argument("--data", type=Path, help="a .npy matrix with labels in its last column")
+    parser.add_argument("--data", type=Path, help="a .npy matrix with labels of ±1 at the right")
     parser.add_argument("--rows", type=int, default=20_000, help="to generate without --data")
     parser.add_argument("--checkpoint", type=Path, help="a file to resume from, and to write")
     parser.add_argument("--steps", type=int, default=20_000, help="between checkpoints")

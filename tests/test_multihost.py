@@ -60,5 +60,12 @@ def test_a_death_ends_the_other_process_and_a_restart_reaches_the_optimum(tmp_pa
     assert_allclose(found, [objective, loss, *slopes], rtol=1e-6)
 
 
+def test_a_checkpoint_of_other_rows_ends_every_process_cleanly(tmp_path):
+    np.save(tmp_path / "coef.npy", np.ones(5))
+    with running(tmp_path / "coef.npy", steps=1) as launcher:
+        errors = launcher.communicate(timeout=900)[1]
+    assert "is for 5 rows, and there are 701" in errors and "codes [1, 1]" in errors
+
+
 def test_generated_rows_do_not_depend_on_who_loads_them():
     assert_allclose(multihost.generated(3, 7), multihost.generated(0, 9)[3:7])
