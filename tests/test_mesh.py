@@ -1,5 +1,6 @@
 """The functions on four devices, against one device and the optimality conditions."""
 
+import pickle
 import re
 from contextlib import nullcontext
 from functools import partial
@@ -117,12 +118,42 @@ def test_a_sweep_gives_each_device_lanes_of_its_own(mesh):
         assert optimality_gap(rbf_kernel(X, gamma=0.5), y, coef, C) <= 1e-8
 
 
-def test_folds_and_their_gradient_are_those_of_one_device(mesh):
-    def loss(gamma, mesh):
-        return tuning.cv_loss(partial(fit_svc, RBF(gamma), tol=1e-9), X, y, mesh=mesh)
+def test_a_sweep_over_weights_needs_no_jit_and_no_even_number_of_lanes(mesh):
+    copies = np.random.default_rng(0).integers(0, 3, (5, 60)).astype(float)
+    machines = jax.vmap(lambda w: fit_svc(RBF(0.5), X, y, sample_weight=w, mesh=mesh))(copies)
+    for weights, coef in zip(copies, np.asarray(machines.dual_coef), strict=True):
+        assert optimality_gap(rbf_kernel(X, gamma=0.5), y, coef, weights) <= 1e-3
 
-    both = jax.jit(jax.value_and_grad(loss), static_argnums=1)
-    assert_close(both(0.5, mesh), both(0.5, None))
+
+def test_folds_and_their_gradient_are_those_of_one_device(mesh):
+    def loss(gamma, X, y, weights=None, mesh=None):
+        fit = partial(fit_svc, RBF(gamma), tol=1e-9)
+        return tuning.cv_loss(fit, X, y, sample_weight=weights, mesh=mesh)
+
+    both = jax.jit(jax.value_and_grad(loss), static_argnames="mesh")
+    *data, weights = shard_rows(mesh, X, y)
+    gamma = weights.mean() / 2  # on the mesh, as it is after a step of a descent
+    assert_close(both(gamma, *data, weights, mesh=mesh), both(0.5, X, y))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="set a mesh with automatic axes"):
+        loss(0.5, X, y, mesh=mesh)
+
+
+def test_each_class_against_the_rest_is_that_of_one_device(mesh):
+    def score(gamma, mesh):
+        machine = fit_multiclass(RBF(gamma), X, np.arange(60) % 3, C=gamma, tol=1e-9, mesh=mesh)
+        return (machine.decision_function(NEW) ** 2).sum()
+
+    both, gamma = jax.value_and_grad(score), shard_rows(mesh, X)[1].mean() / 2
+    assert_close(both(gamma, mesh), both(0.5, None))
+
+
+def test_a_machine_is_not_tied_to_its_mesh(mesh):
+    machine = fit_svc(RBF(0.5), X, y, mesh=mesh)
+    expected = rbf_kernel(NEW, X, gamma=0.5) @ machine.dual_coef + machine.intercept
+    assert_close(machine.decision_function(jax.device_put(NEW, jax.devices()[1])), expected)
+    assert_close(pickle.loads(pickle.dumps(machine)).decision_function(NEW), expected)
+    resumed = fit_svc(RBF(0.5), X, y, init=machine, mesh=jax.make_mesh((2,), ("rows",)))
+    assert resumed.converged and int(resumed.steps) < int(machine.steps)
 
 
 @pytest.mark.parametrize("cache_size", [1000, 1e-4], ids=["pairs dealt", "rows spread"])

@@ -114,13 +114,17 @@ class Layout:
         """`split`, for a caller's arrays, wherever they are."""
         return tree
 
+    def adopted(self, tree: T) -> T:
+        """The arrays, with those that are tied to other devices copied to these."""
+        return tree
+
     def entered(self, function: Function) -> Function:
         """The function, for a caller whose mesh may have explicit axes."""
         return function
 
-    def map(self, function: Function, lanes: Any) -> Any:
-        """`lax.map`, with the lanes dealt to the devices."""
-        return lax.map(function, lanes)
+    def map(self, function: Function, lanes: Any, *common: Any) -> Any:
+        """function(lane, *common) for each of the lanes, which are dealt to the devices."""
+        return lax.map(lambda lane: function(lane, *common), lanes)
 
     def product(
         self, kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array

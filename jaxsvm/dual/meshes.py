@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxsvm.dual.axes import with_automatic_axes, with_inner_type
 from jaxsvm.dual.layout import ONE_DEVICE, Axes, Function, Layout, T, at
 from jaxsvm.dual.shards import Shard
 from jaxsvm.kernels import Kernel
@@ -35,6 +36,10 @@ def spread_over(mesh: Any) -> "Spread":
 @dataclass(frozen=True)
 class Spread(Layout):
     mesh: Mesh  # with automatic axes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Devices belong to one process, so a pickled machine comes back on one."""
+        return Layout, ()
 
     @property
     def devices(self) -> int:
@@ -73,33 +78,32 @@ class Spread(Layout):
         return lax.with_sharding_constraint(tree, self.sharding(None))
 
     def placed(self, tree: T) -> T:
-        return jax.device_put(tree, self.callers_sharding())
+        """Traced arrays are left to `split`: under `vmap`, `device_put` would split the lanes."""
+        sharding = self.callers_sharding()
+        return jax.tree.map(lambda x: x if _is_traced(x) else jax.device_put(x, sharding), tree)
+
+    def adopted(self, tree: T) -> T:
+        def here(leaf: Any) -> Any:
+            tied = isinstance(leaf, jax.Array) and not _is_traced(leaf) and leaf.committed
+            if tied and leaf.sharding.device_set != set(self.device_list):
+                return jax.device_put(leaf, self.callers_sharding(None))
+            return leaf
+
+        return jax.tree.map(here, tree)
 
     def entered(self, function: Function) -> Function:
-        """Explicit axes would ask every gather for its sharding, so they are lifted meanwhile.
+        return with_automatic_axes(function)
 
-        The results get them back. Of those only `rows` stay split, so that the rest can be indexed.
-        """
+    def map(self, function: Function, lanes: Any, *common: Any) -> Any:
+        """Some operations refuse an array of the mesh that is closed over, but not in `common`."""
 
-        def restored(path: Any, leaf: Array) -> Array:
-            is_rows = jax.tree_util.GetAttrKey("rows") in path
-            return jax.reshard(leaf, self._spec(0 if is_rows else None))
+        def own_lanes(lanes: Any, *common: Any) -> Any:
+            first = jax.tree.map(itemgetter(0), lanes)
+            of_lane, closed = jax.closure_convert(function, first, *common)
+            return ONE_DEVICE.map(of_lane, lanes, *common, *with_inner_type(closed))
 
-        def lifted(*arguments: Any) -> Any:
-            if (explicit := _explicit_mesh(arguments)) is None:
-                return function(*arguments)
-            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-                results = function(*jax.reshard(arguments, self._spec(None)))
-            with jax.sharding.use_abstract_mesh(explicit):
-                return jax.tree.map_with_path(restored, results)
-
-        return lifted
-
-    def map(self, function: Function, lanes: Any) -> Any:
-        def own_lanes(lanes: Any) -> Any:
-            return lax.map(function, lanes)
-
-        results = self.by_shard(own_lanes, 0, 0)(self._evened(lanes))
+        dealt = self.by_shard(own_lanes, (0, *[None] * len(common)), 0)
+        results = dealt(self._evened(lanes), *common)
         return jax.tree.map(lambda leaf: leaf[: count(lanes)], results)
 
     def product(
@@ -130,11 +134,11 @@ class Spread(Layout):
     def sharding(self, axis: int | None) -> NamedSharding:
         return NamedSharding(self.mesh, self._spec(axis))
 
-    def callers_sharding(self) -> NamedSharding:
-        """By rows. Under `jax.set_mesh`, an array must have the axis types that were set."""
+    def callers_sharding(self, axis: int | None = 0) -> NamedSharding:
+        """Under `jax.set_mesh`, an array must have the axis types that were set."""
         context = jax.sharding.get_abstract_mesh()
         if context.empty:
-            return self.sharding(0)
+            return self.sharding(axis)
         if context.shape_tuple != self.mesh.shape_tuple:
             raise ValueError(
                 f"mesh has the axes {dict(self.mesh.shape)}, but the call is inside jax.set_mesh "
@@ -145,7 +149,7 @@ class Spread(Layout):
                 "This call already runs on one device of a mesh, inside jax.shard_map or a cv_loss "
                 "with a mesh. Give the mesh to only one of them."
             )
-        return NamedSharding(self.mesh.update(axis_types=context.axis_types), self._spec(0))
+        return NamedSharding(self.mesh.update(axis_types=context.axis_types), self._spec(axis))
 
     def _spec(self, axis: int | None) -> PartitionSpec:
         return PartitionSpec(*() if axis is None else (*[None] * axis, self.mesh.axis_names))
@@ -156,8 +160,5 @@ class Spread(Layout):
         return take(rows, jnp.arange(count(rows) + lacking)) if lacking else rows
 
 
-def _explicit_mesh(arguments: Any) -> AbstractMesh | None:
-    """The caller's mesh, set by `jax.set_mesh` or in an array's type, if it has explicit axes."""
-    arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
-    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in arrays)
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)

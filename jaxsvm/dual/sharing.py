@@ -99,9 +99,10 @@ def lane_by_lane(
     stacked = {i: leaves[i] for i, is_stacked in enumerate(jax.tree.leaves(batched)) if is_stacked}
     across, within = shared_out(arguments[0].layout, lanes, arguments[0].rows, cache_size)
 
-    def of_lane(own: dict[int, Any]) -> Any:
-        problem, *rest = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values())
+    def of_lane(own: dict[int, Any], common: dict[int, Any]) -> Any:
+        problem, *rest = jax.tree.unflatten(structure, jax.tree.leaves(common | own))
         return function(replace(problem, layout=within), *rest)
 
-    results = across.map(of_lane, stacked)
+    common = {i: leaf for i, leaf in enumerate(leaves) if i not in stacked}
+    results = across.map(of_lane, stacked, common)
     return results, jax.tree.map(lambda _: True, results)

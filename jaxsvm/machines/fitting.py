@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxsvm.dual.axes import with_inner_type
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.lanes import own_part
@@ -50,14 +51,14 @@ class Inputs:
                 "jaxsvm.shard_rows pads them with rows of weight 0."
             )
         rows = self.layout.placed(rows)
-        self.kernel, self.rows = cast((suited(kernel, rows), rows), self.dtype)
+        self.kernel, self.rows = cast((with_inner_type(suited(kernel, rows)), rows), self.dtype)
 
     def number(self, name: str, value: ArrayLike) -> Array:
         if np.ndim(value) != 0:
             raise ValueError(
                 f"{name} must be one number, got shape {np.shape(value)}. Use jax.vmap for several."
             )
-        return jnp.asarray(value, self.dtype)
+        return with_inner_type(jnp.asarray(value, self.dtype))
 
     def per_row(self, name: str, values: Any) -> Array:
         array = as_array(values, name)
@@ -84,7 +85,8 @@ class Inputs:
             dual_coef = self.per_row("init", init.dual_coef)
             if type(init) is not kind:
                 return None, dual_coef
-            return cast((own_part(init.problem), init.solution.coef), self.dtype)
+            earlier = replace(own_part(init.problem), layout=self.layout), init.solution.coef
+            return cast(self.layout.adopted(earlier), self.dtype)
         return None, self.per_row("init", np.zeros(self.n) if init is None else init)
 
 

@@ -36,7 +36,11 @@ def per_lane(method: Callable[..., Array]) -> Callable[..., Array]:
     def compiled(machine: Any, *arguments: Any) -> Array:
         return machine.layout.entered(mapped)(machine, *arguments)
 
-    return wraps(method)(lambda machine, *arguments: compiled(unseen(machine), *arguments))
+    @wraps(method)
+    def called(machine: Any, *arguments: Any) -> Array:
+        return compiled(unseen(machine), *machine.layout.adopted(arguments))
+
+    return called
 
 
 class Outcome:

@@ -12,6 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxsvm.dual.axes import with_inner_type
 from jaxsvm.dual.lanes import own_part
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget
@@ -76,7 +77,7 @@ def fit_multiclass(
     size = size and size + -size % given.layout.devices
     outputs = n_classes if size is None else n_classes * (n_classes - 1) // 2
     start = np.zeros((outputs, given.n)) if init is None else getattr(init, "dual_coef", init)
-    start = cast(as_array(start, "init"), given.dtype)
+    start = cast(given.layout.adopted(as_array(start, "init")), given.dtype)
     if start.shape != (outputs, given.n):
         raise ValueError(f"init must have shape {(outputs, given.n)}, got {start.shape}.")
     numbers = labels, given.number("C", C), given.weights(sample_weight)
@@ -108,18 +109,20 @@ def _fit(
     def binary(rows: Rows, y: Array, weights: Array, coef: Array) -> Classifier:
         # A negative weight makes the programme infeasible, and its derivative NaN.
         weights = jnp.where(placed, weights, -1)
-        problem = svc_problem(Prepared(kernel), rows, y.astype(weights.dtype), C, weights)
+        own_kernel, own_C = with_inner_type((Prepared(kernel), C))
+        problem = svc_problem(own_kernel, rows, y.astype(weights.dtype), own_C, weights)
         problem = replace(problem, layout=within)
         solution = solved(Classifier, problem, (None, coef), budget, cache_size)
         return Classifier(own_part(problem), solution, None)
 
+    def of_class(lane: tuple[Array, Array], prepared: Rows, weights: Array) -> Classifier:
+        return binary(prepared, lane[0], weights, lane[1])
+
     if size is None:
-        binaries = across.map(
-            lambda lane: binary(prepared, lane[0], weights, lane[1]), (belongs, start)
-        )
+        binaries = across.map(of_class, (belongs, start), prepared, weights)
         return Multiclass(kernel, rows, origin, binaries, sizes > 0, layout=layout)
 
-    def of_pair(lane: tuple[Array, Array]) -> Classifier:
+    def of_pair(lane: tuple[Array, Array], prepared: Rows, weights: Array) -> Classifier:
         index, coef = lane
         own_weights = weights.at[index].get(mode="fill", fill_value=0)
         return binary(
@@ -127,5 +130,5 @@ def _fit(
         )
 
     members = jax.vmap(partial(marked_first, size=size))(belongs)
-    binaries = across.map(of_pair, (pair_rows(members), start))
+    binaries = across.map(of_pair, (pair_rows(members), start), prepared, weights)
     return OneAgainstOne(kernel, rows, origin, binaries, sizes > 0, members, layout=layout)

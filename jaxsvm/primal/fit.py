@@ -124,7 +124,7 @@ def fit_primal(
     if not kind.regression:
         y = jnp.where(jnp.isnan(y), y, jnp.where(y > 0, 1, -1))
     C, epsilon = given.number("C", C), given.number("epsilon", epsilon)
-    arguments = X, y, C, epsilon, given.weights(sample_weight), init
+    arguments = X, y, C, epsilon, given.weights(sample_weight), given.layout.adopted(init)
     default = DAMPED_ADAM if kind.squared else ADAM
     chosen = default if optimizer is None else Optimizer(optimizer, paced=False)
     run = given.layout.entered(partial(_fit, chosen, kind, batches, epochs, given.layout))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxsvm.dual.meshes import layout_of
 from jaxsvm.kernels.ordering import pieces
-from jaxsvm.kernels.rows import as_array, as_rows, count, take
+from jaxsvm.kernels.rows import Rows, as_array, as_rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
@@ -51,14 +52,20 @@ def cv_loss(
         >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
         0.0
     """
+    if mesh is not None and jax.sharding.get_abstract_mesh().explicit_axes:
+        raise ValueError(
+            "Folds cannot be dealt under jax.set_mesh with explicit axes, since shard_map cannot "
+            "then close over fit's arrays. Call cv_loss outside it, or set a mesh with automatic "
+            'axes, such as jax.sharding.Mesh(jax.devices(), ("rows",)).'
+        )
     rows = as_rows(X)
-    n, targets = count(rows), () if y is None else (y,)
+    n, y = count(rows), y if mesh is None else jax.device_get(y)
     weights = as_array(np.ones(n) if sample_weight is None else sample_weight, "sample_weight")
     if weights.shape != (n,):
         raise ValueError(f"sample_weight must have shape {(n,)}, got {weights.shape}.")
 
-    def of_fold(fold: tuple[Array, Array]) -> Array:
-        copies, held = fold
+    def of_fold(fold: tuple[Array, Array], rows: Rows, weights: Array, y: Any = y) -> Array:
+        (copies, held), targets = fold, () if y is None else (y,)
         machine = fit(rows, *targets, sample_weight=copies * weights)
         held_weights = weights.at[held].get(mode="fill", fill_value=0)
         # A row without weight may hold NaN.
@@ -72,7 +79,9 @@ def cv_loss(
         return value * jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
 
     folds = _dealt(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
-    return layout_of(mesh).map(of_fold, folds).mean()
+    # Known labels are closed over, so that a fit can still count their classes.
+    traced = [y] if isinstance(y, jax.core.Tracer) else []
+    return layout_of(mesh).map(of_fold, folds, rows, weights, *traced).mean()
 
 
 def _default_loss(machine: Any) -> losses.StandIn:
