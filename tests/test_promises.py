@@ -171,9 +171,9 @@ def test_the_same_call_gives_the_same_result_whatever_the_bursts(monkeypatch):
 def test_pairs_that_share_a_call_keep_its_memory_small_and_their_own_steps(monkeypatch):
     sizes, begin = [], bursts._begin
 
-    def measured(problems, *rest):
+    def measured(layout, cache_size, problems, init):
         sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(problems.rows)))
-        return begin(problems, *rest)
+        return begin(layout, cache_size, problems, init)
 
     monkeypatch.setattr(bursts, "_begin", measured)
     SVC().fit(np.random.default_rng(0).normal(size=(60, 4096)), np.arange(60) % 12)
