@@ -73,8 +73,8 @@ def work(arguments: argparse.Namespace) -> None:
     path = arguments.checkpoint
     saved = np.load(path) if leads and path and path.exists() else np.zeros(n)
     # All must come to the same verdict, or some would be left waiting.
-    if (length := int(broadcast_one_to_all(np.array(len(saved))))) != n:
-        sys.exit(f"{path} is for {length} rows, and there are {n}.")
+    if not broadcast_one_to_all(np.array(saved.shape == (n,), int)):
+        sys.exit(f"{path} is for {len(saved)} rows, and there are {n}." if leads else 1)
     if not 0 < process_allgather((table[:, -1] > 0).sum()).sum() < n:
         sys.exit("There is only one class. Labels above 0 are one, and the rest the other.")
     if saved.any():
