@@ -12,7 +12,7 @@ from jaxsvm.dual.meshes import layout_of
 class MeshEstimator(BaseEstimator):
     """An estimator whose pickle leaves out its mesh, since devices belong to one process."""
 
-    mesh: Mesh | None = None  # also for a model that was saved without one
+    mesh: Mesh | None = None  # also for a pickle that lacks the attribute
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"mesh": None}

@@ -52,6 +52,8 @@ def cv_loss(
         >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
         0.0
     """
+    if mesh is not None:
+        y = jax.device_get(y)  # a fold cannot close over an array that lies on the mesh
     if mesh is not None and jax.sharding.get_abstract_mesh().explicit_axes:
         raise ValueError(
             "Folds cannot be dealt under jax.set_mesh with explicit axes, since shard_map cannot "
@@ -59,13 +61,14 @@ def cv_loss(
             'axes, such as jax.sharding.Mesh(jax.devices(), ("rows",)).'
         )
     rows = as_rows(X)
-    n, y = count(rows), y if mesh is None else jax.device_get(y)
+    n = count(rows)
     weights = as_array(np.ones(n) if sample_weight is None else sample_weight, "sample_weight")
     if weights.shape != (n,):
         raise ValueError(f"sample_weight must have shape {(n,)}, got {weights.shape}.")
 
     def of_fold(fold: tuple[Array, Array], rows: Rows, weights: Array, y: Any = y) -> Array:
-        (copies, held), targets = fold, () if y is None else (y,)
+        copies, held = fold
+        targets = () if y is None else (y,)
         machine = fit(rows, *targets, sample_weight=copies * weights)
         held_weights = weights.at[held].get(mode="fill", fill_value=0)
         # A row without weight may hold NaN.
