@@ -71,10 +71,10 @@ def work(arguments: argparse.Namespace) -> None:
 
     # Only the first process touches the checkpoint, so the hosts need no common folder.
     path = arguments.checkpoint
-    saved = np.load(path) if leads and path and path.exists() else np.zeros(n)
+    saved, fault = load(path, n) if leads and path else (np.zeros(n), "")
     # All must come to the same verdict, or some would be left waiting.
-    if not broadcast_one_to_all(np.array(saved.shape == (n,), int)):
-        sys.exit(f"{path} is for {len(saved)} rows, and there are {n}." if leads else 1)
+    if broadcast_one_to_all(np.array(len(fault))):
+        sys.exit(fault or 1)
     if not 0 < process_allgather((table[:, -1] > 0).sum()).sum() < n:
         sys.exit("There is only one class. Labels above 0 are one, and the rest the other.")
     if saved.any():
@@ -105,6 +105,15 @@ def work(arguments: argparse.Namespace) -> None:
     if leads:
         results = dict(objective=objective, loss=loss, d_gamma=slopes[0], d_C=slopes[1])
         print(json.dumps(jax.tree.map(float, results)))
+
+
+def load(path: Path, n: int) -> tuple[np.ndarray, str]:
+    """The saved coefficients in float64, as every process expects them, and what is wrong."""
+    try:
+        coef = np.asarray(np.load(path), float) if path.exists() else np.zeros(n)
+    except Exception as error:
+        return np.zeros(n), f"{path} cannot be read as a checkpoint: {error}"
+    return coef, "" if coef.shape == (n,) else f"{path} has shape {coef.shape}, not {(n,)}."
 
 
 def save(path: Path, coef: np.ndarray) -> None:

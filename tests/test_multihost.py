@@ -64,7 +64,17 @@ def test_a_checkpoint_of_other_rows_ends_every_process_cleanly(tmp_path):
     np.save(tmp_path / "coef.npy", np.ones(5))
     with running(tmp_path / "coef.npy", steps=1) as launcher:
         errors = launcher.communicate(timeout=900)[1]
-    assert "is for 5 rows, and there are 701" in errors and "codes [1, 1]" in errors
+    assert "has shape (5,), not (701,)" in errors and "codes [1, 1]" in errors
+
+
+def test_a_checkpoint_is_read_in_float64_or_gets_a_verdict(tmp_path):
+    path = tmp_path / "coef.npy"
+    np.save(path, np.full(3, 0.25, np.float32))
+    coef, fault = multihost.load(path, 3)
+    assert coef.dtype == np.float64 and coef.tolist() == [0.25] * 3 and not fault
+    for damaged in b"", b"text", path.read_bytes()[:-4]:
+        path.write_bytes(damaged)
+        assert "cannot be read" in multihost.load(path, 3)[1]
 
 
 def test_generated_rows_do_not_depend_on_who_loads_them():
