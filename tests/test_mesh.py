@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.metrics.pairwise import rbf_kernel
@@ -138,6 +138,14 @@ def test_folds_and_their_gradient_are_those_of_one_device(mesh):
         loss(0.5, X, y, mesh=mesh)
 
 
+def test_folds_refuse_rows_that_are_split_over_explicit_axes(mesh):
+    with jax.set_mesh(mesh):
+        rows, labels, _ = shard_rows(mesh, X, y)
+    for of_fit, of_folds in (mesh, None), (None, mesh):
+        with pytest.raises(ValueError, match="explicit axes"):
+            tuning.cv_loss(partial(fit_svc, RBF(), mesh=of_fit), rows, labels, mesh=of_folds)
+
+
 def test_each_class_against_the_rest_is_that_of_one_device(mesh):
     def score(gamma, mesh):
         machine = fit_multiclass(RBF(gamma), X, np.arange(60) % 3, C=gamma, tol=1e-9, mesh=mesh)
@@ -152,8 +160,24 @@ def test_a_machine_is_not_tied_to_its_mesh(mesh):
     expected = rbf_kernel(NEW, X, gamma=0.5) @ machine.dual_coef + machine.intercept
     assert_close(machine.decision_function(jax.device_put(NEW, jax.devices()[1])), expected)
     assert_close(pickle.loads(pickle.dumps(machine)).decision_function(NEW), expected)
-    resumed = fit_svc(RBF(0.5), X, y, init=machine, mesh=jax.make_mesh((2,), ("rows",)))
-    assert resumed.converged and int(resumed.steps) < int(machine.steps)
+    for devices in jax.devices()[:2], jax.devices()[::-1]:
+        resumed = fit_svc(machine.kernel, X, y, init=machine, mesh=Mesh(devices, ("rows",)))
+        assert resumed.converged and int(resumed.steps) < int(machine.steps)
+
+
+def test_arguments_that_are_tied_to_one_device_come_to_the_mesh(mesh):
+    def intercept(gamma, C, X, weights, mesh):
+        options = dict(C=C, sample_weight=weights, tol=1e-9, max_steps=tied(10_000), mesh=mesh)
+        return fit_svc(RBF(gamma), X, y, **options).intercept
+
+    tied = partial(jax.device_put, device=jax.devices()[1])
+    arguments, slopes = tied((0.5, 2.0, X, np.ones(60))), jax.grad(intercept, (0, 1, 2, 3))
+    assert_close(slopes(*arguments, mesh), slopes(*arguments, None))
+    lanes = tied(np.linspace(1, 2, 180).reshape(3, 60))
+    sweep = jax.vmap(intercept, (None, None, None, 0, None))
+    assert_close(sweep(*arguments[:3], lanes, mesh), sweep(*arguments[:3], lanes, None))
+    folds = partial(tuning.cv_loss, partial(fit_svc, RBF(0.5), tol=1e-9), tied(X), tied(y))
+    assert_close(folds(mesh=mesh), folds())
 
 
 @pytest.mark.parametrize("cache_size", [1000, 1e-4], ids=["pairs dealt", "rows spread"])

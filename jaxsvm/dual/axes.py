@@ -17,7 +17,7 @@ def with_automatic_axes(function: Function) -> Function:
     """
 
     def lifted(*arguments: Any) -> Any:
-        if (explicit := _explicit_mesh(arguments)) is None:
+        if (explicit := explicit_mesh(arguments)) is None:
             return function(*arguments)
         names = explicit.axis_names
 
@@ -42,7 +42,7 @@ def with_inner_type(tree: T) -> T:
     return jax.tree.map(jnp.copy, tree) if jax.sharding.get_abstract_mesh().manual_axes else tree
 
 
-def _explicit_mesh(arguments: Any) -> AbstractMesh | None:
+def explicit_mesh(arguments: Any) -> AbstractMesh | None:
     """The caller's mesh, set by `jax.set_mesh` or in an array's type, if it has explicit axes."""
     arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in arrays)

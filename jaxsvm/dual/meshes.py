@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsvm.dual.axes import with_automatic_axes, with_inner_type
@@ -30,6 +31,12 @@ def spread_over(mesh: Any) -> "Spread":
             f'jax.make_mesh((jax.device_count(),), ("rows",)), got {mesh!r}.'
         )
     return Spread(Mesh(mesh.devices, mesh.axis_names))
+
+
+def fetched(values: Any) -> Any:
+    """All of an array on this host, even if other processes hold parts. A traced one stays."""
+    shared = _is_known(values) and not values.is_fully_addressable
+    return process_allgather(values, tiled=True) if shared else jax.device_get(values)
 
 
 @jax.tree_util.register_static
@@ -80,16 +87,14 @@ class Spread(Layout):
     def placed(self, tree: T) -> T:
         """Traced arrays are left to `split`: under `vmap`, `device_put` would split the lanes."""
         sharding = self.callers_sharding()
-        return jax.tree.map(lambda x: x if _is_traced(x) else jax.device_put(x, sharding), tree)
+        return jax.tree.map(
+            lambda x: self.adopted(x) if _is_traced(x) else jax.device_put(x, sharding), tree
+        )
 
     def adopted(self, tree: T) -> T:
-        def here(leaf: Any) -> Any:
-            tied = isinstance(leaf, jax.Array) and not _is_traced(leaf) and leaf.committed
-            if tied and leaf.sharding.device_set != set(self.device_list):
-                return jax.device_put(leaf, self.callers_sharding(None))
-            return leaf
-
-        return jax.tree.map(here, tree)
+        return jax.tree.map(
+            lambda x: jax.device_put(x, self.callers_sharding(None)) if self._lacks(x) else x, tree
+        )
 
     def entered(self, function: Function) -> Function:
         return with_automatic_axes(function)
@@ -151,6 +156,17 @@ class Spread(Layout):
             )
         return NamedSharding(self.mesh.update(axis_types=context.axis_types), self._spec(axis))
 
+    def _lacks(self, leaf: Any) -> bool:
+        """Whether an array may be tied to other devices, or to these in another order."""
+        if _is_traced(leaf):
+            # Only its type tells. Under `jit`, which traces even a constant, nothing can move.
+            own = jax.typeof(leaf).sharding.mesh.shape_tuple == self.mesh.shape_tuple
+            return not own and not _is_traced(jnp.zeros(()))
+        if not (_is_known(leaf) and leaf.committed):
+            return False
+        mesh = getattr(leaf.sharding, "mesh", None)
+        return mesh is None or list(mesh.devices.flat) != self.device_list
+
     def _spec(self, axis: int | None) -> PartitionSpec:
         return PartitionSpec(*() if axis is None else (*[None] * axis, self.mesh.axis_names))
 
@@ -162,3 +178,7 @@ class Spread(Layout):
 
 def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, jax.core.Tracer)
+
+
+def _is_known(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not _is_traced(leaf)

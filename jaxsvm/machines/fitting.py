@@ -51,14 +51,15 @@ class Inputs:
                 "jaxsvm.shard_rows pads them with rows of weight 0."
             )
         rows = self.layout.placed(rows)
-        self.kernel, self.rows = cast((with_inner_type(suited(kernel, rows)), rows), self.dtype)
+        kernel = with_inner_type(self.layout.adopted(suited(kernel, rows)))
+        self.kernel, self.rows = cast((kernel, rows), self.dtype)
 
     def number(self, name: str, value: ArrayLike) -> Array:
         if np.ndim(value) != 0:
             raise ValueError(
                 f"{name} must be one number, got shape {np.shape(value)}. Use jax.vmap for several."
             )
-        return with_inner_type(jnp.asarray(value, self.dtype))
+        return with_inner_type(jnp.asarray(self.layout.adopted(value), self.dtype))
 
     def per_row(self, name: str, values: Any) -> Array:
         array = as_array(values, name)
@@ -77,7 +78,7 @@ class Inputs:
         limit = default_max_steps(self.n) if max_steps is None else max_steps
         if not isinstance(limit, jax.Array):
             limit = np.minimum(limit, np.iinfo(np.int32).max)
-        return Budget(self.number("tol", tol), jnp.asarray(limit, jnp.int32))
+        return Budget(self.number("tol", tol), jnp.asarray(self.layout.adopted(limit), jnp.int32))
 
     def init(self, init: Any, kind: type[Machine]) -> Init:
         """The start that `init` gives a machine of this kind."""

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.axes import with_inner_type
 from jaxsvm.dual.lanes import own_part
 from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import Budget
 from jaxsvm.dual.sharing import shared_out
 from jaxsvm.kernels import Kernel
@@ -68,8 +68,7 @@ def fit_multiclass(
             raise ValueError("n_classes must be given when y is traced.")
         largest = given.n
     else:
-        known = y if mesh is None or not isinstance(y, jax.Array) else process_allgather(y, True)
-        classes, sizes = np.unique(np.nan_to_num(np.asarray(known, float)), return_counts=True)
+        classes, sizes = np.unique(np.nan_to_num(np.asarray(fetched(y), float)), return_counts=True)
         n_classes, largest = n_classes or int(classes.max()) + 1, int(sizes.max())
     if n_classes < 2:
         raise ValueError(f"n_classes must be at least 2, got {n_classes}.")

@@ -128,7 +128,7 @@ def fit_primal(
     default = DAMPED_ADAM if kind.squared else ADAM
     chosen = default if optimizer is None else Optimizer(optimizer, paced=False)
     run = given.layout.entered(partial(_fit, chosen, kind, batches, epochs, given.layout))
-    key = jax.random.key(0) if key is None else key
+    key = jax.random.key(0) if key is None else given.layout.adopted(key)
     return run(*arguments if kind.squared else _underivable(arguments), key)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxsvm.dual.meshes import layout_of
+from jaxsvm.dual.axes import explicit_mesh
+from jaxsvm.dual.meshes import fetched, layout_of
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, as_array, as_rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
@@ -52,15 +53,10 @@ def cv_loss(
         >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
         0.0
     """
+    _refuse_explicit_axes((X, y, sample_weight), mesh)
     if mesh is not None:
-        y = jax.device_get(y)  # a fold cannot close over an array that lies on the mesh
-    if mesh is not None and jax.sharding.get_abstract_mesh().explicit_axes:
-        raise ValueError(
-            "Folds cannot be dealt under jax.set_mesh with explicit axes, since shard_map cannot "
-            "then close over fit's arrays. Call cv_loss outside it, or set a mesh with automatic "
-            'axes, such as jax.sharding.Mesh(jax.devices(), ("rows",)).'
-        )
-    rows = as_rows(X)
+        y = fetched(y)  # a fold cannot close over an array that lies on the mesh
+    layout, rows = layout_of(mesh), as_rows(X)
     n = count(rows)
     weights = as_array(np.ones(n) if sample_weight is None else sample_weight, "sample_weight")
     if weights.shape != (n,):
@@ -84,7 +80,19 @@ def cv_loss(
     folds = _dealt(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
     # Known labels are closed over, so that a fit can still count their classes.
     traced = [y] if isinstance(y, jax.core.Tracer) else []
-    return layout_of(mesh).map(of_fold, folds, rows, weights, *traced).mean()
+    return layout.map(of_fold, *layout.adopted((folds, rows, weights, *traced))).mean()
+
+
+def _refuse_explicit_axes(data: Any, mesh: Mesh | None) -> None:
+    """Rows split over them cannot be sorted into folds, nor can dealt folds close over any."""
+    arrays = [leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array)]
+    split = any(any(jax.typeof(array).sharding.spec) for array in arrays)
+    if split or (mesh is not None and explicit_mesh(arrays)):
+        raise ValueError(
+            "cv_loss cannot work on a mesh's explicit axes. Call it and shard_rows outside "
+            "jax.set_mesh, or set a mesh with automatic axes, such as "
+            'jax.sharding.Mesh(jax.devices(), ("rows",)).'
+        )
 
 
 def _default_loss(machine: Any) -> losses.StandIn:
