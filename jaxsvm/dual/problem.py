@@ -71,7 +71,7 @@ class Problem:
         """A mask of the variables that are not 0, or would leave 0 if the problem changed."""
         return (coef != 0) | self.free(coef)
 
-    def free(self, coef: Array) -> Array:
+    def free(self, coef: Values) -> Values:
         return (self.lower < coef) & (coef < self.upper)
 
     def ascent(self, coef: Array, field: Array) -> Array:

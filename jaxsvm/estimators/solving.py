@@ -18,6 +18,7 @@ from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem, Solution, Status, default_max_steps
 from jaxsvm.dual.sharing import keeps_busy
 from jaxsvm.estimators import padding, stored, workers
+from jaxsvm.estimators.twins import Twins
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.precomputed import holds_precomputed
@@ -27,6 +28,7 @@ from jaxsvm.machines.fitting import SAMPLE
 from jaxsvm.machines.machine import Machine
 
 M = TypeVar("M", bound=Machine)
+Start = tuple[Problem, np.ndarray] | None  # an earlier problem and its variables
 
 _PER_VARIABLE = "linear", "lower", "upper", "group"
 _RESOLVED = 20  # how many gaps a machine's own scale must span
@@ -78,14 +80,14 @@ class Solver:
         tol = kind.scaled_tol(self.task.tol, problem, lambda: self.sample_gram(problem.live))
         start = None
         if type(earlier) is kind and earlier.problem.linear.shape == problem.linear.shape:
-            start = _stack_of_one((own_part(earlier.problem), earlier.solution.coef))
-        problems, places, rows = _stack_of_one(
-            (problem, np.arange(len(problem.linear)), self._prepared)
-        )
-        solutions, tols = self._solved(kind, problems, start, places, rows, tol, self._layout)
+            start = own_part(earlier.problem), earlier.solution.coef
+        if twins := self._twins(problem):
+            solution, tol = self._merged(kind, problem, start, twins, tol)
+        else:
+            places = np.arange(len(problem.linear))
+            solution, tol = self._alone(kind, problem, start, places, self._prepared, tol=tol)
         problem = with_shared(problem, self.kernel, self.task.rows)
-        solution = jax.tree.map(itemgetter(0), solutions)
-        return kind.of(problem, solution, self.task.origin, tols[0])
+        return kind.of(problem, solution, self.task.origin, tol)
 
     def parts(self, kind: type[M], problems: Problem, earlier: Any, index: np.ndarray) -> M:
         """A stack of machines without rows of their own, each on those at its row of `index`.
@@ -124,11 +126,35 @@ class Solver:
         rows = padding.pad_rows(self._prepared, SAMPLE, index)[0]
         return np.asarray(stored.gram(self._working, rows, rows))
 
+    def _twins(self, problem: Problem) -> Twins | None:
+        """The repeated rows, if the problem is long and merging them makes it a size shorter."""
+        if self._n <= BLOCK or holds_precomputed(self._working):
+            return None
+        twins = Twins.of(problem, self.task.rows)
+        size = padding.padded_size(len(twins.rows), self._layout.devices)
+        return twins if size < count(self._prepared) else None
+
+    def _merged(
+        self, kind: type[Machine], problem: Problem, start: Start, twins: Twins, tol: float
+    ) -> tuple[Solution, float]:
+        size = padding.padded_size(len(twins.rows), self._layout.devices)
+        rows = padding.pad_rows(self._prepared, size, twins.rows, filler=-1)
+        start = start and (twins.merged(start[0]), twins.summed(start[1]))
+        found, tol = self._alone(kind, twins.merged(problem), start, twins.places, rows, tol=tol)
+        return twins.shared(problem, found), tol
+
+    def _alone(self, kind: type[Machine], *arguments: Any, tol: float) -> tuple[Solution, float]:
+        """`_solved`, for one problem that is not in a stack."""
+        problems, start, places, rows = jax.tree.map(itemgetter(None), arguments)
+        layout = self._layout if count(arguments[-1]) > BLOCK else ONE_DEVICE
+        found = self._solved(kind, problems, start, places, rows, tol, layout)
+        return jax.tree.map(itemgetter(0), found)
+
     def _solved(
         self,
         kind: type[Machine],
         problems: Problem,
-        start: tuple[Problem, np.ndarray] | None,
+        start: Start,
         places: np.ndarray,
         rows: Rows,
         tol: float,
@@ -179,10 +205,6 @@ class Solver:
         elif time.monotonic() > task.deadline:
             self.limit_reached = "max_time"
         return found
-
-
-def _stack_of_one(tree: Any) -> Any:
-    return jax.tree.map(itemgetter(None), tree)
 
 
 def _lanes(problems: Problem, places: np.ndarray, size: int) -> Problem:
