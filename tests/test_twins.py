@@ -12,7 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm.dual.derivative import implicit
-from jaxsvm.dual.problem import Problem
+from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.estimators.solving import Solver
 from jaxsvm.estimators.twins import Twins
 
@@ -64,6 +64,23 @@ def test_the_solution_has_the_derivative_that_a_search_needs(x64):
 
     machine, expected = fitted(0.5), (fitted(0.5001).offset - fitted(0.4999).offset) / 2e-4
     assert_allclose(jax.jit(jax.grad(offset))(0.5), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("last", [1.0, 1e-3])
+def test_a_free_sum_that_would_fill_its_twins_exactly_keeps_a_free_one(sign, last):
+    bounds, zeros = sign * np.array([1, 1, 0, last]), np.zeros(4)
+    problem = Problem(None, None, zeros, bounds.clip(max=0), bounds.clip(min=0), zeros[:1])
+    merged = Solution(sign * np.array([2.0, 0, 0, 0]), 0, zeros > 0, 0, 0, 0)
+    coef = Twins.of(problem, np.ones((4, 1))).shared(problem, merged).coef
+    assert problem.free(coef).any() and (problem.lower <= coef).all()
+    assert (coef <= problem.upper).all() and coef.sum() == pytest.approx(2 * sign, abs=1e-15)
+
+
+def test_the_largest_nu_stays_feasible():
+    rows, weights = DISTINCT[1 * (np.arange(1100) < 50)], np.full(1100, 0.1)
+    model = jaxsvm.OneClassSVM(nu=1).fit(rows, sample_weight=weights)
+    assert_allclose(model.dual_coef_[0], weights)
 
 
 def test_a_hard_margin_on_wide_sparse_rows_needs_one_of_each():

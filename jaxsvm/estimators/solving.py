@@ -131,14 +131,16 @@ class Solver:
         if self._n <= BLOCK or holds_precomputed(self._working):
             return None
         twins = Twins.of(problem, self.task.rows)
-        size = padding.padded_size(len(twins.rows), self._layout.devices)
-        return twins if size < count(self._prepared) else None
+        return twins if self._merged_size(twins) < count(self._prepared) else None
+
+    def _merged_size(self, twins: Twins) -> int:
+        """At least a block, since a smaller size would save less than it costs to compile."""
+        return padding.padded_size(max(len(twins.rows), BLOCK), self._layout.devices)
 
     def _merged(
         self, kind: type[Machine], problem: Problem, start: Start, twins: Twins, tol: float
     ) -> tuple[Solution, float]:
-        size = padding.padded_size(len(twins.rows), self._layout.devices)
-        rows = padding.pad_rows(self._prepared, size, twins.rows, filler=-1)
+        rows = padding.pad_rows(self._prepared, self._merged_size(twins), twins.rows, filler=-1)
         start = start and (twins.merged(start[0]), twins.summed(start[1]))
         found, tol = self._alone(kind, twins.merged(problem), start, twins.places, rows, tol=tol)
         return twins.shared(problem, found), tol

@@ -36,7 +36,8 @@ class SVC(DualClassifier):
         shrinking: Accepted as in scikit-learn, and without effect.
         cache_size: Working memory in MB.
         verbose: Whether to show a progress bar.
-        max_iter: A limit on each machine's pair updates; -1 is a million and 10,000 per row.
+        max_iter: A limit on each machine's pair updates; -1 is a million and 10,000 per row that is
+            solved for, where repeated rows may count once.
         max_time: Seconds after which the fit stops where it is, with a warning.
         warm_start: Whether to start from the last fit, if that had as many rows.
         mesh: Devices of this process over which to spread the rows, or the pairs of classes.

@@ -33,18 +33,29 @@ class Twins(NamedTuple):
         return np.flatnonzero(self.first == np.arange(len(self.first)))
 
     def summed(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(self.first, values, len(values))
+        """Pairwise, since the rounding of a running sum can make the largest nu infeasible."""
+        order, sums = self.first.argsort(kind="stable"), np.zeros(len(values))
+        starts = self.first[order].searchsorted(self.places)
+        sums[self.places] = np.add.reduceat(values[order], starts)
+        return sums
 
     def merged(self, problem: Problem) -> Problem:
         return replace(problem, lower=self.summed(problem.lower), upper=self.summed(problem.upper))
 
     def shared(self, problem: Problem, solution: Solution) -> Solution:
-        """Each sum fills its twins in turn, which leaves as few support vectors as can be."""
+        """Each sum fills its twins in turn, which leaves few support vectors.
+
+        A free sum keeps a free twin, or the derivative would move it with the bounds.
+        """
         merged, first, left = self.merged(problem), self.first, solution.coef.copy()
         # Rounding must not leave the last twin of a bounded sum free.
         coef: Values = np.where((left == merged.upper)[first], problem.upper, problem.lower)
+        spare = np.where(left > 0, merged.upper, merged.lower) - left
         for i in np.flatnonzero(merged.free(left)[first]):
-            coef[i] = min(max(left[first[i]], problem.lower[i]), problem.upper[i])
+            owed, box = left[first[i]], (problem.lower[i], problem.upper[i])
+            if owed in box:
+                owed -= min(owed, spare[first[i]], key=abs) / 2
+            coef[i] = min(max(owed, box[0]), box[1])
             left[first[i]] -= coef[i]
         # The derivative looks for the free variables among the anchors.
         return solution._replace(coef=coef, anchors=solution.anchors | problem.free(coef))
