@@ -29,7 +29,7 @@ def pad_last(values: np.ndarray, size: int) -> np.ndarray:
 def pad_rows(rows: Rows, size: int, index: np.ndarray | None = None, filler: int = 0) -> Rows:
     """The rows at `index`, filled up with one of them, since not every kernel is defined at 0."""
     index = np.arange(count(rows)) if index is None else index
-    index = np.concatenate([index, np.full(size - len(index), filler)])
+    index = np.pad(index, (0, size - len(index)), constant_values=filler)
     return jax.tree.map(lambda leaf: leaf[index], rows)
 
 

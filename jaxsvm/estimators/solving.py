@@ -85,7 +85,7 @@ class Solver:
             solution, tol = self._merged(kind, problem, start, twins, tol)
         else:
             places = np.arange(len(problem.linear))
-            solution, tol = self._alone(kind, problem, start, places, self._prepared, tol=tol)
+            solution, tol = self._alone(kind, problem, start, places, self._prepared, tol)
         problem = with_shared(problem, self.kernel, self.task.rows)
         return kind.of(problem, solution, self.task.origin, tol)
 
@@ -142,13 +142,23 @@ class Solver:
     ) -> tuple[Solution, float]:
         rows = padding.pad_rows(self._prepared, self._merged_size(twins), twins.rows, filler=-1)
         start = start and (twins.merged(start[0]), twins.summed(start[1]))
-        found, tol = self._alone(kind, twins.merged(problem), start, twins.places, rows, tol=tol)
+        found, tol = self._alone(kind, twins.merged(problem), start, twins.places, rows, tol)
         return twins.shared(problem, found), tol
 
-    def _alone(self, kind: type[Machine], *arguments: Any, tol: float) -> tuple[Solution, float]:
+    def _alone(
+        self,
+        kind: type[Machine],
+        problem: Problem,
+        start: Start,
+        places: np.ndarray,
+        rows: Rows,
+        tol: float,
+    ) -> tuple[Solution, float]:
         """`_solved`, for one problem that is not in a stack."""
-        problems, start, places, rows = jax.tree.map(itemgetter(None), arguments)
-        layout = self._layout if count(arguments[-1]) > BLOCK else ONE_DEVICE
+        layout = self._layout if count(rows) > BLOCK else ONE_DEVICE
+        problems, start, places, rows = jax.tree.map(
+            itemgetter(None), (problem, start, places, rows)
+        )
         found = self._solved(kind, problems, start, places, rows, tol, layout)
         return jax.tree.map(itemgetter(0), found)
 
