@@ -12,7 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm.dual.derivative import implicit
-from jaxsvm.dual.problem import Problem, Solution
+from jaxsvm.dual.problem import Problem
 from jaxsvm.estimators.solving import Solver
 from jaxsvm.estimators.twins import Twins
 
@@ -66,15 +66,17 @@ def test_the_solution_has_the_derivative_that_a_search_needs(x64):
     assert_allclose(jax.jit(jax.grad(offset))(0.5), expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("last", [1.0, 1e-3])
-def test_a_free_sum_that_would_fill_its_twins_exactly_keeps_a_free_one(sign, last):
-    bounds, zeros = sign * np.array([1, 1, 0, last]), np.zeros(4)
-    problem = Problem(None, None, zeros, bounds.clip(max=0), bounds.clip(min=0), zeros[:1])
-    merged = Solution(sign * np.array([2.0, 0, 0, 0]), 0, zeros > 0, 0, 0, 0)
-    coef = Twins.of(problem, np.ones((4, 1))).shared(problem, merged).coef
-    assert problem.free(coef).any() and (problem.lower <= coef).all()
-    assert (coef <= problem.upper).all() and coef.sum() == pytest.approx(2 * sign, abs=1e-15)
+def test_a_free_sum_that_fills_its_twins_exactly_does_not_move_with_their_bounds(x64):
+    rows, labels = np.arange(1100)[:, None] % 2, np.arange(1100) % 2
+    machine = jaxsvm.SVC(kernel="linear", tol=1e-10).fit(rows, labels).machine_
+    assert machine.support.sum() == 4 and not machine.free.any()
+
+    def mass(C):
+        problem = machine.problem
+        problem = replace(problem, lower=C * problem.lower, upper=C * problem.upper)
+        return implicit(100, *jax.device_put((problem, machine.solution)), 1e-10).coef @ labels
+
+    assert_allclose(jax.jit(jax.value_and_grad(mass))(1.0), [2, 0], atol=1e-9)
 
 
 def test_the_largest_nu_stays_feasible():

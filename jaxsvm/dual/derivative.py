@@ -24,7 +24,7 @@ def implicit(cache_size: float, problem: Problem, solution: Solution, tol: Array
 def _implicit_jvp(
     cache_size: float, primals: tuple[Problem, Solution, Array], tangents: tuple[Problem, Any, Any]
 ) -> tuple[Solution, Solution]:
-    """Bounded variables move with their bounds; the free ones F keep p − Hβ at their multiplier:
+    """Those on the margin, F, keep p − Hβ at their multiplier; the rest move with their bounds:
 
         H_FF dβ_F + db = d(p − Hβ)_F with β_F held still,   Σ dβ = d totals.
 
@@ -33,17 +33,17 @@ def _implicit_jvp(
     (problem, _, tol), d_problem = primals, tangents[0]
     solution = implicit(cache_size, *primals)
     coef, anchors = solution.coef, solution.anchors
-    free, support = problem.free(coef), problem.support(coef)
+    any_free = solution.pinned
+    free = anchors & problem.spread(any_free)
     d_lower, d_upper, d_totals = map(_dense, (d_problem.lower, d_problem.upper, d_problem.totals))
     d_bounded = jnp.where(
         problem.live & ~free, jnp.where(coef == problem.upper, d_upper, d_lower), 0
     )
 
     def ascent(problem: Problem, coef: Array) -> Array:
-        return problem.ascent(coef, problem.field(coef, anchors, support))
+        return problem.ascent(coef, problem.field(coef, anchors, solution.involved))
 
     d_ascent = _tangent(ascent, (problem, coef), (d_problem, d_bounded))
-    any_free = problem.counts(free) > 0
     d_sums = jnp.where(any_free, d_totals - problem.sums(d_bounded), 0)
     d_free, d_multipliers = solve_bordered(
         problem, free, jnp.where(free, d_ascent, 0), d_sums, tol, cache_size

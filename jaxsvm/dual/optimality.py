@@ -10,6 +10,8 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.dual.state import State
 
+_WIDEST_TIE = 1e-8  # relative; past this, a loose `tol` would put ordinary rows on the margin
+
 
 class Violations(NamedTuple):
     """At the optimum, no variable that can rise has a steeper ascent than one that can fall."""
@@ -56,8 +58,8 @@ def field_noise(problem: Problem, state: State, gram: Gram) -> Array:
 def solution_of(problem: Problem, state: State) -> Solution:
     """Read an ended state.
 
-    A multiplier is the mean ascent of its group's free variables. With none, any value between two
-    ends is optimal, and it is their midpoint, or the only end that there is.
+    A multiplier is the mean ascent of its group's variables on the margin. With none, any value
+    between two ends is optimal, and it is their midpoint, or the only end that there is.
     """
     ascent, free = problem.ascent(state.coef, state.field), problem.free(state.coef)
     can_rise = problem.members & (state.coef < problem.upper)
@@ -67,7 +69,21 @@ def solution_of(problem: Problem, state: State) -> Solution:
     multipliers = jnp.where(
         state.status == Status.NON_FINITE, jnp.nan, problem.means(ascent, anchors)
     )
-    return Solution(state.coef, multipliers, anchors, state.status, state.steps, state.gap)
+    on_margin = free | _tied(problem, state, ascent, multipliers)
+    pinned = problem.counts(on_margin) > 0
+    anchors = jnp.where(problem.spread(pinned), on_margin, ends)
+    return Solution(state.coef, multipliers, anchors, state.status, state.steps, state.gap, pinned)
+
+
+def _tied(problem: Problem, state: State, ascent: Array, multipliers: Array) -> Array:
+    """A mask of the variables whose ascent cannot be told from their multiplier.
+
+    Repeated or collinear rows make β one optimum of many, and the solver likes those that are at
+    the bounds. A row that is free in another optimum is tied in this one.
+    """
+    sizes = abs(problem.linear) + abs(problem.by_variable(state.field))
+    band = jnp.minimum(16 * state.gap, _WIDEST_TIE * sizes) + 2 * jnp.finfo(sizes.dtype).eps * sizes
+    return problem.live & (abs(ascent - problem.spread(multipliers)) <= band)
 
 
 def _largest(values: Array, masks: Array, layout: Layout) -> Array:

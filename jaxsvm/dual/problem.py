@@ -67,10 +67,6 @@ class Problem:
         """A mask of the variables that have room to move."""
         return self.lower < self.upper
 
-    def support(self, coef: Array) -> Array:
-        """A mask of the variables that are not 0, or would leave 0 if the problem changed."""
-        return (coef != 0) | self.free(coef)
-
     def free(self, coef: Values) -> Values:
         return (self.lower < coef) & (coef < self.upper)
 
@@ -131,6 +127,12 @@ class Solution(NamedTuple):
     status: Values
     steps: Values
     gap: Values
+    pinned: Values = None  # whether each group's anchors are on the margin, or an interval's ends
+
+    @property
+    def involved(self) -> Values:
+        """A mask of the variables that are not 0, or may leave 0 if the problem changes."""
+        return (self.coef != 0) | self.anchors
 
 
 class Budget(NamedTuple):

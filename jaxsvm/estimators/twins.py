@@ -43,22 +43,15 @@ class Twins(NamedTuple):
         return replace(problem, lower=self.summed(problem.lower), upper=self.summed(problem.upper))
 
     def shared(self, problem: Problem, solution: Solution) -> Solution:
-        """Each sum fills its twins in turn, which leaves few support vectors.
-
-        A free sum keeps a free twin, or the derivative would move it with the bounds.
-        """
+        """Each sum fills its twins in turn, which leaves few support vectors."""
         merged, first, left = self.merged(problem), self.first, solution.coef.copy()
         # Rounding must not leave the last twin of a bounded sum free.
         coef: Values = np.where((left == merged.upper)[first], problem.upper, problem.lower)
-        spare = np.where(left > 0, merged.upper, merged.lower) - left
         for i in np.flatnonzero(merged.free(left)[first]):
-            owed, box = left[first[i]], (problem.lower[i], problem.upper[i])
-            if owed in box:
-                owed -= min(owed, spare[first[i]], key=abs) / 2
-            coef[i] = min(max(owed, box[0]), box[1])
+            coef[i] = min(max(left[first[i]], problem.lower[i]), problem.upper[i])
             left[first[i]] -= coef[i]
-        # The derivative looks for the free variables among the anchors.
-        return solution._replace(coef=coef, anchors=solution.anchors | problem.free(coef))
+        # The first twin stays the anchor, so in the derivative it moves for them all.
+        return solution._replace(coef=coef)
 
 
 def _first_equal(tables: list[np.ndarray]) -> np.ndarray:

@@ -103,7 +103,7 @@ class Multiclass(Outcome):
 
     def _raw_scores(self, new: Rows) -> Array:
         old, wanted = self.kernel.prepare(self.rows), jnp.ones(count(new), bool)
-        weights, columns = self.dual_coef.T, self.support
+        weights, columns = self.dual_coef.T, self.binaries.solution.involved.any(0)
         sums = self.layout.product(self.kernel, new, old, weights, wanted=wanted, columns=columns)
         return sums + self.offset
 
@@ -158,11 +158,7 @@ class OneAgainstOne(Multiclass):
     @property
     def against(self) -> Array:
         """(classes, size, classes): the coefficient of each class's members against each class."""
-        (k, size), (first, second) = self.members.shape, self.pairs
-        halves = self.binaries.dual_coef.reshape(2 * len(first), size)
-        place = np.zeros((k, k), int)
-        place[first, second], place[second, first] = np.arange(len(halves)).reshape(-1, 2).T
-        return halves[place].transpose(0, 2, 1) * ~np.eye(k, dtype=bool)[:, None]
+        return self._by_class(self.binaries.dual_coef)
 
     def from_sums(self, sums: Values) -> Values:
         """The pairs' f(x), from Σ β k over each class's members: (classes, rows, classes)."""
@@ -176,13 +172,21 @@ class OneAgainstOne(Multiclass):
     def _pair_values(self, new: Rows) -> Array:
         old, wanted = self.kernel.prepare(self.rows), jnp.ones(count(new), bool)
 
-        def class_sums(part: tuple[Array, Array]) -> Array:
-            rows, weights = take(old, part[0]), part[1]
+        def class_sums(part: tuple[Array, Array, Array]) -> Array:
+            members, weights, columns = part
             return self.layout.product(
-                self.kernel, new, rows, weights, wanted=wanted, columns=weights.any(1)
+                self.kernel, new, take(old, members), weights, wanted=wanted, columns=columns
             )
 
-        return self.from_sums(lax.map(class_sums, (self.members, self.against)))
+        involved = self._by_class(self.binaries.solution.involved).any(2)
+        return self.from_sums(lax.map(class_sums, (self.members, self.against, involved)))
+
+    def _by_class(self, by_pair: Array) -> Array:
+        (k, size), (first, second) = self.members.shape, self.pairs
+        halves = by_pair.reshape(2 * len(first), size)
+        place = np.zeros((k, k), int)
+        place[first, second], place[second, first] = np.arange(len(halves)).reshape(-1, 2).T
+        return halves[place].transpose(0, 2, 1) * ~np.eye(k, dtype=bool)[:, None]
 
     def _raw_scores(self, new: Rows) -> Array:
         return least_values(self._pair_values(new), self.present)

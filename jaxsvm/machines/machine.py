@@ -163,8 +163,8 @@ class Machine(Outcome):
     @per_lane
     def dual_objective(self) -> Array:
         """The objective that the solver maximised, pᵀβ − ½ βᵀHβ."""
-        problem, coef = self.problem, self.solution.coef
-        field = problem.field(coef, coef != 0, coef != 0)
+        problem, coef, involved = self.problem, self.solution.coef, self.solution.involved
+        field = problem.field(coef, involved, involved)
         return (coef * (problem.linear + problem.ascent(coef, field))).sum() / 2
 
     @classmethod
@@ -172,12 +172,17 @@ class Machine(Outcome):
         """The inverse of `dual_coef`: a start for the solver."""
         return dual_coef
 
+    @property
+    def _involved(self) -> Array:
+        """A mask of the training rows whose coefficient, or its derivative, may not be 0."""
+        return self.problem.by_row(self.solution.involved)
+
     def _field(self, wanted: Array) -> Array:
         """Σ β k at the wanted training rows. The solver's own copy has no derivative."""
         return self._sums(self.kernel.prepare(self.rows), wanted)
 
     def _squared_norm(self) -> Array:
-        return jnp.maximum((self.dual_coef * self._field(self.support)).sum(), 0)
+        return jnp.maximum((self.dual_coef * self._field(self._involved)).sum(), 0)
 
     @per_lane
     def _decision_function(self, X: Rows) -> Array:
@@ -190,7 +195,7 @@ class Machine(Outcome):
             self.kernel.prepare(self.rows),
             self.dual_coef,
             wanted=jnp.ones(count(new), bool) if wanted is None else wanted,
-            columns=self.support,
+            columns=self._involved,
         )
 
 

@@ -45,7 +45,7 @@ class NuClassifier(Classifier):
     @per_lane
     def dual_objective(self) -> Array:
         """Σ|β| − ½‖w‖²."""
-        return abs(self.dual_coef).sum() - self._squared_norm() / 2
+        return abs(self.problem.totals).sum() / self.rho - self._squared_norm() / 2
 
     @property
     @per_lane

@@ -77,7 +77,7 @@ class OneClass(Machine):
 
     def _shortfall(self) -> Array:
         problem, (coef, multipliers, *_) = self.problem, self.solution
-        ascent = problem.ascent(coef, problem.field(coef, problem.live, coef != 0))
+        ascent = problem.ascent(coef, problem.field(coef, problem.live, self.solution.involved))
         return jnp.where(problem.live, jnp.maximum(ascent - multipliers[0], 0), 0)
 
 
