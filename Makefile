@@ -26,7 +26,7 @@ notebooks: $(VENV)/.notebooks
 
 # With ARGS=--inplace it stores their output too.
 check-notebooks: $(VENV)/.notebooks
-	$(BIN)/jupyter execute notebooks/*.ipynb $(ARGS)
+	$(BIN)/jupyter execute --timeout 600 notebooks/*.ipynb $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
