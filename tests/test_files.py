@@ -46,6 +46,10 @@ def test_the_files_of_every_format_open_whole(file):
         assert_array_equal(loaded.classes_, np.unique(targets), strict=True)
     if hasattr(loaded, "partial_fit"):
         assert loaded.steps_ < loaded.partial_fit(rows, targets).steps_
+    elif "warm_start" in loaded.get_params():
+        saved = values(loaded, rows)
+        again = loaded.set_params(warm_start=True).fit(rows, targets)
+        assert_allclose(values(again, rows), saved, atol=1e-2)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -59,6 +63,7 @@ def test_a_saved_model_comes_back_the_same(name, path):
     if hasattr(model, "predict"):
         assert_array_equal(loaded.predict(rows), model.predict(rows), strict=True)
     assert repr(vars(loaded)) == repr(vars(model))
+    jax.tree.map(assert_array_equal, *(getattr(each, "machine_", None) for each in (loaded, model)))
     assert list(path.parent.iterdir()) == [path]
 
 

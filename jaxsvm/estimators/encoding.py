@@ -136,8 +136,6 @@ class Encoder:
             state["optimizer"] = _optimizer_name(state["optimizer"])
         if type(value) in (*ESTIMATORS, Problem, OneAgainstOne):
             state = {name: part for name, part in state.items() if name not in _OF_DEVICES}
-        if type(value) is Solution:
-            del state["pinned"]  # which only the derivative of a fresh fit reads
         return {name: self.encode(part) for name, part in state.items()}
 
     def _place(self, code: Any, holder: Any = None) -> list[Any]:

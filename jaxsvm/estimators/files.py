@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignKernel
 
-FORMAT = 2
+FORMAT = 3
 
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -96,7 +96,10 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
 
 
 def _migrated(tree: Any, version: int) -> Any:
-    """An older format's JSON as the present one has it."""
+    """An older format's JSON as the present one has it.
+
+    Before format 3 a solution's `pinned` stays None, since only a fresh fit's derivative reads it.
+    """
     name, state = tree["instance"]
     if version < 2 and name == "GradientSearchCV":
         state |= {"ard": False, "scoring": None}
