@@ -1,11 +1,15 @@
-"""The models whose files are kept in tests/files, one folder for each format.
+"""The models whose files and pickles are kept in tests/files, one folder for each format.
 
 `python tests/saved_models.py` writes those that the present format lacks. Never rewrite one.
+Run it with the oldest supported Python, whose pickles the newer ones can read.
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
+import jax
+import joblib
 import numpy as np
 from scipy import sparse
 from sklearn.model_selection import RepeatedStratifiedKFold
@@ -19,6 +23,7 @@ from reference import blobs, values
 FOLDER = Path(__file__).parent / "files"
 X, y = blobs(12, distance=2)
 NAMES = np.array(["a", "é", "漢"])[np.arange(12) % 3]
+UNEVEN = np.array([3, 0, 3, 2, 3, 1, 3, 0, 2, 3, 1, 2])
 WIDE = sparse.hstack([sparse.csr_array(X), sparse.csr_array((12, 2000))], "csr")
 WORDS = [k * "ab" + name for k, name in enumerate(NAMES.tolist())]
 MIXED = 2.0 * kernels.RBF(0.5) + kernels.Normalized(kernels.Polynomial(2)) * kernels.Matern()
@@ -56,7 +61,70 @@ MODELS = {
     "KernelKMeans": (jaxsvm.KernelKMeans(4, random_state=0), X, None),
     "KernelCCA": (jaxsvm.KernelCCA(kernel_y="linear"), X, X[::-1]),
     "KernelICA": (jaxsvm.KernelICA(random_state=0), X, None),
+    "SVC_uneven": (jaxsvm.SVC(kernel="linear", class_weight={1: 0, 2: 3}), X + 5, UNEVEN),
+    "SVC_sparse_classes": (jaxsvm.SVC(kernel="linear", decision_function_shape="ovo"), WIDE, NAMES),
+    "SVC_string_classes": (
+        jaxsvm.SVC(kernel=kernels.Normalized(kernels.Spectrum(2))),
+        WORDS,
+        NAMES,
+    ),
+    "NuSVC_uneven": (jaxsvm.NuSVC(nu=0.3, decision_function_shape="ovo"), X, UNEVEN),
+    "SVDD_sparse": (jaxsvm.SVDD(kernel="linear"), WIDE, None),
+    "KernelPCA_strings": (jaxsvm.KernelPCA(2, kernel=kernels.Subsequence(2)), WORDS, None),
+    "KernelKMeans_sparse": (jaxsvm.KernelKMeans(2, random_state=0), WIDE, None),
+    "GradientSearchCV_classes": (
+        jaxsvm.GradientSearchCV(jaxsvm.SVC(), cv=SPLITTER, max_evaluations=2),
+        X,
+        NAMES,
+    ),
 }
+
+RBF = kernels.RBF(0.5)
+fit_pairs = partial(jaxsvm.fit_multiclass, strategy="ovo")
+MACHINES = {
+    "fit_svc": (lambda: jaxsvm.fit_svc(RBF, X, y), X),
+    "fit_svc_squared": (lambda: jaxsvm.fit_svc(kernels.Linear(), X, y, loss="squared_hinge"), X),
+    "fit_svc_sparse": (lambda: jaxsvm.fit_svc(kernels.Laplacian(0.5), WIDE, y), WIDE),
+    "fit_svc_strings": (lambda: jaxsvm.fit_svc(kernels.Spectrum(2), WORDS, y), WORDS),
+    "fit_nu_svc": (lambda: jaxsvm.fit_nu_svc(RBF, X, y), X),
+    "fit_svr": (lambda: jaxsvm.fit_svr(RBF, X, X[:, 0]), X),
+    "fit_nu_svr": (lambda: jaxsvm.fit_nu_svr(RBF, X, X[:, 0]), X),
+    "fit_one_class": (lambda: jaxsvm.fit_one_class(RBF, X), X),
+    "fit_svdd": (lambda: jaxsvm.fit_svdd(kernels.Linear(), X), X),
+    "fit_multiclass": (lambda: jaxsvm.fit_multiclass(RBF, X, UNEVEN), X),
+    "fit_multiclass_pairs": (lambda: fit_pairs(kernels.Linear(), X, UNEVEN, C=2), X),
+    "fit_multiclass_stack": (
+        lambda: jax.vmap(lambda C: fit_pairs(RBF, X, UNEVEN, C=C))(np.array([0.5, 2])),
+        X,
+    ),
+    "fit_primal": (lambda: jaxsvm.fit_primal(X, y), X),
+}
+
+# What the manual documents for a machine. An estimator has these with a trailing underscore.
+ATTRIBUTES = (
+    *("dual_coef", "intercept", "coef", "support", "free", "bounded", "slack", "margin", "radius"),
+    *("epsilon", "primal_objective", "dual_objective", "converged", "status", "steps", "gap"),
+)
+METHODS = "decision_function", "predict", "predict_proba", "score_samples", "transform", "pairwise"
+
+
+def outputs(model, rows):
+    """Every documented output that the model has, by name, as lists."""
+    found = {name: getattr(model, name)(rows) for name in METHODS if hasattr(model, name)}
+    for name in ATTRIBUTES:
+        name += "_" * hasattr(model, "fit")
+        if (value := getattr(model, name, None)) is not None:
+            found[name] = value.toarray()[:, :3] if sparse.issparse(value) else value
+    if hasattr(model, "machine_"):
+        with jax.enable_x64(True):
+            found["machine_"] = model.machine_.decision_function(rows)
+    return {name: np.asarray(value).tolist() for name, value in found.items()}
+
+
+def write_pickle(model, rows, path):
+    joblib.dump(model, path)
+    path.with_suffix(".outputs").write_text(json.dumps(outputs(model, rows)) + "\n")
+
 
 if __name__ == "__main__":
     folder = FOLDER / f"format_{FORMAT}"
@@ -65,3 +133,8 @@ if __name__ == "__main__":
         if not (folder / f"{name}.npz").exists():
             jaxsvm.save(model.fit(rows, targets), folder / f"{name}.npz")
             (folder / f"{name}.json").write_text(json.dumps(values(model, rows).tolist()) + "\n")
+        if not (folder / f"{name}.joblib").exists():
+            write_pickle(model.fit(rows, targets), rows, folder / f"{name}.joblib")
+    for name, (fit, rows) in MACHINES.items():
+        if not (folder / f"{name}.joblib").exists():
+            write_pickle(fit(), rows, folder / f"{name}.joblib")

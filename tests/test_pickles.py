@@ -1,0 +1,44 @@
+"""Pickles that earlier releases wrote open with the outputs that they had."""
+
+import json
+
+import joblib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+
+from jaxsvm import load, save
+
+from saved_models import FOLDER, MACHINES, MODELS, outputs
+
+
+def pickles(names):
+    files = [file for file in sorted(FOLDER.glob("*/*.joblib")) if file.stem in names]
+    return pytest.mark.parametrize("file", files, ids=lambda f: f"{f.parent.name}/{f.stem}")
+
+
+def assert_same_outputs(model, rows, file, error):
+    found, expected = outputs(model, rows), json.loads(file.with_suffix(".outputs").read_text())
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        if np.asarray(value).dtype.kind == "f":
+            assert_allclose(found[name], value, rtol=error, atol=error, err_msg=name, strict=True)
+        else:
+            assert_array_equal(found[name], value, err_msg=name, strict=True)
+
+
+@pickles(MODELS)
+def test_an_estimator_opens_whole(file, tmp_path):
+    model, rows, targets = MODELS[file.stem]
+    loaded = joblib.load(file)
+    assert repr(loaded) == repr(model)
+    assert vars(loaded).keys() - {"mesh"} == vars(clone(model).fit(rows, targets)).keys() - {"mesh"}
+    assert_same_outputs(loaded, rows, file, 1e-9)
+    save(loaded, tmp_path / "again")
+    assert_same_outputs(load(tmp_path / "again"), rows, file, 1e-9)
+
+
+@pickles(MACHINES)
+def test_a_machine_opens_whole(file):
+    assert_same_outputs(joblib.load(file), MACHINES[file.stem][1], file, 2e-5)  # in float32
