@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsvm
-from jaxsvm.dual.gram import block_size, gram_of
+from jaxsvm.dual.algorithm import RUNNING, iterate, start
 from jaxsvm.dual.problem import Budget
-from jaxsvm.dual.solver import STEP_COST, advance
-from jaxsvm.dual.state import RUNNING, start
+from jaxsvm.dual.traced import gram_of
 from jaxsvm.machines.svc import svc_problem
 
 import exchanges
@@ -37,17 +36,21 @@ class Work(NamedTuple):
 
 
 def counted(n: int) -> Work:
-    """The solver is paused after every round, and tells what each one cost."""
+    """The solver is paused after every round, to count the entries that it needed."""
     table = jnp.asarray(generated(0, n))
     problem = svc_problem(KERNEL, table[:, :-1], table[:, -1], jnp.array(1.0), jnp.ones(n))
-    gram, state = gram_of(problem), start(problem, jnp.zeros(n))
-    budget, step, costs = Budget(jnp.array(1e-3), jnp.int32(2**30)), jax.jit(advance), []
+    gram, budget = gram_of(problem), Budget(jnp.array(1e-3), jnp.int32(2**30))
+    step = jax.jit(lambda state: iterate(problem, gram, state, None, budget)[0])
+    state, rounds, entries = start(problem, gram, jnp.zeros(n)), 0, 0.0
     while state.status == RUNNING:
-        state, _, left = step(problem, gram, state, None, budget, 1.0)
-        costs.append(1 - float(left))
+        old, state, rounds = state, step(state), rounds + 1
+        active, pending = state.decomposition.active, state.decomposition.pending
+        if (moved := int((state.coef != old.coef).sum())) > 0:
+            entries += moved * int(active.sum())
+        elif old.decomposition.unshrinking:
+            entries += int((pending != old.decomposition.pending).sum()) * int((~active).sum())
     assert state.status == jaxsvm.Status.CONVERGED
-    rounds, steps = len(costs), int(state.steps)
-    return Work(rounds, steps, sum(costs) - rounds * block_size(problem) ** 2 - STEP_COST * steps)
+    return Work(rounds, int(state.steps), entries)
 
 
 def estimate(work: Work, traffic: exchanges.Traffic, devices: int, step: float) -> list[float]:

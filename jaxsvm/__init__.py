@@ -1,26 +1,30 @@
 """Support vector machines in JAX that can be compiled, vmapped and differentiated."""
 
-from jaxsvm import datasets, features, kernels, plot, tuning
-from jaxsvm.dual.problem import Status
-from jaxsvm.estimators.files import load, save
-from jaxsvm.estimators.linear import LinearSVC, LinearSVR
-from jaxsvm.estimators.outliers import SVDD, OneClassSVM
-from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
-from jaxsvm.estimators.search import GradientSearchCV
-from jaxsvm.estimators.svc import SVC, NuSVC
-from jaxsvm.estimators.svr import SVR, NuSVR
-from jaxsvm.estimators.unsupervised.cca import KernelCCA
-from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
-from jaxsvm.estimators.unsupervised.ica import KernelICA
-from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
-from jaxsvm.estimators.unsupervised.pca import KernelPCA
-from jaxsvm.machines.multiclass import fit_multiclass
-from jaxsvm.machines.nu_svc import fit_nu_svc
-from jaxsvm.machines.outliers import fit_one_class, fit_svdd
-from jaxsvm.machines.placement import shard_rows
-from jaxsvm.machines.svc import fit_svc
-from jaxsvm.machines.svr import fit_nu_svr, fit_svr
-from jaxsvm.primal.fit import fit_primal
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxsvm import datasets, features, kernels, plot, tuning
+    from jaxsvm.dual.problem import Status
+    from jaxsvm.estimators.files import load, save
+    from jaxsvm.estimators.linear import LinearSVC, LinearSVR
+    from jaxsvm.estimators.outliers import SVDD, OneClassSVM
+    from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
+    from jaxsvm.estimators.search import GradientSearchCV
+    from jaxsvm.estimators.svc import SVC, NuSVC
+    from jaxsvm.estimators.svr import SVR, NuSVR
+    from jaxsvm.estimators.unsupervised.cca import KernelCCA
+    from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
+    from jaxsvm.estimators.unsupervised.ica import KernelICA
+    from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
+    from jaxsvm.estimators.unsupervised.pca import KernelPCA
+    from jaxsvm.machines.multiclass import fit_multiclass
+    from jaxsvm.machines.nu_svc import fit_nu_svc
+    from jaxsvm.machines.outliers import fit_one_class, fit_svdd
+    from jaxsvm.machines.placement import shard_rows
+    from jaxsvm.machines.svc import fit_svc
+    from jaxsvm.machines.svr import fit_nu_svr, fit_svr
+    from jaxsvm.primal.fit import fit_primal
 
 __all__ = [
     "SVC",
@@ -57,3 +61,40 @@ __all__ = [
     "shard_rows",
     "tuning",
 ]
+
+# A name is imported when it is first used, so that a script loads only what it needs.
+_NAMES_BY_MODULE = {
+    "dual.problem": ["Status"],
+    "estimators.files": ["load", "save"],
+    "estimators.linear": ["LinearSVC", "LinearSVR"],
+    "estimators.outliers": ["SVDD", "OneClassSVM"],
+    "estimators.primal": ["PrimalSVC", "PrimalSVR"],
+    "estimators.search": ["GradientSearchCV"],
+    "estimators.svc": ["SVC", "NuSVC"],
+    "estimators.svr": ["SVR", "NuSVR"],
+    "estimators.unsupervised.cca": ["KernelCCA"],
+    "estimators.unsupervised.clustering": ["SupportVectorClustering"],
+    "estimators.unsupervised.ica": ["KernelICA"],
+    "estimators.unsupervised.kmeans": ["KernelKMeans"],
+    "estimators.unsupervised.pca": ["KernelPCA"],
+    "machines.multiclass": ["fit_multiclass"],
+    "machines.nu_svc": ["fit_nu_svc"],
+    "machines.outliers": ["fit_one_class", "fit_svdd"],
+    "machines.placement": ["shard_rows"],
+    "machines.svc": ["fit_svc"],
+    "machines.svr": ["fit_nu_svr", "fit_svr"],
+    "primal.fit": ["fit_primal"],
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxsvm' has no attribute {name!r}")
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"jaxsvm.{module}"), name))
+    return import_module(f"jaxsvm.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -14,9 +14,9 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm import SVC, features, fit_nu_svc, fit_primal, fit_svc, tuning
-from jaxsvm.dual import rounds
-from jaxsvm.dual.launch import ascend_in_one_launch
-from jaxsvm.dual.pairs import Block
+from jaxsvm.dual import pallas
+from jaxsvm.dual.pallas import descend_in_one_launch
+from jaxsvm.dual.smo import Block
 from jaxsvm.kernels import RBF, Linear, hardware
 
 from reference import all_coefficients, blobs, optimality_gap
@@ -28,11 +28,13 @@ def gpu(megabytes=80_000):
 
 @pytest.fixture
 def accelerated(monkeypatch):
-    """Programs are cached by shape, so each test that uses this has a width of its own."""
-    launch = Mock(wraps=ascend_in_one_launch)
-    monkeypatch.setattr(rounds, "ascend_in_one_launch", launch)
+    """Programs are cached by shape, so those of the other sizes must go, before and after."""
+    jax.clear_caches()
+    launch = Mock(wraps=descend_in_one_launch)
+    monkeypatch.setattr(pallas, "descend_in_one_launch", launch)
     monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR._replace(one_launch=True))
     yield
+    jax.clear_caches()
     assert launch.called
 
 
@@ -45,7 +47,7 @@ def test_a_gpu_gets_its_own_sizes_and_the_kernel_only_on_request(monkeypatch):
 
 
 def test_an_estimator_reaches_the_optimum_with_a_gpus_sizes_and_kernel(accelerated):
-    X, y = blobs(1100, 13, distance=0.5)
+    X, y = blobs(2100, 13, distance=0.5)
     coef = all_coefficients(SVC(gamma=0.1, tol=1e-6).fit(X, y), len(y))
     assert optimality_gap(rbf_kernel(X, gamma=0.1), y, coef, 1.0) <= 2e-6
 
@@ -64,7 +66,7 @@ def test_the_kernel_lowers_to_one_call_for_cuda(monkeypatch, x64, narrow, wide, 
     monkeypatch.setattr(hardware, "default_device", gpu)
     low, high = np.ones(1024, narrow), np.ones(1024, wide)
     block = Block(np.diag(low), low, -high, high, [low > 0] * groups)
-    traced = jax.jit(ascend_in_one_launch).trace(block, high, low, low[0], np.int32(9))
+    traced = jax.jit(descend_in_one_launch).trace(block, high, low, low[0], np.int32(9))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 1 and "stablehlo.while" not in text
 

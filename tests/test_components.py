@@ -91,8 +91,7 @@ def test_pca_says_what_went_wrong():
 
 def test_the_function_under_jit_and_vmap(x64):
     def values(gamma):
-        live, key = np.ones(len(LONG), bool), jax.random.key(0)
-        return pca.principal_components(RBF(gamma), LONG, live, 2, key, 1e-8, 100).values
+        return pca.principal_components(RBF(gamma)(LONG), 2, 0, 1e-8, 100).values
 
     peers = [decomposition.KernelPCA(2, kernel="rbf", gamma=g).fit(LONG) for g in (0.1, 1)]
     assert_allclose(jax.jit(jax.vmap(values))(np.array([0.1, 1])), [p.eigenvalues_ for p in peers])

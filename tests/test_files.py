@@ -199,3 +199,18 @@ def test_numpys_own_strings_survive(path):
     model = LinearSVC().fit(X, y)
     model.classes_ = np.array(["a", "é"], np.dtypes.StringDType())
     assert_array_equal(reloaded(model, path).predict(X), model.predict(X), strict=True)
+
+
+def test_a_renamed_field_of_the_users_kernel_is_named(path):
+    save(SVC(kernel=Cauchy(3.0)).fit(X, y), path)
+    renamed = type("Cauchy", (kernels.Kernel,), dict(__annotations__=dict(scale=float), scale=1.0))
+    with pytest.raises(ValueError, match=r"Cauchy was saved with the fields \['width'\]"):
+        load(path, kernel=renamed())
+
+
+def test_a_saved_model_keeps_its_own_calibration(path):
+    model, rows, targets = MODELS["SVC"]
+    model = clone(model).fit(rows, targets)
+    usual, model._calibration = model.predict_proba(rows), model._calibration._replace(trust=0.9)
+    assert_array_equal(reloaded(model, path).predict_proba(rows), model.predict_proba(rows))
+    assert not np.allclose(model.predict_proba(rows), usual)

@@ -14,8 +14,9 @@ from sklearn.exceptions import ConvergenceWarning, PositiveSpectrumWarning
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import cross_val_predict
 
-from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, fit_svdd
-from jaxsvm.kernels import Laplacian, Linear
+from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, fit_svc, fit_svdd, fit_svr
+from jaxsvm.kernels import RBF, Kernel, Laplacian, Linear
+from jaxsvm.machines import fitting, host
 
 from reference import blobs, compilations, untidy, values
 
@@ -236,10 +237,10 @@ def test_wide_sparse_rows_are_never_made_dense(model):
         assert_allclose(found, np.r_[0.8647 * (2 * y - 1), np.zeros(9940)], atol=1e-4)
 
 
-def test_a_row_too_long_to_pad_to_is_refused():
+def test_a_row_too_long_to_pad_to_is_refused_by_the_functions():
     rows = sparse.vstack([sparse.eye(40_000, 10**6), np.arange(10**6)[None] < 10_000], "csr")
     with pytest.raises(ValueError, match="past the limit"):
-        SVC().fit(rows, np.arange(40_001) % 2)
+        fit_svc(Linear(), rows, np.arange(40_001) % 2)
 
 
 @each([*ALL, SVC(probability=True)])
@@ -284,3 +285,32 @@ def test_a_balls_radius_follows_the_scale_of_the_rows(scale):
         scale * radius, 0.01
     )
     assert fit_svdd(Linear(), scale * X, nu=0.11).radius == pytest.approx(scale * radius, 0.01)
+
+
+class Encoder(Kernel):
+    """Its `encode` is a feature map, and has nothing to do with text."""
+
+    def encode(self, row):
+        return 2 * row
+
+    def pair(self, a, b):
+        return self.encode(a) @ self.encode(b)
+
+
+def test_a_method_named_encode_does_not_make_numbers_text():
+    expected = SVC(kernel=4.0 * Linear(), tol=1e-9).fit(X, y).decision_function(X)
+    assert_allclose(SVC(kernel=Encoder(), tol=1e-9).fit(X, y).decision_function(X), expected, 1e-6)
+    assert_allclose(fit_svc(Encoder(), X.tolist(), y).decision_function(X), expected, atol=0.02)
+
+
+def test_a_warning_reaches_a_caller_without_a_module_name():
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        exec("model.fit(X, y)", dict(model=SVC(max_iter=1), X=X, y=y))
+
+
+def test_functions_and_estimators_count_the_step_limit_by_variables(monkeypatch):
+    for module in fitting, host:
+        monkeypatch.setattr(module, "default_max_steps", lambda variables: variables // 59)
+    with pytest.warns(ConvergenceWarning):
+        steps = SVR().fit(X[:59], y[:59]).steps_
+    assert steps == fit_svr(RBF(), X[:59], y[:59], cache_size=59).steps == 2

@@ -11,7 +11,8 @@ from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, SVR, GradientSearchCV, PrimalSVC, load, save
-from jaxsvm.dual import bursts
+from jaxsvm.dual import host
+from jaxsvm.kernels import programs
 
 from reference import all_coefficients, blobs, compilations, optimality_gap
 
@@ -20,22 +21,24 @@ X, y = blobs(1101)
 
 @pytest.fixture
 def used(monkeypatch):
-    """The devices of each burst."""
-    seen, burst = [], bursts._burst
+    """The devices on which the host's programs ran: the kernel's products, and SMO."""
+    seen = {"tile_product": set(), "_optimise_batch": set(), "_optimise_one": set()}
+    for name, devices in seen.items():
+        module = programs if name == "tile_product" else host
 
-    def spy(*arguments, **common):
-        states, cache = burst(*arguments, **common)
-        seen.append(frozenset(states.field.devices()))
-        return states, cache
+        def spy(*arguments, program=getattr(module, name), devices=devices):  # noqa: B008
+            found = program(*arguments)
+            devices.update(jax.tree.leaves(found)[0].devices())
+            return found
 
-    monkeypatch.setattr(bursts, "_burst", spy)
+        monkeypatch.setattr(module, name, spy)
     return seen
 
 
 def test_rows_are_spread_and_the_model_outlives_its_mesh(mesh, used, tmp_path):
     model = SVC(gamma=0.5, tol=1e-6, mesh=mesh).fit(X, y)
     coef, gram = all_coefficients(model, len(y)), rbf_kernel(X, gamma=0.5)
-    assert set(used) == {frozenset(jax.devices())}
+    assert used["tile_product"] == set(jax.devices())
     assert optimality_gap(gram, y, coef, 1.0) <= 2e-6
     assert_allclose(model.decision_function(X), gram @ coef + model.intercept_, atol=1e-10)
     with compilations() as compiled:
@@ -57,18 +60,19 @@ def test_regression_on_three_devices_is_that_of_one():
     assert_allclose(found, SVR(tol=1e-7).fit(X, targets).predict(X), atol=1e-5)
 
 
-def test_pairs_of_classes_are_dealt_to_the_devices(mesh, used):
-    rows, labels = X[:120], np.arange(120) % 4
+def test_pairs_of_classes_are_assigned_to_the_devices(mesh, used):
+    rows, labels = blobs(2400)[0], np.arange(2400) % 4
     found = SVC(decision_function_shape="ovo", mesh=mesh).fit(rows, labels)
-    assert set(used) == {frozenset([device]) for device in jax.devices()}
+    assert used["_optimise_one"] == set(jax.devices())
     expected = clone(found).set_params(mesh=None).fit(rows, labels)
     assert_allclose(found.decision_function(rows), expected.decision_function(rows), atol=1e-10)
 
 
-def test_a_search_deals_its_folds_to_the_devices(used):
+def test_a_search_assigns_its_folds_to_the_devices(used, monkeypatch):
     mesh = jax.make_mesh((2,), ("rows",))
+    monkeypatch.setattr(host, "_NUMPY_STEPS", 0)
     found = GradientSearchCV(SVC(mesh=mesh), max_evaluations=3).fit(X[:60], y[:60])
-    assert set(used) == {frozenset([device]) for device in mesh.devices}
+    assert used["_optimise_one"] == set(mesh.devices)
     expected = GradientSearchCV(SVC(), max_evaluations=3).fit(X[:60], y[:60])
     assert found.history_ == expected.history_ and found.best_estimator_.mesh == mesh
 

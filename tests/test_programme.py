@@ -11,13 +11,12 @@ from sklearn import svm
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import Status
+from jaxsvm.dual.algorithm import RUNNING, iterate, start
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import project
-from jaxsvm.dual.gram import cache_for, gram_of
 from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.dual.semidefinite import solve_semidefinite
-from jaxsvm.dual.solver import advance, solve
-from jaxsvm.dual.state import RUNNING, start
+from jaxsvm.dual.traced import cache_for, gram_of, solve
 from jaxsvm.kernels import RBF
 from jaxsvm.kernels.ordering import alternating
 from jaxsvm.kernels.sparse import SparseRows
@@ -135,20 +134,30 @@ def test_projection_is_feasible_and_leaves_feasible_points_alone(seed):
 )
 def test_pauses_change_nothing_and_the_end_is_optimal(features, form, cached):
     X, y = blobs(4200, features, distance=1 / features**0.5)
-    gamma, step, rows = 1 / features, jax.jit(advance), jax.device_put(form(X))
+    gamma, rows = 1 / features, jax.device_put(form(X))
     problem = svc_problem(RBF(gamma), rows, jnp.array(y, float), jnp.array(5.0), jnp.ones(len(y)))
-    gram, first = jax.jit(lambda: (gram_of(problem), start(problem, jnp.zeros(len(y)))))()
-    cache = cache_for(gram, 70)
+    gram = gram_of(problem)
+    first, cache = jax.jit(lambda: start(problem, gram, jnp.zeros(len(y))))(), cache_for(gram, 70)
 
-    whole, filled, _ = step(problem, gram, first, cache, budget(1e-6), np.inf)
-    state, slept = first, False
+    @jax.jit
+    def advance(state, cache, iterations):
+        def step(carry):
+            return *iterate(problem, gram, *carry[:2], budget(1e-6)), carry[2] - 1
+
+        def going(carry):
+            return (carry[0].status == RUNNING) & (carry[2] > 0)
+
+        return jax.lax.while_loop(going, step, (state, cache, iterations))[:2]
+
+    whole, filled = advance(first, cache, 10**6)
+    state, shrunk = first, False
     while state.status == RUNNING:
-        state, cache, _ = step(problem, gram, state, cache, budget(1e-6), 1.0)
-        slept |= not state.awake.all()
+        state, cache = advance(state, cache, 1)
+        shrunk |= state.steps > 0 and not state.decomposition.active.all()
 
     jax.tree.map(assert_array_equal, state, whole)
     assert optimality_gap(rbf_kernel(X, gamma=gamma), y, whole.coef, 5.0) <= 1e-6
-    assert filled.written > len(filled.values) if cached else slept
+    assert filled.written > len(filled.values) if cached else shrunk
 
 
 @pytest.mark.parametrize("size", [7, 128, 1024])

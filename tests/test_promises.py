@@ -17,18 +17,18 @@ from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, GradientSearchCV, NuSVC, fit_svc
-from jaxsvm.dual import bursts
+from jaxsvm.dual import host
 from jaxsvm.kernels import RBF
 
 from reference import all_coefficients, blobs, compilations, dual_objective, optimality_gap
 
 X, y = blobs()
-LONG_X, LONG_Y = blobs(2000)  # more than one block, so that the fit starts in float32
+LONG_X, LONG_Y = blobs(2100)  # too long for NumPy alone, so that the fit starts in float32
 
 
 def two_distant_clouds():
     """Centring cannot help here, and float32 keeps no digit of the distances in the small cloud."""
-    return LONG_X + 1e4 * (np.arange(2000) < 30)[:, None]
+    return LONG_X + 1e4 * (np.arange(2100) < 30)[:, None]
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,9 @@ def two_distant_clouds():
 )
 def test_the_answer_is_the_optimum_in_float64(rows, C, gamma, tol):
     ours, peer = (kind(C=C, gamma=gamma, tol=tol).fit(rows, LONG_Y) for kind in (SVC, svm.SVC))
-    gram, coef = rbf_kernel(rows, gamma=gamma), all_coefficients(ours, 2000)
+    gram, coef = rbf_kernel(rows, gamma=gamma), all_coefficients(ours, 2100)
     assert optimality_gap(gram, LONG_Y, coef, C) <= 2 * tol
-    best = dual_objective(gram, all_coefficients(peer, 2000))
+    best = dual_objective(gram, all_coefficients(peer, 2100))
     assert dual_objective(gram, coef) >= best * (1 - 1e-5)
     assert_allclose(ours.decision_function(rows), gram @ coef + ours.intercept_, atol=1e-5)
 
@@ -69,7 +69,7 @@ def test_a_hard_margin_beyond_one_block():
         SVC(kernel="linear", C=np.inf).fit(LONG_X, LONG_Y)
     # This margin is too thin for float32 to tell from none.
     rows = LONG_X.copy()
-    rows[:, 0] = (abs(rows[:, 0]) * (np.arange(2000) >= 200) + 5e-4) * (2 * LONG_Y - 1)
+    rows[:, 0] = (abs(rows[:, 0]) * (np.arange(2100) >= 200) + 5e-4) * (2 * LONG_Y - 1)
     assert SVC(kernel="linear", C=np.inf).fit(rows, LONG_Y).score(rows, LONG_Y) == 1
 
 
@@ -120,6 +120,7 @@ before = dict(jax.config.values), dict(os.environ)
 import sklearn.base
 before = before[0], dict(os.environ)
 import jaxsvm
+from jaxsvm import *
 assert (dict(jax.config.values), dict(os.environ)) == before
 jax.config.update("jax_num_cpu_devices", 3)  # an error once a backend has started
 """
@@ -137,6 +138,7 @@ def test_estimators_give_float64_and_leave_x64_alone():
 
 @pytest.mark.parametrize(("rows", "labels"), [(X, y), (LONG_X, LONG_Y)], ids=["short", "long"])
 def test_an_estimator_compiles_once(rows, labels):
+    SVC(C=1e3, gamma=0.01, tol=1e-8).fit(rows, labels)  # which needs the programs for hard fits too
     SVC().fit(rows, labels).predict(rows)
     changes = [
         (0.01, "scale", 1e-3),
@@ -153,11 +155,10 @@ def test_an_estimator_compiles_once(rows, labels):
         assert compiled
 
 
-def test_the_same_call_gives_the_same_result_whatever_the_bursts(monkeypatch):
-    rows, labels, weights = LONG_X.copy(), LONG_Y.copy(), np.ones(2000)
-    first = SVC(C=10).fit(rows, labels, weights)
-    monkeypatch.setattr(bursts, "_BURST_SECONDS", 1e-6)
-    second = SVC(C=10).fit(rows, labels, weights)
+def test_the_same_call_gives_the_same_result_whatever_is_compiled_already():
+    rows, labels, weights = LONG_X.copy(), LONG_Y.copy(), np.ones(2100)
+    jax.clear_caches()
+    first, second = (SVC(C=10).fit(rows, labels, weights) for _ in range(2))
     assert_array_equal(first.dual_coef_, second.dual_coef_)
     assert_array_equal(rows, LONG_X)
     assert_array_equal(labels, LONG_Y)
@@ -168,16 +169,18 @@ def test_the_same_call_gives_the_same_result_whatever_the_bursts(monkeypatch):
     assert_array_equal(first.decision_function(X), before)
 
 
-def test_pairs_that_share_a_call_keep_its_memory_small_and_their_own_steps(monkeypatch):
-    sizes, begin = [], bursts._begin
+def test_pairs_that_share_a_batch_keep_its_memory_small_and_their_own_steps(monkeypatch):
+    sizes, stored_gram = [], host.stored_gram
 
-    def measured(layout, cache_size, problems, init):
-        sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(problems.rows)))
-        return begin(layout, cache_size, problems, init)
+    def measured(*arguments):
+        gram = stored_gram(*arguments)
+        sizes.append(gram.matrix.nbytes)
+        return gram
 
-    monkeypatch.setattr(bursts, "_begin", measured)
-    SVC().fit(np.random.default_rng(0).normal(size=(60, 4096)), np.arange(60) % 12)
-    assert len(sizes) < 66 and max(sizes) <= 2**24
+    monkeypatch.setattr(host, "stored_gram", measured)
+    classes = np.arange(1200) % 12
+    SVC().fit(blobs(1200)[0] + 3 * classes[:, None], classes)
+    assert 1 < len(sizes) < 66 and max(sizes) <= 2**24
 
     # Classes 0 and 1 overlap, so only their pair needs a finer gap.
     labels = np.arange(60) % 3

@@ -9,6 +9,7 @@ import public_api
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    ["runtime"],
     ["kernels"],
     ["dual"],
     ["machines"],
@@ -46,6 +47,13 @@ def test_imports_point_up_the_layers(part):
             assert not name.startswith(SVMS), f"{path} imports another SVM"
             private = any(module.startswith("_") for module in inner[:-1])
             assert not private, f"{path} imports from a private module: {name}"
+
+
+@pytest.mark.parametrize("name", ["algorithm", "optimality", "feasible"])
+def test_the_algorithm_never_calls_jax_itself(name):
+    """On the host, one such call would compile anew for every length."""
+    found = imports(ROOT / f"jaxsvm/dual/{name}.py")
+    assert not [name for name in found if name.partition(".")[0] == "jax"]
 
 
 def test_every_module_has_a_layer():

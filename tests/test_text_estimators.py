@@ -63,9 +63,9 @@ def test_shorter_strings_compile_nothing_and_the_machine_takes_text():
     assert_allclose(model.machine_.decision_function(NEW), expected, atol=1e-5)
 
 
-def test_padding_repeats_the_shortest_text():
-    rows = KERNEL.encode(["long" * 50, "ab", "other"])
-    assert (padding.training_rows(KERNEL, rows)[3:] == rows[1]).all()
+def test_the_searchs_padding_repeats_the_shortest_text():
+    machine = SVC(kernel=KERNEL).fit(["long" * 50, "ab", "other"], [0, 1, 1]).machine_
+    assert (padding.traced_rows(machine, None, 64)[3:] == machine.rows[1]).all()
 
 
 def test_k_means_starts_from_texts_in_a_table():

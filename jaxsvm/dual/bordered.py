@@ -9,16 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.dual.layout import at
+from jaxsvm.dual.algorithm import failed
 from jaxsvm.dual.problem import Budget, Problem, default_max_steps
 from jaxsvm.dual.semidefinite import solve_semidefinite
-from jaxsvm.dual.sharing import lane_by_lane, on_shards
-from jaxsvm.dual.solver import solve
-from jaxsvm.dual.state import failed
+from jaxsvm.dual.sharing import on_shards, one_at_a_time
+from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import hardware
 from jaxsvm.kernels.ordering import marked_first
-from jaxsvm.kernels.rows import count
-from jaxsvm.kernels.vectors import matmul
+from jaxsvm.runtime.arrays import matmul
 
 Sides = tuple[Array, Array]  # one value per variable, and one per group
 
@@ -39,14 +37,14 @@ def solve_bordered(
 
     def apply(unknowns: Sides) -> Sides:
         v, b = unknowns
-        hessian_v = problem.by_variable(problem.field(v, free, free))
+        hessian_v = problem.by_variable(problem.k_beta(v, free, free))
         if problem.diagonal is not None:
             hessian_v += problem.diagonal * v
         return where_active((hessian_v + problem.spread(b), problem.sums(v, free)), unknowns)
 
     def invert(_: Any, sides: Sides) -> Sides:
         stack = tuple(side[None] for side in where_active(sides, (0, 0)))
-        v, b = _lane_solver(cache_size)(problem, free, tol, stack)
+        v, b = _stack_solver(cache_size)(problem, free, tol, stack)
         return where_active((v[0], b[0]), sides)
 
     # Each has a part in the other, since JAX cannot transpose a solve with a constant right side.
@@ -54,7 +52,7 @@ def solve_bordered(
     return lax.custom_linear_solve(apply, sides, invert, symmetric=True)
 
 
-def _lane_solver(cache_size: float) -> Any:
+def _stack_solver(cache_size: float) -> Any:
     """A function of one system and a stack of right sides.
 
     Under `vmap`, more right sides join the stack and share a factorisation.
@@ -75,12 +73,12 @@ def _lane_solver(cache_size: float) -> Any:
         return on_shards(run, problem, *rest, axes=(0, None, (1, None)), out_axes=(1, None))
 
     @solve_stack.def_vmap
-    def _(lanes: int, batched: list, *arguments: Any) -> tuple[Sides, tuple[bool, bool]]:
+    def _(size: int, batched: list, *arguments: Any) -> tuple[Sides, tuple[bool, bool]]:
         if any(jax.tree.leaves(batched[:-1])):
-            return lane_by_lane(solve_stack, cache_size, lanes, batched, *arguments)
+            return one_at_a_time(solve_stack, cache_size, size, batched, *arguments)
         *system, sides = arguments
         top, sums = (
-            side if is_batched else jnp.broadcast_to(side, (lanes, *side.shape))
+            side if is_batched else jnp.broadcast_to(side, (size, *side.shape))
             for side, is_batched in zip(sides, batched[-1], strict=True)
         )
         v, b = solve_stack(*system, (lax.collapse(top, 0, 2), lax.collapse(sums, 0, 2)))
@@ -107,8 +105,7 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
     layout = problem.layout
     index = layout.queued(marked_first(free, size), len(free), size)
     used = layout.get(free, index)
-    rows = index if problem.row_map is None else at(problem.row_map, index, count(problem.rows))
-    prepared = layout.rows(problem.kernel.prepare(problem.rows), rows)
+    prepared = layout.rows(problem.kernel.prepare(problem.rows), problem.rows_of(index))
     hessian = problem.kernel.gram(prepared, prepared).astype(top.dtype)
     hessian = jnp.where(used[:, None] & used, hessian, 0)
     diagonal = used * (0 if problem.diagonal is None else layout.get(problem.diagonal, index))

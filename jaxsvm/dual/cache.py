@@ -1,4 +1,4 @@
-"""Whole rows of K, kept for the variables that move round after round."""
+"""Whole rows of K, kept for the variables that move again and again."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxsvm.dual.layout import Layout, at
+from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels.ordering import marked_first, pieces
+from jaxsvm.runtime.arrays import at
 
 _WRITTEN, _READ = 64, 8  # rows at a time
 

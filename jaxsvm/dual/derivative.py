@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxsvm.dual.algorithm import failed
 from jaxsvm.dual.bordered import solve_bordered
 from jaxsvm.dual.problem import Problem, Solution
-from jaxsvm.dual.state import failed
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -40,19 +40,19 @@ def _implicit_jvp(
         problem.live & ~free, jnp.where(coef == problem.upper, d_upper, d_lower), 0
     )
 
-    def ascent(problem: Problem, coef: Array) -> Array:
-        return problem.ascent(coef, problem.field(coef, anchors, solution.involved))
+    def negative_gradient(problem: Problem, coef: Array) -> Array:
+        return problem.negative_gradient(coef, problem.k_beta(coef, anchors, solution.involved))
 
-    d_ascent = _tangent(ascent, (problem, coef), (d_problem, d_bounded))
+    d_negative_gradient = _tangent(negative_gradient, (problem, coef), (d_problem, d_bounded))
     d_sums = jnp.where(any_free, d_totals - problem.sums(d_bounded), 0)
     d_free, d_multipliers = solve_bordered(
-        problem, free, jnp.where(free, d_ascent, 0), d_sums, tol, cache_size
+        problem, free, jnp.where(free, d_negative_gradient, 0), d_sums, tol, cache_size
     )
     # A group with no free variable takes its multiplier from the ends of an interval, and those
     # feel the other group's free variables.
     if problem.group is not None:
-        d_ascent -= problem.by_variable(problem.field(d_free, anchors & ~free, free))
-    d_multipliers = jnp.where(any_free, d_multipliers, problem.means(d_ascent, anchors))
+        d_negative_gradient -= problem.by_variable(problem.k_beta(d_free, anchors & ~free, free))
+    d_multipliers = jnp.where(any_free, d_multipliers, problem.means(d_negative_gradient, anchors))
 
     # A failed fit has no derivative. Every input has a part in this NaN, so reverse mode sees it.
     inputs = sum(tangent.sum() for tangent in _moving(d_problem).values())

@@ -1,29 +1,29 @@
-"""Where the rows lie, as every operation that looks across them.
+"""Where the rows lie, as every operation that depends on that.
 
-`Layout` has them all on one device. `meshes.Spread` has them on several, as whole arrays that the
-compiler partitions, and `shards.Shard` is one device's part of that, inside `shard_map`.
+`Layout` has them in JAX arrays on one device, and `host.HostLayout` in NumPy arrays.
+`meshes.Spread` has them on several devices, as whole arrays that the compiler partitions, and
+`shards.Shard` is one device's part of that, inside `shard_map`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.kernels import Kernel
+from jaxsvm.dual import smo
+from jaxsvm.dual.pallas import THREADS, OneLaunch
+from jaxsvm.kernels import Kernel, hardware
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, take
+from jaxsvm.runtime.arrays import Values, at, power_of_two
 
 T = TypeVar("T")
-Function = Callable[..., Any]
-Axes = Any  # as `vmap` takes them: the axis of each array that runs over the rows, or None
-
-
-def at(values: Array, index: Array, empty: Any = 0) -> Array:
-    """The entries at `index` of the last axis, and `empty` past its end."""
-    return values.at[..., index].get(mode="fill", fill_value=empty)
+Function: TypeAlias = Callable[..., Any]
+Axes: TypeAlias = Any  # As `vmap` takes them: each array's axis that runs over the rows, or None.
 
 
 @jax.tree_util.register_static
@@ -31,7 +31,10 @@ def at(values: Array, index: Array, empty: Any = 0) -> Array:
 class Layout:
     """An index names the row at each place of a block. One past the end is an empty place."""
 
-    # What a round needs. The rest of it is elementwise, or works on one block.
+    xp: ClassVar[ModuleType] = jnp
+    operations: ClassVar[smo.Operations] = smo.Operations()
+
+    # What an outer iteration needs. The rest of it is elementwise, or works on one block.
 
     @property
     def parts(self) -> int:
@@ -41,7 +44,7 @@ class Layout:
     def rows(self, rows: Rows, index: Array) -> Rows:
         return take(rows, index)
 
-    def get(self, values: Array, index: Array) -> Array:
+    def get(self, values: Values, index: Values) -> Values:
         return at(values, index)
 
     def top(self, scores: Array, eligible: Array, k: int) -> Array:
@@ -54,33 +57,50 @@ class Layout:
         """Each part's own `index` into n rows, end to end in a block of `size` places."""
         return index
 
-    def max(self, values: Array, mask: Array) -> Array:
-        return jnp.where(mask, values, -jnp.inf).max(-1)
+    def max(self, values: Values, mask: Values) -> Values:
+        return self.xp.where(mask, values, -jnp.inf).max(0)
 
-    def sum(self, values: Array) -> Array:
-        return values.sum(-1)
+    def sum(self, values: Values) -> Values:
+        return values.sum(0)
 
-    def cumsum(self, values: Array) -> Array:
-        return values.cumsum(-1)
+    def cumsum(self, values: Values) -> Values:
+        return values.cumsum(0)
 
-    def leads(self, values: Array) -> Array | bool:
-        """Whether this is the first part to have the largest of each value."""
-        return True
+    def first(self, mask: Values) -> Values:
+        """A mask of only the first masked entry."""
+        places = self.xp.arange(len(mask)).reshape(-1, *[1] * (mask.ndim - 1))
+        return mask & (places == mask.argmax(0))
+
+    def optimise(self, given: smo.Subproblem) -> tuple[Values, ...]:
+        """`smo.optimise`, on a block that is padded to a power of two."""
+        n, lacking = len(given.coef), power_of_two(len(given.coef)) - len(given.coef)
+        vectors = jax.tree.map(
+            lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, lacking)]), given[1:-2]
+        )
+        given = smo.Subproblem(jnp.pad(given.gram, (0, lacking)), *vectors, *given[-2:])
+        one_launch = hardware.current().one_launch and n + lacking >= THREADS
+        coef, *rest = smo.optimise(OneLaunch() if one_launch else smo.Operations(), given)
+        return coef[:n], *rest
 
     def agreed(self, tree: T) -> T:
         """What each part has worked out for itself, made the same in all to the last bit."""
         return tree
 
-    # What a fit needs around its rounds.
+    # What a fit needs around its iterations.
 
     @property
     def devices(self) -> int:
         return 1
 
     @property
-    def device_list(self) -> list[Any]:
+    def device_list(self) -> list[jax.Device]:
         """Empty for whichever device JAX would choose."""
         return []
+
+    @property
+    def of_one(self) -> "Layout":
+        """The layout of a problem that is not spread over devices."""
+        return self
 
     @property
     def shard(self) -> "Layout":
@@ -89,13 +109,6 @@ class Layout:
 
     def by_shard(self, function: Function, in_axes: Axes, out_axes: Axes) -> Function:
         """The function, run on each device's part of its arguments."""
-        return function
-
-    def each(self, function: Function) -> Function:
-        """`by_shard` for a host that keeps each device's arrays between calls.
-
-        Positional arguments and results have a first axis over the devices. Keywords are common.
-        """
         return function
 
     def own(self, index: Array, n: int) -> Array:
@@ -122,9 +135,9 @@ class Layout:
         """The function, for a caller whose mesh may have explicit axes."""
         return function
 
-    def map(self, function: Function, lanes: Any, *common: Any) -> Any:
-        """function(lane, *common) for each of the lanes, which are dealt to the devices."""
-        return lax.map(lambda lane: function(lane, *common), lanes)
+    def map(self, function: Function, batch: Rows, *common: object) -> Rows:
+        """function(item, *common) for each item of the batch, stacked. Devices share the items."""
+        return lax.map(lambda item: function(item, *common), batch)
 
     def product(
         self, kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array

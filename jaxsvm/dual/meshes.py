@@ -11,12 +11,13 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsvm.dual.axes import with_automatic_axes, with_inner_type
-from jaxsvm.dual.layout import ONE_DEVICE, Axes, Function, Layout, T, at
+from jaxsvm.dual.layout import ONE_DEVICE, Axes, Function, Layout, T
 from jaxsvm.dual.shards import Shard
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.runtime.arrays import at
 
 
 def layout_of(mesh: Any) -> Layout:
@@ -53,8 +54,12 @@ class Spread(Layout):
         return self.mesh.size
 
     @property
-    def device_list(self) -> list[Any]:
+    def device_list(self) -> list[jax.Device]:
         return list(self.mesh.devices.flat)
+
+    @property
+    def of_one(self) -> Layout:
+        return ONE_DEVICE
 
     @property
     def shard(self) -> Shard:
@@ -68,13 +73,6 @@ class Spread(Layout):
             function, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False
         )
 
-    def each(self, function: Function) -> Function:
-        def of_device(own: tuple[Any, ...], common: dict[str, Any]) -> Any:
-            results = function(*jax.tree.map(itemgetter(0), own), **common)
-            return jax.tree.map(itemgetter(None), results)
-
-        return lambda *own, **common: self.by_shard(of_device, (0, None), 0)(own, common)
-
     def own(self, index: Array, n: int) -> Array:
         return index % n
 
@@ -85,7 +83,7 @@ class Spread(Layout):
         return lax.with_sharding_constraint(tree, self.sharding(None))
 
     def placed(self, tree: T) -> T:
-        """Traced arrays are left to `split`: under `vmap`, `device_put` would split the lanes."""
+        """Traced arrays are left to `split`: under `vmap`, `device_put` would split the batch."""
         sharding = self.callers_sharding()
         return jax.tree.map(
             lambda x: self.adopted(x) if _is_traced(x) else jax.device_put(x, sharding), tree
@@ -99,17 +97,17 @@ class Spread(Layout):
     def entered(self, function: Function) -> Function:
         return with_automatic_axes(function)
 
-    def map(self, function: Function, lanes: Any, *common: Any) -> Any:
+    def map(self, function: Function, batch: Rows, *common: object) -> Rows:
         """Some operations refuse an array of the mesh that is closed over, but not in `common`."""
 
-        def own_lanes(lanes: Any, *common: Any) -> Any:
-            first = jax.tree.map(itemgetter(0), lanes)
-            of_lane, closed = jax.closure_convert(function, first, *common)
-            return ONE_DEVICE.map(of_lane, lanes, *common, *with_inner_type(closed))
+        def own_items(batch: Rows, *common: object) -> Rows:
+            first = jax.tree.map(itemgetter(0), batch)
+            of_item, closed = jax.closure_convert(function, first, *common)
+            return ONE_DEVICE.map(of_item, batch, *common, *with_inner_type(closed))
 
-        dealt = self.by_shard(own_lanes, (0, *[None] * len(common)), 0)
-        results = dealt(self._evened(lanes), *common)
-        return jax.tree.map(lambda leaf: leaf[: count(lanes)], results)
+        shared_out = self.by_shard(own_items, (0, *[None] * len(common)), 0)
+        results = shared_out(self._evened(batch), *common)
+        return jax.tree.map(lambda leaf: leaf[: count(batch)], results)
 
     def product(
         self, kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array

@@ -1,93 +1,95 @@
-"""The optimality conditions: how far a state is from them, and the solution that it stands for."""
+"""The optimality (KKT) conditions: how far coefficients are from them, and their multipliers.
+
+A variable is in I_up if it can rise, and in I_low if it can fall. At the optimum, no variable in
+I_up has a larger negative gradient than one of its group in I_low [1]_.
+
+References
+----------
+.. [1] Keerthi, Shevade, Bhattacharyya and Murthy (2001). Improvements to Platt's SMO algorithm for
+   SVM classifier design. Neural Computation 13, 637-649.
+"""
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxsvm.dual.gram import Gram
-from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status
-from jaxsvm.dual.state import State
+from jaxsvm.runtime.arrays import Values, namespace
 
-_WIDEST_TIE = 1e-8  # relative; past this, a loose `tol` would put ordinary rows on the margin
+_WIDEST_TIE = 1e-8  # Relative. Past this, a loose `tol` would put ordinary rows on the margin.
 
 
 class Violations(NamedTuple):
-    """At the optimum, no variable that can rise has a steeper ascent than one that can fall."""
-
-    ascent: Array  # p − Hβ
-    can_rise: Array
-    can_fall: Array
-    highest: Array  # in each group, the ascent of the best variable to raise
-    lowest: Array  # and of the best to lower
+    negative_gradient: Values  # p − Hβ
+    up: Values  # A mask of I_up.
+    low: Values  # A mask of I_low.
+    highest: Values  # For each group, the largest negative gradient in I_up.
+    lowest: Values  # For each group, the smallest in I_low.
 
     @property
-    def gap(self) -> Array:
-        return jnp.maximum((self.highest - self.lowest).max(), 0)
+    def gap(self) -> Values:
+        """The maximal KKT violation."""
+        return namespace(self.highest).maximum((self.highest - self.lowest).max(0), 0)
 
     @property
-    def middle(self) -> Array:
-        """In each group, a level that tends to its multiplier."""
-        middle = (self.highest + self.lowest) / 2
-        return jnp.where(jnp.isfinite(middle), middle, 0)
+    def middle(self) -> Values:
+        """For each group, a level that tends to its multiplier."""
+        middle, xp = (self.highest + self.lowest) / 2, namespace(self.highest)
+        return xp.where(xp.isfinite(middle), middle, 0)
 
 
-def violations(problem: Problem, state: State) -> Violations:
-    """The violations among the variables that are awake."""
-    ascent = problem.ascent(state.coef, state.field)
-    awake = problem.by_variable(state.awake)
-    can_rise = awake & (state.coef < problem.upper)
-    can_fall = awake & (state.coef > problem.lower)
-    highest = problem.layout.max(ascent, problem.members & can_rise)
-    lowest = -problem.layout.max(-ascent, problem.members & can_fall)
-    return Violations(ascent, can_rise, can_fall, highest, lowest)
-
-
-def near_violation(problem: Problem, found: Violations, band: Array | float = 0) -> Array:
-    """A mask of the variables that are in a violating pair, or within `band` of it."""
-    rising = found.can_rise & (found.ascent >= problem.spread(found.lowest) - band)
-    return rising | found.can_fall & (found.ascent <= problem.spread(found.highest) + band)
-
-
-def field_noise(problem: Problem, state: State, gram: Gram) -> Array:
-    """About how far the field moves when each kernel entry has a random relative error of 1."""
-    return jnp.sqrt(problem.layout.sum((problem.by_row(state.coef) * gram.diagonal) ** 2))
-
-
-def solution_of(problem: Problem, state: State) -> Solution:
-    """Read an ended state.
-
-    A multiplier is the mean ascent of its group's variables on the margin. With none, any value
-    between two ends is optimal, and it is their midpoint, or the only end that there is.
-    """
-    ascent, free = problem.ascent(state.coef, state.field), problem.free(state.coef)
-    can_rise = problem.members & (state.coef < problem.upper)
-    can_fall = problem.members & (state.coef > problem.lower)
-    ends = _largest(ascent, can_rise, problem.layout) | _largest(-ascent, can_fall, problem.layout)
-    anchors = jnp.where(problem.spread(problem.counts(free) > 0), free, ends)
-    multipliers = jnp.where(
-        state.status == Status.NON_FINITE, jnp.nan, problem.means(ascent, anchors)
+def violations(
+    problem: Problem, coef: Values, k_beta: Values, active: Values | None = None
+) -> Violations:
+    """The violations among all variables, or among those of the `active` rows."""
+    negative_gradient = problem.negative_gradient(coef, k_beta)
+    up, low = coef < problem.upper, coef > problem.lower
+    if active is not None:
+        active = problem.by_variable(active)
+        up, low = up & active, low & active
+    highest, lowest = (
+        problem.maxima(negative_gradient, up),
+        -problem.maxima(-negative_gradient, low),
     )
-    on_margin = free | _tied(problem, state, ascent, multipliers)
-    pinned = problem.counts(on_margin) > 0
-    anchors = jnp.where(problem.spread(pinned), on_margin, ends)
-    return Solution(state.coef, multipliers, anchors, state.status, state.steps, state.gap, pinned)
+    return Violations(negative_gradient, up, low, highest, lowest)
 
 
-def _tied(problem: Problem, state: State, ascent: Array, multipliers: Array) -> Array:
-    """A mask of the variables whose ascent cannot be told from their multiplier.
+def violating(problem: Problem, found: Violations, band: float = 0) -> Values:
+    """A mask of the variables that are in a violating pair, or within `band` of being so."""
+    rising = found.up & (found.negative_gradient >= problem.spread(found.lowest) - band)
+    return rising | found.low & (found.negative_gradient <= problem.spread(found.highest) + band)
 
-    Repeated or collinear rows make β one optimum of many, and the solver likes those that are at
-    the bounds. A row that is free in another optimum is tied in this one.
+
+def k_beta_noise(problem: Problem, coef: Values, diagonal: Values) -> Values:
+    """About how far Kβ moves when each entry of K has a random relative error of 1."""
+    return problem.layout.sum((problem.by_row(coef) * diagonal) ** 2) ** 0.5
+
+
+def solution_of(
+    problem: Problem, coef: Values, k_beta: Values, status: Values, steps: Values, gap: Values
+) -> Solution:
+    """Complete the coefficients with their multipliers.
+
+    A multiplier is the mean negative gradient of its group's variables on the margin. With none,
+    any value between two ends is optimal, and it is their midpoint, or the only end that there is.
     """
-    sizes = abs(problem.linear) + abs(problem.by_variable(state.field))
-    band = jnp.minimum(16 * state.gap, _WIDEST_TIE * sizes) + 2 * jnp.finfo(sizes.dtype).eps * sizes
-    return problem.live & (abs(ascent - problem.spread(multipliers)) <= band)
+    xp, found, free = problem.xp, violations(problem, coef, k_beta), problem.free(coef)
+    values = found.negative_gradient
+    ends = _first(problem, found.up & (values == problem.spread(found.highest)))
+    ends |= _first(problem, found.low & (values == problem.spread(found.lowest)))
+    anchors = xp.where(problem.spread(problem.counts(free) > 0), free, ends)
+    multipliers = xp.where(status == Status.NON_FINITE, np.nan, problem.means(values, anchors))
+
+    # Repeated or collinear rows make β one optimum of many, and the solver likes those that are at
+    # the bounds. A variable that is free in another optimum ties with its multiplier in this one.
+    sizes = abs(problem.linear) + abs(problem.by_variable(k_beta))
+    band = xp.minimum(16 * gap, _WIDEST_TIE * sizes) + 2 * xp.finfo(sizes.dtype).eps * sizes
+    on_margin = free | problem.live & (abs(values - problem.spread(multipliers)) <= band)
+    pinned = problem.counts(on_margin) > 0
+    anchors = xp.where(problem.spread(pinned), on_margin, ends)
+    return Solution(coef, multipliers, anchors, status, steps, gap, pinned)
 
 
-def _largest(values: Array, masks: Array, layout: Layout) -> Array:
-    """A mask of the one largest value within each of the masks."""
-    masked = jnp.where(masks, values, -jnp.inf)
-    index = jnp.where(layout.leads(masked.max(1)), masked.argmax(1), -1)
-    return (masks & (jnp.arange(len(values)) == index[:, None])).any(0)
+def _first(problem: Problem, mask: Values) -> Values:
+    """A mask of each group's first masked variable."""
+    return problem.xp.asarray([problem.layout.first(own) for own in problem.by_group(mask)]).any(0)

@@ -1,16 +1,19 @@
-"""The quadratic programme that every SVM is a case of, and what solving it returns."""
+"""The quadratic programme (QP) that every SVM is a case of, and what solving it returns."""
 
 import enum
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows, Values, count
+from jaxsvm.kernels.rows import Rows, count
+from jaxsvm.runtime.arrays import Values, at, namespace
+
+PER_VARIABLE = "linear", "lower", "upper", "diagonal", "row_map", "group"
 
 
 class Status(enum.IntEnum):
@@ -37,97 +40,139 @@ class Problem:
     """min ½ βᵀHβ − pᵀβ with H = K[r, r] + diag d, in a box, with a fixed sum in each group.
 
     A variable whose bounds are both 0 is removed, which serves padding, folds and weights.
+
+    The host solves many small problems as a batch. Every array then has a last axis over the
+    problems, so that the same formulas broadcast, and there is no row map.
     """
 
     kernel: Kernel
     rows: Rows
-    linear: Values  # p
+    linear: Values  # (variables,) p, the linear term.
     lower: Values
     upper: Values
-    totals: Values  # Σβ in each group
-    diagonal: Values = None  # d; None is 0
-    row_map: Values = None  # r, the row of each variable; None is the identity
-    group: Values = None  # the group of each variable; None is a single group
+    totals: Values  # (groups,) Σβ in each.
+    diagonal: Values | None = None  # d. None is 0.
+    row_map: Values | None = None  # r, the row of each variable. None is the identity.
+    group: Values | None = None  # The group of each variable. None is a single group.
     layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})
+
+    @property
+    def xp(self) -> ModuleType:
+        return self.layout.xp
 
     @property
     def size(self) -> int:
         """The number of variables, on all devices."""
-        return self.linear.shape[-1] * self.layout.parts
+        return len(self.linear) * self.layout.parts
 
     @property
-    def members(self) -> Array:
+    def members(self) -> Values:
         """A (groups, variables) mask of the variables in each group."""
-        if self.group is None:
-            return jnp.ones((1, len(self.linear)), bool)
-        return self.group == jnp.arange(len(self.totals))[:, None]
+        return self.xp.asarray(self.by_group(self.xp.ones(self.linear.shape, bool)))
 
     @property
-    def live(self) -> Array:
+    def live(self) -> Values:
         """A mask of the variables that have room to move."""
         return self.lower < self.upper
+
+    @property
+    def live_rows(self) -> Values:
+        return self.by_row(self.live)
 
     def free(self, coef: Values) -> Values:
         return (self.lower < coef) & (coef < self.upper)
 
-    def ascent(self, coef: Array, field: Array) -> Array:
-        """p − Hβ, the direction in which the objective improves, from field = Kβ by row."""
-        ascent = self.linear - self.by_variable(field)
-        return ascent if self.diagonal is None else ascent - self.diagonal * coef
+    def with_rows(self, kernel: Kernel | None, rows: Rows) -> Self:
+        """With another kernel and other rows, or with None where they are kept elsewhere."""
+        return replace(self, kernel=kernel, rows=rows)  # type: ignore[arg-type]
 
-    def field(self, coef: Array, wanted: Array, columns: Array) -> Array:
+    def take(self, variables: np.ndarray) -> Self:
+        """With only these variables. The rows stay as they are."""
+        own = {name: getattr(self, name) for name in PER_VARIABLE}
+        return replace(self, **jax.tree.map(lambda values: values[variables], own))
+
+    def negative_gradient(self, coef: Values, k_beta: Values) -> Values:
+        """p − Hβ, the direction in which the objective falls, from Kβ by row."""
+        direction = self.linear - self.by_variable(k_beta)
+        return direction if self.diagonal is None else direction - self.diagonal * coef
+
+    def k_beta(self, coef: Values, wanted: Values, columns: Values) -> Values:
         """Kβ by row, differentiably, at the `wanted` variables, where β is 0 outside `columns`."""
         rows = self.kernel.prepare(self.rows)
         weights, wanted, columns = map(self.by_row, (coef, wanted, columns))
         return self.layout.product(self.kernel, rows, rows, weights, wanted=wanted, columns=columns)
 
-    def by_variable(self, per_row: Array) -> Array:
+    def rows_of(self, variables: Values) -> Values:
+        """The index of these variables' rows. Padding stays padding."""
+        if self.row_map is None:
+            return variables
+        return at(self.row_map, variables, count(self.rows)).astype(variables.dtype)
+
+    def by_variable(self, per_row: Values) -> Values:
         """The value of each variable's row."""
         if self.row_map is None:
             return per_row
 
-        def looked_up(per_row: Array, row_map: Array) -> Array:
+        def looked_up(per_row: Values, row_map: Values) -> Values:
             return per_row[self.layout.own(row_map, len(per_row))]
 
         return self.layout.by_shard(looked_up, 0, 0)(per_row, self.row_map)
 
-    def by_row(self, per_variable: Array) -> Array:
+    def by_row(self, per_variable: Values) -> Values:
         """The sum over each row's variables, or for a mask, whether any is set."""
         if self.row_map is None:
             return per_variable
         n = count(self.rows) // self.layout.devices
 
-        def gathered(values: Array, row_map: Array) -> Array:
-            zeros = jnp.zeros(n, values.dtype).at[self.layout.own(row_map, n)]
+        def gathered(values: Values, row_map: Values) -> Values:
+            xp, rows = namespace(values, row_map), self.layout.own(row_map, n)
+            if xp is np:
+                return np.bincount(rows, values, n).astype(values.dtype)
+            zeros = xp.zeros(n, values.dtype).at[rows]
             return zeros.max(values) if values.dtype == bool else zeros.add(values)
 
         return self.layout.by_shard(gathered, 0, 0)(per_variable, self.row_map)
 
-    def spread(self, per_group: Array) -> Array:
+    def by_group(self, mask: Values) -> list[Values]:
+        """For each group, the part of the mask that lies in it."""
+        if self.group is None:
+            return [mask]
+        return [mask & (self.group == group) for group in range(len(self.totals))]
+
+    def spread(self, per_group: Values) -> Values:
         """The value of each variable's group."""
-        return per_group[0] if self.group is None else per_group[self.group]
+        if self.group is None:
+            return per_group[0]
+        return self.xp.take_along_axis(per_group, self.group, 0)
 
-    def sums(self, values: Array, mask: Array | bool = True) -> Array:
+    def sums(self, values: Values, mask: Values | bool = True) -> Values:
         """The sum of the masked values in each group."""
-        return self.layout.sum(jnp.where(self.members & mask, values, 0))
+        masked = (self.xp.where(own, values, 0) for own in self.by_group(mask))
+        return self.xp.asarray([self.layout.sum(own) for own in masked])
 
-    def counts(self, mask: Array) -> Array:
+    def maxima(self, values: Values, mask: Values) -> Values:
+        """The largest of the masked values in each group, or −inf where there are none."""
+        return self.xp.asarray([self.layout.max(values, own) for own in self.by_group(mask)])
+
+    def counts(self, mask: Values) -> Values:
         """The number of masked variables in each group."""
-        return self.layout.sum(self.members & mask)
+        return self.xp.asarray([self.layout.sum(own) for own in self.by_group(mask)])
 
-    def means(self, values: Array, mask: Array) -> Array:
+    def means(self, values: Values, mask: Values) -> Values:
         """The mean of the masked values in each group, or 0 where there are none."""
-        return self.sums(values, mask) / jnp.maximum(self.counts(mask), 1)
+        return self.sums(values, mask) / self.xp.maximum(self.counts(mask), 1)
 
 
 class Solution(NamedTuple):
-    coef: Values  # β
-    multipliers: Values  # of each group's sum; with one group, the intercept
-    anchors: Values  # a mask: each multiplier is the mean of p − Hβ over these
+    """Pickles hold these fields by position, so a new one goes last and has a default."""
+
+    coef: Values  # (variables,) β
+    multipliers: Values  # (groups,) Of each group's sum. With one group, it is the intercept.
+    anchors: Values  # (variables,) A mask. Each multiplier is the mean of p − Hβ over these.
     status: Values
     steps: Values
-    gap: Values
-    pinned: Values = None  # whether each group's anchors are on the margin, or an interval's ends
+    gap: Values  # The maximal KKT violation.
+    pinned: Values = None  # (groups,) Whether the anchors are on the margin, or an interval's ends.
 
     @property
     def involved(self) -> Values:
@@ -143,5 +188,5 @@ class Budget(NamedTuple):
 
 
 def default_max_steps(n_variables: int) -> int:
-    """Far more pair updates than a well-scaled problem needs, and few enough to end."""
+    """Far more SMO steps than a well-scaled problem needs, and few enough to end."""
     return min(10**6 + 10**4 * n_variables, 2 * 10**9)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxsvm.kernels.vectors import matmul
+from jaxsvm.runtime.arrays import matmul
 
 _ATTEMPTS, _REFINEMENTS = 5, 4
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.dual.layout import Layout, T, at
+from jaxsvm.dual.layout import Layout, T
 from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.runtime.arrays import at
 
 
 @jax.tree_util.register_static
@@ -61,10 +62,10 @@ class Shard(Layout):
 
     def cumsum(self, values: Array) -> Array:
         own = super().cumsum(values)
-        return own + self._before(own[..., -1:])
+        return own + self._before(own[-1])
 
-    def leads(self, values: Array) -> Array:
-        return lax.all_gather(values, self.axes).argmax(0) == self._position
+    def first(self, mask: Array) -> Array:
+        return super().first(mask) & (self._before(mask.sum()) == 0)
 
     def agreed(self, tree: T) -> T:
         """Devices that round differently would take different branches, and wait for good."""

@@ -1,21 +1,20 @@
 """What `SVC` and `NuSVC` share: pairs of classes, their votes and their probabilities."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
-from jaxsvm.dual.problem import Problem
-from jaxsvm.estimators import expansion, inputs, labels, outcome
-from jaxsvm.estimators.dual import DualEstimator, diagnostic
-from jaxsvm.estimators.solving import Solver
+from jaxsvm.estimators import inputs, labels, outcome
+from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
+from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.machines import expansion
 from jaxsvm.machines.calibration import Calibration
-from jaxsvm.machines.ensembles import OneAgainstOne, class_pairs, pair_rows
+from jaxsvm.machines.host import Solver
+from jaxsvm.machines.pairs import class_pairs, votes
 from jaxsvm.machines.svc import Classifier
 
 _FOLDS = 5
@@ -36,7 +35,6 @@ class DualClassifier(ClassifierMixin, DualEstimator):
     random_state: Any
 
     _kind: type[Classifier]
-    _statement: Callable[..., Problem]
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -47,12 +45,12 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         codes = np.searchsorted(self.classes_, y)
         inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
         calibrates = inputs.choice("probability", self.probability, (True, *_OFF)) not in _OFF
-        self._check(np.bincount(codes, costs))
+        setting = self._setting(np.bincount(codes, costs))
         with self._solver(X, weights) as solver:
-            machine = self._solve(solver, codes, costs, self._earlier())
+            machine = self._solve(solver, codes, setting, costs, self._earlier())
             self._adopt(machine, solver, X, costs)
             self._calibration = (
-                self._calibrate(solver, X, codes, weights, costs) if calibrates else None
+                self._calibrate(solver, X, codes, setting, weights, costs) if calibrates else None
             )
         self.n_support_ = np.bincount(codes[self.support_], minlength=len(self.classes_)).astype(
             "i4"
@@ -66,9 +64,10 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         With more, each class's votes plus a fraction for its confidence, or for "ovo", each pair's
         f(x). With `probability`, these are log-odds, and log-probabilities in place of the votes.
         """
-        values = self._pair_values(X)
+        rows = self._new_rows(X)
         if len(self.classes_) > 2 and self.decision_function_shape == "ovr":
-            return self._class_scores(values)
+            return self._values(rows, self._class_scores)
+        values = _by_pair(self._values(rows))
         if self._calibration is not None:
             pairs = self._present_pairs()
             values[:, pairs] = self._calibration.log_odds(values[:, pairs])
@@ -76,17 +75,17 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The label of each row."""
-        return self._labels(self._values(self._new_rows(X)))
+        return self._values(self._new_rows(X), self._labels)
 
     @available_if(_calibrates)
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
-        values = self._pair_values(X)
+        rows = self._new_rows(X)
         if self._calibration is None:
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False."
             )
-        return self._class_scores(values)
+        return self._values(rows, self._class_scores)
 
     @available_if(_calibrates)
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -95,12 +94,8 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
     margin_ = diagnostic("margin")
 
-    def _check(self, class_totals: np.ndarray) -> None:
-        """Refuse a parameter that is invalid, or impossible for classes of these weights."""
-        raise NotImplementedError
-
-    def _argument(self, signs: np.ndarray, costs: np.ndarray) -> dict[str, Any]:
-        """The formulation's own argument, for one pair of classes."""
+    def _setting(self, class_totals: np.ndarray) -> float:
+        """C or nu. Refuse one that is invalid, or impossible for classes of these weights."""
         raise NotImplementedError
 
     def _weigh(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -109,46 +104,37 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         by_class = labels.class_weights(self.class_weight, classes, codes, weights)
         return classes, by_class, weights * by_class[codes]
 
-    def _solve(self, solver: Solver, codes: np.ndarray, costs: np.ndarray, earlier: Any) -> Any:
-        statement, k = type(self)._statement, len(self.classes_)
-        if k == 2:
-            signs = 2.0 * codes - 1
-            own = self._argument(signs, costs)
-            return solver.whole(self._kind, statement, earlier, y=signs, weights=costs, **own)
-
-        sizes = np.bincount(codes)
-        members = np.full((k, sizes.max()), len(codes), np.int32)
-        members[np.arange(sizes.max()) < sizes[:, None]] = codes.argsort(kind="stable")
-        signs, indices = np.repeat([1.0, -1.0], sizes.max()), pair_rows(members)
-        pairs = [
-            statement(None, None, signs, weights=weights, **self._argument(signs, weights))
-            for weights in np.r_[costs, 0][indices]
-        ]
-        problems = jax.tree.map(lambda *leaves: np.stack(leaves), *pairs)
-        resumes = isinstance(earlier, OneAgainstOne) and earlier.members.shape == members.shape
-        stack = solver.parts(self._kind, problems, earlier.binaries if resumes else None, indices)
-        task, present = solver.task, np.bincount(codes, costs) > 0
-        return OneAgainstOne(solver.kernel, task.rows, task.origin, stack, present, members)
+    def _solve(
+        self, solver: Solver, codes: np.ndarray, setting: float, costs: np.ndarray, earlier: object
+    ) -> Fitted:
+        if len(self.classes_) > 2:
+            return solver.pairs(self._kind, codes, costs, setting, earlier)
+        arguments = 2.0 * codes - 1, np.float64(setting), costs
+        return solver.single(self._kind, self._kind.problem_of, earlier, *arguments)
 
     def _support(self) -> tuple[np.ndarray, np.ndarray]:
         """By class. Row j of the coefficients is against the j-th of the other classes."""
-        machine = self.machine_
+        machine = self._machine
         if len(self.classes_) == 2:
-            coef = machine.dual_coef
-            support = np.r_[np.flatnonzero(coef < 0), np.flatnonzero(coef > 0)]
-            return support, coef[None, support]
-        against, k = machine.against, len(self.classes_)
-        classes, places = np.nonzero(against.any(2))
-        others = np.arange(k - 1)[:, None]
-        return machine.members[classes, places], against[
-            classes, places, others + (others >= classes)
-        ]
+            coef, classes = machine.dual_coef[None], machine.dual_coef > 0
+        else:
+            coef, classes = machine.by_rival, machine.labels
+        support = np.flatnonzero(coef.any(0))
+        support = support[classes[support].argsort(kind="stable")]
+        return support, coef[:, support]
 
     def _calibrate(
-        self, solver: Solver, X: Any, codes: np.ndarray, weights: np.ndarray, costs: np.ndarray
+        self,
+        solver: Solver,
+        X: Any,
+        codes: np.ndarray,
+        setting: float,
+        weights: np.ndarray,
+        costs: np.ndarray,
     ) -> Calibration:
         """From each row's values under the machines that were fitted without its fold."""
-        rows = solver.task.as_new(X)
+        task = solver.task
+        rows = task.rows if task.is_text or is_precomputed(task.kernel) else X
         seed = 0 if self.random_state is None else self.random_state
         live = check_random_state(seed).permutation(np.flatnonzero(costs))
         live = live[codes[live].argsort(kind="stable")]
@@ -157,13 +143,13 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         folds = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
         values, finished = np.empty((len(live), len(self.intercept_))), True
         for fold in np.unique(folds):
-            held, machine = live[folds == fold], self.machine_
+            held, machine = live[folds == fold], self._machine
             if fold < _FOLDS:
                 rest = np.where(np.isin(np.arange(len(costs)), held), 0, costs)
-                machine = self._solve(solver, codes, rest, self.machine_)
+                machine = self._solve(solver, codes, setting, rest, self._machine)
                 outcome.raise_if_failed(machine.status, self._if_infeasible)
                 finished &= bool(machine.converged)
-            found = expansion.decision_values(machine, rows[held], solver.task.layout)
+            found = expansion.decision_values(machine, rows[held], task.layout)
             values[folds == fold] = _by_pair(found)
         if self.converged_ and not finished:
             outcome.warn(
@@ -174,25 +160,26 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return Calibration.fitted(values[:, self._present_pairs()], dense_codes, weights[live])
 
     def _labels(self, values: np.ndarray) -> np.ndarray:
-        scores = self._class_scores(_by_pair(values))
+        scores = self._class_scores(values)
         whole_votes = not self.break_ties and self._calibration is None
         return self.classes_[(scores.round() if whole_votes else scores).argmax(1)]
 
-    def _pair_values(self, X: Any) -> np.ndarray:
-        return _by_pair(self._values(self._new_rows(X)))
-
     def _class_scores(self, values: np.ndarray) -> np.ndarray:
-        present, values = self._present(), values[:, self._present_pairs()]
+        present, values = self._present(), _by_pair(values)
+        if not (complete := present.all()):
+            values = values[:, self._present_pairs()]
         if self._calibration is None:
-            found, absent = labels.votes(values, present.sum()), -1.0
+            found, absent = votes(values, np.count_nonzero(present)), -1.0
         else:
             found, absent = self._calibration.log_probabilities(values), labels.ABSENT
+        if complete:
+            return found
         scores = np.full((len(values), len(present)), absent)
         scores[:, present] = found
         return scores
 
     def _present(self) -> np.ndarray:
-        return getattr(self.machine_, "present", np.ones(2, bool))
+        return getattr(self._machine, "present", np.ones(2, bool))
 
     def _present_pairs(self) -> np.ndarray:
         present = self._present()

@@ -1,7 +1,7 @@
 """What the estimators of the dual programme share: their rows, their solver, their attributes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,21 +10,24 @@ from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.problem import Status
-from jaxsvm.estimators import expansion, inputs, outcome
+from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.method import KernelMethod
-from jaxsvm.estimators.settings import own_settings
-from jaxsvm.estimators.solving import Solver, Task
 from jaxsvm.kernels import Linear
-from jaxsvm.primal.matrix import Matrix
+from jaxsvm.kernels.matrix import Matrix, dense
+from jaxsvm.machines import expansion
+from jaxsvm.machines.host import Solver, Task
+from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.pairs import OneAgainstOne
+
+Fitted = Machine | OneAgainstOne
 
 
 def diagnostic(name: str) -> property:
-    def read(estimator: "DualEstimator") -> Any:
+    def read(estimator: "DualEstimator") -> np.ndarray:
         check_is_fitted(estimator)
-        with own_settings():
-            return np.asarray(getattr(estimator.machine_, name))[()]
+        return np.asarray(getattr(expansion.on_host(estimator._machine), name))[()]
 
     return property(read, doc=f"The machine's `{name}`, computed on demand.")
 
@@ -37,14 +40,25 @@ class DualEstimator(KernelMethod, MeshEstimator):
     max_time: float | None
     warm_start: bool
 
-    _if_infeasible = "The programme has no solution."
+    _if_infeasible = "The problem has no solution."
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Before format 4 the machine was stored under its public name."""
+        super().__setstate__(
+            {"_machine" if key == "machine_" else key: state[key] for key in state}
+        )
 
     @property
-    def coef_(self) -> Any:
+    def machine_(self) -> Fitted:
+        """The fitted machine, whose `decision_function` can be compiled and differentiated."""
+        check_is_fitted(self)
+        return expansion.traceable(self._machine)
+
+    @property
+    def coef_(self) -> Matrix:
         """w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""
         check_is_fitted(self)
-        with own_settings():
-            return self._as_fitted(np.atleast_2d(self.machine_.coef))
+        return self._as_fitted(expansion.linear_weights(self._machine))
 
     free_ = diagnostic("free")
     bounded_ = diagnostic("bounded")
@@ -72,22 +86,23 @@ class DualEstimator(KernelMethod, MeshEstimator):
         with outcome.progress_bar(self.verbose) as progress:
             yield Solver(task, progress)
 
-    def _earlier(self) -> Any:
+    def _earlier(self) -> Fitted | None:
         """The machine to start from, if any."""
-        return getattr(self, "machine_", None) if self.warm_start else None
+        return getattr(self, "_machine", None) if self.warm_start else None
 
-    def _adopt(self, machine: Any, solver: Solver, X: Any, weights: np.ndarray) -> None:
+    def _adopt(self, machine: Fitted, solver: Solver, X: Any, weights: np.ndarray) -> None:
         """Keep a machine, set the attributes that restate it, and tell how its fit ended."""
         outcome.raise_if_failed(machine.status, self._if_infeasible)
         task = solver.task
         self._remember(task.kernel, X)
-        self.machine_ = machine
+        self._machine: Any = machine
         support, coef = self._support()
         self.support_ = support.astype(np.int32)
         self.support_vectors_ = np.empty((0, 0)) if is_precomputed(task.kernel) else X[support]
         self.dual_coef_, self.intercept_ = self._as_fitted(coef), np.atleast_1d(machine.offset)
         if type(task.kernel) is Linear and task.origin is not None:
-            self.intercept_ = self._values(np.zeros((1, *X.shape[1:]))).ravel()
+            origin = np.zeros((1, *X.shape[1:]))
+            self.intercept_ = expansion.decision_values(machine, origin).ravel()
         self.status_, self.converged_ = Status(int(machine.status)), bool(machine.converged)
         self.steps_, self.gap_ = int(machine.steps), float(machine.gap)
         self.n_iter_: Any = self.steps_
@@ -100,13 +115,16 @@ class DualEstimator(KernelMethod, MeshEstimator):
 
     def _support(self) -> tuple[np.ndarray, np.ndarray]:
         """The support vectors' rows and their coefficients, as scikit-learn lays them out."""
-        coef = self.machine_.dual_coef
+        coef = self._machine.dual_coef
         return np.flatnonzero(coef), coef[None, coef != 0]
 
-    def _values(self, X: Matrix) -> np.ndarray:
-        return expansion.decision_values(self.machine_, X, self._layout())
+    def _values(
+        self, X: Matrix, then: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> np.ndarray:
+        """f(X) for checked rows, or `then` of it."""
+        return expansion.decision_values(self._machine, X, self._layout(), then=then)
 
-    def _as_fitted(self, matrix: np.ndarray) -> Any:
+    def _as_fitted(self, matrix: Matrix) -> Matrix:
         """Sparse if the training rows were, as in scikit-learn."""
         vectors = self.support_vectors_
-        return type(vectors)(matrix) if sparse.issparse(vectors) else matrix
+        return type(vectors)(matrix) if sparse.issparse(vectors) else dense(matrix)

@@ -28,9 +28,9 @@ from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.machines.calibration import Calibration
-from jaxsvm.machines.ensembles import OneAgainstOne
 from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
+from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.primal.descent import State
@@ -189,7 +189,7 @@ class Decoder:
             case "instance":
                 return self._instance(_CLASSES[content[0]], content[1])
             case "own kernel":
-                return self._instance(self._given(*content[0]).code, content[1])
+                return self._own_kernel(self._given(*content[0]).code, content[1])
             case "own code":
                 return self._given(*content).code
             case "Transformed":
@@ -204,12 +204,23 @@ class Decoder:
 
     def _instance(self, kind: Any, state: dict[str, Any]) -> Any:
         state = {name: self.decode(part) for name, part in state.items()}
-        if issubclass(kind, tuple) or dataclasses.is_dataclass(kind):
+        migrates = hasattr(kind, "__setstate__")
+        if not migrates and (issubclass(kind, tuple) or dataclasses.is_dataclass(kind)):
             return kind(**state)
         # The constructor gives the mesh, which no file has, its default.
         instance = kind() if issubclass(kind, MeshEstimator) else object.__new__(kind)
-        vars(instance).update(state)
+        # A class brings its older states up to date in `__setstate__`, which serves pickles too.
+        instance.__setstate__(state) if migrates else vars(instance).update(state)
         return instance
+
+    def _own_kernel(self, kind: type[Kernel], state: dict[str, Any]) -> Kernel:
+        try:
+            return self._instance(kind, state)
+        except TypeError as error:
+            raise ForeignKernel(
+                f"The kernel {kind.__name__} was saved with the fields {list(state)}, which the "
+                f"class that was passed in does not take: {error}"
+            ) from error
 
     def _given(self, place: int, names: list[str]) -> OwnCode:
         if (given := [own.name for own in self._code]) != names:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignKernel
 
-FORMAT = 3
+FORMAT = 4
 
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -76,7 +76,7 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
                         json.loads(arrays["estimator"].tobytes()),
                         arrays["kernel_values"],
                     )
-                    estimator = Decoder(arrays, kernel).decode(_migrated(tree, version))
+                    estimator = Decoder(arrays, kernel).decode(tree)
         except ForeignKernel as error:
             raise ValueError(str(error)) from None
         except _DAMAGE as error:
@@ -93,17 +93,6 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
             "The kernel gives other values than the one that the model was saved with."
         )
     return estimator
-
-
-def _migrated(tree: Any, version: int) -> Any:
-    """An older format's JSON as the present one has it.
-
-    Before format 3 a solution's `pinned` stays None, since only a fresh fit's derivative reads it.
-    """
-    name, state = tree["instance"]
-    if version < 2 and name == "GradientSearchCV":
-        state |= {"ard": False, "scoring": None}
-    return tree
 
 
 def _kernel_values(estimator: Any) -> np.ndarray:

@@ -14,14 +14,12 @@ from sklearn.utils import check_array, check_consistent_length, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxsvm.estimators.settings import own_settings
-from jaxsvm.kernels.rows import Rows
-from jaxsvm.kernels.sparse import SparseRows, entries_for
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.text.base import texts
-from jaxsvm.primal.matrix import Matrix
 
 _MAX_DENSE = 2**28  # numbers in a dense array that we make from X: 2 GB
-_NARROW = 16  # columns for each entry of a row
+_NARROW = 32  # Columns for each entry of an average row.
+_SHORT_ROW, _SMALL = 1024, 2**25  # Columns that cost as little as a sparse row; 256 MB of them.
 _FEWER_COLUMNS = (
     "This kernel takes dense rows. Reduce the columns first, for example with TruncatedSVD, or use "
     "a linear estimator."
@@ -31,13 +29,14 @@ Fit = TypeVar("Fit", bound=Callable[..., Any])
 
 
 def fit_method(fit: Fit) -> Fit:
-    """Run a fit in float64, and leave the earlier model whole if it fails or is interrupted."""
+    """Leave the earlier model whole if a fit fails or is interrupted."""
 
     @wraps(fit)
     def guarded(self: BaseEstimator, *args: Any, **kwargs: Any) -> Any:
         earlier = dict(vars(self))
         try:
-            with own_settings():
+            # A fit checks its own results for NaN and overflow, and names the cause.
+            with np.errstate(all="ignore"):
                 return fit(self, *args, **kwargs)
         except BaseException:
             self.__dict__ = earlier
@@ -155,23 +154,9 @@ def dense_if_narrow(X: Matrix) -> Matrix:
     """Sparse rows stay sparse, unless they are so narrow that dense products are quicker."""
     if not sparse.issparse(X):
         return X
-    narrow = X.shape[1] <= _NARROW * max(entries_for(np.diff(X.indptr).max()), 64)
-    return X.toarray() if narrow and math.prod(X.shape) <= _MAX_DENSE else X
-
-
-def kernel_rows(kernel: Any, X: Matrix) -> Rows:
-    if kernel._reads_text:
-        return np.asarray(kernel.encode(X))
-    if not sparse.issparse(X):
-        return X
-    entries = entries_for(np.diff(X.indptr).max())
-    if X.shape[0] * entries > _MAX_DENSE:
-        raise ValueError(
-            f"Sparse rows are padded to the longest, and {X.shape[0]:,} rows of {entries:,} "
-            f"entries are past the limit of {_MAX_DENSE:,}. Shorten the longest rows, or use a "
-            "linear estimator."
-        )
-    return SparseRows.of(X)
+    size = math.prod(X.shape)
+    narrow = size <= _NARROW * X.nnz or (X.shape[1] <= _SHORT_ROW and size <= _SMALL)
+    return X.toarray() if narrow and size <= _MAX_DENSE else sparse.csr_array(X)
 
 
 def dense(X: Matrix) -> np.ndarray:

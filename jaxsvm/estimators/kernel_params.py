@@ -10,8 +10,8 @@ from sklearn.utils import Tags, check_array
 
 from jaxsvm.estimators.inputs import count, dense, number, shape_of
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+from jaxsvm.kernels.matrix import variance
 from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.primal.frame import Moments
 
 _NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
 _WITHOUT_GAMMA = "linear", "precomputed"
@@ -50,8 +50,8 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = is_precomputed(self.kernel)
-        tags.input_tags.string = reads_text(self.kernel)
-        tags.input_tags.sparse = tags.input_tags.two_d_array = not tags.input_tags.string
+        tags.input_tags.string = isinstance(self.kernel, Kernel) and self.kernel._has_encode
+        tags.input_tags.sparse = tags.input_tags.two_d_array = not reads_text(self.kernel)
         return tags
 
     def _is_callable_kernel(self) -> bool:
@@ -107,11 +107,10 @@ class KernelEstimator(BaseEstimator):
             )
         # Weighted, so that a weight of k is the same as k copies of the row.
         with np.errstate(all="ignore"):
-            columns = Moments.of(X, weights)
-            variance = columns.variance.mean() + columns.mean.var()
-        if not np.isfinite(variance):
+            spread = variance(X, weights)
+        if not np.isfinite(spread):
             raise ValueError("X is so large that its squares overflow. Scale it first.")
-        return float(1 / (X.shape[1] * variance)) if variance > 0 else 1.0
+        return float(1 / (X.shape[1] * spread)) if spread > 0 else 1.0
 
 
 def is_precomputed(kernel: Any) -> bool:
@@ -119,8 +118,9 @@ def is_precomputed(kernel: Any) -> bool:
     return holds_precomputed(kernel) if isinstance(kernel, Kernel) else kernel == "precomputed"
 
 
-def reads_text(kernel: Any) -> bool:
-    return isinstance(kernel, Kernel) and kernel._reads_text
+def reads_text(kernel: object, X: object = None) -> bool:
+    """Whether the kernel takes X as text. Without X, whether it takes nothing else."""
+    return isinstance(kernel, Kernel) and kernel._reads_text(X)
 
 
 def _paths(name: str, kernel: Any) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from sklearn.utils import compute_class_weight
 
-from jaxsvm.machines.ensembles import class_pairs
-
 ABSENT = -1e9  # the score of a class that had no weight
 
 
@@ -39,13 +37,6 @@ def against_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
     """A column of ±1 for each class; with two classes, only the second's."""
     columns = np.arange(n_classes) if n_classes > 2 else np.array([1])
     return np.where(codes[:, None] == columns, 1.0, -1.0)
-
-
-def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
-    """Each class's wins over the pairs, plus under a third of a vote for its summed values."""
-    first, second = (np.eye(n_classes)[side] for side in class_pairs(n_classes))
-    confidence, wins = (terms @ (first - second) for terms in (values, 1.0 * (values >= 0)))
-    return second.sum(0) + wins + confidence / (3 * (abs(confidence) + 1))
 
 
 def decisions(scores: np.ndarray) -> np.ndarray:

@@ -12,9 +12,9 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import inputs, labels, outcome
+from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.primal.exact.solver import LinearFit, LinearSolver, Settings
 from jaxsvm.primal.losses import loss_named
-from jaxsvm.primal.matrix import Matrix, dense
 
 
 class _LinearEstimator(BaseEstimator):

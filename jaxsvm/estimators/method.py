@@ -10,11 +10,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.text.base import texts
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
-from jaxsvm.primal.matrix import Matrix
 
 
 class KernelMethod(KernelEstimator):
@@ -23,7 +22,7 @@ class KernelMethod(KernelEstimator):
     _kind: type[Machine] = Machine
 
     def _training_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
-        if reads_text(self.kernel):
+        if reads_text(self.kernel, X):
             return inputs.training_texts(self, X, y)
         if not self._is_callable_kernel():
             return inputs.training_data(self, X, y, allow_nd=isinstance(self.kernel, Kernel))
@@ -34,13 +33,17 @@ class KernelMethod(KernelEstimator):
     def _unlabelled(self, X: Any) -> Any:
         return self._training_data(X, np.ones(inputs.shape_of(X)[:1]))[0]
 
-    def _kernel_and_rows(self, X: Any, weights: np.ndarray) -> tuple[Kernel, Rows, Any]:
+    def _kernel_and_rows(
+        self, X: Any, weights: np.ndarray
+    ) -> tuple[Kernel, Matrix, np.ndarray | None]:
         """The rows are less their origin, which comes third."""
         # First, so that gamma="scale" has the same last digit for both forms, and the fit one path.
         X = X if self._is_callable_kernel() else inputs.dense_if_narrow(X)
         kernel = self._make_kernel(X, weights)
         X = self._called_kernel(X, X) if self._is_callable_kernel() else X
-        rows = inputs.dense(X) if is_precomputed(kernel) else inputs.kernel_rows(kernel, X)
+        if reads_text(kernel, X):
+            return kernel, kernel._encoded(X), None
+        rows = inputs.dense(X) if is_precomputed(kernel) else X
         origin = origin_of(kernel, rows, weights, self._kind)
         return kernel, deepcopy(rows) if origin is None else rows - origin, origin
 
@@ -52,12 +55,12 @@ class KernelMethod(KernelEstimator):
     def _new_rows(self, X: Any) -> Matrix:
         """What `expansion` takes for these rows."""
         check_is_fitted(self)
-        if reads_text(self.kernel_):
-            return inputs.kernel_rows(self.kernel_, texts(X))
         if self._training_rows is not None:
             if not isinstance(self._training_rows, list):
                 validate_data(self, X, skip_check_array=True, reset=False)
             return self._called_kernel(inputs.any_rows(X), self._training_rows)
+        if len(self.shape_fit_) == 1:
+            return self.kernel_._encoded(texts(X))
         shape, n = inputs.shape_of(X), self.shape_fit_[0]
         if is_precomputed(self.kernel_) and len(shape) == 2 and shape[1] != n:
             raise ValueError(

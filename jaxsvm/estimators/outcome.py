@@ -11,11 +11,9 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning, PositiveSpectrumWarning
-from tqdm.auto import tqdm
 
-from jaxsvm.dual.bursts import Progress
+from jaxsvm.dual.host import Progress
 from jaxsvm.dual.problem import Status
-from jaxsvm.estimators.workers import stop_if_abandoned
 from jaxsvm.kernels import (
     RBF,
     Kernel,
@@ -27,6 +25,7 @@ from jaxsvm.kernels import (
     Subsequence,
     SubsetTree,
 )
+from jaxsvm.runtime.workers import stop_if_abandoned
 
 NOT_SEPARABLE = (
     "The classes are not separable with this kernel, so there is no hard margin. Use a finite C."
@@ -46,12 +45,14 @@ def progress_bar(verbose: int) -> Iterator[Progress]:
     if not verbose:
         yield lambda steps, gap: stop_if_abandoned()
         return
+    from tqdm.auto import tqdm  # which is slow to import
+
     with tqdm(desc="Fitting", unit=" steps") as bar:
 
         def show(steps: int, gap: float) -> None:
             stop_if_abandoned()
             bar.set_postfix(gap=f"{gap:.2g}", refresh=False)
-            bar.update(steps - bar.n)
+            bar.update(steps)
 
         yield show
 
@@ -83,7 +84,7 @@ def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
     if _silent.get():
         return
     frames = itertools.takewhile(
-        lambda entry: entry[0].f_globals["__name__"].startswith("jaxsvm."),
+        lambda entry: entry[0].f_globals.get("__name__", "").startswith("jaxsvm."),
         traceback.walk_stack(inspect.currentframe()),
     )
     warnings.warn(message, category, stacklevel=len(list(frames)) + 1)

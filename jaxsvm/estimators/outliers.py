@@ -5,17 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 from sklearn.base import OutlierMixin
 from sklearn.utils import check_array
 
 from jaxsvm.dual.problem import Problem
-from jaxsvm.estimators import expansion, inputs
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.kernel_params import is_precomputed
-from jaxsvm.estimators.solving import Solver
+from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.outliers import Ball, OneClass, one_class_problem, svdd_problem
-from jaxsvm.primal.matrix import Matrix
 
 
 class _Detector(OutlierMixin, DualEstimator):
@@ -60,12 +60,12 @@ class _Detector(OutlierMixin, DualEstimator):
         nu = inputs.share("nu", self.nu)
         with self._solver(X, weights) as solver:
             statement, earlier = type(self)._statement, self._earlier()
-            machine = solver.whole(self._kind, statement, earlier, nu=nu, weights=weights)
+            machine = solver.single(self._kind, statement, earlier, nu=nu, weights=weights)
             self._adopt(machine, solver, X, weights)
-        self.offset_ = self._offset(solver, X)
+        self.offset_ = self._offset()
         return self
 
-    def _offset(self, solver: Solver, X: Any) -> np.ndarray:
+    def _offset(self) -> np.ndarray:
         raise NotImplementedError
 
 
@@ -97,7 +97,7 @@ class OneClassSVM(_Detector):
         """1 for each row with f(x) ≥ 0, and −1 for an outlier."""
         return np.where(self.decision_function(X) >= 0, 1, -1)
 
-    def _offset(self, solver: Solver, X: Any) -> np.ndarray:
+    def _offset(self) -> np.ndarray:
         return -self.intercept_
 
 
@@ -132,7 +132,9 @@ class SVDD(_Detector):
             diagonal = np.concatenate(
                 [self._called_kernel(part, part).diagonal() for part in parts]
             )
-        return self._values(rows, diagonal) + self.offset_
+        diagonal = self._checked_diagonal(diagonal, rows.shape[0])
+        values = expansion.decision_values(self._machine, rows, self._layout(), diagonal=diagonal)
+        return values + self.offset_
 
     def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
         """1 for each row in the ball, and −1 for an outlier."""
@@ -140,28 +142,22 @@ class SVDD(_Detector):
 
     def fit_predict(self, X: Any, y: Any = None, **parameters: Any) -> np.ndarray:
         """Fit, and predict the same rows."""
-        own = self.fit(X, **parameters).machine_.own_similarities
+        own = self.fit(X, **parameters)._machine.own_similarities
         return self.predict(X, diagonal=own)
 
-    def _values(self, X: Matrix, diagonal: Any = None) -> np.ndarray:
-        machine, n = self.machine_, X.shape[0]
+    def _checked_diagonal(self, diagonal: ArrayLike | None, n: int) -> np.ndarray | None:
         if diagonal is not None:
             diagonal = check_array(diagonal, ensure_2d=False, input_name="diagonal")
             if diagonal.shape != (n,):
                 raise ValueError(f"diagonal must have shape {(n,)}, got {diagonal.shape}.")
-        elif not is_precomputed(self.kernel_):
-            diagonal = expansion.own_similarities(machine, X)
-        elif np.isnan(diagonal := machine.common_similarity):
+        elif is_precomputed(self.kernel_) and np.isnan(self._machine.common_similarity):
             raise ValueError(
                 "The distance from the centre needs each new row's k(x, x), which varies for this "
                 "precomputed kernel. Pass it as diagonal=."
             )
-        return 2 * expansion.kernel_sums(machine, X, self._layout()) - diagonal + machine.offset
+        return diagonal
 
-    def _offset(self, solver: Solver, X: Any) -> np.ndarray:
-        machine, rows = self.machine_, solver.task.as_new(X)
-        centre = machine.dual_coef[self.support_] @ expansion.kernel_sums(
-            machine, rows[self.support_], self._layout()
-        )
-        self.radius_ = float(max(machine.offset + centre, 0) ** 0.5)
-        return np.array([-(machine.offset + centre)])
+    def _offset(self) -> np.ndarray:
+        squared_radius = expansion.on_host(self._machine).squared_radius
+        self.radius_ = float(max(squared_radius, 0) ** 0.5)
+        return np.array([-squared_radius])

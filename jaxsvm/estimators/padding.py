@@ -1,43 +1,50 @@
-"""Padding to a few sizes, so that nearby shapes share one compiled program."""
+"""Padding to a few sizes, for the programs that JAX differentiates, whose shapes follow the rows."""
 
-import jax
 import numpy as np
+from scipy import sparse
 
 from jaxsvm.dual.gram import BLOCK
-from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.host import unpadded
+from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.kernels.rows import Rows, count
-
-_SMALLEST = 64
-
-
-def padded_size(n: int, devices: int = 1) -> int:
-    """A power of two up to one block, and beyond it one of four sizes per doubling."""
-    power = max(1 << (n - 1).bit_length(), _SMALLEST)
-    step = power if power <= BLOCK else power // 8
-    size = n + -n % step
-    return size + -size % devices
+from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.kernels.sparse import SparseRows, padded_width
+from jaxsvm.kernels.text.base import lengths_of, padded_texts
+from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.pairs import OneAgainstOne
+from jaxsvm.runtime.arrays import padded, power_of_two
 
 
-def pad_last(values: np.ndarray, size: int) -> np.ndarray:
-    """Zeros after the last axis. As weights, they remove the rows that padding adds."""
-    padded = np.zeros((*values.shape[:-1], size), values.dtype)
-    padded[..., : values.shape[-1]] = values
-    return padded
+def padded_size(n: int) -> int:
+    """A power of two from 64 up to one block, and beyond it one of four sizes per doubling."""
+    return power_of_two(max(n, 64)) if n <= BLOCK else padded_width(n)
 
 
-def pad_rows(rows: Rows, size: int, index: np.ndarray | None = None, filler: int = 0) -> Rows:
-    """The rows at `index`, filled up with one of them, since not every kernel is defined at 0."""
-    index = np.arange(count(rows)) if index is None else index
-    index = np.pad(index, (0, size - len(index)), constant_values=filler)
-    return jax.tree.map(lambda leaf: leaf[index], rows)
+def pad_rows(rows: Rows, size: int, filler: int = 0) -> Rows:
+    """The rows, filled up with one of them, since not every kernel is defined at 0."""
+    return take(
+        rows, np.pad(np.arange(count(rows)), (0, size - count(rows)), constant_values=filler)
+    )
 
 
-def cheapest(kernel: Kernel, rows: Rows) -> int:
-    """The row to fill up with. The cost of a kernel on text grows with the text."""
-    return int(np.count_nonzero(rows, axis=1).argmin()) if kernel._reads_text else 0
+def traced_rows(machine: Machine | OneAgainstOne, X: Matrix | None, size: int) -> Rows:
+    """New rows, or else the training rows, as a compiled program takes them: `size` of them.
 
-
-def training_rows(kernel: Kernel, rows: Rows, devices: int = 1) -> Rows:
-    size, filler = padded_size(count(rows), devices), cheapest(kernel, rows)
-    return pad_rows(pad_last(rows, size) if holds_precomputed(kernel) else rows, size, None, filler)
+    Sparse rows and texts are at least as long as the training rows, so that few shapes compile.
+    """
+    training = unpadded(machine.rows)
+    if X is None:
+        rows = training
+    elif sparse.issparse(training):
+        rows = sparse.csr_array(X)
+    else:
+        rows = dense(X) if machine.origin is None else dense(X) - machine.origin
+    if holds_precomputed(machine.kernel):
+        rows = padded(rows, padded_size(len(training)))
+    if not sparse.issparse(rows):
+        return pad_rows(rows, size)
+    if rows.dtype.kind == "f":
+        return pad_rows(SparseRows.of(rows, np.diff(training.indptr).max()), size)
+    # The cost of a kernel on text grows with the text, so the shortest one fills up.
+    texts = padded_texts(rows, max(lengths_of(training).max(), 16))
+    return pad_rows(texts, size, filler=lengths_of(rows).argmin())

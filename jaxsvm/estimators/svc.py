@@ -7,10 +7,11 @@ from jax.sharding import Mesh
 
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.classifier import DualClassifier
-from jaxsvm.estimators.solving import Solver
+from jaxsvm.estimators.dual import Fitted
 from jaxsvm.machines.fitting import CACHE_SIZE
-from jaxsvm.machines.nu_svc import NuClassifier, nu_svc_problem
-from jaxsvm.machines.svc import Classifier, svc_problem
+from jaxsvm.machines.host import Solver
+from jaxsvm.machines.nu_svc import NuClassifier
+from jaxsvm.machines.svc import Classifier
 
 
 def largest_nu(class_totals: np.ndarray) -> float:
@@ -61,7 +62,7 @@ class SVC(DualClassifier):
         ['yes']
     """
 
-    _kind, _statement, _if_infeasible = Classifier, svc_problem, outcome.NOT_SEPARABLE
+    _kind, _if_infeasible = Classifier, outcome.NOT_SEPARABLE
 
     def __init__(
         self,
@@ -104,11 +105,8 @@ class SVC(DualClassifier):
         self.break_ties = break_ties
         self.random_state = random_state
 
-    def _check(self, class_totals: np.ndarray) -> None:
-        inputs.number("C", self.C, inf=True)
-
-    def _argument(self, signs: np.ndarray, costs: np.ndarray) -> dict[str, Any]:
-        return dict(C=np.float64(self.C))
+    def _setting(self, class_totals: np.ndarray) -> float:
+        return inputs.number("C", self.C, inf=True)
 
 
 class NuSVC(DualClassifier):
@@ -125,7 +123,7 @@ class NuSVC(DualClassifier):
         [1]
     """
 
-    _kind, _statement = NuClassifier, nu_svc_problem
+    _kind = NuClassifier
 
     def __init__(
         self,
@@ -168,22 +166,18 @@ class NuSVC(DualClassifier):
         self.break_ties = break_ties
         self.random_state = random_state
 
-    def _check(self, class_totals: np.ndarray) -> None:
+    def _setting(self, class_totals: np.ndarray) -> float:
         largest = largest_nu(class_totals)
         if inputs.share("nu", self.nu) > largest * (1 + 1e-12):
             raise ValueError(
                 f"The specified nu is infeasible: nu={self.nu}, and for classes of these weights "
                 f"the largest feasible nu is {largest:.6g}."
             )
+        return float(self.nu)
 
-    def _argument(self, signs: np.ndarray, costs: np.ndarray) -> dict[str, Any]:
-        # A fold may allow less than the whole does, and a class without weight allows only 0.
-        lighter = min(costs[signs > 0].sum(), costs[signs < 0].sum())
-        return dict(nu=np.float64(min(self.nu, 2 * lighter / (costs.sum() or 1))))
-
-    def _adopt(self, machine: Any, solver: Solver, X: Any, weights: np.ndarray) -> None:
+    def _adopt(self, machine: Fitted, solver: Solver, X: Any, weights: np.ndarray) -> None:
         super()._adopt(machine, solver, X, weights)
-        if self.converged_ and solver.blurred:
+        if self.converged_ and solver.unresolved:
             outcome.warn(
                 f"With nu={self.nu} the classes leave no margin that can be told from 0, so the "
                 "model may be arbitrary. Raise nu, scale X, or choose a more flexible kernel."

@@ -24,9 +24,9 @@ class _DualRegressor(RegressorMixin, DualEstimator):
         """Fit to the rows X and targets y. A weight of k counts as k copies of its row."""
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
-        arguments = self._arguments() | dict(y=y, weights=weights)
+        arguments = dict(self._arguments(), y=y, weights=weights)
         with self._solver(X, weights) as solver:
-            machine = solver.whole(Regressor, type(self)._statement, self._earlier(), **arguments)
+            machine = solver.single(Regressor, type(self)._statement, self._earlier(), **arguments)
             self._adopt(machine, solver, X, weights)
         return self
 
@@ -34,7 +34,7 @@ class _DualRegressor(RegressorMixin, DualEstimator):
         """f(x) for each row."""
         return self._values(self._new_rows(X))
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, float]:
         raise NotImplementedError
 
 
@@ -88,7 +88,7 @@ class SVR(_DualRegressor):
         self.warm_start = warm_start
         self.mesh = mesh
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, float]:
         C = inputs.number("C", self.C, inf=True)
         return dict(C=C, epsilon=inputs.number("epsilon", self.epsilon, strict=False))
 
@@ -143,5 +143,5 @@ class NuSVR(_DualRegressor):
         self.warm_start = warm_start
         self.mesh = mesh
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, float]:
         return dict(C=inputs.number("C", self.C), nu=inputs.share("nu", self.nu))

@@ -16,8 +16,8 @@ from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
-from jaxsvm.estimators.settings import own_settings
 from jaxsvm.kernels import Linear
+from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import cast
 from jaxsvm.primal import stream
@@ -35,7 +35,7 @@ from jaxsvm.primal.descent import (
 from jaxsvm.primal.frame import Weights
 from jaxsvm.primal.losses import loss_named
 from jaxsvm.primal.maps import FeatureMap, Fourier, Nystroem
-from jaxsvm.primal.matrix import Matrix, quickest_form
+from jaxsvm.runtime.settings import own_settings
 
 _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
 _FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0
@@ -60,11 +60,12 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
     def _training_data(self, X: Any, y: Any, *, reset: bool = True) -> tuple[Matrix, np.ndarray]:
         """Text is encoded here, once for all epochs."""
-        if not reads_text(self.kernel):
+        if not reads_text(self.kernel, X):
             return inputs.training_data(self, X, y, reset=reset)
         X, y = inputs.training_texts(self, X, y)
-        return inputs.kernel_rows(self.kernel, X), y
+        return np.asarray(self.kernel.encode(X)), y
 
+    @own_settings()
     def _fit(self, data: Data) -> None:
         data = _weighted_rows(data)
         self._begin(data)
@@ -89,6 +90,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
                 _warn(change, max_iter)
         self._finish(history)
 
+    @own_settings()
     def _partial_fit(self, data: Data) -> None:
         fitted = self.__sklearn_is_fitted__()
         if not data.weights.any():
@@ -106,8 +108,8 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        text = reads_text(self.kernel_)
-        X = inputs.kernel_rows(self.kernel_, X) if text else inputs.new_rows(self, X)
+        text = self.kernel_._has_encode and not hasattr(self, "n_features_in_")
+        X = np.asarray(self.kernel_.encode(X)) if text else inputs.new_rows(self, X)
         weights = Weights(self._state.weights.coef, self.intercept_)
         with own_settings():
             return labels.decisions(stream.scores(self._map, weights, X, self._layout()))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
+from numbers import Number
 from typing import Any, dataclass_transform
 
 import jax
@@ -11,13 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from scipy import sparse
 
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
 from jaxsvm.kernels.sparse import dense, in_form_of
+from jaxsvm.runtime.arrays import Values
 
 # How many numbers a `pair` function may be given at once.
 _PAIR_BATCH = 2**22
-_SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse"}
+_SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse", "_runs_in_numpy"}
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -56,6 +61,11 @@ class Kernel:
             # A parent's shortcuts describe the parent's `pair`, not this one.
             for name in _SHORTCUTS - vars(cls).keys():
                 setattr(cls, name, vars(Kernel)[name])
+        if "encode" in vars(cls) and "_encoded" not in vars(cls):
+            cls._encoded = Kernel._encoded  # type: ignore[method-assign]
+        if not cls.__module__.startswith("jaxsvm.") and vars(cls).keys() & _SHORTCUTS:
+            # A user's own methods are written for JAX.
+            cls._runs_in_numpy = Kernel._runs_in_numpy  # type: ignore[method-assign]
         dataclasses.dataclass(frozen=True, eq=False)(cls)._register()
 
     @classmethod
@@ -70,7 +80,7 @@ class Kernel:
         """Do the work that is needed once per row. `gram` and `diagonal` take the result."""
         return X
 
-    def gram(self, A: Rows, B: Rows) -> Array:
+    def gram(self, A: Rows, B: Rows) -> Values:
         """The matrix k(A[i], B[j]), for prepared rows."""
 
         @jax.checkpoint
@@ -81,7 +91,7 @@ class Kernel:
         batch_size = max(1, min(_PAIR_BATCH // max(numbers, 1), count(A)))
         return lax.map(against_B, A, batch_size=batch_size)
 
-    def diagonal(self, A: Rows) -> Array:
+    def diagonal(self, A: Rows) -> Values:
         """The vector k(A[i], A[i]), for prepared rows."""
         return jax.vmap(self._exact_pair)(A, A)
 
@@ -101,14 +111,35 @@ class Kernel:
         return False
 
     @property
-    def _reads_text(self) -> bool:
-        """Whether its rows are what an `encode` makes of text: integers, padded with zeros."""
-        return hasattr(self, "encode")
+    def _runs_in_numpy(self) -> bool:
+        """Whether `prepare`, `gram` and `diagonal` take NumPy and CSR arrays, and give NumPy."""
+        return False
+
+    @property
+    def _needs_text(self) -> bool:
+        """Whether it takes nothing but text, and the integers that its `encode` makes of text."""
+        return False
+
+    @property
+    def _has_encode(self) -> bool:
+        return callable(getattr(self, "encode", None))
+
+    @property
+    def _tile_entries(self) -> int:
+        """How many integers of text a compiled call can take in a fraction of a second."""
+        return 2**12
+
+    def _reads_text(self, X: object) -> bool:
+        """Whether X is to be encoded. A user's `encode` may also be meant for something else."""
+        return self._needs_text or (self._has_encode and _holds_objects(X))
+
+    def _encoded(self: Any, X: object) -> sparse.csr_array:
+        """What `encode` gives, without its padding."""
+        return sparse.csr_array(np.asarray(self.encode(X)))
 
     def _rows(self: Any, X: Any) -> Rows:
         """A user's X as rows for this kernel."""
-        encoded = isinstance(X, jax.Array | np.ndarray) and X.dtype.kind in "iu" and X.ndim == 2
-        return as_rows(self.encode(X) if self._reads_text and not encoded else X)
+        return as_rows(self.encode(X) if not is_encoded(X) and self._reads_text(X) else X)
 
     def __call__(self, A: Any, B: Any = None) -> Array:
         """The Gram matrix between the rows of A and those of B, or of A again."""
@@ -148,6 +179,18 @@ class Kernel:
         return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
 
 
+def is_encoded(X: object) -> bool:
+    """Whether X has the form that `encode` gives: a matrix of integers."""
+    return isinstance(X, jax.Array | np.ndarray) and X.dtype.kind in "iu" and X.ndim == 2
+
+
+def _holds_objects(X: object) -> bool:
+    """Whether X holds strings, or anything else that is not a number."""
+    leaves = (leaf for leaf in jax.tree.leaves(X) if not isinstance(leaf, jax.Array))
+    arrays = (np.asarray(leaf) for leaf in leaves if not sparse.issparse(leaf))
+    return any(not isinstance(item, Number | np.bool_) for a in arrays for item in a.flat[:1])
+
+
 class Composite(Kernel):
     """A kernel made of others, each of which may need its rows prepared."""
 
@@ -156,18 +199,35 @@ class Composite(Kernel):
 
     def encode(self, X: Any) -> np.ndarray:
         """Text as padded rows of integers, if the parts are kernels on text."""
-        parts: list[Any] = self._parts()
-        if all(part._reads_text for part in parts):
-            first, *others = (part.encode(X) for part in parts)
-            if all(np.array_equal(first, other) for other in others):
+        return self._common_encoding(lambda part: part.encode(X))
+
+    def _encoded(self, X: object) -> sparse.csr_array:
+        return self._common_encoding(lambda part: part._encoded(X))
+
+    def _common_encoding(self, encode: Callable[[Any], Matrix]) -> Matrix:
+        if all(part._has_encode for part in self._parts()):
+            first, *others = map(encode, self._parts())
+            if all(first.shape == other.shape and not (first != other).sum() for other in others):
                 return first
         raise ValueError(
             f"The parts of {self!r} must all take strings, or all take trees, encoded alike."
         )
 
     @property
-    def _reads_text(self) -> bool:
-        return any(part._reads_text for part in self._parts())
+    def _needs_text(self) -> bool:
+        return any(part._needs_text for part in self._parts())
+
+    @property
+    def _has_encode(self) -> bool:
+        return any(part._has_encode for part in self._parts())
+
+    @property
+    def _tile_entries(self) -> int:
+        return min(part._tile_entries for part in self._parts())
+
+    @property
+    def _runs_in_numpy(self) -> bool:
+        return all(part._runs_in_numpy for part in self._parts())
 
     @property
     def shift_invariant(self) -> bool:
@@ -190,10 +250,10 @@ class Scaled(Composite):
     def prepare(self, X: Rows) -> Rows:
         return self.kernel.prepare(X)
 
-    def gram(self, A: Rows, B: Rows) -> Array:
+    def gram(self, A: Rows, B: Rows) -> Values:
         return self.kernel.gram(A, B) * self.weight
 
-    def diagonal(self, A: Rows) -> Array:
+    def diagonal(self, A: Rows) -> Values:
         return self.kernel.diagonal(A) * self.weight
 
 
@@ -203,28 +263,28 @@ class _Combination(Composite):
     left: Kernel
     right: Kernel
 
-    def _join(self, left: Array, right: Array) -> Array:
+    def _join(self, left: Values, right: Values) -> Values:
         raise NotImplementedError
 
     def prepare(self, X: Rows) -> Rows:
         return self.left.prepare(X), self.right.prepare(X)
 
-    def gram(self, A: Rows, B: Rows) -> Array:
+    def gram(self, A: Rows, B: Rows) -> Values:
         return self._join(self.left.gram(A[0], B[0]), self.right.gram(A[1], B[1]))
 
-    def diagonal(self, A: Rows) -> Array:
+    def diagonal(self, A: Rows) -> Values:
         return self._join(self.left.diagonal(A[0]), self.right.diagonal(A[1]))
 
 
 class Sum(_Combination):
     """left(a, b) + right(a, b), written `left + right`."""
 
-    def _join(self, left: Array, right: Array) -> Array:
-        return jnp.add(left, right)
+    def _join(self, left: Values, right: Values) -> Values:
+        return left + right
 
 
 class Product(_Combination):
     """left(a, b) · right(a, b), written `left * right`."""
 
-    def _join(self, left: Array, right: Array) -> Array:
-        return jnp.multiply(left, right)
+    def _join(self, left: Values, right: Values) -> Values:
+        return left * right

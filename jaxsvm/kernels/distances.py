@@ -8,15 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.rows import Rows, count, float_dtype
+from jaxsvm.kernels.matrix import narrowed, row_sums
+from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.vectors import dots, scaled, squares, vectors, width_of
+from jaxsvm.runtime.arrays import Values, namespace
 
 
 class _Normed(NamedTuple):
     vectors: Rows
-    norms: Array  # Σ gamma x²
+    norms: Values  # Σ gamma x²
 
 
 class _Radial(Kernel):
@@ -24,21 +27,21 @@ class _Radial(Kernel):
 
     gamma: ArrayLike = positive(1.0)
 
-    def _profile(self, squared: Array) -> Array:
+    def _profile(self, squared: Values) -> Values:
         raise NotImplementedError
 
     def pair(self, a: Array, b: Array) -> Array:
-        return self._profile(jnp.sum(_gammas(self.gamma, jnp.size(a)) * jnp.ravel(a - b) ** 2))
+        return self._profile(jnp.sum(_gammas(self.gamma, jnp.size(a), a) * jnp.ravel(a - b) ** 2))
 
     def prepare(self, X: Rows) -> _Normed:
         flat = vectors(X)
-        return _Normed(flat, squares(flat, _gammas(self.gamma, width_of(flat))))
+        return _Normed(flat, squares(flat, _gammas(self.gamma, width_of(flat), flat)))
 
-    def gram(self, A: _Normed, B: _Normed) -> Array:
+    def gram(self, A: _Normed, B: _Normed) -> Values:
         return self._profile(self._squared(A, B))
 
-    def diagonal(self, A: _Normed) -> Array:
-        return jnp.ones(count(A), float_dtype(A))
+    def diagonal(self, A: _Normed) -> Values:
+        return namespace(A.norms).ones_like(A.norms)
 
     @property
     def shift_invariant(self) -> bool:
@@ -48,12 +51,21 @@ class _Radial(Kernel):
     def _keeps_sparse(self) -> bool:
         return True
 
-    def _squared(self, A: _Normed, B: _Normed) -> Array:
-        products = dots(scaled(A.vectors, 2 * jnp.asarray(self.gamma).ravel()), B.vectors)
+    @property
+    def _runs_in_numpy(self) -> bool:
+        return True
+
+    def _squared(self, A: _Normed, B: _Normed) -> Values:
+        gammas = namespace(A.norms).asarray(self.gamma).ravel()
+        squared = dots(scaled(A.vectors, -2 * gammas), B.vectors)
         # Expanding the square leaves rounding noise, which a large gamma would blow up. Erring
         # downwards by as much and stopping at 0 gives equal rows a distance of 0.
-        shade = 1 - 2 * jnp.finfo(products.dtype).eps
-        return _floored((shade * A.norms)[:, None] - products + shade * B.norms)
+        shade = 1 - 2 * jnp.finfo(squared.dtype).eps
+        squared += (shade * A.norms)[:, None]
+        squared += shade * B.norms
+        return (
+            np.maximum(squared, 0, out=squared) if namespace(squared) is np else _floored(squared)
+        )
 
 
 class RBF(_Radial):
@@ -69,8 +81,8 @@ class RBF(_Radial):
         """The Gaussian of width sigma: gamma = 1 / (2 sigma²)."""
         return cls(1 / (2 * (np.array(sigma) if isinstance(sigma, list | tuple) else sigma) ** 2))
 
-    def _profile(self, squared: Array) -> Array:
-        return jnp.exp(-squared)
+    def _profile(self, squared: Values) -> Values:
+        return namespace(squared).exp(-squared)
 
 
 class Matern(_Radial):
@@ -86,20 +98,21 @@ class Matern(_Radial):
 
     nu: float = static(1.5)
 
-    def _profile(self, squared: Array) -> Array:
+    def _profile(self, squared: Values) -> Values:
+        xp = namespace(squared)
         if self.nu == math.inf:
-            return jnp.exp(-squared)
+            return xp.exp(-squared)
         if self.nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"Matern's nu must be 0.5, 1.5, 2.5 or inf, got {self.nu!r}.")
         # The square root has no slope at 0.
-        s = jnp.where(squared == 0, 0, jnp.sqrt(4 * self.nu * jnp.where(squared == 0, 1, squared)))
-        return (1 + (self.nu > 1) * s + (self.nu > 2) * s**2 / 3) * jnp.exp(-s)
+        s = xp.where(squared == 0, 0, xp.sqrt(4 * self.nu * xp.where(squared == 0, 1, squared)))
+        return (1 + (self.nu > 1) * s + (self.nu > 2) * s**2 / 3) * xp.exp(-s)
 
-    def _squared(self, A: _Normed, B: _Normed) -> Array:
+    def _squared(self, A: _Normed, B: _Normed) -> Values:
         # The root would turn what noise is left into a distance.
         squared = super()._squared(A, B)
         noise = 8 * jnp.finfo(squared.dtype).eps * (A.norms[:, None] + B.norms)
-        return jnp.where(squared <= noise, 0, squared)
+        return namespace(squared).where(squared <= noise, 0, squared)
 
 
 class Laplacian(Kernel):
@@ -118,22 +131,49 @@ class Laplacian(Kernel):
         difference = jnp.ravel(a - b)
         # Unlike `abs`, this has a slope of 0 at 0, which treats a and b alike.
         distances = jnp.sign(difference) * difference
-        return jnp.exp(-jnp.sum(_gammas(self.gamma, len(difference)) * distances))
+        return jnp.exp(-jnp.sum(_gammas(self.gamma, len(difference), difference) * distances))
 
-    def prepare(self, X: Array) -> Array:
+    def prepare(self, X: Rows) -> Rows:
         return vectors(X)
+
+    def gram(self, A: Rows, B: Rows) -> Values:
+        if namespace(self.gamma, A, B) is jnp:
+            return super().gram(A, B)
+        gammas = _gammas(self.gamma, width_of(A), A)
+        return np.exp(-_manhattan(scaled(A, gammas), scaled(B, gammas)))
+
+    def diagonal(self, A: Rows) -> Values:
+        return np.ones(A.shape[0]) if namespace(self.gamma, A) is np else super().diagonal(A)
 
     @property
     def shift_invariant(self) -> bool:
         return True
 
+    @property
+    def _runs_in_numpy(self) -> bool:
+        return True
 
-def _gammas(gamma: ArrayLike, features: int) -> Array:
+
+def _manhattan(A: Rows, B: Rows) -> np.ndarray:
+    """Σ |a − b| for each pair of rows on the host."""
+    if not sparse.issparse(A):
+        from scipy.spatial.distance import cdist  # which is slow to import
+
+        return cdist(A, B, "cityblock")
+    A, B = narrowed(A, B)
+    # Start from b = 0, and correct that at each entry of b.
+    met = (a.toarray().ravel()[B.indices] for a in A)
+    corrections = [row_sums(B, abs(entries - B.data) - abs(entries)) for entries in met]
+    return row_sums(A, abs(A.data))[:, None] + corrections
+
+
+def _gammas(gamma: ArrayLike, features: int, rows: Rows) -> Values:
     """As a vector. A negative one becomes NaN, since stopping at a distance of 0 would hide it."""
-    gammas = jnp.asarray(gamma).ravel()
+    xp = namespace(*jax.tree.leaves((gamma, rows)))
+    gammas = xp.asarray(gamma).ravel()
     if len(gammas) not in (1, features):
         raise ValueError(f"gamma has {len(gammas)} entries for {features} features.")
-    return jnp.where(gammas < 0, jnp.nan, gammas)
+    return xp.where(gammas < 0, np.nan, gammas)
 
 
 @jax.custom_jvp

@@ -2,9 +2,10 @@
 
 from typing import TypeVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+
+from jaxsvm.runtime.arrays import Values, namespace, put
 
 Size = TypeVar("Size", int, Array, np.ndarray)
 
@@ -14,28 +15,29 @@ def pieces(total: Size, size: int) -> Size:
     return -(-total // size)
 
 
-def marked_first(mask: Array, size: int) -> Array:
+def marked_first(mask: Values, size: int) -> Values:
     """The indices where `mask` holds, padded to `size` with the index one past the end."""
-    return _placed(jnp.where(mask, jnp.cumsum(mask, dtype=jnp.int32) - 1, size), size)
+    xp = namespace(mask)
+    return _placed(xp.where(mask, xp.cumsum(mask, dtype=np.int32) - 1, size), size)
 
 
-def alternating(weights: Array, size: int) -> Array:
+def alternating(weights: Values, size: int) -> Values:
     """Like `marked_first` for the weights that are not 0, with positive and negative ones in turn.
 
     Their terms nearly cancel. Summed in this order the partial sums stay small, and so does the
     rounding: in float32, by a factor of ten. A vectorised sum adds up every 8th or 16th term
     first, so pairs are flipped in the Thue–Morse pattern, which balances at every such stride.
     """
-    negative = weights < 0
+    xp, negative = namespace(weights), weights < 0
     positive = (weights != 0) & ~negative
-    ups, downs = jnp.cumsum(jnp.stack([positive, negative]), axis=1, dtype=jnp.int32)
-    up_places = ups - 1 + jnp.minimum(ups - 1, downs[-1])
-    down_places = downs - 1 + jnp.minimum(downs, ups[-1])
-    places = jnp.where(positive, up_places, jnp.where(negative, down_places, size))
-    paired = places < jnp.minimum(2 * jnp.minimum(ups[-1], downs[-1]), size - size % 2)
-    return _placed(places ^ (paired * lax.population_count(places >> 1) & 1), size)
+    ups, downs = xp.cumsum(xp.stack([positive, negative]), axis=1, dtype=np.int32)
+    up_places = ups - 1 + xp.minimum(ups - 1, downs[-1])
+    down_places = downs - 1 + xp.minimum(downs, ups[-1])
+    places = xp.where(positive, up_places, xp.where(negative, down_places, size))
+    paired = places < xp.minimum(2 * xp.minimum(ups[-1], downs[-1]), size - size % 2)
+    return _placed(places ^ (paired * xp.bitwise_count(places >> 1) & 1), size)
 
 
-def _placed(places: Array, size: int) -> Array:
-    indices = jnp.arange(len(places), dtype=jnp.int32)
-    return jnp.full(size, len(places), jnp.int32).at[places].set(indices, mode="drop")
+def _placed(places: Values, size: int) -> Values:
+    xp, n = namespace(places), len(places)
+    return put(xp.full(size, n, np.int32), places, xp.arange(n, dtype=np.int32))

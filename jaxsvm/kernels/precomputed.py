@@ -1,18 +1,31 @@
 """A kernel whose values the caller has already computed."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.parameters import fields
 from jaxsvm.kernels.rows import float_dtype
+from jaxsvm.runtime.arrays import Values
 
 
 class _Indexed(NamedTuple):
     similarities: Array  # to every training row
     position: Array  # among the training rows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Positions:
+    """Rows on the host. They share one matrix, so taking some of them copies none of it."""
+
+    position: np.ndarray
+    matrix: np.ndarray = field(metadata={"static": True})
 
 
 class Precomputed(Kernel):
@@ -29,15 +42,21 @@ class Precomputed(Kernel):
     def pair(self, a: _Indexed, b: _Indexed) -> Array:
         return a.similarities[b.position]
 
-    def prepare(self, X: Array) -> _Indexed:
+    def prepare(self, X: Values) -> _Indexed | _Positions:
         if X.ndim != 2:
             raise ValueError(f"A precomputed kernel must be a matrix, got shape {X.shape}.")
+        if isinstance(X, np.ndarray):
+            return _Positions(np.arange(len(X)), X)
         return _Indexed(X.astype(float_dtype(X)), jnp.arange(len(X)))
 
-    def gram(self, A: _Indexed, B: _Indexed) -> Array:
+    def gram(self, A: _Indexed | _Positions, B: _Indexed | _Positions) -> Values:
+        if isinstance(A, _Positions):
+            return A.matrix[A.position[:, None], B.position]
         return A.similarities[:, B.position]
 
-    def diagonal(self, A: _Indexed) -> Array:
+    def diagonal(self, A: _Indexed | _Positions) -> Values:
+        if isinstance(A, _Positions):
+            return A.matrix[A.position, A.position]
         # Only training rows have a diagonal, and every fit asks for it. JAX would clamp a
         # position that is out of range without a word.
         n, columns = A.similarities.shape
@@ -47,6 +66,10 @@ class Precomputed(Kernel):
                 f"got {(n, columns)}."
             )
         return super().diagonal(A)
+
+    @property
+    def _runs_in_numpy(self) -> bool:
+        return True
 
 
 def holds_precomputed(kernel: Kernel) -> bool:

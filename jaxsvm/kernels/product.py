@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsvm.kernels import hardware
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import Rows, count, take
-from jaxsvm.kernels.vectors import matmul
+from jaxsvm.runtime.arrays import matmul
 
 
 @jax.custom_batching.custom_vmap
@@ -38,6 +39,10 @@ def product(
     """
     if count(A) == 0:
         return jnp.zeros((0, *weights.shape[1:]), weights.dtype)
+    if count(A) * count(B) <= hardware.current().square ** 2:
+        # One tile needs no loops, which take far longer to compile than it takes to run.
+        gram = jnp.where(wanted[:, None] & columns, kernel.gram(A, B), 0)
+        return weighted_sums(gram, weights)
     row_tiles, row_used = _tiles(wanted)
     column_tiles, column_used = _tiles(columns)
     tiled_B = take(B, column_tiles)
@@ -67,6 +72,20 @@ def product(
 def whole_gram(kernel: Kernel, A: Rows, B: Rows | None = None) -> Array:
     """kernel(A, B) as one compiled program, for a matrix that memory holds."""
     return kernel(A, B)
+
+
+def chunked_sums(
+    kernel: Kernel, tile: Rows, chunks: Rows, weights: Array, used: ArrayLike
+) -> Array:
+    """Σ K(tile, chunks[c]) @ weights[c], over the first `used` chunks.
+
+    That count is a value and not a shape, so fewer columns cost less and compile nothing.
+    """
+
+    def add_chunk(c: Array, total: Array) -> Array:
+        return total + weighted_sums(kernel.gram(tile, take(chunks, c)), weights[c])
+
+    return lax.fori_loop(0, used, add_chunk, jnp.zeros(count(tile), weights.dtype))
 
 
 def weighted_sums(gram: Array, weights: Array) -> Array:

@@ -1,6 +1,6 @@
 """Rows: any pytree whose leaves share a leading axis."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 from scipy import sparse
 
 from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.runtime.arrays import Values, namespace
 
-Rows = Any
-Values = Any  # a JAX array, or a NumPy array that an estimator made
+Rows: TypeAlias = Any  # A type checker has no way to describe a pytree.
 
 
 def as_array(values: Any, name: str = "X") -> Array:
@@ -54,7 +54,7 @@ def as_rows(X: Any) -> Rows:
 
 
 def count(rows: Rows) -> int:
-    return len(jax.tree.leaves(rows)[0])
+    return jax.tree.leaves(rows)[0].shape[0]
 
 
 def check_like(X: Rows, training: Rows) -> None:
@@ -70,9 +70,15 @@ def check_like(X: Rows, training: Rows) -> None:
         )
 
 
-def take(rows: Rows, index: Array) -> Rows:
+def take(rows: Rows, index: Values) -> Rows:
     """The rows at `index`. An index past the end, which marks padding, gives the last row."""
-    return jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), rows)
+
+    def of_leaf(leaf: Values) -> Values:
+        if not isinstance(leaf, np.ndarray | jax.Array):
+            return leaf[np.minimum(index, leaf.shape[0] - 1)]
+        return namespace(leaf, index).take(leaf, index, axis=0, mode="clip")
+
+    return jax.tree.map(of_leaf, rows)
 
 
 def float_dtype(rows: Rows) -> np.dtype:
@@ -88,8 +94,7 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
 
     def convert(leaf: Any) -> Any:
         is_number = isinstance(leaf, int | np.integer) or _is_float(leaf)
-        library = jnp if isinstance(leaf, jax.Array) else np
-        return library.asarray(leaf, dtype if is_number else None)
+        return namespace(leaf).asarray(leaf, dtype if is_number else None)
 
     return jax.tree.map(convert, tree)
 

@@ -1,4 +1,4 @@
-"""Sparse rows, as a fixed number of indices and values each, and their dot products."""
+"""Sparse rows for compiled code, which needs as many indices and values in each."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,11 @@ import numpy as np
 from jax import Array, lax
 from scipy import sparse
 
+from jaxsvm.runtime.arrays import Values, power_of_two
+
 _SPREAD = 64  # rows that are spread out over their own columns at once
 _TABLE = 2**24  # numbers that they may then take up
+_MOST_ENTRIES = 2**28  # in all padded rows
 _FUSED = 8  # entries that are added in one pass over the products
 
 
@@ -20,8 +23,8 @@ _FUSED = 8  # entries that are added in one pass over the products
 class SparseRows:
     """Rows of `width` columns. A short row is padded with values of 0."""
 
-    indices: Any  # (rows, entries)
-    values: Any
+    indices: Values  # (rows, entries)
+    values: Values
     width: int = field(metadata={"static": True})
 
     @classmethod
@@ -30,10 +33,23 @@ class SparseRows:
         matrix = sparse.csr_array(matrix, copy=True)
         matrix.sum_duplicates()
         lengths = np.diff(matrix.indptr)
-        used = np.arange(entries_for(lengths.max(initial=least_entries))) < lengths[:, None]
+        entries = padded_width(lengths.max(initial=least_entries))
+        if len(lengths) * entries > _MOST_ENTRIES:
+            raise ValueError(
+                f"Compiled code pads sparse rows to the longest, and {len(lengths):,} rows of "
+                f"{entries:,} entries are past the limit of {_MOST_ENTRIES:,}. Shorten the longest "
+                "rows, or use an estimator's own methods, which do not pad."
+            )
+        used = np.arange(entries) < lengths[:, None]
         indices, values = np.zeros(used.shape, np.int32), np.zeros(used.shape, matrix.dtype)
         indices[used], values[used] = matrix.indices, matrix.data
         return cls(indices, values, matrix.shape[1])
+
+    def compressed(self) -> sparse.csr_array:
+        """The inverse of `of`."""
+        used = np.asarray(self.values) != 0
+        parts = self.values[used], self.indices[used], np.r_[0, used.sum(1).cumsum()]
+        return sparse.csr_array(parts, (len(used), self.width))
 
     def dense(self) -> Array:
         def spread(indices: Array, values: Array) -> Array:
@@ -71,10 +87,10 @@ class SparseRows:
         return lax.scan(add, zero, (place_of[self.indices].T, self.values.T), unroll=_FUSED)[0]
 
 
-def entries_for(longest_row: int) -> int:
-    """One of four sizes per doubling, since the cost of a product follows the padded length."""
-    step = max(1 << (int(longest_row) - 1).bit_length() >> 3, 8)
-    return max(int(longest_row) + -int(longest_row) % step, step)
+def padded_width(least: int) -> int:
+    """One of four sizes per doubling, since each size compiles anew and padding costs time."""
+    step = max(power_of_two(least) >> 3, 8)
+    return max(int(least) + -int(least) % step, step)
 
 
 def dense(rows: Any) -> Any:

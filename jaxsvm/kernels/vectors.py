@@ -1,71 +1,90 @@
-"""Kernels of dot products, and the arithmetic of dense and sparse vectors."""
+"""Kernels of dot products, and the arithmetic of dense and sparse vectors.
+
+Sparse vectors are a SciPy CSR array on the host, and `SparseRows` in compiled code.
+"""
 
 import math
 from dataclasses import replace
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.rows import Rows, Values, float_dtype
+from jaxsvm.kernels.matrix import narrowed, row_sums
+from jaxsvm.kernels.rows import Rows, float_dtype
 from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.runtime.arrays import Values, matmul, namespace
 
 
 def vectors(X: Rows) -> Rows:
     """One flat floating-point vector per row."""
     if isinstance(X, SparseRows):
         return replace(X, values=X.values.astype(float_dtype(X)))
-    return X.reshape(len(X), math.prod(X.shape[1:])).astype(float_dtype(X))
+    flat = X if X.ndim == 2 else X.reshape(len(X), math.prod(X.shape[1:]))
+    return flat if namespace(X) is np and X.dtype.kind == "f" else flat.astype(float_dtype(X))
 
 
 def width_of(A: Rows) -> int:
     return A.width if isinstance(A, SparseRows) else A.shape[1]
 
 
-def scaled(A: Rows, by_column: Array) -> Rows:
+def scaled(A: Rows, by_column: Values) -> Rows:
+    if isinstance(A, sparse.csr_array):
+        factors = by_column if len(by_column) == 1 else by_column[A.indices]
+        return sparse.csr_array((factors * A.data, A.indices, A.indptr), A.shape)
     return A.scaled(by_column) if isinstance(A, SparseRows) else by_column * A
 
 
-def squares(A: Rows, by_column: Array | None = None) -> Array:
+def squares(A: Rows, by_column: Values | None = None) -> Values:
     """Σ by_column · x² for each row."""
+    if isinstance(A, np.ndarray) and namespace(by_column) is np:
+        # This makes no copy of the rows.
+        if by_column is None or len(by_column) == 1:
+            return np.einsum("ij,ij->i", A, A) * (1 if by_column is None else by_column)
+        return np.einsum("ij,ij,j->i", A, A, by_column)
     weighted = A if by_column is None else scaled(A, by_column)
+    if isinstance(A, sparse.csr_array):
+        return row_sums(A, weighted.data * A.data)
     return (weighted.values * A.values if isinstance(A, SparseRows) else weighted * A).sum(1)
 
 
-def matmul(A: Values, B: Values) -> Values:
-    """A @ B, for which an accelerator would round float32 to 10 bits. NumPy stays NumPy."""
-    in_jax = isinstance(A, Array) or isinstance(B, Array)
-    return jnp.matmul(A, B, precision="highest") if in_jax else A @ B
-
-
-def dots(A: Rows, B: Rows) -> Array:
+def dots(A: Rows, B: Rows) -> Values:
     """The dot product of each row of A with each row of B."""
     if width_of(A) != width_of(B):
         raise ValueError(f"Cannot compare rows of {width_of(A)} and of {width_of(B)} features.")
+    if isinstance(A, sparse.csr_array):
+        A, B = narrowed(A, B)
+        return (B @ A.T).toarray().T
     return A.dots(B) if isinstance(A, SparseRows) else matmul(A, B.T)
 
 
 class _DotProduct(Kernel):
     """A function of a·b."""
 
-    def _profile(self, products: Array) -> Array:
+    def _profile(self, products: Values) -> Values:
         raise NotImplementedError
 
     def pair(self, a: Array, b: Array) -> Array:
         return self._profile(jnp.vdot(a, b, precision="highest"))
 
-    def prepare(self, X: Array) -> Array:
+    def prepare(self, X: Rows) -> Rows:
         return vectors(X)
 
-    def gram(self, A: Array, B: Array) -> Array:
+    def gram(self, A: Rows, B: Rows) -> Values:
         return self._profile(dots(A, B))
 
-    def diagonal(self, A: Array) -> Array:
+    def diagonal(self, A: Rows) -> Values:
         return self._profile(squares(A))
 
     @property
     def _keeps_sparse(self) -> bool:
+        return True
+
+    @property
+    def _runs_in_numpy(self) -> bool:
         return True
 
 
@@ -77,7 +96,7 @@ class Linear(_DotProduct):
         [[11.0]]
     """
 
-    def _profile(self, products: Array) -> Array:
+    def _profile(self, products: Values) -> Values:
         return products
 
 
@@ -93,7 +112,7 @@ class Polynomial(_DotProduct):
     gamma: ArrayLike = positive(1.0)
     coef0: ArrayLike = 0.0
 
-    def _profile(self, products: Array) -> Array:
+    def _profile(self, products: Values) -> Values:
         return (_single(self.gamma) * products + self.coef0) ** self.degree
 
 
@@ -108,11 +127,12 @@ class Sigmoid(_DotProduct):
     gamma: ArrayLike = positive(1.0)
     coef0: ArrayLike = 0.0
 
-    def _profile(self, products: Array) -> Array:
-        return jnp.tanh(_single(self.gamma) * products + self.coef0)
+    def _profile(self, products: Values) -> Values:
+        affine = _single(self.gamma) * products + self.coef0
+        return namespace(affine).tanh(affine)
 
 
 def _single(gamma: ArrayLike) -> ArrayLike:
-    if jnp.ndim(gamma):
+    if np.ndim(gamma):
         raise ValueError("Only kernels of distances take one gamma per feature; give one number.")
     return gamma

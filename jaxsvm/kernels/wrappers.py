@@ -12,6 +12,7 @@ from jaxsvm.kernels.base import Composite, Kernel, static
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
 from jaxsvm.kernels.sparse import SparseRows, dense
+from jaxsvm.runtime.arrays import Values, namespace
 
 _DENSE_TILE = 2**22  # numbers
 
@@ -32,13 +33,14 @@ class Normalized(Composite):
             raise ValueError("Normalized cannot know a precomputed k(x, x). Normalise the matrix.")
         rows = self.kernel.prepare(X)
         own = self.kernel.diagonal(rows)
-        return rows, jnp.where(own == 0, 0, lax.rsqrt(jnp.where(own == 0, 1.0, own)))
+        xp = namespace(own)
+        return rows, xp.where(own == 0, 0, xp.where(own == 0, 1.0, own) ** -0.5)
 
-    def gram(self, A: Rows, B: Rows) -> Array:
+    def gram(self, A: Rows, B: Rows) -> Values:
         return A[1][:, None] * self.kernel.gram(A[0], B[0]) * B[1]
 
-    def diagonal(self, A: Rows) -> Array:
-        return jnp.sign(A[1])
+    def diagonal(self, A: Rows) -> Values:
+        return namespace(A[1]).sign(A[1])
 
 
 class _Static(NamedTuple):
@@ -90,6 +92,10 @@ class Transformed(Composite):
     @property
     def _keeps_sparse(self) -> bool:
         return True
+
+    @property
+    def _runs_in_numpy(self) -> bool:
+        return False
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the tree's structure, whose markers some libraries know by their identity."""
@@ -143,6 +149,10 @@ class Densified(Composite):
     @property
     def _keeps_sparse(self) -> bool:
         return True
+
+    @property
+    def _runs_in_numpy(self) -> bool:
+        return False
 
     def _one(self, row: SparseRows) -> Rows:
         return self.kernel.prepare(row.dense()[None])

@@ -6,12 +6,9 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_expit, log_softmax
 
-from jaxsvm.machines.ensembles import class_pairs
+from jaxsvm.machines.pairs import class_pairs
 
 _PRIOR = 0.5  # in rows: the pull of a slope or a sharpness towards 1, which keeps it positive
-# The share of sharpened probabilities in the answer. Alone they are best on rows like the training
-# rows, and too sure on others.
-_TRUST = 1 / 3
 _SUREST = 1e-9  # the least probability that a pair gives a class
 _SLAB = 2**22  # numbers in the linear systems that are solved at once
 
@@ -22,6 +19,9 @@ class Calibration(NamedTuple):
     slopes: np.ndarray
     shifts: np.ndarray
     sharpness: float  # a power of the coupled probabilities, since coupling flattens them
+    # The share of sharpened probabilities in the answer. Alone they are best on rows like the
+    # training rows, and too sure on others. It is saved, so a new default leaves old models alone.
+    trust: float = 1 / 3
 
     @classmethod
     def fitted(cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Self:
@@ -55,7 +55,7 @@ class Calibration(NamedTuple):
         coupled = np.concatenate([_coupled(part) for part in parts])
         logs = log_softmax(np.log(coupled.clip(min=_SUREST**2)), 1)
         sharpened = log_softmax(self.sharpness * logs, 1)
-        return np.logaddexp(sharpened + np.log(_TRUST), logs + np.log(1 - _TRUST))
+        return np.logaddexp(sharpened + np.log(self.trust), logs + np.log(1 - self.trust))
 
 
 def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

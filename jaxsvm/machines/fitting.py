@@ -15,16 +15,15 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.axes import with_inner_type
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import carry_over
-from jaxsvm.dual.lanes import own_part
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.meshes import layout_of
 from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
-from jaxsvm.dual.solver import solve
+from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.rows import Rows, as_array, cast, count, float_dtype, take
-from jaxsvm.kernels.vectors import matmul
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
+from jaxsvm.runtime.arrays import Values, matmul, namespace
 
 CACHE_SIZE = 1000  # MB
 SAMPLE = 64  # rows on which a kernel is judged
@@ -75,10 +74,12 @@ class Inputs:
         )
 
     def budget(self, tol: ArrayLike, max_steps: ArrayLike | None) -> Budget:
-        limit = default_max_steps(self.n) if max_steps is None else max_steps
-        if not isinstance(limit, jax.Array):
-            limit = np.minimum(limit, np.iinfo(np.int32).max)
-        return Budget(self.number("tol", tol), jnp.asarray(self.layout.adopted(limit), jnp.int32))
+        """Without `max_steps`, the limit stays None until the number of variables is known."""
+        if max_steps is not None:
+            if not isinstance(max_steps, jax.Array):
+                max_steps = np.minimum(max_steps, np.iinfo(np.int32).max)
+            max_steps = jnp.asarray(self.layout.adopted(max_steps), jnp.int32)
+        return Budget(self.number("tol", tol), max_steps)
 
     def init(self, init: Any, kind: type[Machine]) -> Init:
         """The start that `init` gives a machine of this kind."""
@@ -86,12 +87,17 @@ class Inputs:
             dual_coef = self.per_row("init", init.dual_coef)
             if type(init) is not kind:
                 return None, dual_coef
-            earlier = replace(own_part(init.problem), layout=self.layout), init.solution.coef
+            earlier = (
+                replace(init.problem.with_rows(None, None), layout=self.layout),
+                init.solution.coef,
+            )
             return cast(self.layout.adopted(earlier), self.dtype)
         return None, self.per_row("init", np.zeros(self.n) if init is None else init)
 
 
-def origin_of(kernel: Kernel, rows: Rows, weights: Any, kind: type[Machine] = Machine) -> Any:
+def origin_of(
+    kernel: Kernel, rows: Rows, weights: Values, kind: type[Machine] = Machine
+) -> Values | None:
     """The mean of the rows that have weight, if moving it to 0 leaves the model unchanged.
 
     Far from the origin, a·b keeps few digits of what tells rows apart. NumPy in gives NumPy out.
@@ -123,6 +129,8 @@ def solved(
 ) -> Solution:
     """The problem's solution, with its derivative."""
     earlier, coef = init
+    if budget.max_steps is None:
+        budget = budget._replace(max_steps=jnp.int32(default_max_steps(problem.size)))
     if earlier is None:
         coef = kind.variables(*lax.stop_gradient((coef, problem)))
     else:
@@ -182,15 +190,10 @@ def _fit(
     return kind.of(problem, solved(kind, problem, init, budget, cache_size), origin, budget.tol)
 
 
-def costs_of(C: Any, weights: Any) -> Any:
+def costs_of(C: Values, weights: Values) -> Values:
     """C · weight. An infinite C must not meet a weight of 0, in the value or in the derivative."""
     xp = namespace(C, weights)
     hard = xp.isposinf(C)
     return xp.where(
         weights == 0, 0, xp.where(hard & (weights > 0), xp.inf, xp.where(hard, 1, C) * weights)
     )
-
-
-def namespace(*arrays: Any) -> Any:
-    """NumPy or JAX. An estimator states its programme in NumPy, which compiles nothing."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

@@ -13,18 +13,23 @@ from jax import Array
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels.base import is_encoded
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count, float_dtype, unseen
 from jaxsvm.kernels.sparse import SparseRows, in_form_of
-from jaxsvm.kernels.vectors import matmul
+from jaxsvm.runtime.arrays import Values, matmul
 
 M = TypeVar("M", bound=Any)
 
 
-def per_lane(method: Callable[..., Array]) -> Callable[..., Array]:
-    """Compile a method, and let it serve the stack of machines that `vmap` returns."""
+def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
+    """Compile a method, and let it serve the stack of machines that `vmap` returns.
 
-    def mapped(machine: Any, *arguments: Any) -> Array:
-        def one(machine: Any) -> Array:
+    On the host it runs as it is.
+    """
+
+    def mapped(machine: Any, *arguments: Rows) -> Values:
+        def one(machine: Outcome) -> Values:
             return method(machine, *arguments)
 
         for _ in machine.status.shape:
@@ -33,11 +38,14 @@ def per_lane(method: Callable[..., Array]) -> Callable[..., Array]:
 
     @jax.jit
     @wraps(method)
-    def compiled(machine: Any, *arguments: Any) -> Array:
+    def compiled(machine: Any, *arguments: Rows) -> Values:
         return machine.layout.entered(mapped)(machine, *arguments)
 
     @wraps(method)
-    def called(machine: Any, *arguments: Any) -> Array:
+    def called(machine: Any, *arguments: Rows) -> Values:
+        if machine.layout.xp is np:
+            with np.errstate(all="ignore"):
+                return method(machine, *arguments)
         return compiled(unseen(machine), *machine.layout.adopted(arguments))
 
     return called
@@ -47,12 +55,23 @@ class Outcome:
     """How a fit ended."""
 
     @property
-    def status(self) -> Array:
+    def status(self) -> Values:
         raise NotImplementedError
 
     @property
-    def converged(self) -> Array:
+    def converged(self) -> Values:
         return self.status == Status.CONVERGED.value
+
+    @property
+    def offset(self) -> Values:
+        """The intercept for rows from which the origin has been subtracted."""
+        raise NotImplementedError
+
+    def _from_sums(
+        self, sums: Values, own: Callable[[], Values] | None = None, given: Values | None = None
+    ) -> Values:
+        """f(x) from Σ β k(x, row). A machine that needs k(x, x) is `given` it, or calls `own`."""
+        return sums + self.offset
 
     def __repr__(self) -> str:
         shown = (
@@ -71,25 +90,25 @@ class Machine(Outcome):
 
     problem: Problem
     solution: Solution
-    origin: Any  # subtracted from every row, where that leaves the model unchanged, or None
+    origin: Values | None  # Subtracted from every row, where that leaves the model unchanged.
 
     moves_with_rows: ClassVar[bool] = True  # whether a linear machine follows a shift of the rows
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, origin: Any, tol: Any) -> Self:
+    def of(cls, problem: Problem, solution: Solution, origin: Values | None, tol: Values) -> Self:
         return cls(problem, solution, origin)
 
     @classmethod
-    def scaled_tol(cls, tol: Any, problem: Problem, sample_gram: Callable[[], Any]) -> Any:
+    def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
         """The gap to reach. `sample_gram` gives the kernel on some rows that have weight."""
         return tol
 
     @classmethod
-    def scale(cls, problem: Problem, solution: Solution) -> Any:
-        """For each of a stack, a size that the gap must be well below for f to mean anything."""
+    def scale(cls, problem: Problem, solution: Solution) -> Values:
+        """A size that the gap must be well below for f to mean anything."""
         return np.inf
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: Any) -> Values:
         """f(x) for each row of X. It costs only the support vectors."""
         machine, rows = with_new_rows(self, X)
         return machine._decision_function(rows)
@@ -107,17 +126,16 @@ class Machine(Outcome):
         return self.problem.layout
 
     @property
-    def dual_coef(self) -> Array:
+    def dual_coef(self) -> Values:
         """The signed coefficient β of each training row."""
         return self.solution.coef
 
     @property
-    def offset(self) -> Array:
-        """The intercept for rows from which the origin has been subtracted."""
+    def offset(self) -> Values:
         return self.solution.multipliers[..., 0]
 
     @property
-    def intercept(self) -> Array:
+    def intercept(self) -> Values:
         """b in f(x) = Σ β k(x, row) + b."""
         offset = self.offset
         if type(self.kernel) is Linear and self.origin is not None:
@@ -125,70 +143,78 @@ class Machine(Outcome):
         return offset
 
     @property
-    def coef(self) -> Array:
+    def coef(self) -> Values:
         """w in f(x) = w·x + b, for the `Linear` kernel."""
-        return linear_coef(self.kernel, self.problem.rows, self.dual_coef[..., None, :])[..., 0, :]
+        return linear_coef(self.kernel, self.rows, self.dual_coef[..., None, :])[..., 0, :]
 
     @property
-    def status(self) -> Array:
+    def status(self) -> Values:
         """How the fit ended, to compare with `Status`."""
         return self.solution.status
 
     @property
-    def steps(self) -> Array:
-        """The number of pair updates."""
+    def steps(self) -> Values:
+        """The number of SMO steps."""
         return self.solution.steps
 
     @property
-    def gap(self) -> Array:
+    def gap(self) -> Values:
         """The largest violation of the optimality conditions, in the units of `tol`."""
         return self.solution.gap
 
     @property
-    def support(self) -> Array:
+    def support(self) -> Values:
         """A mask of the training rows whose coefficient is not 0."""
         return self.dual_coef != 0
 
     @property
-    def free(self) -> Array:
+    def free(self) -> Values:
         """A mask of the support vectors strictly inside their bounds."""
         return self.problem.free(self.solution.coef)
 
     @property
-    def bounded(self) -> Array:
+    def bounded(self) -> Values:
         """A mask of the support vectors at their bound."""
         return self.support & ~self.free
 
     @property
-    @per_lane
-    def dual_objective(self) -> Array:
+    @per_machine
+    def dual_objective(self) -> Values:
         """The objective that the solver maximised, pᵀβ − ½ βᵀHβ."""
         problem, coef, involved = self.problem, self.solution.coef, self.solution.involved
-        field = problem.field(coef, involved, involved)
-        return (coef * (problem.linear + problem.ascent(coef, field))).sum() / 2
+        k_beta = problem.k_beta(coef, involved, involved)
+        return (coef * (problem.linear + problem.negative_gradient(coef, k_beta))).sum() / 2
 
     @classmethod
-    def variables(cls, dual_coef: Array, problem: Problem) -> Array:
+    def variables(cls, dual_coef: Array, problem: Problem) -> Values:
         """The inverse of `dual_coef`: a start for the solver."""
         return dual_coef
 
     @property
-    def _involved(self) -> Array:
+    def _involved(self) -> Values:
         """A mask of the training rows whose coefficient, or its derivative, may not be 0."""
         return self.problem.by_row(self.solution.involved)
 
-    def _field(self, wanted: Array) -> Array:
+    def _k_beta(self, wanted: Array) -> Values:
         """Σ β k at the wanted training rows. The solver's own copy has no derivative."""
         return self._sums(self.kernel.prepare(self.rows), wanted)
 
-    def _squared_norm(self) -> Array:
-        return jnp.maximum((self.dual_coef * self._field(self._involved)).sum(), 0)
+    def _squared_norm(self) -> Values:
+        return self.layout.xp.maximum((self.dual_coef * self._k_beta(self._involved)).sum(), 0)
 
-    @per_lane
-    def _decision_function(self, X: Rows) -> Array:
-        return self._sums(prepare_new(self.kernel, X, self.problem.rows, self.origin)) + self.offset
+    @per_machine
+    def _decision_function(self, X: Rows, diagonal: Array | None = None) -> Values:
+        new = prepare_new(self.kernel, X, self.rows, self.origin)
+        return self._from_sums(self._sums(new), lambda: self.kernel.diagonal(new), diagonal)
 
-    def _sums(self, new: Rows, wanted: Array | None = None) -> Array:
+    def _weights(self) -> Matrix:
+        return self.dual_coef
+
+    def _moved(self, kernel: Kernel, rows: Rows, layout: Layout) -> Self:
+        """The same machine, with its rows in another form."""
+        return replace(self, problem=replace(self.problem, kernel=kernel, rows=rows, layout=layout))
+
+    def _sums(self, new: Rows, wanted: Array | None = None) -> Values:
         return self.layout.product(
             self.kernel,
             new,
@@ -209,19 +235,19 @@ def with_new_rows(machine: M, X: Any) -> tuple[M, Rows]:
 
 def prepare_new(kernel: Kernel, X: Rows, training: Rows, origin: Array | None) -> Rows:
     X = in_form_of(X, training)
-    if not kernel._reads_text:
+    if not (kernel._has_encode and is_encoded(training)):
         check_like(X, training)
     X = cast(X, float_dtype(training))
     return kernel.prepare(X if origin is None else X - origin)
 
 
-def linear_coef(kernel: Kernel, rows: Rows, dual_coef: Array) -> Array:
+def linear_coef(kernel: Kernel, rows: Rows, dual_coef: Array) -> Values:
     """Σ β row for each row of coefficients."""
     if type(kernel) is not Linear:
         raise AttributeError("Only a machine with the Linear kernel has a coef.")
     if isinstance(rows, SparseRows):
 
-        def add_up(indices: Array, values: Array, coef: Array) -> Array:
+        def add_up(indices: Array, values: Array, coef: Array) -> Values:
             return jnp.zeros(rows.width, coef.dtype).at[indices].add(coef[:, None] * values)
 
         entries = rows.indices[..., None, :, :], rows.values[..., None, :, :]

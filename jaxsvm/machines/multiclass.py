@@ -7,22 +7,21 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.axes import with_inner_type
-from jaxsvm.dual.lanes import own_part
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.meshes import fetched
-from jaxsvm.dual.problem import Budget
+from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.dual.sharing import shared_out
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.ordering import marked_first
-from jaxsvm.kernels.rows import Rows, as_array, cast, take
+from jaxsvm.kernels.rows import Rows, as_array, cast
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
-from jaxsvm.machines.ensembles import Multiclass, OneAgainstOne, pair_rows
+from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
+from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem
 
 
@@ -73,7 +72,6 @@ def fit_multiclass(
     if n_classes < 2:
         raise ValueError(f"n_classes must be at least 2, got {n_classes}.")
     size = None if strategy == "ovr" else max_class_size or largest
-    size = size and size + -size % given.layout.devices
     outputs = n_classes if size is None else n_classes * (n_classes - 1) // 2
     start = np.zeros((outputs, given.n)) if init is None else getattr(init, "dual_coef", init)
     start = cast(given.layout.adopted(as_array(start, "init")), given.dtype)
@@ -103,31 +101,26 @@ def _fit(
     belongs = (y == jnp.arange(n_classes)[:, None]) & (weights != 0)
     sizes, prepared = belongs.sum(1), prepared_rows(kernel, rows)
     placed = (sizes.sum() == (weights != 0).sum()) & (sizes.max() <= (size or len(y)))
+    # A negative weight makes a QP infeasible, and its derivative NaN.
+    weights = jnp.where(placed, weights, -1)
     across, within = shared_out(layout, len(start), prepared, cache_size)
 
-    def binary(rows: Rows, y: Array, weights: Array, coef: Array) -> Classifier:
-        # A negative weight makes the programme infeasible, and its derivative NaN.
-        weights = jnp.where(placed, weights, -1)
-        own_kernel, own_C = with_inner_type((Prepared(kernel), C))
-        problem = svc_problem(own_kernel, rows, y.astype(weights.dtype), own_C, weights)
-        problem = replace(problem, layout=within)
-        solution = solved(Classifier, problem, (None, coef), budget, cache_size)
-        return Classifier(own_part(problem), solution, None)
+    def solution_of(problem: Problem, coef: Array) -> Solution:
+        return solved(Classifier, replace(problem, layout=within), (None, coef), budget, cache_size)
 
-    def of_class(lane: tuple[Array, Array], prepared: Rows, weights: Array) -> Classifier:
-        return binary(prepared, lane[0], weights, lane[1])
+    def of_class(item: tuple[Array, Array], prepared: Rows, weights: Array) -> Classifier:
+        own_kernel, own_C = with_inner_type((Prepared(kernel), C))
+        problem = svc_problem(own_kernel, prepared, item[0].astype(weights.dtype), own_C, weights)
+        bare = replace(problem.with_rows(None, None), layout=within)
+        return Classifier(bare, solution_of(problem, item[1]), None)
 
     if size is None:
         binaries = across.map(of_class, (belongs, start), prepared, weights)
         return Multiclass(kernel, rows, origin, binaries, sizes > 0, layout=layout)
 
-    def of_pair(lane: tuple[Array, Array], prepared: Rows, weights: Array) -> Classifier:
-        index, coef = lane
-        own_weights = weights.at[index].get(mode="fill", fill_value=0)
-        return binary(
-            take(prepared, index), jnp.arange(2 * size) < size, own_weights, take(coef, index)
-        )
-
-    members = jax.vmap(partial(marked_first, size=size))(belongs)
-    binaries = across.map(of_pair, (pair_rows(members), start), prepared, weights)
-    return OneAgainstOne(kernel, rows, origin, binaries, sizes > 0, members, layout=layout)
+    labels = jnp.where(belongs.any(0), belongs.argmax(0), n_classes)
+    labels = jnp.where(placed, labels, jnp.arange(len(y)) % n_classes).astype(jnp.int32)
+    shape = dict(n_classes=n_classes, class_size=size, layout=layout)
+    machine = OneAgainstOne.unsolved(Classifier, kernel, rows, origin, labels, weights, C, **shape)
+    machine = machine.starting_from(lax.stop_gradient(start))
+    return machine.resolved(lambda binary: solution_of(binary.problem, binary.dual_coef), across)

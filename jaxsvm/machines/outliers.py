@@ -14,8 +14,9 @@ from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, as_array
-from jaxsvm.machines.fitting import CACHE_SIZE, fit, namespace
-from jaxsvm.machines.machine import Machine, per_lane, prepare_new, with_new_rows
+from jaxsvm.machines.fitting import CACHE_SIZE, fit
+from jaxsvm.machines.machine import Machine, per_machine, with_new_rows
+from jaxsvm.runtime.arrays import Values, namespace
 
 
 @jax.tree_util.register_dataclass
@@ -27,16 +28,16 @@ class OneClass(Machine):
     f, so that rounding makes none of them an outlier.
     """
 
-    leeway: Array
+    leeway: Values
 
     moves_with_rows: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, origin: Any, tol: Any) -> Self:
+    def of(cls, problem: Problem, solution: Solution, origin: Values | None, tol: Values) -> Self:
         return cls(problem, solution, origin, tol)
 
     @classmethod
-    def scaled_tol(cls, tol: Any, problem: Problem, sample_gram: Callable[[], Any]) -> Any:
+    def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
         """f varies by Σβ times the rows' variance in the kernel's space, and either may be tiny."""
         gram, total = sample_gram(), problem.totals[0]
         xp = namespace(gram, total)
@@ -45,40 +46,41 @@ class OneClass(Machine):
         return xp.minimum(tol * total.clip(max=1), xp.maximum(tol * total * variance, reachable))
 
     @classmethod
-    def scale(cls, problem: Problem, solution: Solution) -> Any:
+    def scale(cls, problem: Problem, solution: Solution) -> Values:
         """ρ, which is all that tells a distant row from one on the boundary."""
-        return abs(problem.linear.mean(1, where=solution.anchors) - solution.multipliers[:, 0])
+        return abs(problem.means(problem.linear, solution.anchors) - solution.multipliers)[0]
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> Values:
         """1 where f(x) ≥ 0, and −1 for an outlier."""
         return jnp.where(self.decision_function(X) >= 0, 1, -1)
 
     @property
-    def offset(self) -> Array:
+    def offset(self) -> Values:
         return self.solution.multipliers[..., 0] + self.leeway
 
     @property
-    @per_lane
-    def slack(self) -> Array:
+    @per_machine
+    def slack(self) -> Values:
         """ξ = max(0, −f(x)) for each training row, without the leeway; 0 without weight."""
         return self._shortfall()
 
     @property
-    @per_lane
-    def primal_objective(self) -> Array:
+    @per_machine
+    def primal_objective(self) -> Values:
         """½‖w‖² + Σ weight · (ξ − nu ρ)."""
         tied = (self.problem.totals * self.solution.multipliers).sum()
         return self._squared_norm() / 2 + (self.problem.upper * self.slack).sum() + tied
 
     @classmethod
-    def variables(cls, dual_coef: Array, problem: Problem) -> Array:
+    def variables(cls, dual_coef: Array, problem: Problem) -> Values:
         size = abs(dual_coef).sum()
         return dual_coef * problem.totals[0] / jnp.where(size > 0, size, 1)
 
-    def _shortfall(self) -> Array:
+    def _shortfall(self) -> Values:
         problem, (coef, multipliers, *_) = self.problem, self.solution
-        ascent = problem.ascent(coef, problem.field(coef, problem.live, self.solution.involved))
-        return jnp.where(problem.live, jnp.maximum(ascent - multipliers[0], 0), 0)
+        k_beta = problem.k_beta(coef, problem.live, self.solution.involved)
+        excess = problem.negative_gradient(coef, k_beta) - multipliers[0]
+        return problem.xp.where(problem.live, problem.xp.maximum(excess, 0), 0)
 
 
 @jax.tree_util.register_dataclass
@@ -91,31 +93,32 @@ class Ball(OneClass):
 
     moves_with_rows: ClassVar[bool] = True
 
-    def decision_function(self, X: Any, diagonal: Any = None) -> Array:
+    def decision_function(self, X: Any, diagonal: Any = None) -> Values:
         """f(x) for each row of X.
 
         A precomputed kernel needs k(x, x) as `diagonal`. Without it, that is the training rows'
         common value, or NaN if they have none.
         """
         machine, rows = with_new_rows(self, X)
-        return machine._inside(rows, None if diagonal is None else as_array(diagonal, "diagonal"))
+        given = None if diagonal is None else as_array(diagonal, "diagonal")
+        return machine._decision_function(rows, given)
 
     @property
-    def dual_coef(self) -> Array:
+    def dual_coef(self) -> Values:
         return self.solution.coef / self.problem.totals
 
     @property
-    def offset(self) -> Array:
+    def offset(self) -> Values:
         return 2 * super().offset / self.problem.totals[..., 0]
 
     @property
-    def coef(self) -> Array:
+    def coef(self) -> Values:
         """The centre, for the `Linear` kernel."""
         centre = super().coef
         return centre if self.origin is None else centre + self.origin.reshape(centre.shape)
 
     @property
-    def intercept(self) -> Array:
+    def intercept(self) -> Values:
         """b in f(x) = 2 Σ β k(x, row) − k(x, x) + b."""
         if type(self.kernel) is not Linear or self.origin is None:
             return self.offset
@@ -123,50 +126,55 @@ class Ball(OneClass):
         return self.offset - ((2 * self.coef - origin) * origin).sum(-1)
 
     @property
-    @per_lane
-    def radius(self) -> Array:
+    @per_machine
+    def radius(self) -> Values:
         """In the kernel's feature space."""
-        return jnp.sqrt(jnp.maximum(self.offset + self._squared_norm(), 0))
+        return self.layout.xp.sqrt(self.layout.xp.maximum(self.squared_radius, 0))
 
     @property
-    @per_lane
-    def slack(self) -> Array:
+    def squared_radius(self) -> Values:
+        return self.offset + self._squared_norm()
+
+    @property
+    @per_machine
+    def slack(self) -> Values:
         return 2 * self._shortfall() / self.problem.totals[0]
 
     @property
-    @per_lane
-    def primal_objective(self) -> Array:
+    @per_machine
+    def primal_objective(self) -> Values:
         """radius² + Σ weight · ξ / (nu Σ weight)."""
         problem = self.problem
         rest = 2 * self.solution.multipliers[0] + (problem.upper * self.slack).sum()
         return self._squared_norm() + rest / problem.totals[0]
 
     @property
-    @per_lane
-    def dual_objective(self) -> Array:
+    @per_machine
+    def dual_objective(self) -> Values:
         """Σ β k(row, row) − ‖centre‖²."""
         return (self.dual_coef * self.own_similarities).sum() - self._squared_norm()
 
     @property
-    def own_similarities(self) -> Array:
+    def own_similarities(self) -> Values:
         """k(row, row) for the training rows."""
         return 2 * self.problem.linear / self.problem.totals
 
     @property
-    def common_similarity(self) -> Array:
+    def common_similarity(self) -> Values:
         """The k(row, row) that all training rows share, or NaN."""
         own, live = self.own_similarities, self.problem.live
         xp = namespace(own)
         lowest, highest = xp.where(live, own, xp.inf).min(), xp.where(live, own, -xp.inf).max()
         return xp.where(highest - lowest <= 1e-5 * highest, (lowest + highest) / 2, xp.nan)
 
-    @per_lane
-    def _inside(self, X: Rows, diagonal: Array | None) -> Array:
-        new = prepare_new(self.kernel, X, self.problem.rows, self.origin)
-        if diagonal is None:
-            unknown = holds_precomputed(self.kernel)
-            diagonal = self.common_similarity if unknown else self.kernel.diagonal(new)
-        return 2 * self._sums(new) - diagonal + self.offset
+    def _from_sums(
+        self, sums: Values, own: Callable[[], Values] | None = None, given: Values | None = None
+    ) -> Values:
+        if given is None:
+            given = (
+                self.common_similarity if own is None or holds_precomputed(self.kernel) else own()
+            )
+        return 2 * sums - given + self.offset
 
 
 def fit_one_class(
@@ -221,7 +229,7 @@ def fit_svdd(
     return fit(Ball, svdd_problem, kernel, X, dict(nu=nu), *options)
 
 
-def one_class_problem(kernel: Kernel, rows: Rows, nu: Array, weights: Array) -> Problem:
+def one_class_problem(kernel: Kernel, rows: Rows, nu: Values, weights: Values) -> Problem:
     """p = 0, β between 0 and the weight, and Σβ = nu Σ weight."""
     xp = namespace(nu, weights)
     zero, total = xp.zeros_like(weights), nu * weights.sum()
@@ -229,7 +237,7 @@ def one_class_problem(kernel: Kernel, rows: Rows, nu: Array, weights: Array) -> 
     return Problem(kernel, rows, zero, zero, limits, xp.where(total == 0, -1.0, total)[None])
 
 
-def svdd_problem(kernel: Kernel, rows: Rows, nu: Array, weights: Array) -> Problem:
+def svdd_problem(kernel: Kernel, rows: Rows, nu: Values, weights: Values) -> Problem:
     """The same with p = Σβ · k(row, row) / 2."""
     problem = one_class_problem(kernel, rows, nu, weights)
     return replace(problem, linear=problem.totals * kernel.diagonal(kernel.prepare(rows)) / 2)

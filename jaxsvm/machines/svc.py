@@ -1,19 +1,19 @@
 """C-support vector classification."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, namespace
-from jaxsvm.machines.machine import Machine, per_lane
+from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
+from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.runtime.arrays import Values, namespace
 
 Loss = Literal["hinge", "squared_hinge"]
 
@@ -23,32 +23,44 @@ Loss = Literal["hinge", "squared_hinge"]
 class Classifier(Machine):
     """A machine that separates two classes."""
 
-    def predict(self, X: Any) -> Array:
+    n_groups: ClassVar[int] = 1  # Of its QP.
+
+    @staticmethod
+    def problem_of(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
+        """The QP of one pair of classes."""
+        return svc_problem(kernel, rows, y, C, weights)
+
+    @property
+    def unit(self) -> Values:
+        """The solver's β over `dual_coef`."""
+        return namespace(self.gap).ones_like(self.gap)
+
+    def predict(self, X: Any) -> Values:
         """1 where f(x) > 0, and −1 elsewhere."""
         return jnp.where(self.decision_function(X) > 0, 1, -1)
 
     @property
-    @per_lane
-    def slack(self) -> Array:
+    @per_machine
+    def slack(self) -> Values:
         """ξ = max(0, 1 − y f(x)) for each training row, and 0 for a row without weight."""
-        live = self.problem.live
-        shortfall = 1 - jnp.where(self.problem.upper > 0, 1, -1) * (self._field(live) + self.offset)
-        return jnp.where(live, jnp.maximum(shortfall, 0), 0)
+        live, xp = self.problem.live, self.layout.xp
+        shortfall = 1 - xp.where(self.problem.upper > 0, 1, -1) * (self._k_beta(live) + self.offset)
+        return xp.where(live, xp.maximum(shortfall, 0), 0)
 
     @property
-    @per_lane
-    def margin(self) -> Array:
+    @per_machine
+    def margin(self) -> Values:
         """2 / ‖w‖, the width of the margin in the kernel's feature space."""
-        return 2 / jnp.sqrt(self._squared_norm())
+        return 2 / self.layout.xp.sqrt(self._squared_norm())
 
     @property
-    @per_lane
-    def primal_objective(self) -> Array:
+    @per_machine
+    def primal_objective(self) -> Values:
         """½‖w‖² + C Σ weight · loss(ξ). A hard margin has only the first term."""
-        problem = self.problem
+        problem, xp = self.problem, self.layout.xp
         if problem.diagonal is None:
             costs = problem.upper - problem.lower
-            losses = jnp.where(jnp.isinf(costs), 0, costs) * self.slack
+            losses = xp.where(xp.isinf(costs), 0, costs) * self.slack
         else:
             losses = _half_reciprocal(problem.diagonal) * self.slack**2
         return self._squared_norm() / 2 + losses.sum()
@@ -104,24 +116,26 @@ def fit_svc(
     return fit(Classifier, statement, kernel, X, dict(y=y, C=C), *options)
 
 
-def svc_problem(kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array) -> Problem:
+def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
     """The dual: p = ±1, Σβ = 0, and y·β between 0 and C · weight."""
     xp = namespace(y, C, weights)
     signs = xp.where(xp.isnan(y) & (weights != 0), y, xp.where(y > 0, 1, -1))
     limits = costs_of(C, weights)
     lower, upper = xp.where(signs > 0, 0, -limits), xp.where(signs > 0, limits, 0)
-    return Problem(kernel, rows, signs, lower, upper, xp.zeros(1, signs.dtype))
+    return Problem(kernel, rows, signs, lower, upper, xp.zeros_like(signs[:1]))
 
 
 def squared_hinge_problem(
-    kernel: Kernel, rows: Rows, y: Array, C: Array, weights: Array
+    kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values
 ) -> Problem:
     """No upper bound, and 1 / (2 C · weight) on the diagonal instead."""
     costs = costs_of(C, weights)
-    unbounded = svc_problem(kernel, rows, y, jnp.array(jnp.inf, costs.dtype), costs)
-    return replace(unbounded, diagonal=_half_reciprocal(jnp.where(jnp.isinf(costs), 0, costs)))
+    xp = namespace(costs)
+    unbounded = svc_problem(kernel, rows, y, xp.array(xp.inf, costs.dtype), costs)
+    return replace(unbounded, diagonal=_half_reciprocal(xp.where(xp.isinf(costs), 0, costs)))
 
 
-def _half_reciprocal(values: Array) -> Array:
+def _half_reciprocal(values: Values) -> Values:
     """1 / (2 values), and 0 with a finite derivative where they are 0."""
-    return jnp.where(values > 0, 0.5 / jnp.where(values > 0, values, 1), 0)
+    xp = namespace(values)
+    return xp.where(values > 0, 0.5 / xp.where(values > 0, values, 1), 0)

@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, namespace
-from jaxsvm.machines.machine import Machine, per_lane
+from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
+from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.runtime.arrays import Values, namespace
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +24,7 @@ class Regressor(Machine):
     """A machine whose rows have two variables each: for lying above the tube, then below it."""
 
     @classmethod
-    def scaled_tol(cls, tol: Any, problem: Problem, sample_gram: Callable[[], Any]) -> Any:
+    def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
         """The gap is in the units of y, so for small targets any f would be within `tol`."""
         targets, live = _targets(problem), problem.live[::2]
         xp = namespace(targets, live)
@@ -31,58 +32,58 @@ class Regressor(Machine):
         reachable = 256 * xp.finfo(targets.dtype).eps * abs(problem.linear).max()
         return xp.where(spread > 0, xp.minimum(tol, xp.maximum(tol * spread, reachable)), tol)
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any) -> Values:
         """f(x) for each row of X."""
         return self.decision_function(X)
 
     @property
-    def dual_coef(self) -> Array:
+    def dual_coef(self) -> Values:
         return self.solution.coef[..., ::2] + self.solution.coef[..., 1::2]
 
     @property
-    def offset(self) -> Array:
+    def offset(self) -> Values:
         return self.solution.multipliers.mean(-1)
 
     @property
-    def targets(self) -> Array:
+    def targets(self) -> Values:
         return _targets(self.problem)
 
     @property
-    def epsilon(self) -> Array:
+    def epsilon(self) -> Values:
         """The half-width of the tube, which the nu form finds for itself."""
         linear, multipliers = self.problem.linear, self.solution.multipliers
         stated = (linear[..., 1::2] - linear[..., ::2]).mean(-1, where=self.problem.live[..., ::2])
         return (stated + multipliers[..., 0] - multipliers[..., -1]) / 2
 
     @property
-    def free(self) -> Array:
+    def free(self) -> Values:
         return self.support & (abs(self.dual_coef) < self.problem.upper[..., ::2])
 
     @property
-    @per_lane
-    def slack(self) -> Array:
+    @per_machine
+    def slack(self) -> Values:
         """How far each training row lies outside the tube, and 0 for a row without weight."""
-        problem = self.problem
+        problem, xp = self.problem, self.layout.xp
         live = problem.live[::2]
-        excess = problem.linear - problem.by_variable(self._field(live))
-        excess -= problem.spread(self.solution.multipliers)
-        return jnp.where(live, jnp.maximum(jnp.maximum(excess[::2], -excess[1::2]), 0), 0)
+        excess = problem.linear - problem.by_variable(self._k_beta(live))
+        excess = excess - problem.spread(self.solution.multipliers)
+        return xp.where(live, xp.maximum(xp.maximum(excess[::2], -excess[1::2]), 0), 0)
 
     @property
-    @per_lane
-    def primal_objective(self) -> Array:
+    @per_machine
+    def primal_objective(self) -> Values:
         """½‖w‖² + C Σ weight · ξ, and in the nu form, C nu ε Σ weight."""
-        costs = self.problem.upper[::2]
-        losses = (jnp.where(jnp.isinf(costs), 0, costs) * self.slack).sum()
+        costs, xp = self.problem.upper[::2], self.layout.xp
+        losses = (xp.where(xp.isinf(costs), 0, costs) * self.slack).sum()
         tied = (self.problem.totals * self.solution.multipliers).sum()
         return self._squared_norm() / 2 + losses + tied
 
     @classmethod
-    def variables(cls, dual_coef: Array, problem: Problem) -> Array:
+    def variables(cls, dual_coef: Array, problem: Problem) -> Values:
         return jnp.stack([dual_coef.clip(min=0), dual_coef.clip(max=0)], 1).ravel()
 
 
-def _targets(problem: Problem) -> Array:
+def _targets(problem: Problem) -> Values:
     return (problem.linear[..., ::2] + problem.linear[..., 1::2]) / 2
 
 
@@ -143,7 +144,7 @@ def fit_nu_svr(
 
 
 def svr_problem(
-    kernel: Kernel, rows: Rows, y: Array, C: Array, epsilon: Array, weights: Array
+    kernel: Kernel, rows: Rows, y: Values, C: Values, epsilon: Values, weights: Values
 ) -> Problem:
     """p = y ∓ ε, Σβ = 0, and ±β between 0 and C · weight."""
     xp = namespace(y, C, epsilon, weights)
@@ -156,7 +157,7 @@ def svr_problem(
 
 
 def nu_svr_problem(
-    kernel: Kernel, rows: Rows, y: Array, C: Array, nu: Array, weights: Array
+    kernel: Kernel, rows: Rows, y: Values, C: Values, nu: Values, weights: Values
 ) -> Problem:
     """No ε, and half of C nu Σ weight on each side of the tube instead."""
     xp = namespace(y, C, nu, weights)

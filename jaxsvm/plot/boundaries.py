@@ -11,7 +11,7 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import Outcome
 from jaxsvm.plot import style
 from jaxsvm.plot.style import Axes
-from jaxsvm.plot.subject import Subject, lanes
+from jaxsvm.plot.subject import Subject, stacked_axes
 from jaxsvm.primal.fit import PrimalMachine
 
 _SHADE = 0.13  # the opacity of a class's region
@@ -83,8 +83,8 @@ def overlay(
         legend: Whether to add a legend.
         ax: The axes to draw on, by default those of a new figure.
     """
-    if isinstance(models, Outcome | PrimalMachine) and lanes(models):
-        models = [jax.tree.map(itemgetter(k), models) for k in range(lanes(models)[0])]
+    if isinstance(models, Outcome | PrimalMachine) and stacked_axes(models):
+        models = [jax.tree.map(itemgetter(k), models) for k in range(stacked_axes(models)[0])]
     if not isinstance(models, Mapping | Sequence) or not models:
         raise ValueError("models must be a dict, a list or a stack of one fitted model or more.")
     if not isinstance(models, Mapping):

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.dual.problem import Budget
-from jaxsvm.dual.solver import solve
+from jaxsvm.dual.traced import solve
 from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE

@@ -13,15 +13,17 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.kernel_params import reads_text
 from jaxsvm.estimators.steps import Steps
+from jaxsvm.kernels.matrix import dense
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.machines.ensembles import Multiclass, least_values
+from jaxsvm.machines.ensembles import Multiclass
+from jaxsvm.machines.expansion import on_host
 from jaxsvm.machines.machine import Machine, Outcome
+from jaxsvm.machines.pairs import least_values
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.plot.style import Axes, literal
 from jaxsvm.primal.fit import PrimalMachine
-from jaxsvm.primal.matrix import dense
 
 _RESOLUTION = 300  # points along each feature
 _PADDING = 0.08  # around the rows, as a share of their range
@@ -34,7 +36,7 @@ class Model:
         self.functional = isinstance(given, Outcome | PrimalMachine)
         if not self.functional:
             check_is_fitted(given)
-        elif lanes(given):
+        elif stacked_axes(given):
             raise ValueError(
                 "This is a stack of machines. Draw them with plot.overlay, or take one with "
                 "jax.tree.map(lambda leaf: leaf[0], machines)."
@@ -58,7 +60,7 @@ class Model:
         return nullcontext() if self.functional else jax.enable_x64(True)
 
 
-def lanes(machine: Any) -> tuple[int, ...]:
+def stacked_axes(machine: Any) -> tuple[int, ...]:
     """The axes that `vmap` has stacked."""
     return np.shape(machine.steps)
 
@@ -122,8 +124,7 @@ class Subject(Model):
         values: Any = self.last._values(
             self.last._new_rows(self.steps.transform(self._rows(points)))
         )
-        with self.precision():
-            scores = values if values.ndim == 1 else least_values(values, self.machine.present)
+        scores = values if values.ndim == 1 else least_values(values, self.machine.present)
         return _shaped(scores, points)
 
     def support(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -131,9 +132,8 @@ class Subject(Model):
         nothing = self.X[:0], np.zeros(0, bool), np.zeros(0, int)
         if not isinstance(self.machine, Machine | Multiclass):
             return nothing
-        with self.precision():
-            index = np.flatnonzero(self.machine.support)
-            bounded = np.atleast_2d(self.machine.bounded).sum(0) > 0
+        machine = self.machine if self.functional else on_host(self.machine)
+        index, bounded = np.flatnonzero(machine.support), np.atleast_2d(machine.bounded).sum(0) > 0
         vectors = self._support_vectors(index)
         if vectors is not None and not self.steps.transforms:
             return vectors, bounded[index], index

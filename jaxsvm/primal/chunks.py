@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.primal.descent import Batch, Entries
-from jaxsvm.primal.matrix import Matrix, dense
 
 _WORK = 2**21  # numbers that a chunk's steps go through
 _MOST_BATCHES = 32

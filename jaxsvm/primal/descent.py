@@ -10,11 +10,10 @@ import optax
 from jax import Array
 
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
-from jaxsvm.kernels.rows import Values
-from jaxsvm.kernels.vectors import matmul
 from jaxsvm.primal.frame import MOMENTUM, Frame, Moments, Weights
 from jaxsvm.primal.losses import Loss
 from jaxsvm.primal.maps import FeatureMap
+from jaxsvm.runtime.arrays import Values, matmul
 
 _BLOWN_UP = 1e8  # times the usual loss
 

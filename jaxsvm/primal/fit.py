@@ -15,7 +15,6 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels import Linear, static
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import as_array
-from jaxsvm.kernels.vectors import matmul
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.primal.descent import (
     ADAM,
@@ -29,6 +28,7 @@ from jaxsvm.primal.descent import (
 )
 from jaxsvm.primal.frame import Moments, Weights, stiffness
 from jaxsvm.primal.losses import Loss, loss_named
+from jaxsvm.runtime.arrays import matmul
 
 _EPOCHS, _STEPS = 20, 4000  # the least of each, by default
 _SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from scipy import sparse
 
-from jaxsvm.kernels.vectors import matmul
 from jaxsvm.primal.losses import Loss
+from jaxsvm.runtime.arrays import matmul
 
 MOMENTUM = 0.97
 

@@ -12,7 +12,8 @@ from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.kernels.base import Scaled
 from jaxsvm.kernels.product import whole_gram
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.kernels.vectors import dots, matmul, vectors
+from jaxsvm.kernels.vectors import dots, vectors
+from jaxsvm.runtime.arrays import matmul
 
 
 class Nystroem(NamedTuple):

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.dual.layout import Layout
+from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.primal.chunks import Data, chunks
 from jaxsvm.primal.descent import Batch, State, Trainer
 from jaxsvm.primal.frame import Moments, Weights
 from jaxsvm.primal.maps import FeatureMap
-from jaxsvm.primal.matrix import Matrix, dense, slabs
 
 Schedule = Callable[[np.ndarray, int, int], np.ndarray]  # `descent.annealed` or `streaming`
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
-from jax import Array
 
 from jaxsvm.kernels import Kernel, parameters
+from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.rows import Rows, cast
-from jaxsvm.kernels.wrappers import suited
 
 _FACTORS = 10 ** np.arange(-14, 14.1, 0.5)
 _SHARES = 2 ** np.arange(-5, 0.1, 0.5)  # of the highest value, for a field that has one
@@ -61,9 +59,6 @@ def _centred(gram: np.ndarray) -> np.ndarray:
 
 
 def _sample_gram(kernel: Kernel, rows: Rows) -> np.ndarray:
-    return np.asarray(_gram(cast(kernel, np.float64), rows))
-
-
-@jax.jit
-def _gram(kernel: Kernel, rows: Rows) -> Array:
-    return suited(kernel, rows)(rows)
+    with np.errstate(all="ignore"):
+        prepared = HostRows.of(cast(kernel, np.float64), rows)
+        return prepared.gram(prepared)

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from jax.typing import ArrayLike
 
-from jaxsvm.kernels.rows import Values
-from jaxsvm.machines.fitting import namespace
+from jaxsvm.runtime.arrays import Values, namespace
 
 
 class Pairs(NamedTuple):

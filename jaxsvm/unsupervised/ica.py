@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Values, take
-from jaxsvm.kernels.vectors import matmul
+from jaxsvm.kernels.rows import take
+from jaxsvm.runtime.arrays import Values, matmul
 from jaxsvm.unsupervised.base import iterate
 
 _FIRST_TURN, _WIDEST_TURN = 0.2, 0.5  # radians

@@ -29,8 +29,8 @@ from jaxsvm.estimators.search.tunable import (
     checked_rows,
     outputs,
 )
-from jaxsvm.estimators.settings import own_settings
 from jaxsvm.estimators.steps import Steps
+from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning.descent import LEARNING_RATE
 
 
@@ -159,7 +159,12 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     def __sklearn_tags__(self) -> Tags:
         return deepcopy(get_tags(self.estimator))
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Format 1 had no `ard` and no `scoring`."""
+        super().__setstate__({"ard": False, "scoring": None} | state)
+
     @inputs.fit_method
+    @own_settings()
     def _search_and_refit(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> bool:
         """Whether it was interrupted, and yet has a result."""
         seconds = np.inf if self.max_time is None else self.max_time

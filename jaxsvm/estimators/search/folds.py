@@ -16,7 +16,7 @@ from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.search.scoring import Judged, Scoring
 from jaxsvm.estimators.search.tunable import Data, Fitted, checked_rows, outputs
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.primal.matrix import Matrix
+from jaxsvm.kernels.matrix import Matrix
 
 
 class Tested(NamedTuple):

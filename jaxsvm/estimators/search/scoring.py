@@ -13,7 +13,8 @@ from sklearn import metrics
 
 from jaxsvm.estimators import padding
 from jaxsvm.estimators.search.tunable import Outputs
-from jaxsvm.machines.ensembles import least_values
+from jaxsvm.machines.pairs import least_values
+from jaxsvm.runtime.arrays import padded
 from jaxsvm.tuning import losses
 
 _NOT_A_LOSS = (
@@ -112,8 +113,8 @@ class Scoring:
             return float(loss), np.asarray(factors)
         size = padding.padded_size(len(y))
         parts = self._sign * values, self._sign * y, weights
-        padded = (padding.pad_last(part.T, size).T for part in parts)
-        loss, factors = _compiled(*padded, self._named.stand_in, paired)
+        parts = (padded(part.T, size).T for part in parts)
+        loss, factors = _compiled(*parts, self._named.stand_in, paired)
         return float(loss), self._sign * np.asarray(factors)[: len(y)]
 
     def _own_loss(self, f: Array, y: Array, weights: Array) -> Array:

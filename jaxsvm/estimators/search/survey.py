@@ -37,7 +37,7 @@ class Survey:
         if isinstance(model, DualEstimator):
             task, live = model._task(X, weights), np.flatnonzero(weights)
             index = live[np.linspace(0, len(live) - 1, _SAMPLE).astype(int)]
-            self._kernel, self._sample = task.kernel, jax.tree.map(lambda a: a[index], task.rows)
+            self._kernel, self._sample = task.kernel, task.rows[index]
             if holds_precomputed(task.kernel):
                 self._sample = self._sample[:, index]
         self._unit = 1.0

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsvm.dual.gram import SHORT
-from jaxsvm.estimators import workers
 from jaxsvm.estimators.search.folds import Fold, Tested
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.search.space import Space
+from jaxsvm.runtime import workers
 
 
 class Spent(Exception):

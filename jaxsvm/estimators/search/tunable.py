@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsvm.estimators import expansion, inputs, labels, padding
+from jaxsvm.estimators import inputs, labels, padding
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
 from jaxsvm.estimators.svc import SVC, NuSVC
 from jaxsvm.estimators.svr import SVR, NuSVR
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import cast
-from jaxsvm.machines.ensembles import OneAgainstOne
+from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.primal.exact.solver import LinearFit
-from jaxsvm.primal.matrix import Matrix
+from jaxsvm.runtime.arrays import padded
 from jaxsvm.tuning.slopes import Point, Solved, slopes
 
 _TUNABLE = SVC, NuSVC, SVR, NuSVR, LinearSVC, LinearSVR
@@ -111,40 +112,28 @@ def outputs(model: Any, X: Matrix) -> Outputs:
 def _dual_slopes(
     model: Any, y: np.ndarray, costs: np.ndarray, X: Matrix, factors: np.ndarray, largest_class: int
 ) -> Point:
-    """Pads everything as the solver does, so that all folds share one compiled program."""
-    machine, n = model.machine_, len(y)
+    """Pads everything, so that all folds share one compiled program."""
+    machine, n = model._machine, len(y)
     size, new_size = padding.padded_size(n), padding.padded_size(X.shape[0])
     if isinstance(machine, OneAgainstOne):
-        width, solution = (
-            _CLASS_STEP * pieces(largest_class, _CLASS_STEP),
-            machine.binaries.solution,
-        )
-        members = np.full((len(machine.members), width), size, np.int32)
-        members[:, : machine.members.shape[1]] = np.where(
-            machine.members < n, machine.members, size
-        )
-
-        def padded(values: np.ndarray) -> np.ndarray:
-            halves = padding.pad_last(values.reshape(len(values), 2, -1), width)
-            return halves.reshape(len(values), -1)
-
+        class_size = _CLASS_STEP * pieces(largest_class, _CLASS_STEP)
+        solution, variables = machine.binaries.solution, size
+        y = np.pad(machine.labels, (0, size - n), constant_values=machine.n_classes)
     else:
-        members, solution = None, machine.solution
-
-        def padded(values: np.ndarray) -> np.ndarray:
-            return padding.pad_last(values, len(values) // n * size)
-
-    solution = solution._replace(coef=padded(solution.coef), anchors=padded(solution.anchors))
+        class_size, solution, y = None, machine.solution, padded(y, size)
+        variables = len(solution.coef) // n * size
+    coef, anchors = padded(solution.coef, variables), padded(solution.anchors, variables)
+    solution = solution._replace(coef=coef, anchors=anchors)
     arguments = {name: np.float64(getattr(model, name)) for name in NUMBERS if hasattr(model, name)}
-    point = Point(cast(model.kernel_, np.float64), arguments, padding.pad_last(costs, size))
-    rows = padding.training_rows(model.kernel_, machine.rows)
+    statement = model._kind.problem_of if hasattr(model, "classes_") else type(model)._statement
     found = slopes(
-        point,
-        Solved(rows, padding.pad_last(y, size), solution, members, np.float64(model.tol)),
-        expansion.like_training(machine, X, new_size),
-        padding.pad_last(factors.T, new_size).T,
+        Point(cast(model.kernel_, np.float64), arguments, padded(costs, size)),
+        Solved(padding.traced_rows(machine, None, size), y, solution, np.float64(model.tol)),
+        padding.traced_rows(machine, X, new_size),
+        padded(factors.T, new_size).T,
         kind=model._kind,
-        statement=type(model)._statement,
+        statement=statement,
+        class_size=class_size,
         cache_size=model.cache_size,
     )
     return jax.device_get(found)

@@ -1,23 +1,14 @@
 """What `KernelPCA`, `KernelKMeans` and the views of `KernelCCA` do around their functions."""
 
-from typing import Any, NamedTuple
-
-import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
 
-from jaxsvm.estimators import inputs, padding, stored
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.method import KernelMethod
-from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows, cast, count
-from jaxsvm.kernels.wrappers import suited
-from jaxsvm.unsupervised.base import Sums
-
-
-class Padded(NamedTuple):
-    kernel: Kernel
-    rows: Rows
-    weights: np.ndarray
+from jaxsvm.kernels.host import HostRows
+from jaxsvm.kernels.rows import cast
+from jaxsvm.unsupervised.base import GramMatrix, Sums
 
 
 class SummingEstimator(KernelMethod):
@@ -25,15 +16,14 @@ class SummingEstimator(KernelMethod):
 
     cache_size: float
 
-    def _begin(self, X: Any, weights: np.ndarray) -> tuple[Sums, Padded]:
-        """The sums, as yet without coefficients, and what the function takes."""
+    def _begin(self, X: ArrayLike, weights: np.ndarray) -> tuple[Sums, GramMatrix]:
+        """The sums, as yet with coefficients of 0, and the Gram matrix of the training rows."""
         kernel, rows, origin = self._kernel_and_rows(X, weights)
         self._remember(kernel, X)
         budget = inputs.number("cache_size", self.cache_size)
-        working, padded = stored.padded_rows(kernel, rows, budget)
-        sums = Sums(cast(suited(kernel, rows), np.float64), rows, origin, None)
-        return sums, Padded(working, padded, padding.pad_last(weights, count(padded)))
+        sums = Sums(cast(kernel, np.float64), rows, origin, np.zeros((len(weights), 1)))
+        return sums, GramMatrix(HostRows.of(sums.kernel, rows), budget)
 
 
-def key_of(random_state: Any) -> jax.Array:
-    return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
+def seed_of(random_state: int | np.random.RandomState | None) -> int:
+    return check_random_state(random_state).randint(2**31 - 1)

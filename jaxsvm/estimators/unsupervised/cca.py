@@ -100,7 +100,7 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
     def _columns(self, y: Any) -> Any:
         y = y if hasattr(y, "shape") or isinstance(y, list | tuple) else np.asarray(y)
-        vector = len(inputs.shape_of(y)) == 1 and not reads_text(self._views[1].kernel)
+        vector = len(inputs.shape_of(y)) == 1 and not reads_text(self._views[1].kernel, y)
         return np.asarray(y)[:, None] if vector else y
 
 

@@ -2,16 +2,16 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.neighbors import NearestNeighbors
 
-from jaxsvm.estimators import expansion, inputs, padding
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.outliers import SVDD
-from jaxsvm.estimators.settings import own_settings
-from jaxsvm.kernels.rows import cast
+from jaxsvm.kernels.host import HostRows
+from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised import clusters
 
@@ -82,18 +82,16 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
                 "Kernel on vectors. KernelKMeans takes any kernel."
             )
         X = inputs.dense(self._unlabelled(X))
-        n, size = len(X), padding.padded_size(len(X))
+        n = len(X)
         neighbors = inputs.count("n_neighbors", self.n_neighbors)
         least = inputs.count("min_cluster_size", self.min_cluster_size)
         self._least_cosine = inputs.number("min_similarity", self.min_similarity, strict=False)
         self._remember(self._make_kernel(X, np.ones(n)), X)
         self.svdd_ = SVDD(nu=self.nu, kernel=self.kernel_, tol=self.tol, cache_size=self.cache_size)
-        ball, inside = self.svdd_.fit(X).machine_, self.svdd_.predict(X) > 0
+        ball, inside = self.svdd_.fit(X)._machine, self.svdd_.predict(X) > 0
         if hasattr(self, "feature_names_in_"):
             self.svdd_.feature_names_in_ = self.feature_names_in_
-        rows, coef = padding.pad_rows(ball.rows, size), padding.pad_last(ball.dual_coef, size)
-        contours = clusters.Contours(cast(ball.kernel, np.float64), rows, coef, ball.offset)
-        roots = np.asarray(clusters.groups(contours, padding.pad_last(inside, size), neighbors))[:n]
+        roots = clusters.groups(ball, X, inside, neighbors)
         sizes = np.bincount(roots, inside, n)
         self.n_clusters_ = int((sizes >= least).sum())
         ranks = np.argsort(-sizes, kind="stable").argsort()[roots]
@@ -103,21 +101,16 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
 
     def predict(self, X: Any) -> np.ndarray:
         """The cluster of each row's nearest member, or −1 if that is not close."""
-        with own_settings():
-            return self._nearest(self._new_rows(X))
+        return self._nearest(self._new_rows(X))
 
-    def _nearest(self, X: Any) -> np.ndarray:
-        ball = self.svdd_.machine_
-        size = padding.padded_size(len(ball.rows))
-        old, allowed = padding.pad_rows(ball.rows, size), padding.pad_last(self._members >= 0, size)
-        kernel, found = cast(ball.kernel, np.float64), []
-        for tile, length in expansion.tiles(ball, X):
-            cosines, index = jax.device_get(clusters.nearest_member(kernel, tile, old, allowed))
-            close = (cosines >= self._least_cosine) & (cosines > 0)
-            found.append(
-                np.where(close, self._members[index.clip(max=len(ball.rows) - 1)], -1)[:length]
-            )
-        return np.concatenate(found)
+    def _nearest(self, X: Matrix) -> np.ndarray:
+        ball, members = self.svdd_._machine, np.flatnonzero(self._members >= 0)
+        if not len(members):
+            return np.full(X.shape[0], -1)
+        old = HostRows.of(ball.kernel, ball.rows[members])
+        cosines, index = clusters.nearest(expansion.new_rows(ball, X), old, 1)
+        close = (cosines >= self._least_cosine) & (cosines > 0)
+        return np.where(close, self._members[members[index]], -1)[:, 0]
 
     def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
         if isinstance(self.gamma, str) and self.gamma == "neighbors":

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsvm.estimators import inputs, outcome, padding
 from jaxsvm.estimators.kernel_params import KernelEstimator
 from jaxsvm.kernels.rows import cast
+from jaxsvm.runtime.settings import own_settings
 from jaxsvm.unsupervised.ica import Signals, unmixing
 
 _MOST_FEATURES = 1024  # components times their rank; the time of a step grows with its cube
@@ -74,6 +75,7 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         self.random_state = random_state
 
     @inputs.fit_method
+    @own_settings()
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the sources of the rows X, and ignore y."""
         if not self._is_jax_kernel_on_numbers():

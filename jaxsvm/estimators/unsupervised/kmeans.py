@@ -3,19 +3,19 @@
 from dataclasses import replace
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.utils import check_array
 
-from jaxsvm.estimators import expansion, inputs, outcome, padding
-from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
-from jaxsvm.estimators.unsupervised.base import Padded, SummingEstimator, key_of
+from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
+from jaxsvm.kernels.matrix import dense
 from jaxsvm.kernels.text.base import texts
+from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
-from jaxsvm.primal.matrix import dense
-from jaxsvm.unsupervised.base import Sums
-from jaxsvm.unsupervised.kmeans import Start, from_centres, k_means, plus_plus
+from jaxsvm.unsupervised.base import GramMatrix, Sums
+from jaxsvm.unsupervised.kmeans import Partition, from_centres, k_means, plus_plus
 
 
 class KernelKMeans(ClusterMixin, SummingEstimator):
@@ -70,20 +70,18 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Cluster the rows X, and ignore y. A weight of k counts as k copies of its row."""
-        given, X = X, self._unlabelled(X)
+        X = self._unlabelled(X)
         n, k = inputs.shape_of(X)[0], inputs.count("n_clusters", self.n_clusters)
         weights = inputs.row_weights(sample_weight, n)
         limit = inputs.count("max_iter", self.max_iter)
         if n < k:
             raise ValueError(f"n_samples={n} should be >= n_clusters={k}.")
-        sums, padded = self._begin(X, weights)
-        kernel, rows, padded_weights = padded = jax.device_put(padded)
-        starts = self._starts(sums, padded, k)
-        found = jax.device_get(k_means(kernel, rows, padded_weights, starts, k, limit))
-        outcome.raise_unless_finite(found.inertia)
-        self._sums, self._norms = replace(sums, dual_coef=found.centres[:n]), found.norms
-        self.labels_ = found.labels[:n] if weights.all() else self.predict(given)
-        self.inertia_, self.n_iter_ = float(found.inertia), int(found.steps)
+        sums, gram = self._begin(X, weights)
+        found = k_means(gram, weights, self._starts(sums, gram, weights, k), limit)
+        self.inertia_, self.n_iter_ = float(found.distances @ weights), found.steps
+        outcome.raise_unless_finite(self.inertia_)
+        self._sums, self._norms = replace(sums, dual_coef=found.centres), found.norms
+        self.labels_ = found.labels
         if self.n_iter_ >= limit:
             outcome.warn(
                 f"k-means stopped at max_iter={limit}, so labels may still move. Raise it."
@@ -97,15 +95,15 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
         rows = self._new_rows(X)
         return (self._norms - 2 * expansion.kernel_sums(self._sums, rows)).argmin(1).astype("i4")
 
-    def _starts(self, sums: Sums, padded: Padded, k: int) -> Start:
+    def _starts(self, sums: Sums, gram: GramMatrix, weights: np.ndarray, k: int) -> list[Partition]:
         if isinstance(self.init, str):
             inputs.choice("init", self.init, ("k-means++",))
-            keys = jax.random.split(key_of(self.random_state), inputs.count("n_init", self.n_init))
-            return plus_plus(*padded, keys, k)
-        n, size, given = self.shape_fit_[0], len(padded.weights), np.asarray(dense(self.init))
+            random = np.random.default_rng(seed_of(self.random_state))
+            return plus_plus(gram, weights, random, inputs.count("n_init", self.n_init), k)
+        n, given = self.shape_fit_[0], np.asarray(dense(self.init))
         if given.shape == (n,) and given.dtype.kind in "iu" and np.isin(given, range(k)).all():
-            return Start(padding.pad_last(given[None], size), np.zeros((1, size)))
-        text = reads_text(self.kernel_)
+            return [Partition(given.astype(int), np.zeros(n), np.zeros(k))]
+        text = len(self.shape_fit_) == 1 and self.kernel_._has_encode
         given = texts(given) if text else given
         if given.shape != (k, *self.shape_fit_[1:]) or is_precomputed(self.kernel_):
             raise ValueError(
@@ -113,5 +111,4 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
                 f"of X if the kernel is not precomputed or a function, got shape {given.shape}."
             )
         rows = self._new_rows(given) if text else check_array(given, dtype=float, allow_nd=True)
-        centres = expansion.like_training(sums, rows, k)
-        return from_centres(sums.kernel, padding.training_rows(sums.kernel, sums.rows), centres)
+        return [from_centres(gram.rows, expansion.new_rows(sums, rows))]

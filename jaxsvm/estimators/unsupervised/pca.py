@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, Self
 
-import jax
 import numpy as np
 from scipy import linalg, sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -12,12 +11,12 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.utils import check_array
 from sklearn.utils.extmath import svd_flip
 
-from jaxsvm.estimators import expansion, inputs, outcome
+from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
-from jaxsvm.estimators.settings import own_settings
-from jaxsvm.estimators.unsupervised.base import SummingEstimator, key_of
+from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
 from jaxsvm.kernels import Kernel, Linear, Normalized
-from jaxsvm.kernels.product import whole_gram
+from jaxsvm.kernels.host import HostRows
+from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised.pca import principal_components
 
@@ -50,29 +49,26 @@ class View(SummingEstimator):
         n, most = inputs.shape_of(X)[0], self.n_components
         most = None if most is None else inputs.count("n_components", most)
         inputs.check_dense_size((n, min(most or n, n)), "Lower n_components.")
-        self._sums, (kernel, rows, weights) = self._begin(X, np.ones(n))
-        # Nearby row counts share one program, even where they limit the components.
-        size, (key, tol, limit) = min(most or len(weights), len(weights)), self._settings()
-        found = jax.device_get(
-            principal_components(kernel, rows, weights > 0, size, key, tol, limit)
-        )
+        self._sums, gram = self._begin(X, np.ones(n))
+        seed, tol, limit = self._settings()
+        found = principal_components(gram, min(most or n, n), seed, tol, limit)
         outcome.raise_unless_finite(found.values, found.means)
         if found.error > tol:
             outcome.warn(
                 f"The eigenvectors' residual is {found.error:.2g} after max_iter={limit} steps, "
                 f"above tol={tol:g}. Raise either."
             )
-        values, vectors, self._means = found.values[:n], found.vectors[:n, :n], found.means[:n]
+        values, vectors, self._means = found[:3]
         rounding = 16 * np.finfo(float).eps * abs(self._means).sum()
         if is_precomputed(self.kernel):
-            rounding = max(rounding, inputs.rounding(given) * np.linalg.norm(rows))
+            rounding = max(rounding, inputs.rounding(given) * np.linalg.norm(self._sums.rows))
         self.eigenvalues_ = np.where(abs(values) > max(_NULL * values[0], rounding), values, 0)
         self.eigenvectors_ = svd_flip(vectors.copy(), None)[0]
         return self
 
-    def _settings(self) -> tuple[jax.Array, float, int]:
-        """The key, the tolerance and the limit of the Lanczos steps."""
-        return key_of(0), _TOL, _MAX_ITER
+    def _settings(self) -> tuple[int, float, int]:
+        """The seed, the tolerance and the limit of the Lanczos steps."""
+        return seed_of(0), _TOL, _MAX_ITER
 
     def _training_scores(self) -> np.ndarray:
         return self.eigenvectors_ * np.sqrt(self.eigenvalues_.clip(min=0))
@@ -200,13 +196,13 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
     def _n_features_out(self) -> int:
         return len(self.eigenvalues_)
 
-    def _settings(self) -> tuple[jax.Array, float, int]:
-        key = key_of(0 if self.random_state is None else self.random_state)
+    def _settings(self) -> tuple[int, float, int]:
+        seed = seed_of(0 if self.random_state is None else self.random_state)
         limit = _MAX_ITER if self.max_iter is None else inputs.count("max_iter", self.max_iter)
-        return key, inputs.number("tol", self.tol, strict=False) or _TOL, limit
+        return seed, inputs.number("tol", self.tol, strict=False) or _TOL, limit
 
     def _check_invertible(self, X: Any) -> None:
-        if is_precomputed(self.kernel) or reads_text(self.kernel) or sparse.issparse(X):
+        if is_precomputed(self.kernel) or reads_text(self.kernel, X) or sparse.issparse(X):
             raise ValueError(
                 "fit_inverse_transform needs dense vectors, not sparse rows, text or a precomputed "
                 "kernel."
@@ -216,8 +212,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
     def _between_scores(self, scores: np.ndarray) -> np.ndarray:
         if self._training_rows is not None:
             return self._called_kernel(scores, self.X_transformed_fit_)
-        with own_settings():
-            return np.array(whole_gram(self.kernel_, scores, self.X_transformed_fit_))
+        A, B = (HostRows.of(self._sums.kernel, rows) for rows in (scores, self.X_transformed_fit_))
+        return A.gram(B)
 
     def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
         cosine = isinstance(self.kernel, str) and self.kernel == "cosine"

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.ordering import pieces
-from jaxsvm.kernels.sparse import entries_for
+from jaxsvm.kernels.sparse import padded_width
 
 _MOST_ENTRIES = 2**27  # in all padded rows
 
@@ -34,18 +35,30 @@ def texts(X: Any) -> np.ndarray:
     return found
 
 
-def padded(rows: Sequence[np.ndarray], least: int) -> np.ndarray:
-    """Vectors as the rows of a matrix, filled up with zeros to one of a few widths."""
+def compressed(rows: Sequence[np.ndarray]) -> sparse.csr_array:
+    """Vectors of any lengths as the rows of a sparse matrix, whose columns are their positions."""
     lengths = np.array([len(row) for row in rows])
-    width = entries_for(max(lengths.max(), least))
-    if len(rows) * width > _MOST_ENTRIES:
+    starts = np.r_[0, lengths.cumsum()]
+    positions = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
+    parts = np.concatenate(rows), positions.astype(np.int32), starts.astype(np.int32)
+    return sparse.csr_array(parts, (len(rows), max(lengths.max(), 1)))
+
+
+def lengths_of(rows: sparse.csr_array) -> np.ndarray:
+    """Of each text, up to its last stored integer."""
+    return np.where(np.diff(rows.indptr) > 0, np.r_[-1, rows.indices][rows.indptr[1:]] + 1, 0)
+
+
+def padded_texts(rows: sparse.csr_array, least: int = 16) -> np.ndarray:
+    """The dense matrix, filled up with zeros to one of a few widths."""
+    n, lengths = rows.shape[0], lengths_of(rows)
+    width = padded_width(max(lengths.max(), least))
+    if n * width > _MOST_ENTRIES:
         raise ValueError(
-            f"Texts are padded to the longest, which is row {lengths.argmax()}, and {len(rows):,} "
+            f"Compiled code pads texts to the longest, which is row {lengths.argmax()}, and {n:,} "
             f"rows of {width:,} entries are past the limit of {_MOST_ENTRIES:,}."
         )
-    matrix = np.zeros((len(rows), width), np.int32)
-    matrix[np.arange(width) < lengths[:, None]] = np.concatenate(rows)
-    return matrix
+    return sparse.csr_array((rows.data, rows.indices, rows.indptr), (n, width)).toarray()
 
 
 def checked_size(name: str, value: Any) -> int:
@@ -70,11 +83,19 @@ class Decaying(Kernel):
         """How many rows of B `_sums` should take at once."""
         raise NotImplementedError
 
+    def _swaps(self, A: Array, B: Array) -> bool:
+        """Whether `_sums` is quicker with the two in the other order."""
+        return len(A) > len(B)
+
+    @property
+    def _needs_text(self) -> bool:
+        return True
+
     def pair(self, a: Array, b: Array) -> Array:
         return self.gram(jnp.asarray(a)[None], jnp.asarray(b)[None])[0, 0]
 
     def gram(self, A: Array, B: Array) -> Array:
-        if len(A) > len(B):
+        if self._swaps(A, B):
             return self.gram(B, A).T
         groups = pieces(len(B), max(self._group(A, B), 1))
         size = pieces(len(B), groups)

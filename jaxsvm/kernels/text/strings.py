@@ -7,18 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel, static
 from jaxsvm.kernels.rows import float_dtype
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.text.base import Decaying, checked_size, decay_field, padded, texts
+from jaxsvm.kernels.text.base import (
+    Decaying,
+    checked_size,
+    compressed,
+    decay_field,
+    padded_texts,
+    texts,
+)
 from jaxsvm.kernels.text.keys import Table
+from jaxsvm.kernels.vectors import dots, squares
+from jaxsvm.runtime.arrays import Values
 
 _FRONT = 2**15  # cells of the subsequences' tables that advance together
 _SEEDS = np.array([0x9E3779B1, 0x7FEB352D], np.uint32)
 
 
-def _encoded(X: Any, longest: int) -> np.ndarray:
+def _code_points(X: object, longest: int) -> sparse.csr_array:
     """Each code point plus 1, since 0 is the padding."""
     strings = texts(X)
     for row, string in enumerate(strings):
@@ -28,7 +38,7 @@ def _encoded(X: Any, longest: int) -> np.ndarray:
                 f"length, {longest:,}."
             )
     points = (string.encode("utf-32-le", "surrogatepass") for string in strings)
-    return padded([np.frombuffer(part, "<i4") + 1 for part in points], least=16)
+    return compressed([np.frombuffer(part, "<i4") + 1 for part in points])
 
 
 class _Substrings(NamedTuple):
@@ -48,25 +58,39 @@ class Spectrum(Kernel):
 
     def encode(self, X: Any) -> np.ndarray:
         """Strings of up to 100,000 characters, as padded rows of integers."""
-        return _encoded(X, 100_000)
+        return padded_texts(Spectrum._encoded(self, X))
+
+    def _encoded(self, X: object) -> sparse.csr_array:
+        return _code_points(X, 100_000)
+
+    @property
+    def _needs_text(self) -> bool:
+        return True
+
+    @property
+    def _runs_in_numpy(self) -> bool:
+        return True
 
     def pair(self, a: Array, b: Array) -> Array:
         return self(jnp.asarray(a)[None], jnp.asarray(b)[None])[0, 0]
 
-    def prepare(self, X: Array) -> _Substrings:
+    def prepare(self, X: Array | sparse.csr_array) -> _Substrings | sparse.csr_array:
         width = X.shape[1]
         k = min(checked_size("k", self.k), width + 1)
+        if sparse.issparse(X):
+            return _substring_counts(X, k)
         symbols = jnp.pad(X, [(0, 0), (0, k - 1)]).astype(jnp.uint32)
 
         def absorb(offset: Array, keys: Array) -> Array:
-            following = lax.dynamic_slice_in_dim(symbols, offset, width, axis=1)
-            return _scrambled(keys + following[..., None] * _SEEDS)
+            return _extended(keys, lax.dynamic_slice_in_dim(symbols, offset, width, axis=1))
 
         keys = lax.fori_loop(0, k, absorb, jnp.zeros((*X.shape, 2), jnp.uint32))
         return _Substrings(keys, (symbols[:, k - 1 :] != 0).astype(float_dtype(X)))
 
-    def gram(self, A: _Substrings, B: _Substrings) -> Array:
+    def gram(self, A: _Substrings, B: _Substrings) -> Values:
         """A product of sparse counts, with a column for each substring of the smaller side."""
+        if sparse.issparse(A):
+            return dots(A, B)
         table = Table.of(min(A.keys, B.keys, key=jnp.size))
 
         def counts(rows: _Substrings) -> SparseRows:
@@ -75,7 +99,10 @@ class Spectrum(Kernel):
 
         return counts(A).dots(counts(B))
 
-    def diagonal(self, A: _Substrings) -> Array:
+    def diagonal(self, A: _Substrings) -> Values:
+        if sparse.issparse(A):
+            return squares(A)
+
         def own(row: _Substrings) -> Array:
             start, stop = Table.of(row.keys).span(row.keys)
             return (row.present * (stop - start)).sum()
@@ -83,8 +110,21 @@ class Spectrum(Kernel):
         return jax.vmap(own)(A)
 
 
-def _scrambled(words: Array) -> Array:
-    """A bijection in which each bit affects every other, with MurmurHash3's constants."""
+def _substring_counts(X: sparse.csr_array, k: int) -> sparse.csr_array:
+    """On the host, a substring's key is its column."""
+    lengths = np.diff(X.indptr)
+    starts = np.flatnonzero(X.indices + k <= lengths.repeat(lengths))
+    keys = np.zeros((len(starts), 2), np.uint32)
+    for offset in range(k):
+        keys = _extended(keys, X.data[starts + offset].astype(np.uint32))
+    rows, width = np.arange(len(lengths)).repeat(lengths)[starts], np.iinfo(np.int64).max
+    columns = keys.view(np.int64)[:, 0] % width
+    return sparse.csr_array((np.ones(len(starts)), (rows, columns)), (len(lengths), width))
+
+
+def _extended(keys: Values, symbols: Values) -> Values:
+    """The keys of strings that are one symbol longer, mixed with MurmurHash3's constants."""
+    words = keys + symbols[..., None] * _SEEDS
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
         words = (words ^ words >> shift) * np.uint32(factor)
     return words
@@ -106,7 +146,13 @@ class Subsequence(Decaying):
 
     def encode(self, X: Any) -> np.ndarray:
         """Strings of up to 20,000 characters, as padded rows of integers."""
-        return _encoded(X, 20_000)
+        return padded_texts(Subsequence._encoded(self, X))
+
+    def _encoded(self, X: object) -> sparse.csr_array:
+        return _code_points(X, 20_000)
+
+    def _swaps(self, A: Array, B: Array) -> bool:
+        return (A.shape[1], len(A)) > (B.shape[1], len(B))
 
     def _group(self, A: Array, B: Array) -> int:
         return _FRONT // (A.shape[1] * checked_size("length", self.length))
@@ -131,7 +177,7 @@ class Subsequence(Decaying):
                 along = ending[:-1] + decay * along
                 return along, along + decay * above, above, total + ending[-1]
 
-            fronts = (a != 0).sum() + (B != 0).sum(1).max() - 1
+            fronts = a.any() * ((a != 0).sum() + (B != 0).sum(1).max() - 1)
             start = zeros, zeros, zeros, jnp.zeros(zeros.shape[1:], decay.dtype)
             return lax.fori_loop(0, fronts, advance, start)[-1].sum(0)
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxsvm.kernels.ordering import marked_first, pieces
-from jaxsvm.kernels.text.base import Decaying, decay_field, padded, texts
+from jaxsvm.kernels.text.base import Decaying, compressed, decay_field, padded_texts, texts
 from jaxsvm.kernels.text.brackets import Node, parsed
 from jaxsvm.kernels.text.keys import Table
 
@@ -42,7 +43,14 @@ class SubsetTree(Decaying):
 
     def encode(self, X: Any) -> np.ndarray:
         """Trees of up to 4,096 nodes, as padded rows of integers."""
-        return padded([parsed(text, row) for row, text in enumerate(texts(X))], least=32 * _FIELDS)
+        return padded_texts(SubsetTree._encoded(self, X), least=32 * _FIELDS)
+
+    def _encoded(self, X: object) -> sparse.csr_array:
+        return compressed([parsed(text, row) for row, text in enumerate(texts(X))])
+
+    @property
+    def _tile_entries(self) -> int:
+        return 2**16  # Few pairs of nodes match, so a tree costs far less than a string.
 
     def _group(self, A: Array, B: Array) -> int:
         return _PAIRS * _FIELDS**2 // (A.shape[1] * B.shape[1])

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import brentq
 
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.primal.exact.system import column_squares, factors_at_once, newton_step
 from jaxsvm.primal.exact.terms import Penalty, RowTerm
-from jaxsvm.primal.matrix import Matrix
 
 _FIRST_BLUR, _SHARPENING, _LEAST_BLUR = 1.0, 4, 1e-9
 _SETTLED = 0.1  # what a step may still gain, beside the multipliers' move, for them to be moved

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.primal.exact.newton import LinearProblem
 from jaxsvm.primal.exact.system import column_squares
 from jaxsvm.primal.exact.terms import CrammerSinger, Lasso, Margins, Penalty, Ridge, RowTerm
 from jaxsvm.primal.losses import Loss
-from jaxsvm.primal.matrix import Matrix, quickest_form
 
 # From gradients in `coef` and `intercept`, those in each row's log cost and in epsilon.
 Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]

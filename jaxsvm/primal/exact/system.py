@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.linalg import cho_solve
 from scipy.sparse.linalg import LinearOperator, cg
 
-from jaxsvm.primal.matrix import Matrix, dense, slabs
+from jaxsvm.kernels.matrix import Matrix, dense, slabs
 
 Map = Callable[[np.ndarray], np.ndarray]
 

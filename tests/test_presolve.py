@@ -12,9 +12,9 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm.dual.derivative import implicit
+from jaxsvm.dual.presolve import Presolve, first_equal
 from jaxsvm.dual.problem import Problem
-from jaxsvm.estimators.solving import Solver
-from jaxsvm.estimators.twins import Twins
+from jaxsvm.machines import host
 
 from reference import blobs, optimality_gap
 
@@ -35,7 +35,7 @@ def test_the_values_are_libsvms(name):
 
 
 @pytest.mark.parametrize("spread", [False, True], ids=["one device", "mesh"])
-def test_weighted_twins_are_optimal_and_start_a_later_fit(mesh, spread):
+def test_weighted_duplicates_are_optimal_and_start_a_later_fit(mesh, spread):
     model = jaxsvm.SVC(gamma=0.5, tol=1e-8, warm_start=True, mesh=mesh if spread else None)
     for C in 0.3, 0.6:
         coef = model.set_params(C=C).fit(X, y, WEIGHTS).machine_.dual_coef
@@ -48,7 +48,7 @@ def test_weighted_twins_are_optimal_and_start_a_later_fit(mesh, spread):
 def test_merging_many_blocks_changes_only_the_steps(monkeypatch):
     rows, labels = (np.concatenate([part, part[:400]]) for part in blobs(1100))
     merged = jaxsvm.SVC(tol=1e-8).fit(rows, labels)
-    monkeypatch.setattr(Solver, "_twins", lambda *_: None)
+    monkeypatch.setattr(host, "first_equal", lambda rows: np.arange(len(rows)))
     plain = jaxsvm.SVC(tol=1e-8).fit(rows, labels)
     assert merged.steps_ != plain.steps_
     assert_allclose(merged.decision_function(rows), plain.decision_function(rows), atol=1e-6)
@@ -66,7 +66,7 @@ def test_the_solution_has_the_derivative_that_a_search_needs(x64):
     assert_allclose(jax.jit(jax.grad(offset))(0.5), expected, rtol=1e-4)
 
 
-def test_a_free_sum_that_fills_its_twins_exactly_does_not_move_with_their_bounds(x64):
+def test_a_free_sum_that_fills_its_duplicates_exactly_does_not_move_with_their_bounds(x64):
     rows, labels = np.arange(1100)[:, None] % 2, np.arange(1100) % 2
     machine = jaxsvm.SVC(kernel="linear", tol=1e-10).fit(rows, labels).machine_
     assert machine.support.sum() == 4 and not machine.free.any()
@@ -96,4 +96,11 @@ def test_a_hard_margin_on_wide_sparse_rows_needs_one_of_each():
 def test_rows_that_differ_by_too_little_for_their_keys_stay_apart():
     rows, ones = np.array([[1e30, 0], [1e30, 1], [1e30, 0], [1e30, 0]]), np.ones(4)
     problem = Problem(None, None, np.array([1.0, 1, -1, 1]), 0 * ones, ones, np.zeros(1))
-    assert_array_equal(Twins.of(problem, rows).first, [0, 1, 2, 0])
+    assert_array_equal(Presolve.of(problem, first_equal(rows)).place, [0, 1, 2, 0])
+    assert_array_equal(first_equal(sparse.csr_array(rows)), [0, 1, 0, 0])
+
+
+def test_variables_with_a_term_on_the_diagonal_stay_apart():
+    ones, diagonal = np.ones(4), np.array([0, 0.5, 0.5, 0])
+    problem = Problem(None, None, ones, 0 * ones, ones, np.zeros(1), diagonal)
+    assert_array_equal(Presolve.of(problem, np.zeros(4, int)).place, [0, 1, 2, 0])

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvm.dual.pairs import Block, Indexing, ascend_pairs
+from jaxsvm.dual.smo import Block, Operations, descend
 from jaxsvm.kernels import hardware
 
 THREADS = 128  # that share a block, which must have an entry for each
 
 
 @dataclass(frozen=True)
-class _Masking(Indexing):
+class _Masking(Operations):
     """A vector lies in the registers of many threads, so an entry is reached through a mask."""
 
     places: Array
@@ -29,29 +29,34 @@ class _Masking(Indexing):
         return jnp.where(values == values.max(), self.places, len(values) - 1).min()
 
 
-def ascend_in_one_launch(
-    block: Block, coef: Array, ascent: Array, tol: Array, max_steps: Array
+class OneLaunch(Operations):
+    def descend(self, block: Block, *start: Array) -> tuple[Array, Array, Array]:
+        return descend_in_one_launch(block, *start)
+
+
+def descend_in_one_launch(
+    block: Block, coef: Array, direction: Array, tol: Array, max_steps: Array
 ) -> tuple[Array, Array, Array]:
-    """`ascend_pairs`, inside a Pallas kernel. Off a GPU, Pallas interprets it."""
+    """`smo.descend`, inside a Pallas kernel. Off a GPU, Pallas interprets it."""
     # Here, since Pallas is slow to import and its interface still changes.
     from jax.experimental.pallas import mosaic_gpu
 
     def kernel(hessian: Any, *references: Any) -> None:
-        *vectors, tol, max_steps, new_coef, new_ascent, steps = references
-        places, coef, ascent, diagonal, lower, upper, *members = (part[...] for part in vectors)
+        *vectors, tol, max_steps, new_coef, new_direction, steps = references
+        places, coef, direction, diagonal, lower, upper, *members = (part[...] for part in vectors)
         own = Block(hessian, diagonal, lower, upper, [group != 0 for group in members])
-        found = ascend_pairs(own, coef, ascent, tol[0], max_steps[0], _Masking(places))
-        new_coef[...], new_ascent[...], steps[0] = found
+        found = descend(_Masking(places), own, coef, direction, tol[0], max_steps[0])
+        new_coef[...], new_direction[...], steps[0] = found
 
     hessian, *vectors, members = block
     places = jnp.arange(len(coef), dtype=jnp.int32)
-    vectors = [places, coef, ascent, *vectors, *(group.astype(jnp.int32) for group in members)]
-    outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (coef, ascent, max_steps[None])]
+    vectors = [places, coef, direction, *vectors, *(group.astype(jnp.int32) for group in members)]
+    outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (coef, direction, max_steps[None])]
     interpret = hardware.default_device().platform != "gpu" or None
     # With these semantics Pallas finds one layout in registers for vectors of different dtypes.
     options = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Warpgroup)
     launch = mosaic_gpu.kernel(
         kernel, out_type=outputs, compiler_params=options, interpret=interpret
     )
-    new_coef, new_ascent, steps = launch(hessian, *vectors, tol[None], max_steps[None])
-    return new_coef, new_ascent, steps[0]
+    new_coef, new_direction, steps = launch(hessian, *vectors, tol[None], max_steps[None])
+    return new_coef, new_direction, steps[0]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar, copy_context
+from functools import cache
 from math import inf
 from threading import Event
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 
 THREADS = 4  # more would only wait for the interpreter
+_MOST_THREADS = 16  # For work that is nearly all outside the interpreter.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,6 +30,34 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
+def on_all_cores(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    devices: Sequence[jax.Device] | None = None,
+) -> list[Result]:
+    """work(item) for each item, on its device if there are any. The work must not call this again."""
+    default = jax.default_device.value
+
+    def run(k: int) -> Result:
+        with jax.default_device(devices[k] if devices else default):
+            return work(items[k])
+
+    if len(items) <= 1:
+        return [run(k) for k in range(len(items))]
+    futures = [_pool(os.getpid()).submit(copy_context().run, run, k) for k in range(len(items))]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, and so needs a pool of its own."""
+    return ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, _MOST_THREADS))
+
+
 def side_by_side(
     work: Callable[[Item], Result],
     items: Sequence[Item],
@@ -37,7 +67,7 @@ def side_by_side(
 ) -> list[Result]:
     """work(item) for each item, with x64 on. The deadline is on the clock of `time.monotonic`.
 
-    Given `devices`, the items are dealt to them in order, so that a second call compiles nothing.
+    Given `devices`, the items are assigned to them in order, so that a second call compiles nothing.
     """
     abandoned, devices = Event(), devices or [jax.default_device.value]
 

@@ -1,0 +1,307 @@
+"""The solver: a decomposition method that optimises one working set after another [1]_.
+
+An outer iteration checks the optimality conditions, picks the worst violators as the working set,
+improves them by SMO, and adds their changes to Kβ. This file holds every choice of variables and
+every stopping rule. It runs in NumPy or in JAX, as the problem's layout has it, and two drivers
+repeat `iterate`: `host.py` in a Python loop and `traced.py` in a compiled one.
+
+References
+----------
+.. [1] Joachims (1999). Making large-scale SVM learning practical. In Advances in Kernel Methods,
+   169-184. It introduced the large working sets and the shrinking that are used here.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsvm.dual.feasible import project
+from jaxsvm.dual.gram import BLOCK, Cache, Gram, StoredGram
+from jaxsvm.dual.optimality import Violations, k_beta_noise, solution_of, violating, violations
+from jaxsvm.dual.problem import Budget, Problem, Solution, Status
+from jaxsvm.dual.smo import Subproblem
+from jaxsvm.kernels.ordering import alternating, pieces
+from jaxsvm.runtime.arrays import Values, at, put
+
+RUNNING = -1  # The status of a state that has not ended.
+
+# Work is counted in kernel entries.
+STEP_COST = 2048  # An SMO step takes about as long as this many.
+_UNSHRINKING_COST = 2**23  # The bookkeeping of making all rows active again.
+
+_STEPS_PER_ITERATION = 20 * BLOCK
+_WORTH_SHRINKING = 0.7  # The share of the rows that may stay active.
+_OVERSHOOT = 16  # How many times its best multiple a warm start may be.
+
+
+class Decomposition(NamedTuple):
+    """What a problem of more than one block has to remember.
+
+    Only active rows have their Kβ kept up to date. A shrunk row has the Kβ of earlier coefficients
+    until unshrinking adds K @ pending. A warm start is the case in which all rows begin shrunk.
+    """
+
+    active: Values  # (rows,) A mask.
+    last_k_beta: Values  # (rows,) Kβ when all rows were last active.
+    pending: Values  # (rows,) The change in β that the shrunk rows have yet to receive.
+    unshrinking: Values  # Whether they are receiving it.
+    work: Values  # Since all rows were last active.
+    kept: Values  # The half of the last working set that stays for the next.
+
+
+class State(NamedTuple):
+    """All that is needed to resume the solver."""
+
+    coef: Values  # (variables,) β
+    k_beta: Values  # (rows,) Kβ
+    status: Values
+    steps: Values
+    gap: Values  # The maximal KKT violation among the active rows.
+    attainable: Values  # A gap at which SMO was seen to make no progress.
+    is_cone: Values  # Whether every multiple of β is feasible, as with a hard margin.
+    decomposition: Decomposition | None  # None if the problem is one block.
+
+    def solution(self, problem: Problem) -> Solution:
+        return solution_of(problem, self.coef, self.k_beta, self.status, self.steps, self.gap)
+
+
+def start(problem: Problem, gram: Gram, init: Values) -> State:
+    """The state whose coefficients are `init`, made feasible."""
+    xp, total = problem.xp, problem.layout.sum
+    coef, feasible = project(problem, init)
+    unknown = total(xp.isnan(problem.lower) | xp.isnan(problem.upper)) > 0
+    unknown |= xp.isnan(problem.totals).any(0)
+    status = xp.where(unknown, Status.NON_FINITE, xp.where(feasible, RUNNING, Status.INFEASIBLE))
+    ends = [xp.isfinite(bound) & (bound != 0) for bound in (problem.lower, problem.upper)]
+    limited = ends[0] | ends[1] | (False if problem.diagonal is None else problem.diagonal != 0)
+    is_cone = (total(limited) == 0) & (problem.totals == 0).all(0)
+    zero, by_row = xp.zeros_like(coef[0]), problem.by_row(coef)
+    if isinstance(gram, StoredGram):
+        k_beta, decomposition = gram.times(by_row), None
+    else:
+        k_beta, kept = xp.zeros_like(by_row), xp.full(gram.size // 2, len(coef), np.int32)
+        decomposition = Decomposition(k_beta != 0, k_beta, by_row, xp.asarray(True), zero, kept)
+    numbers = status.astype(np.int32), zero.astype(np.int32), zero + np.inf, zero
+    return State(coef, k_beta, *numbers, is_cone, decomposition)
+
+
+def iterate(
+    problem: Problem, gram: Gram, state: State, cache: Cache, budget: Budget
+) -> tuple[State, Cache]:
+    """Take one outer iteration. It leaves a state that has ended as it is."""
+    if not isinstance(gram, StoredGram):
+        return _iterate_on_working_set(problem, gram, state, cache, budget)
+    state, found, _ = _check(problem, gram, state, budget)
+    new = _optimise(problem, gram, state, found, None, budget)
+    k_beta = state.k_beta + gram.times(problem.by_row(new.coef - state.coef))
+    return new._replace(k_beta=k_beta), cache
+
+
+def _iterate_on_working_set(
+    problem: Problem, gram: Gram, old: State, cache: Cache, budget: Budget
+) -> tuple[State, Cache]:
+    """Pass one block of changes to Kβ: new ones to the active rows, or pending ones to the rest."""
+    xp, layout, n = problem.xp, problem.layout, len(old.k_beta)
+    cond = layout.operations.cond
+
+    # Cached rows are whole, and a short problem's products cost less than unshrinking does.
+    may_shrink = cache is None and problem.size > 2 * BLOCK
+
+    def pending_block() -> tuple[State, Values, Values]:
+        pending = old.decomposition.pending
+        own = alternating(pending, pieces(gram.size, layout.parts))
+        rows = layout.queued(own, n, gram.size)
+        return old, rows, layout.get(pending, rows)
+
+    def new_block() -> tuple[State, Values, Values]:
+        state, found = _check_and_shrink(problem, gram, old, budget, may_shrink)
+        nothing = state, xp.full(gram.size, n, np.int32), xp.zeros(gram.size, old.coef.dtype)
+        goes_on = (state.status == RUNNING) & ~state.decomposition.unshrinking
+        return cond(goes_on, lambda: _improve(problem, gram, state, found, budget), lambda: nothing)
+
+    catching_up = old.decomposition.unshrinking & (layout.sum(old.decomposition.pending != 0) > 0)
+    state, rows, change = cond(catching_up, pending_block, new_block)
+    own = state.decomposition
+    wanted = cond(catching_up, lambda: problem.live_rows & ~own.active, lambda: own.active)
+    cache, k_change = gram.product(cache, wanted, rows, change)
+    entries = layout.sum(wanted).astype(change.dtype) * (change != 0).sum()
+    steps = (state.steps - old.steps).astype(change.dtype)
+    own = own._replace(
+        pending=put(own.pending, rows, xp.where(catching_up, -change, change), add=True),
+        work=own.work + entries + gram.size**2 + STEP_COST * steps,
+    )
+    return state._replace(k_beta=state.k_beta + k_change, decomposition=own), cache
+
+
+def _check_and_shrink(
+    problem: Problem, gram: Gram, state: State, budget: Budget, may_shrink: bool
+) -> tuple[State, Violations]:
+    """Check the active rows, and decide whether to shrink more of them or to unshrink all."""
+    xp, total, own = problem.xp, problem.layout.sum, state.decomposition
+    live = problem.live_rows
+    active = own.active | own.unshrinking & live
+    n_shrunk = total(live & ~active)
+    last_k_beta, pending, work = problem.layout.operations.cond(
+        n_shrunk == 0,
+        lambda: (state.k_beta, xp.zeros_like(own.pending), xp.zeros_like(own.work)),
+        lambda: (own.last_k_beta, own.pending, own.work),
+    )
+    own = own._replace(active=active, last_k_beta=last_k_beta, pending=pending, work=work)
+    state, found, needed = _check(problem, gram, state._replace(decomposition=own), budget)
+
+    # An end among the active rows has to be confirmed on all. And rows that were shrunk by mistake
+    # make iterations futile, so unshrink whenever that is cheap beside the work since the last time.
+    own, stopped = state.decomposition, state.status != RUNNING
+    cost = n_shrunk.astype(work.dtype) * total(own.pending != 0) * 8 + _UNSHRINKING_COST
+    unshrinking = (n_shrunk > 0) & ~failed(state.status) & (stopped | (work > cost))
+    status = xp.where(unshrinking, RUNNING, state.status)
+    k_beta = state.k_beta
+    if may_shrink:
+        # Rows at a bound and in no violating pair can go. A few would not repay unshrinking.
+        needed = problem.by_row(needed)
+        worthwhile = ~stopped & ~unshrinking & (total(needed) < _WORTH_SHRINKING * total(live))
+        leaving = worthwhile & active & ~needed
+        active, k_beta = active & ~leaving, xp.where(leaving, own.last_k_beta, k_beta)
+        staying = problem.by_variable(active)
+        found = found._replace(up=found.up & staying, low=found.low & staying)
+    own = own._replace(active=active, unshrinking=unshrinking)
+    return state._replace(k_beta=k_beta, status=status, decomposition=own), found
+
+
+def _check(
+    problem: Problem, gram: Gram, state: State, budget: Budget
+) -> tuple[State, Violations, Values]:
+    """Set the gap and the status. Also return the violations, and a mask of their variables."""
+    xp, layout, running = problem.xp, problem.layout, state.status == RUNNING
+    state, unbounded = layout.operations.cond(
+        (running & (state.is_cone | (state.steps == 0))).any(),
+        lambda: _rescale(problem, gram, state),
+        lambda: (state, xp.zeros_like(running)),
+    )
+    active = state.decomposition and state.decomposition.active
+    found = violations(problem, state.coef, state.k_beta, active)
+    needed, gap = violating(problem, found), found.gap
+    broken = layout.sum(problem.live & ~xp.isfinite(found.negative_gradient)) > 0
+    floor = xp.maximum(state.attainable, _resolution(problem, gram, state, needed))
+    stopped = (gap <= xp.fmax(budget.tol, floor)) | (state.steps >= budget.max_steps)
+    status = xp.where(gap <= budget.tol, Status.CONVERGED, Status.OUT_OF_STEPS)
+    status = xp.where(unbounded, Status.INFEASIBLE, xp.where(stopped, status, RUNNING))
+    status = xp.where(running, xp.where(broken, Status.NON_FINITE, status), state.status)
+    gap = xp.where(running, xp.where(broken, np.nan, gap), state.gap)
+    return state._replace(status=status.astype(np.int32), gap=gap), found, needed
+
+
+def failed(status: Values) -> Values:
+    """Whether the coefficients are no answer at all, rather than a rough one."""
+    return (status == Status.INFEASIBLE.value) | (status == Status.NON_FINITE.value)
+
+
+def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> Values:
+    """The gap below which violations are only rounding: of Kβ, of β, or of a narrower K."""
+    sizes = 2 * (abs(problem.linear) + abs(problem.by_variable(state.k_beta)))
+    sizes += problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
+    eps = problem.xp.finfo(sizes.dtype).eps
+    resolution = eps * problem.layout.max(sizes, needed)
+    if gram.rounding > eps:
+        resolution += gram.rounding * k_beta_noise(problem, state.coef, gram.diagonal)
+    return resolution
+
+
+def _rescale(problem: Problem, gram: Gram, state: State) -> tuple[State, Values]:
+    """Move β to its best multiple, pᵀβ / βᵀHβ, where that helps, and tell whether there is none.
+
+    With a hard margin any multiple is feasible. When the classes overlap, SMO alone makes β grow
+    linearly. Rescaling makes it grow geometrically, until βᵀKβ is lost in rounding. And a warm
+    start that is far too large is scaled down, or its rounding errors would outlive it.
+    """
+    xp, total, coef = problem.xp, problem.layout.sum, problem.by_row(state.coef)
+    excludes_zero = total((problem.lower > 0) | (problem.upper < 0)) > 0
+    allowed = (state.status == RUNNING) & ~excludes_zero & (problem.totals == 0).all(0)
+    linear = xp.maximum(total(problem.linear * state.coef), 0)
+    quadratic = total(coef * state.k_beta)
+    if problem.diagonal is not None:
+        quadratic += total(problem.diagonal * state.coef**2)
+    mass = total(abs(coef) * xp.sqrt(abs(gram.diagonal)))
+    rising = allowed & state.is_cone & (linear > 0)
+    unbounded = rising & (quadratic <= gram.rounding * mass**2)
+    too_small = rising & ~unbounded & (linear > 1.25 * quadratic)
+    too_large = allowed & (state.steps == 0) & (quadratic > _OVERSHOOT * linear)
+    scale = xp.where(too_small | too_large, linear / quadratic, 1)
+    if own := state.decomposition:
+        own = own._replace(last_k_beta=scale * own.last_k_beta, pending=scale * own.pending)
+    coef, k_beta = scale * state.coef, scale * state.k_beta
+    return state._replace(coef=coef, k_beta=k_beta, decomposition=own), unbounded
+
+
+def _improve(
+    problem: Problem, gram: Gram, state: State, found: Violations, budget: Budget
+) -> tuple[State, Values, Values]:
+    """Optimise a working set. Also return its rows and changes, which Kβ still lacks."""
+    get, index = (
+        problem.layout.get,
+        _working_set(problem, found, state.decomposition.kept, gram.size),
+    )
+    new = _optimise(problem, gram, state, found, index, budget)
+    lower, upper, before, after = (
+        get(values, index) for values in (problem.lower, problem.upper, state.coef, new.coef)
+    )
+    free_first = problem.xp.argsort(~((lower < after) & (after < upper)), stable=True)
+    own = state.decomposition._replace(kept=index[free_first[: gram.size // 2]])
+    return new._replace(decomposition=own), problem.rows_of(index), after - before
+
+
+def _working_set(problem: Problem, found: Violations, kept: Values, size: int) -> Values:
+    """Half of the last working set, which stops zigzags, and each group's worst other violators."""
+    xp, n = problem.xp, len(found.up)
+    # Measured from the middle, the gradient keeps its digits in float32 however small the gap.
+    scores = found.negative_gradient - problem.spread(found.middle)
+    kept = xp.where(at(found.up | found.low, kept), kept, n)
+    share = (size - len(kept)) // (2 * len(problem.totals))
+    unused, picks = put(xp.ones(n, bool), kept, False), []
+    for up, low in zip(problem.by_group(found.up), problem.by_group(found.low), strict=True):
+        for sign, eligible in (1, up), (-1, low):
+            picks.append(problem.layout.top(sign * scores, eligible & unused, share))
+            unused = put(unused, picks[-1], False)
+    return xp.concatenate([*picks, kept]).astype(np.int32)
+
+
+def _optimise(
+    problem: Problem,
+    gram: Gram,
+    state: State,
+    found: Violations,
+    index: Values | None,
+    budget: Budget,
+) -> State:
+    """Run SMO on the variables at `index`, or on all. Kβ is left as it was."""
+    xp, layout, movable = problem.xp, problem.layout, found.up | found.low
+
+    def get(values: Values | None) -> Values | None:
+        return values if index is None or values is None else layout.get(values, index)
+
+    # Solving a working set much further than the rest of the problem is wasted. One that holds all
+    # the violators stops only to be centred again, and a few steps past `tol` settle which rows
+    # are free, on which the derivative depends.
+    needed = movable if index is None else violating(problem, found)
+    holds_all = index is None or layout.sum(at(needed, index)) == layout.sum(needed)
+    tol = xp.where(
+        holds_all,
+        xp.maximum(budget.tol / 10, state.gap / 200),
+        xp.maximum(budget.tol / 2, state.gap / 5),
+    )
+    running = state.status == RUNNING
+    max_steps = running * xp.minimum(_STEPS_PER_ITERATION, budget.max_steps - state.steps)
+    centred = found.negative_gradient - problem.spread(found.middle)
+    subproblem = Subproblem(
+        gram.block(problem.row_map if index is None else problem.rows_of(index)),
+        *map(get, (problem.diagonal, problem.lower, problem.upper, problem.members, state.coef)),
+        xp.where(get(movable), get(centred), 0),
+        tol,
+        max_steps,
+    )
+    coef, steps, progressed = layout.agreed(layout.optimise(subproblem))
+    return state._replace(
+        coef=coef if index is None else put(state.coef, index, coef),
+        steps=state.steps + steps,
+        attainable=xp.where(progressed, state.attainable, state.gap),
+    )

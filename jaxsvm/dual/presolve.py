@@ -1,0 +1,93 @@
+"""A smaller problem with the same optimum: without removed variables, and with duplicates merged.
+
+Categorical data and resampled data have many duplicate rows.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from jaxsvm.dual.problem import Problem, Solution
+from jaxsvm.kernels.matrix import Matrix, row_sums
+from jaxsvm.kernels.rows import take
+
+
+class Presolve(NamedTuple):
+    """Variables that differ only in the size of their bounds are seen only through their sum.
+
+    So the first can stand for all, with the sum of their bounds. A variable with a term on the
+    diagonal is seen by itself, and stays apart.
+    """
+
+    kept: np.ndarray  # The variables of the smaller problem.
+    used: np.ndarray  # The variables that have a place in it.
+    place: np.ndarray  # For each of those, that place.
+    rows: np.ndarray  # The row of each kept variable.
+
+    @classmethod
+    def of(cls, problem: Problem, row_kinds: np.ndarray) -> Self:
+        """Rows are equal where their `row_kinds` are."""
+        removed = (problem.lower == 0) & (problem.upper == 0)
+        used = np.flatnonzero(~removed) if not removed.all() else np.arange(1)
+        rows = used if problem.row_map is None else problem.row_map[used]
+        _, first_rows, kinds = np.unique(row_kinds, return_index=True, return_inverse=True)
+        if len(first_rows) == len(row_kinds):
+            return cls(used, used, np.arange(len(used)), rows)
+        rows, own = first_rows[kinds[rows]], problem.take(used)
+        apart = None if own.diagonal is None else np.where(own.diagonal != 0, used, -1)
+        traits = rows, own.linear, own.lower == 0, own.upper == 0, own.group, apart
+        first = first_equal(np.column_stack([trait for trait in traits if trait is not None]))
+        is_first = first == np.arange(len(used))
+        return cls(used[is_first], used, (is_first.cumsum() - 1)[first], rows[is_first])
+
+    def summed(self, values: np.ndarray) -> np.ndarray:
+        """Pairwise, since the rounding of a running sum can make the largest nu infeasible."""
+        order = self.place.argsort(kind="stable")
+        starts = self.place[order].searchsorted(np.arange(len(self.kept)))
+        return np.add.reduceat(values[self.used[order]], starts)
+
+    def smaller(self, problem: Problem) -> Problem:
+        rows, row_map = self.rows, None
+        if problem.row_map is not None:
+            rows, row_map = np.unique(rows, return_inverse=True)
+        return replace(
+            problem.take(self.kept),
+            rows=take(problem.rows, rows),
+            row_map=row_map,
+            lower=self.summed(problem.lower),
+            upper=self.summed(problem.upper),
+        )
+
+    def restored(self, problem: Problem, smaller: Problem, solution: Solution) -> Solution:
+        """The solution of the whole problem. Each sum fills its duplicates in turn."""
+        coef, anchors = np.zeros(problem.size), np.zeros(problem.size, bool)
+        lower, upper, left = problem.lower, problem.upper, solution.coef.copy()
+        # Rounding must not leave the last duplicate of a bounded sum free.
+        at_upper, free = (left == smaller.upper)[self.place], smaller.free(left)[self.place]
+        coef[self.used] = np.where(at_upper, upper[self.used], lower[self.used])
+        alone = np.bincount(self.place)[self.place] == 1
+        coef[self.used[alone]] = left[self.place[alone]]
+        for i, k in zip(self.used[free & ~alone], self.place[free & ~alone], strict=True):
+            coef[i] = min(max(left[k], lower[i]), upper[i])
+            left[k] -= coef[i]
+        # The first duplicate stays the anchor, so in the derivative it moves for them all.
+        anchors[self.kept] = solution.anchors
+        return solution._replace(coef=coef, anchors=anchors)
+
+
+def first_equal(table: Matrix) -> np.ndarray:
+    """For each row, the first that equals it. Sorting whole rows would be slow, so keys are."""
+    with np.errstate(all="ignore"):
+        if sparse.issparse(table):
+            keys = row_sums(table, table.data * np.cos(table.indices))
+        else:
+            table = table.reshape(len(table), -1)
+            keys = np.einsum("ij,j->i", table, np.cos(np.arange(table.shape[1])))
+    first, kinds = np.unique(keys, return_index=True, return_inverse=True)[1:]
+    first = first[kinds]
+    later = np.flatnonzero(first != np.arange(len(first)))
+    unlike = later[(table[later] != table[first[later]]).sum(1) > 0]
+    first[unlike] = unlike
+    return first

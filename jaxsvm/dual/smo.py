@@ -1,0 +1,245 @@
+"""Sequential minimal optimisation (SMO) on one block of variables: the solver's inner loop.
+
+The step is written once. `Operations` supplies the few things that differ between NumPy, XLA and a
+GPU kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsvm.runtime.arrays import Values
+
+T = TypeVar("T")
+
+
+class Subproblem(NamedTuple):
+    """The QP in the variables of a working set, while all others are held still."""
+
+    gram: Values  # (size, size) K on these variables. Its dtype is that of the arithmetic.
+    diagonal: Values | None  # d, which is added to K.
+    lower: Values
+    upper: Values
+    members: Values  # (groups, size) A mask of each group.
+    coef: Values  # β. Its dtype may be wider than that of K, which keeps its sums exact.
+    negative_gradient: Values  # Less a constant in each group, which brings the violators near 0.
+    tol: Values
+    max_steps: Values
+
+
+class Block(NamedTuple):
+    """What stays the same from step to step."""
+
+    hessian: Values
+    diagonal: Values  # Of the Hessian.
+    lower: Values
+    upper: Values
+    members: Sequence[Values]
+
+
+class _Iterate(NamedTuple):
+    coef: Values
+    negative_gradient: Values
+    # These are 0 in I_up, or in I_low, and infinite outside. Adding them is three times quicker
+    # than comparing every coefficient with its bounds at every step.
+    up_barrier: Values
+    low_barrier: Values
+
+
+class _Move(NamedTuple):
+    """What a step does to one variable."""
+
+    index: Values
+    value: Values
+    change: Values  # In the dtype of the Hessian.
+
+
+class Operations:
+    """For XLA. The length of a vector must be a power of two."""
+
+    xp: ModuleType = jnp
+    # These two are applied to single numbers.
+    choose: Callable[..., Values] = staticmethod(jnp.where)
+    smaller: Callable[..., Values] = staticmethod(jnp.minimum)
+
+    def get(self, values: Values, i: Values) -> Values:
+        return values[i]
+
+    def set(self, values: Values, i: Values, new: Values) -> Values:
+        return values.at[i].set(new)
+
+    def argmax(self, values: Values) -> Values:
+        """The index of a value that is largest to about 13 bits, several times quicker than argmax.
+
+        Floats become integers of the same order, whose low bits are replaced by the index, so that
+        one vectorised maximum finds both. The index is unsigned, which spares each use a check.
+        """
+        low_bits = len(values) - 1
+        keys = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
+        keys ^= (keys >> 31) & 0x7FFFFFFF
+        keys = (keys & ~low_bits) | jnp.arange(len(values), dtype=jnp.int32)
+        # XLA stops vectorising past six halvings.
+        while len(keys) > max(16, len(values) // 64):
+            keys = jnp.maximum(*jnp.split(keys, 2))
+        return (keys.max() & low_bits).astype(jnp.uint32)
+
+    def while_loop(self, going: Callable[[T], Values], step: Callable[[T], T], state: T) -> T:
+        return lax.while_loop(going, step, state)
+
+    def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
+        return lax.cond(holds, if_so, if_not)
+
+    def descend(self, block: Block, *start: Values) -> tuple[Values, Values, Values]:
+        return descend(self, block, *start)
+
+
+class NumPyOperations(Operations):
+    """For the host. Python handles a single number many times faster than NumPy's functions do."""
+
+    xp = np
+    smaller = staticmethod(min)
+
+    @staticmethod
+    def choose(holds: bool, if_so: float, if_not: float) -> float:
+        return if_so if holds else if_not
+
+    def set(self, values: np.ndarray, i: int, new: float) -> np.ndarray:
+        values[i] = new
+        return values
+
+    def argmax(self, values: np.ndarray) -> np.intp:
+        return values.argmax()
+
+    def while_loop(self, going: Callable[[T], Values], step: Callable[[T], T], state: T) -> T:
+        while going(state):
+            state = step(state)
+        return state
+
+    def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
+        return if_so() if holds else if_not()
+
+
+def optimise(ops: Operations, given: Subproblem) -> tuple[Values, Values, Values]:
+    """Return the new coefficients, the number of steps, and whether the objective fell."""
+    xp, hessian = ops.xp, given.gram
+    if given.diagonal is not None:
+        hessian = hessian + xp.diag(given.diagonal.astype(hessian.dtype))
+    block = Block(hessian, hessian.diagonal().copy(), given.lower, given.upper, list(given.members))
+    before, tol = given.negative_gradient.astype(hessian.dtype), given.tol.astype(hessian.dtype)
+    coef, after, steps = ops.descend(block, given.coef.copy(), before, tol, given.max_steps)
+    progressed = ((coef - given.coef) * (before + after)).sum() > 0
+    # NaN in K stalls the pairs that it touches, and would then never reach the gradient.
+    live = block.lower < block.upper
+    sound = ops.cond(
+        progressed | (given.max_steps <= 0),
+        lambda: np.True_,
+        lambda: xp.isfinite(hessian).all(where=live[:, None] & live),
+    )
+    return xp.where(sound | ~live, coef, np.nan), steps, progressed
+
+
+def descend(
+    ops: Operations,
+    block: Block,
+    coef: Values,
+    negative_gradient: Values,
+    tol: Values,
+    max_steps: Values,
+) -> tuple[Values, Values, Values]:
+    """Take steps in each group in turn, until no pair violates optimality by more than `tol`.
+
+    Return the coefficients, the negative gradient and the number of steps.
+    """
+    xp, zero = ops.xp, np.zeros((), tol.dtype)[()]
+    groups = block.members if len(block.members) > 1 else [None]
+    rounding = jnp.finfo(tol.dtype).eps, 2 * jnp.finfo(coef.dtype).eps
+
+    # Each step is applied at the start of the next. XLA can then update the vectors in place,
+    # where it would otherwise copy them for the sake of the step that is still reading them.
+    def sweep(state: tuple) -> tuple:
+        iterate, moves, before, _ = state
+        steps = before
+        for members in groups:
+            iterate = _applied(ops, block, zero, iterate, moves)
+            moves = _step(ops, block, members, tol, rounding, iterate)
+            steps = steps + ((moves[0].change != 0) | (moves[1].change != 0))
+        return iterate, moves, steps, (steps > before) & (steps < max_steps)
+
+    barriers = (xp.where(room, zero, np.inf) for room in (coef < block.upper, coef > block.lower))
+    first = ops.argmax(negative_gradient)
+    still = _Move(first, ops.get(coef, first), zero)
+    start = (
+        _Iterate(coef, negative_gradient, *barriers),
+        (still, still),
+        0 * max_steps,
+        max_steps > 0,
+    )
+    iterate, moves, steps, _ = ops.while_loop(lambda state: state[-1], sweep, start)
+    return *_applied(ops, block, zero, iterate, moves)[:2], steps
+
+
+def _step(
+    ops: Operations,
+    block: Block,
+    members: Values | None,
+    tol: Values,
+    rounding: tuple[float, float],
+    iterate: _Iterate,
+) -> tuple[_Move, _Move]:
+    """Choose one SMO step, with second-order working-set selection [1]_.
+
+    i has the largest negative gradient in I_up. j, from I_low, gives the largest decrease of the
+    objective before clipping to the bounds. Then β_i rises, and β_j falls by as much.
+
+    References
+    ----------
+    .. [1] Fan, Chen and Lin (2005). Working set selection using second order information for
+       training support vector machines. JMLR 6, 1889-1918.
+    """
+    hessian, diagonal, lower, upper, _ = block
+    coef, negative_gradient, up_barrier, low_barrier = iterate
+    xp, get, choose = ops.xp, ops.get, ops.choose
+
+    up, low = negative_gradient - up_barrier, negative_gradient + low_barrier
+    if members is not None:
+        up, low = xp.where(members, up, -np.inf), xp.where(members, low, np.inf)
+    i = ops.argmax(up)
+    slope = get(up, i) - low
+    # Equal rows have no curvature between them, and an indefinite kernel may have less.
+    height = get(diagonal, i)
+    curvature = xp.maximum(height + diagonal - 2 * hessian[i], rounding[0] * abs(height) + 1e-30)
+    j = ops.argmax(xp.where(slope > tol, slope * slope / curvature, -1.0))
+
+    old_i, old_j, upper_i, lower_j = get(coef, i), get(coef, j), get(upper, i), get(lower, j)
+    room_i, room_j, slope_j = upper_i - old_i, old_j - lower_j, get(slope, j)
+    move = ops.smaller(ops.smaller(room_i, room_j), slope_j / get(curvature, j))
+    # A variable left a rounding error short of its bound would count as free, and so would
+    # decide the intercept and the derivative.
+    reach = move + rounding[1] * (abs(old_i) + abs(old_j) + move)
+    violates = slope_j > tol
+    new_i = choose(violates, choose(reach >= room_i, upper_i, old_i + move), old_i)
+    new_j = choose(violates, choose(reach >= room_j, lower_j, old_j - move), old_j)
+    change_i, change_j = (new_i - old_i).astype(tol.dtype), (new_j - old_j).astype(tol.dtype)
+    return _Move(i, new_i, change_i), _Move(j, new_j, change_j)
+
+
+def _applied(
+    ops: Operations, block: Block, zero: Values, iterate: _Iterate, moves: Sequence[_Move]
+) -> _Iterate:
+    coef, negative_gradient, up_barrier, low_barrier = iterate
+    for k, value, change in moves:
+        coef, negative_gradient = (
+            ops.set(coef, k, value),
+            negative_gradient - change * block.hessian[k],
+        )
+        up_barrier = ops.set(
+            up_barrier, k, ops.choose(value < ops.get(block.upper, k), zero, np.inf)
+        )
+        low_barrier = ops.set(
+            low_barrier, k, ops.choose(value > ops.get(block.lower, k), zero, np.inf)
+        )
+    return _Iterate(coef, negative_gradient, up_barrier, low_barrier)

@@ -1,0 +1,122 @@
+"""The driver of the functions: the solver as one compiled loop, which `jit` and `vmap` can trace."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.dual.algorithm import RUNNING, iterate, start
+from jaxsvm.dual.cache import RowCache, empty_cache
+from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, StoredGram, working_set_size
+from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.problem import Budget, Problem, Solution
+from jaxsvm.dual.sharing import SOLUTION_AXES, on_shards, one_at_a_time
+from jaxsvm.kernels import Kernel, hardware
+from jaxsvm.kernels.ordering import alternating, marked_first, pieces
+from jaxsvm.kernels.product import chunked_sums
+from jaxsvm.kernels.rows import Rows, cast, take
+from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.runtime.arrays import at, power_of_two
+
+
+def solve(problem: Problem, init: Array, budget: Budget, cache_size: float) -> Solution:
+    """Solve from `init` to the end. This has no derivative; `derivative.implicit` adds one."""
+
+    def run(problem: Problem, init: Array, budget: Budget) -> Solution:
+        gram = gram_of(problem)
+        state, _ = lax.while_loop(
+            lambda carry: carry[0].status == RUNNING,
+            lambda carry: iterate(problem, gram, *carry, budget),
+            (start(problem, gram, init), cache_for(gram, cache_size)),
+        )
+        return state.solution(problem)
+
+    @jax.custom_batching.custom_vmap
+    def sharded(problem: Problem, init: Array, budget: Budget) -> Solution:
+        return on_shards(run, problem, init, budget, axes=(0, None), out_axes=SOLUTION_AXES)
+
+    sharded.def_vmap(partial(one_at_a_time, sharded, cache_size))
+    return sharded(*lax.stop_gradient((problem, init, budget)))
+
+
+@dataclass(frozen=True)
+class TracedGram:
+    """K evaluated on demand, in loops over tiles. See `gram.TiledGram` for its calls."""
+
+    kernel: Kernel
+    rows: Rows  # Prepared.
+    diagonal: Array
+    layout: Layout
+    size: int
+
+    @property
+    def rounding(self) -> float:
+        return float(jnp.finfo(self.diagonal.dtype).eps)
+
+    def block(self, index: Array) -> Array:
+        rows = self.layout.rows(self.rows, index)
+        return self._entries(rows, rows)
+
+    def product(
+        self, cache: RowCache | None, wanted: Array, index: Array, weights: Array
+    ) -> tuple[RowCache | None, Array]:
+        moved, n_moved = alternating(weights, len(index)), (weights != 0).sum()
+        index, weights = at(index, moved, len(wanted)), at(weights, moved)
+        if cache is None:
+            return cache, self._computed_product(wanted, index, weights, n_moved)
+        cache = cache.load(index, self._whole_rows, self.layout)
+        return cache, jnp.where(wanted, cache.product(index, weights, n_moved, self.layout), 0)
+
+    def _entries(self, A: Rows, B: Rows) -> Array:
+        return self.kernel.gram(A, B).astype(self.diagonal.dtype)
+
+    def _computed_product(self, wanted: Array, index: Array, weights: Array, used: Array) -> Array:
+        n, (tile, chunk, *_) = len(wanted), hardware.current()
+        size = min(tile * self.size // BLOCK, power_of_two(n))
+        tiles = marked_first(wanted, pieces(n, size) * size).reshape(-1, size)
+        columns = self.layout.rows(self.rows, index.reshape(-1, chunk))
+        weights = weights.reshape(-1, chunk)
+
+        def fill_tile(t: Array, sums: Array) -> Array:
+            rows = take(self.rows, tiles[t])
+            total = chunked_sums(self.kernel, rows, columns, weights, pieces(used, chunk))
+            return sums.at[tiles[t]].set(total, mode="drop")
+
+        n_tiles = jnp.where(used > 0, pieces(wanted.sum(), size), 0)
+        return lax.fori_loop(0, n_tiles, fill_tile, jnp.zeros(n, weights.dtype))
+
+    def _whole_rows(self, index: Array) -> Array:
+        return self._entries(self.layout.rows(self.rows, index), self.rows)
+
+
+def gram_of(problem: Problem) -> StoredGram | TracedGram:
+    """The problem's K, in the problem's dtype."""
+    dtype = problem.linear.dtype
+    kernel, rows = cast((problem.kernel, problem.kernel.prepare(problem.rows)), dtype)
+    diagonal = kernel.diagonal(rows).astype(dtype)
+    if problem.size <= BLOCK and problem.layout.parts == 1:
+        return StoredGram(kernel.gram(rows, rows).astype(dtype), diagonal)
+    size = working_set_size(problem.size, small_blocks=hardware.current().small_blocks)
+    return TracedGram(kernel, rows, diagonal, problem.layout, size)
+
+
+def cache_for(gram: StoredGram | TracedGram, cache_size: float) -> RowCache | None:
+    """An empty cache of at most `cache_size` MB on all devices together, where one pays."""
+    if isinstance(gram, StoredGram):
+        return None
+
+    def is_sparse(node: object) -> bool:
+        return isinstance(node, SparseRows)
+
+    n, dtype = len(gram.diagonal) * gram.layout.parts, gram.diagonal.dtype
+    width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(gram.rows))
+    slow = gram.kernel._has_encode or any(map(is_sparse, jax.tree.leaves(gram.rows, is_sparse)))
+    cache_size = min(cache_size, hardware.current().memory * gram.layout.parts)
+    # Clearing a slot costs a third of filling it, and few problems have more rows on the margin.
+    room = cache_size * 2**20 / (n * dtype.itemsize)
+    slots = int(min(room, max(6 * BLOCK, n // 8), n + 2 * BLOCK))
+    pays = (slow or (width >= WIDE and n > SHORT)) and slots >= 2 * BLOCK
+    return empty_cache(slots, len(gram.diagonal), dtype) if pays else None

@@ -1,0 +1,78 @@
+"""Rows on the host, as a dense array or a CSR array."""
+
+import math
+from typing import TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
+
+_DENSE = 0.25  # the share of entries from which dense products are quicker
+_SLAB = 2**18  # entries
+
+
+def dense(X: Matrix) -> np.ndarray:
+    return X.toarray() if sparse.issparse(X) else X
+
+
+def quickest_form(X: Matrix) -> Matrix:
+    """The form depends on the entries alone, so that dense and sparse input give one result."""
+    if sparse.issparse(X):
+        X = sparse.csr_array(X)
+        if not (X.has_canonical_format and X.data.all()):
+            X = X.copy()
+            X.sum_duplicates()
+            X.eliminate_zeros()
+        return X if X.nnz < _DENSE * math.prod(X.shape) else X.toarray()
+    filled = X != 0
+    if np.count_nonzero(filled) >= _DENSE * X.size:
+        return X
+    # Several times quicker than SciPy's own conversion, which goes through `np.nonzero` on X.
+    rows, columns = np.divmod(np.flatnonzero(filled), X.shape[1])
+    starts = np.searchsorted(rows, np.arange(len(X) + 1))
+    return sparse.csr_array((X[rows, columns], columns, starts), X.shape)
+
+
+def slabs(X: Matrix) -> list[slice]:
+    """Runs of rows whose temporary copies stay in the cache, yet outweigh a result by column."""
+    n, features = X.shape
+    size = max(_SLAB, 256 * features) * n // max(X.size, 1) + 1
+    return [slice(first, first + size) for first in range(0, max(n, 1), size)]
+
+
+def without_empty_columns(X: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
+    """The matrix on the columns that hold entries, and which those are."""
+    columns, places = np.unique(X.indices, return_inverse=True)
+    return sparse.csr_array((X.data, places, X.indptr), (X.shape[0], len(columns))), columns
+
+
+def narrowed(A: sparse.csr_array, B: sparse.csr_array) -> tuple[sparse.csr_array, ...]:
+    """Both on the columns that A uses, and a last one that collects the other entries of B.
+
+    SciPy's products allocate memory for every column, and hashed features have billions.
+    """
+    if A.shape[1] <= A.nnz + B.nnz:
+        return A, B
+    A, columns = without_empty_columns(A)
+    places = np.searchsorted(columns, B.indices)
+    places[np.append(columns, -1)[places] != B.indices] = len(columns)
+    parts = (A.data, A.indices, A.indptr), (B.data, places, B.indptr)
+    return tuple(sparse.csr_array(part, (len(part[2]) - 1, len(columns) + 1)) for part in parts)
+
+
+def row_sums(X: sparse.csr_array, terms: np.ndarray) -> np.ndarray:
+    """For each row, the sum of the terms, of which there is one for each stored entry."""
+    # `reduceat` gives an empty row the entry at which it would start.
+    sums = np.add.reduceat(np.append(terms, 0), X.indptr[:-1])
+    return np.where(np.diff(X.indptr) > 0, sums, 0)
+
+
+def variance(X: Matrix, weights: np.ndarray) -> float:
+    """The variance of all entries together. A row of weight k counts as k copies."""
+    shares, width = weights / weights.sum(), X.shape[1]
+    if not sparse.issparse(X):
+        means = shares @ X
+        return (shares @ (X - means) ** 2).mean() + means.var()
+    mean, square = (shares @ row_sums(X, X.data**power) / width for power in (1, 2))
+    return square - mean**2

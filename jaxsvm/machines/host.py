@@ -1,0 +1,212 @@
+"""How an estimator fits a machine: it states the QP in NumPy and gives it to the host's driver."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from jaxsvm.dual.feasible import carry_over
+from jaxsvm.dual.gram import BLOCK, SHORT
+from jaxsvm.dual.host import NUMPY_ROWS, HostDriver, HostLayout, Progress, padded_block
+from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.presolve import Presolve, first_equal
+from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
+from jaxsvm.dual.sharing import keeps_busy
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.host import HostRows, OnHost
+from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
+from jaxsvm.kernels.rows import cast, take
+from jaxsvm.machines.fitting import SAMPLE
+from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.pairs import OneAgainstOne, Pair
+from jaxsvm.machines.svc import Classifier
+from jaxsvm.runtime import workers
+
+M = TypeVar("M", bound=Machine)
+
+# With more rows than this in all its one-block problems, a fit compiles SMO at once.
+_NUMPY_SMALL_ROWS = 8192
+
+_RESOLVED = 20  # How many gaps a machine's own scale must span.
+_REFINEMENTS = 3
+_AT_ONCE = 2**21  # Entries in the matrices of one batch of problems.
+
+
+class Task(NamedTuple):
+    """Checked rows, less their origin, and the settings of the solver."""
+
+    kernel: Kernel
+    rows: Matrix  # Text is a sparse matrix of integers.
+    origin: np.ndarray | None
+    tol: float
+    max_steps: int | None
+    cache_size: float
+    deadline: float  # On the clock of `time.monotonic`.
+    layout: Layout  # The devices to use.
+
+    @property
+    def is_text(self) -> bool:
+        return sparse.issparse(self.rows) and self.rows.dtype.kind in "iu"
+
+
+class Solver:
+    """Fits machines to a task's rows, which it prepares once."""
+
+    def __init__(self, task: Task, progress: Progress) -> None:
+        self.task, self.kernel = task, cast(task.kernel, np.float64)
+        self.limit_reached: str | None = None  # The parameter that has cut a solve short.
+        self.unresolved = False  # Whether a machine's own scale was lost in the gap.
+        self._rows, self._host = HostRows.of(self.kernel, task.rows), HostLayout()
+        self._driver = HostDriver(task.cache_size, task.deadline, progress)
+        n = len(self._rows)
+        # An entry costs so much on text that the whole matrix is quicker than its parts.
+        if task.is_text and (n <= BLOCK or 8 * n**2 <= task.cache_size * 2**20):
+            try:
+                self._rows = HostRows.of(Precomputed(), self._rows.symmetric_gram(task.deadline))
+            except workers.OutOfTime:
+                self._driver = replace(self._driver, stores=False)
+        merges = n > BLOCK and not holds_precomputed(self.kernel)
+        self._row_kinds = np.empty(self._rows.index.max() + 1, int)
+        self._row_kinds[self._rows.index] = first_equal(task.rows) if merges else np.arange(n)
+
+    def single(
+        self,
+        kind: type[M],
+        statement: Callable[..., Problem],
+        earlier: object,
+        *arguments: np.ndarray | float,
+        **named: np.ndarray | float,
+    ) -> M:
+        """A machine on all rows. It starts from the `earlier` one, if that is of its shape."""
+        stated = statement(OnHost(self.kernel), self._rows, *arguments, **named)
+        problem = replace(stated, layout=self._host)
+        tol = kind.scaled_tol(self.task.tol, problem, lambda: self.sample_gram(problem.live_rows))
+        init = np.zeros(problem.size)
+        if type(earlier) is kind and earlier.problem.linear.shape == problem.linear.shape:
+            init = carry_over(earlier.problem, earlier.solution.coef, problem)
+        driver = replace(self._driver, devices=self.task.layout.device_list)
+        solution, tol = self._presolved(driver, kind, problem, init, tol)
+        return kind.of(
+            stated.with_rows(self.kernel, self.task.rows), solution, self.task.origin, tol
+        )
+
+    def pairs(
+        self,
+        kind: type[Classifier],
+        codes: np.ndarray,
+        weights: np.ndarray,
+        setting: float,
+        earlier: object,
+    ) -> OneAgainstOne:
+        """A machine for each pair of classes, with this C or nu.
+
+        Pairs of one block are solved in batches, which costs less than a start for each. Short
+        pairs of sparse rows spend their time in SciPy, on one core, so they run side by side. On a mesh each device takes
+        pairs of its own, unless they are few and long.
+        """
+        task, k = self.task, int(codes.max()) + 1
+        labels, largest = np.where(weights > 0, codes, k), int(np.bincount(codes).max())
+        given = self.kernel, task.rows, task.origin, labels, weights, np.float64(setting)
+        machine = OneAgainstOne.unsolved(kind, *given, n_classes=k, class_size=largest)
+        resumes = isinstance(earlier, OneAgainstOne) and earlier.is_like(machine)
+        members, sizes = machine.class_members(), machine.pair_sizes()
+        small = (sizes <= BLOCK) & self._driver.stores
+        if sizes[small].sum() / _NUMPY_SMALL_ROWS + sizes[~small].sum() / NUMPY_ROWS > 1:
+            self._host.compile()
+
+        items = list(self._batches(sizes, small))
+        short = sizes.max() <= SHORT
+        threads = workers.THREADS if short and self._host.compiled and not self._rows.dense else 1
+        whole = short or keeps_busy(task.layout, len(items))
+        devices = task.layout.device_list if whole and self._host.compiled else []
+        driver = replace(
+            self._driver,
+            cache_size=task.cache_size / threads,
+            devices=() if whole else task.layout.device_list,
+        )
+
+        def solve(item: tuple[np.ndarray, int]) -> tuple[Pair, Solution]:
+            pair = machine.pair(members, *item)
+            stated = machine.pair_problem(pair, OnHost(self.kernel), take(self._rows, pair.rows))
+            problem, init = replace(stated, layout=self._host), np.zeros(pair.rows.shape)
+            if resumes:
+                before = earlier.pair_problem(pair, None, None)
+                init = carry_over(before, earlier.pair_solution(pair).coef, problem)
+            method = self._presolved if init.ndim == 1 else self._refined
+            return pair, method(driver, kind, problem, init, task.tol)[0]
+
+        if len(items) > 1 and (threads > 1 or devices):
+            return machine.with_solutions(
+                workers.side_by_side(solve, items, threads, devices=devices)
+            )
+        return machine.with_solutions(map(solve, items))
+
+    def sample_gram(self, weights: np.ndarray) -> np.ndarray:
+        """K on an even sample of the rows that have weight."""
+        live = np.flatnonzero(weights)
+        sample = self._rows[live[np.linspace(0, len(live) - 1, SAMPLE).astype(int)]]
+        return sample.gram(sample)
+
+    def _batches(self, sizes: np.ndarray, small: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+        """The numbers of the pairs that are solved together, and the length of their problems."""
+        for number in np.flatnonzero(~small):
+            yield number, max(sizes[number], 1)
+        lengths = np.array([padded_block(size) for size in range(BLOCK + 1)])[sizes * small] * small
+        for length in np.unique(lengths[small]):
+            numbers, most = np.flatnonzero(lengths == length), _AT_ONCE // length**2
+            for first in range(0, len(numbers), most):
+                some = numbers[first : first + most]
+                yield some, length if self._host.compiled else max(sizes[some].max(), 1)
+
+    def _presolved(
+        self,
+        driver: HostDriver,
+        kind: type[Machine],
+        problem: Problem,
+        init: np.ndarray,
+        tol: float,
+    ) -> tuple[Solution, np.ndarray]:
+        """`_refined`, for one problem, without its removed variables and its duplicates."""
+        presolve = Presolve.of(problem, self._row_kinds[problem.rows.index])
+        smaller = presolve.smaller(problem)
+        if len(smaller.rows) > (BLOCK if driver.devices else NUMPY_ROWS):
+            self._host.compile()
+        solution, tol = self._refined(driver, kind, smaller, presolve.summed(init), tol)
+        return presolve.restored(problem, smaller, solution), tol
+
+    def _refined(
+        self,
+        driver: HostDriver,
+        kind: type[Machine],
+        problem: Problem,
+        coef: np.ndarray,
+        tol: float,
+    ) -> tuple[Solution, np.ndarray]:
+        """Solve, and lower the tolerance while it is not well below the machine's own scale.
+
+        The tolerance that was used comes second.
+        """
+        limit = self.task.max_steps
+        limit = default_max_steps(problem.size) if limit is None else limit
+        tols, steps = np.full(coef.shape[1:], tol, float), np.zeros(coef.shape[1:], np.int32)
+        for refinements in range(_REFINEMENTS + 1):
+            found = driver.solve(problem, coef, Budget(tols, limit - steps))
+            coef, steps = found.coef, steps + found.steps
+            unresolved = _RESOLVED * tols > kind.scale(problem, found)
+            again = unresolved & (found.status == Status.CONVERGED)
+            if refinements == _REFINEMENTS or not again.any():
+                break
+            tols = np.where(again, tols / _RESOLVED, tols)
+        if unresolved.any():
+            self.unresolved = True
+        if (steps >= limit).any():
+            self.limit_reached = "max_iter"
+        elif time.monotonic() > self.task.deadline:
+            self.limit_reached = "max_time"
+        enough = (found.status == Status.OUT_OF_STEPS) & (found.gap <= tol) & (tols < tol)
+        status = np.where(enough, np.int32(Status.CONVERGED), found.status)
+        return found._replace(steps=np.asarray(steps), status=status), tols

@@ -1,0 +1,322 @@
+"""One against one: a binary machine for each pair of classes, and the rules that combine them.
+
+The fits, the diagnostics and the search's gradient all take a pair's rows and its QP from here.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
+from jaxsvm.dual.problem import Problem, Solution
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.matrix import Matrix, quickest_form
+from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.machines.ensembles import Multiclass
+from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
+from jaxsvm.machines.svc import Classifier
+from jaxsvm.runtime.arrays import Values, at, namespace, put
+
+
+class Pair(NamedTuple):
+    """The rows of two classes. For a batch of pairs, each array has a last axis over them."""
+
+    number: Values  # Its place in the order (0, 1), (0, 2) … (1, 2) …
+    rows: Values  # The first class's rows and then the second's, padded with the number of rows.
+    signs: Values  # 1 for the first class, and −1 for the second.
+    variables: Values  # Where each row's variable is, in the flattened (classes − 1, rows) layout.
+
+
+class _Members(NamedTuple):
+    order: Values  # The rows, sorted by class.
+    starts: Values  # Where each class begins in that order.
+    sizes: Values
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class OneAgainstOne(Multiclass):
+    """One binary machine for each pair of classes. A class scores its least value against another.
+
+    So a class that wins all its pairs has the only positive score.
+
+    `binaries` holds only the solution. As in LIBSVM, its values by variable have the shape
+    (classes − 1, rows), where [j, i] is for row i against the j-th of the other classes. That needs
+    no padding, however uneven the classes are.
+    """
+
+    labels: Values  # Each row's class, or the number of classes for a row that is in none.
+    weights: Values
+    setting: Values  # C, or nu.
+    class_size: int = field(metadata={"static": True})  # No class has more rows.
+
+    @classmethod
+    def unsolved(
+        cls,
+        kind: type[Classifier],
+        kernel: Kernel,
+        rows: Rows,
+        origin: Values | None,
+        labels: Values,
+        weights: Values,
+        setting: Values,
+        *,
+        n_classes: int,
+        class_size: int,
+        layout: Layout = ONE_DEVICE,
+    ) -> Self:
+        """The machine with a solution of zeros."""
+        xp, pairs = namespace(labels, weights), n_classes * (n_classes - 1) // 2
+        coef = xp.zeros((n_classes - 1, len(labels)), weights.dtype)
+        levels, counts = xp.zeros((pairs, kind.n_groups), weights.dtype), xp.zeros(pairs, np.int32)
+        solution = Solution(coef, levels, coef != 0, counts, counts, levels[:, 0], levels != 0)
+        present = _counts(labels, n_classes) > 0
+        given = present, labels, weights, setting, class_size
+        return cls(kernel, rows, origin, kind(None, solution, None), *given, layout=layout)
+
+    def pairwise(self, X: Rows) -> Values:
+        """f(x) for the pairs (0, 1), (0, 2) … (1, 2) …, each positive for its first class."""
+        machine, rows = with_new_rows(self, X)
+        return machine._pairwise(rows)
+
+    @property
+    @per_machine
+    def dual_coef(self) -> Values:
+        (first, second), by_rival = class_pairs(self.n_classes), self.by_rival
+        xp = namespace(by_rival)
+        of_second = xp.where(self.labels == second[:, None], by_rival[first], 0)
+        return xp.where(self.labels == first[:, None], by_rival[second - 1], of_second)
+
+    @property
+    def offset(self) -> Values:
+        first, second = (1 * self.present[..., side] for side in class_pairs(self.n_classes))
+        return namespace(first).where(first & second, self.binaries.offset, first - second)
+
+    @property
+    def n_classes(self) -> int:
+        return self.present.shape[-1]
+
+    @property
+    def by_rival(self) -> Values:
+        """(classes − 1, rows): each row's coefficient against each of the other classes."""
+        coef = self.binaries.solution.coef
+        return coef / self.binaries.unit[self._pair_numbers()]
+
+    def is_like(self, other: "OneAgainstOne") -> bool:
+        """Whether one can start from the other."""
+        ours, theirs = self.binaries, other.binaries
+        return type(ours) is type(theirs) and ours.solution.coef.shape == theirs.solution.coef.shape
+
+    def class_members(self) -> _Members:
+        sizes = _counts(self.labels, self.n_classes)
+        return _Members(self.labels.argsort(stable=True), sizes.cumsum() - sizes, sizes)
+
+    def pair_sizes(self) -> Values:
+        sizes, (first, second) = _counts(self.labels, self.n_classes), class_pairs(self.n_classes)
+        return sizes[first] + sizes[second]
+
+    def pair(self, members: _Members, number: Values, length: int) -> Pair:
+        """The pair with this number, or a batch of them, padded to `length` rows."""
+        (order, starts, sizes), xp, n = members, namespace(*members), len(members.order)
+        first, second = (xp.asarray(side)[number] for side in class_pairs(self.n_classes))
+        places = xp.arange(length).reshape(-1, *[1] * np.ndim(number))
+        of_first, exists = places < sizes[first], places < sizes[first] + sizes[second]
+        ranks = places + xp.where(of_first, starts[first], starts[second] - sizes[first])
+        rows = at(order, xp.where(exists, ranks, n), n)
+        variables = xp.where(of_first, second - 1, first) * n + rows
+        variables = xp.where(exists, variables, (self.n_classes - 1) * n)
+        return Pair(number, rows, xp.where(of_first, 1, -1).astype(self.weights.dtype), variables)
+
+    def pair_problem(self, pair: Pair, kernel: Kernel | None, rows: Rows) -> Problem:
+        weights = at(self.weights, pair.rows)
+        return self.binaries.problem_of(kernel, rows, pair.signs, self.setting, weights)
+
+    def pair_solution(self, pair: Pair) -> Solution:
+        whole = self.binaries.solution
+        found = take(whole._replace(coef=None, anchors=None), pair.number)
+        coef, anchors = (at(part.ravel(), pair.variables) for part in (whole.coef, whole.anchors))
+        return found._replace(coef=coef, anchors=anchors)
+
+    def with_solutions(self, solved: Iterable[tuple[Pair, Solution]]) -> Self:
+        """With these solutions of pairs or batches, which together must cover all pairs."""
+        whole, xp = self.binaries.solution, namespace(self.labels)
+
+        def joined(parts: Iterable[Values], *shape: int) -> Values:
+            return xp.concatenate([xp.asarray(part).T.reshape(-1, *shape) for part in parts])
+
+        pairs, solutions = zip(*solved, strict=True)
+        order = joined(pair.number for pair in pairs).argsort()
+        variables, fields = joined(pair.variables for pair in pairs), {}
+        for name, parts in zip(Solution._fields, zip(*solutions, strict=True), strict=True):
+            blank = getattr(whole, name)
+            if name in ("coef", "anchors"):
+                zeros = xp.zeros(blank.size, blank.dtype)
+                fields[name] = put(zeros, variables, joined(parts)).reshape(blank.shape)
+            else:
+                fields[name] = joined(parts, *blank.shape[1:])[order].astype(blank.dtype)
+        return replace(self, binaries=replace(self.binaries, solution=Solution(**fields)))
+
+    def map_pairs(
+        self, function: Callable[[Pair, Classifier], Rows], layout: Layout | None = None
+    ) -> Rows:
+        """function(pair, its machine) for each pair, stacked. `layout` shares the pairs out."""
+        length = min(2 * self.class_size, len(self.labels))
+        length += -length % self.layout.devices
+        kernel, prepared = self._prepared()
+
+        def of_pair(number: Values, machine: Self, members: _Members, prepared: Rows) -> Rows:
+            pair = machine.pair(members, number, length)
+            problem = machine.pair_problem(pair, machine.kernel, take(prepared, pair.rows))
+            problem, solution = (
+                replace(problem, layout=self.layout.of_one),
+                machine.pair_solution(pair),
+            )
+            return function(pair, replace(machine.binaries, problem=problem, solution=solution))
+
+        numbers = self.layout.xp.arange(len(self.binaries.status))
+        common = replace(self, kernel=kernel, rows=None), self.class_members(), prepared
+        return (layout or self.layout.of_one).map(of_pair, numbers, *common)
+
+    def resolved(
+        self, solve: Callable[[Classifier], Solution], layout: Layout | None = None
+    ) -> Self:
+        """With solve(machine) in place of each pair's solution, in a compiled loop."""
+        found = self.map_pairs(lambda pair, binary: (pair, solve(binary)), layout)
+        return self.with_solutions([jax.tree.map(lambda leaf: leaf.T, found)])
+
+    def starting_from(self, dual_coef: Values) -> Self:
+        """With these (pairs, rows) coefficients in its solution."""
+        coef = namespace(dual_coef).take_along_axis(dual_coef, self._pair_numbers(), 0)
+        solution = self.binaries.solution._replace(coef=coef * (self.labels < self.n_classes))
+        return replace(self, binaries=replace(self.binaries, solution=solution))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_without_padding(**state) if "members" in state else state)
+
+    def _weights(self) -> Matrix:
+        by_rival = self.by_rival
+        rivals, rows = by_rival.nonzero()
+        places = self._pair_numbers()[rivals, rows], rows
+        shape = len(self.binaries.status), len(self.labels)
+        return quickest_form(sparse.csr_array((by_rival[rivals, rows], places), shape))
+
+    def _pair_numbers(self) -> Values:
+        """(classes − 1, rows): the pair of each variable. A row without a class gets any."""
+        k, xp = self.n_classes, namespace(self.labels)
+        own, rivals = xp.minimum(self.labels, k - 1), xp.arange(k - 1)[:, None]
+        first, second = xp.minimum(own, rivals), xp.where(rivals >= own, rivals + 1, own)
+        return first * (2 * k - first - 3) // 2 + second - 1
+
+    @per_machine
+    def _pairwise(self, X: Rows) -> Values:
+        return self._pair_values(prepare_new(self.kernel, X, self.rows, self.origin))
+
+    def _pair_values(self, new: Rows) -> Values:
+        xp, (first, second) = self.layout.xp, class_pairs(self.n_classes)
+        old, wanted, weights = (
+            self.kernel.prepare(self.rows),
+            xp.ones(count(new), bool),
+            self.by_rival.T,
+        )
+        involved = self.binaries.solution.involved.any(0)
+
+        @jax.checkpoint
+        def of_class(label: Values) -> Values:
+            columns = involved & (self.labels == label)
+            return self.layout.product(
+                self.kernel, new, old, weights, wanted=wanted, columns=columns
+            )
+
+        sums = ONE_DEVICE.map(of_class, xp.arange(self.n_classes))
+        return self._from_sums((sums[first, :, second - 1] + sums[second, :, first]).T)
+
+    def _raw_scores(self, new: Rows) -> Values:
+        return least_values(self._pair_values(new), self.present)
+
+    def _each(self, function: Callable[[Classifier], Values], by_row: bool = False) -> Values:
+        def of_pair(pair: Pair, binary: Classifier) -> Values:
+            values, xp = function(binary), self.layout.xp
+            return (
+                put(xp.zeros(len(self.labels), values.dtype), pair.rows, values)
+                if by_row
+                else values
+            )
+
+        return self.map_pairs(of_pair)
+
+
+@cache
+def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
+    """The first and the second classes of the pairs (0, 1), (0, 2) … (1, 2) …
+
+    JAX remembers the dtype that it gave an array, so a kept one must suit it with and without x64.
+    """
+    return tuple(side.astype(np.int32) for side in np.triu_indices(n_classes, 1))
+
+
+def least_values(values: Values, present: Values) -> Values:
+    """The functions' rule: each class's least value against another that is present."""
+    xp, k = namespace(values, present), len(present)
+    first, second = class_pairs(k)
+    counts = present[first] & present[second] | (present.sum() < 2)
+    both = xp.where(xp.tile(counts, 2), xp.concatenate([values, -values], 1), np.inf)
+    return both[:, np.r_[first, second].argsort(kind="stable").reshape(k, k - 1)].min(2)
+
+
+def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
+    """The estimators' rule: each class's wins, plus under a third of a vote for its values."""
+    sides = _sides(n_classes)
+    confidence, wins = (sides @ values.T).T, (sides @ (values.T >= 0).astype(np.float32)).T
+    return np.arange(n_classes) + wins + confidence / (3 * (abs(confidence) + 1))
+
+
+@cache
+def _sides(n_classes: int) -> Matrix:
+    """(classes, pairs): 1 where a class is a pair's first, and −1 where it is its second."""
+    first, second = class_pairs(n_classes)
+    signs, pairs = np.repeat(np.float32([1, -1]), len(first)), np.tile(np.arange(len(first)), 2)
+    return quickest_form(sparse.csr_array((signs, (np.r_[first, second], pairs))))
+
+
+def _counts(labels: Values, n_classes: int) -> Values:
+    xp = namespace(labels)
+    return put(xp.zeros(n_classes, np.int32), labels, 1, add=True)
+
+
+def _without_padding(members: Values, binaries: Classifier, **state: object) -> dict[str, object]:
+    """The fields of a machine that was saved before format 4, or of a stack of them.
+
+    It had a QP for each pair, with every class padded to the largest and listed in `members`.
+    """
+    xp, (*stack, k, size) = namespace(members), members.shape
+    n, (first, second) = jax.tree.leaves(state["rows"])[0].shape[len(stack)], class_pairs(k)
+    rows = np.asarray(members)[..., np.c_[first, second], :]
+
+    def placed(values: Values, index: np.ndarray, length: int, blank: int = 0) -> Values:
+        whole = np.full((*stack, length + 1), blank, values.dtype)
+        index = np.where(rows < n, index, length).reshape(*stack, -1)
+        np.put_along_axis(whole, index, np.reshape(values, index.shape), -1)
+        return xp.asarray(whole[..., :-1])
+
+    def by_rival(values: Values) -> Values:
+        variables = np.c_[second - 1, first][..., None] * n + rows
+        return placed(values, variables, (k - 1) * n).reshape(*stack, k - 1, n)
+
+    problem, solution = binaries.problem, binaries.solution
+    limits, sums = np.asarray(problem.upper - problem.lower), np.asarray(problem.totals)
+    # With C = 1 a row's weight is its bound. The pairs that allow it all have the same nu.
+    nu = (2 * sums[..., -1] / np.where(limits.any(-1), limits.sum(-1), 1)).max(-1)
+    classes = np.broadcast_to(np.c_[first, second][..., None], rows.shape)
+    solution = solution._replace(coef=by_rival(solution.coef), anchors=by_rival(solution.anchors))
+    return state | dict(
+        binaries=type(binaries)(None, solution, None),
+        labels=placed(classes, rows, n, k),
+        weights=placed(limits, rows, n),
+        setting=xp.asarray(nu if binaries.n_groups == 2 else np.ones_like(nu)),
+        class_size=size,
+    )

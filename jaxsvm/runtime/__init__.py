@@ -1,0 +1,1 @@
+"""What every layer needs in order to compute in both NumPy and JAX: arrays, settings, threads."""

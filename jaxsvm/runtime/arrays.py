@@ -1,0 +1,67 @@
+"""Array operations that give NumPy for NumPy and JAX for JAX, so a formula is written once.
+
+Compiled code needs static shapes, so an index array is padded with the position one past the
+end. Reading there gives a filler, and writing there does nothing.
+"""
+
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+# The two libraries' own annotations disagree too often for a checker to follow their union.
+Values: TypeAlias = jax.Array | np.ndarray | Any
+
+
+def namespace(*arrays: object) -> ModuleType:
+    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`, which compiles nothing."""
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
+
+
+def at(values: Values, index: Values, filler: ArrayLike = 0) -> Values:
+    """values[..., index], with `filler` past the end."""
+    if namespace(values, index) is jnp:
+        return jnp.asarray(values).at[..., index].get(mode="fill", fill_value=filler)
+    found, past = values.take(index, -1, mode="clip"), index >= values.shape[-1]
+    np.copyto(found, filler, "unsafe", past)
+    return found
+
+
+def put(values: Values, index: Values, new: Values, *, add: bool = False) -> Values:
+    """A copy with values[index] set to `new`, or increased by it."""
+    if namespace(values, index, new) is jnp:
+        places = jnp.asarray(values).at[index]
+        return (places.add if add else places.set)(new, mode="drop")
+    values, used = values.copy(), index < len(values)
+    new = new[used] if np.ndim(new) else new
+    if add:
+        np.add.at(values, index[used], new)
+    else:
+        values[index[used]] = new
+    return values
+
+
+def matmul(A: Values, B: Values) -> Values:
+    """A @ B in full precision. By default an accelerator would round float32 to 10 bits."""
+    return A @ B if namespace(A, B) is np else jnp.matmul(A, B, precision="highest")
+
+
+def padded(values: np.ndarray, *sizes: int, dtype: DTypeLike | None = None) -> np.ndarray:
+    """The array with zeros appended to its last axes, until they have these sizes."""
+    shape = values.shape[: values.ndim - len(sizes)] + sizes
+    if shape == values.shape:
+        return np.asarray(values, dtype) if dtype else values
+    larger = np.zeros(shape, dtype or values.dtype)
+    larger[tuple(map(slice, values.shape))] = values
+    return larger
+
+
+def power_of_two(least: int) -> int:
+    """The smallest that is at least this number."""
+    return 1 << (int(least) - 1).bit_length()

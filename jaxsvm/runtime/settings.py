@@ -1,0 +1,38 @@
+"""The JAX settings under which an estimator computes, whatever its caller has set."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+
+import jax
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """Float64, and no mesh from `jax.set_mesh`, since an estimator places its arrays itself.
+
+    An estimator enters this wherever it runs JAX, and nowhere else.
+    """
+    if forked():
+        raise RuntimeError(
+            "This process was forked from one that had already run JAX, whose threads do not "
+            "survive a fork, so this call would hang. Fit or load the model after the fork, or "
+            "start workers with the 'spawn' or 'forkserver' method. Models with a built-in vector "
+            "kernel can still predict here."
+        )
+    _first_user()
+    # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
+    unset = jax.sharding.get_abstract_mesh().empty
+    with jax.enable_x64(True), nullcontext() if unset else jax.set_mesh(None):
+        yield
+
+
+def forked() -> bool:
+    """Whether this package has run JAX in a process of which this one is a fork."""
+    return _first_user.cache_info().currsize > 0 and _first_user() != os.getpid()
+
+
+@cache
+def _first_user() -> int:
+    return os.getpid()
