@@ -53,5 +53,6 @@ plugins:
             show_root_full_path: false
             show_root_heading: true
             show_source: false
+            docstring_style: numpy
             docstring_section_style: list
             docstring_options: {warn_missing_types: false}

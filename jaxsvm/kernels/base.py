@@ -26,30 +26,60 @@ _SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse",
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
-    """Declare a hashable field that is not a parameter: never traced, differentiated or tuned."""
+    """Declare a hashable kernel field that is never traced, differentiated or tuned.
+
+    Parameters
+    ----------
+    default : object, optional
+        The field's default value. Without one, the field is a required argument.
+
+    Returns
+    -------
+    field : dataclasses.Field
+        The declaration, to assign to an annotated name in a `Kernel` subclass.
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 
 def positive(default: Any = dataclasses.MISSING) -> Any:
-    """Declare a parameter that must stay positive, and so is tuned in log space."""
+    """Declare a kernel parameter that must stay positive, and so is tuned in log space.
+
+    Parameters
+    ----------
+    default : float or array-like, optional
+        The field's default value. Without one, the field is a required argument.
+
+    Returns
+    -------
+    field : dataclasses.Field
+        The declaration, to assign to an annotated name in a `Kernel` subclass.
+    """
     return dataclasses.field(default=default, metadata={"positive": True})
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, positive))
 class Kernel:
-    """k(a, b), the similarity of two rows.
+    """The base class of kernels: k(a, b) = φ(a)·φ(b), the similarity of two rows.
 
     A subclass becomes a frozen dataclass and a pytree that compares by value. It declares its
-    fields and writes `pair`; overriding `prepare`, `gram` and `diagonal` only makes it faster.
+    fields and defines `pair`. Overriding `prepare`, `gram` and `diagonal` only makes it faster.
 
-    Examples:
-        >>> class Cauchy(Kernel):
-        ...     width: float = positive(1.0)
-        ...
-        ...     def pair(self, a, b):
-        ...         return 1 / (1 + jnp.sum((a - b) ** 2) / self.width)
-        >>> Cauchy(4.0)([[0.0]], [[0.0], [2.0]]).tolist()
-        [[1.0, 0.5]]
+    `kernel(A, B)` is the Gram matrix. The sum or product of two kernels is a kernel, and so is a
+    positive multiple of one.
+
+    References
+    ----------
+    - Schölkopf and Smola (2002). Learning with Kernels. MIT Press.
+
+    Examples
+    --------
+    >>> class Cauchy(Kernel):
+    ...     width: float = positive(1.0)
+    ...
+    ...     def pair(self, a, b):
+    ...         return 1 / (1 + jnp.sum((a - b) ** 2) / self.width)
+    >>> Cauchy(4.0)([[0.0]], [[0.0], [2.0]]).tolist()
+    [[1.0, 0.5]]
     """
 
     # Makes `numpy_number * kernel` reach `__rmul__`.
@@ -73,15 +103,54 @@ class Kernel:
         jax.tree_util.register_dataclass(cls)
 
     def pair(self, a: Rows, b: Rows) -> Array:
-        """k(a, b) for two single rows. The default `gram` and `diagonal` give it prepared ones."""
+        """Compute k(a, b) for two single rows.
+
+        The default `gram` and `diagonal` call it with prepared rows.
+
+        Parameters
+        ----------
+        a : array or pytree of arrays
+            One row.
+        b : array or pytree of arrays
+            Another row.
+
+        Returns
+        -------
+        value : Array of shape ()
+            The similarity of the two rows.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define pair(self, a, b).")
 
     def prepare(self, X: Rows) -> Rows:
-        """Do the work that is needed once per row. `gram` and `diagonal` take the result."""
+        """Do the work that is needed only once per row, such as computing norms.
+
+        Parameters
+        ----------
+        X : array or pytree of arrays
+            The rows, along the leading axis.
+
+        Returns
+        -------
+        prepared : array or pytree of arrays
+            The rows in the form that `gram` and `diagonal` take. By default this is X itself.
+        """
         return X
 
     def gram(self, A: Rows, B: Rows) -> Values:
-        """The matrix k(A[i], B[j]), for prepared rows."""
+        """Compute the Gram matrix k(A[i], B[j]) of prepared rows.
+
+        Parameters
+        ----------
+        A : array or pytree of arrays
+            The result of `prepare` for n_a rows.
+        B : array or pytree of arrays
+            The result of `prepare` for n_b rows.
+
+        Returns
+        -------
+        gram : array of shape (n_a, n_b)
+            The kernel value of each row of A with each row of B.
+        """
 
         @jax.checkpoint
         def against_B(a: Rows) -> Array:
@@ -92,7 +161,18 @@ class Kernel:
         return lax.map(against_B, A, batch_size=batch_size)
 
     def diagonal(self, A: Rows) -> Values:
-        """The vector k(A[i], A[i]), for prepared rows."""
+        """Compute the vector k(A[i], A[i]) of prepared rows.
+
+        Parameters
+        ----------
+        A : array or pytree of arrays
+            The result of `prepare` for n_a rows.
+
+        Returns
+        -------
+        diagonal : array of shape (n_a,)
+            The kernel value of each row with itself.
+        """
         return jax.vmap(self._exact_pair)(A, A)
 
     def _exact_pair(self, a: Rows, b: Rows) -> Array:
@@ -142,7 +222,20 @@ class Kernel:
         return as_rows(self.encode(X) if not is_encoded(X) and self._reads_text(X) else X)
 
     def __call__(self, A: Any, B: Any = None) -> Array:
-        """The Gram matrix between the rows of A and those of B, or of A again."""
+        """Compute the Gram matrix between the rows of A and those of B.
+
+        Parameters
+        ----------
+        A : array-like, sparse matrix, pytree of arrays or list of str
+            The first n_a rows. Only a kernel on text takes strings.
+        B : array-like, sparse matrix, pytree of arrays or list of str, default=None
+            The other n_b rows. By default they are those of A.
+
+        Returns
+        -------
+        gram : array of shape (n_a, n_b)
+            The kernel value of each row of A with each row of B.
+        """
         A = self._rows(A)
         B = A if B is None else self._rows(B)
         B = B if self._keeps_sparse else dense(B)
@@ -198,7 +291,18 @@ class Composite(Kernel):
         return self(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
 
     def encode(self, X: Any) -> np.ndarray:
-        """Text as padded rows of integers, if the parts are kernels on text."""
+        """Encode text as rows of integers, if the kernel's parts are kernels on text.
+
+        Parameters
+        ----------
+        X : array-like of str, of shape (n_samples,)
+            The strings or bracketed trees. All parts must encode them alike.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_samples, width)
+            One row of integers for each text, padded with zeros.
+        """
         return self._common_encoding(lambda part: part.encode(X))
 
     def _encoded(self, X: object) -> sparse.csr_array:

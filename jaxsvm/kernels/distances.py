@@ -69,16 +69,39 @@ class _Radial(Kernel):
 
 
 class RBF(_Radial):
-    """k(a, b) = exp(−Σ gamma (a − b)²), with one gamma or one per feature.
+    """The Gaussian radial basis function kernel, k(a, b) = exp(−Σ gamma (a − b)²).
 
-    Examples:
-        >>> [round(k, 4) for k in RBF(0.3)([[-1.0]], [[-2.0], [1.0]])[0].tolist()]
-        [0.7408, 0.3012]
+    Parameters
+    ----------
+    gamma : float or array-like of shape (n_features,), default=1.0
+        The positive factor on the squared differences, as one number or one per feature. A larger
+        gamma makes the kernel narrower.
+
+    References
+    ----------
+    - Boser, Guyon and Vapnik (1992). A training algorithm for optimal margin classifiers. Workshop
+      on Computational Learning Theory, 144-152.
+
+    Examples
+    --------
+    >>> [round(k, 4) for k in RBF(0.3)([[-1.0]], [[-2.0], [1.0]])[0].tolist()]
+    [0.7408, 0.3012]
     """
 
     @classmethod
     def from_sigma(cls, sigma: ArrayLike) -> Self:
-        """The Gaussian of width sigma: gamma = 1 / (2 sigma²)."""
+        """Build the Gaussian kernel of width sigma, for which gamma = 1 / (2 sigma²).
+
+        Parameters
+        ----------
+        sigma : float or array-like of shape (n_features,)
+            The width, as one number or one per feature.
+
+        Returns
+        -------
+        kernel : RBF
+            The kernel of that width.
+        """
         return cls(1 / (2 * (np.array(sigma) if isinstance(sigma, list | tuple) else sigma) ** 2))
 
     def _profile(self, squared: Values) -> Values:
@@ -86,14 +109,27 @@ class RBF(_Radial):
 
 
 class Matern(_Radial):
-    """k(a, b) = p(s) exp(−s), where s² = 4 nu Σ gamma (a − b)², and p is 1, 1 + s or 1 + s + s²/3.
+    """The Matérn kernel, k(a, b) = p(s) exp(−s), where s² = 4 nu Σ gamma (a − b)².
 
-    `nu` is 0.5, 1.5 or 2.5 for those, and `inf` gives `RBF(gamma)`. A length scale l is
-    gamma = 1 / (2 l²).
+    Parameters
+    ----------
+    gamma : float or array-like of shape (n_features,), default=1.0
+        The positive factor on the squared differences, as one number or one per feature. A length
+        scale l corresponds to gamma = 1 / (2 l²).
+    nu : float, default=1.5
+        The smoothness, which is static. For 0.5, 1.5 and 2.5, the polynomial p(s) is 1, 1 + s and
+        1 + s + s²/3. The only other value is `inf`, which gives `RBF(gamma)`.
 
-    Examples:
-        >>> round(Matern(0.5, nu=0.5)([[0.0]], [[1.0]]).item(), 4)
-        0.3679
+    References
+    ----------
+    - Matérn (1986). Spatial Variation, second edition. Lecture Notes in Statistics 36, Springer.
+    - Rasmussen and Williams (2006). Gaussian Processes for Machine Learning, section 4.2. MIT
+      Press.
+
+    Examples
+    --------
+    >>> round(Matern(0.5, nu=0.5)([[0.0]], [[1.0]]).item(), 4)
+    0.3679
     """
 
     nu: float = static(1.5)
@@ -116,11 +152,23 @@ class Matern(_Radial):
 
 
 class Laplacian(Kernel):
-    """k(a, b) = exp(−Σ gamma |a − b|), with one gamma or one per feature.
+    """The Laplacian kernel, k(a, b) = exp(−Σ gamma |a − b|).
 
-    Examples:
-        >>> round(Laplacian(0.5)([[0.0, 0.0]], [[1.0, -1.0]]).item(), 4)
-        0.3679
+    Parameters
+    ----------
+    gamma : float or array-like of shape (n_features,), default=1.0
+        The positive factor on the absolute differences, as one number or one per feature. A larger
+        gamma makes the kernel narrower.
+
+    References
+    ----------
+    - Chapelle, Haffner and Vapnik (1999). Support vector machines for histogram-based image
+      classification. IEEE Transactions on Neural Networks 10(5), 1055-1064.
+
+    Examples
+    --------
+    >>> round(Laplacian(0.5)([[0.0, 0.0]], [[1.0, -1.0]]).item(), 4)
+    0.3679
     """
 
     gamma: ArrayLike = positive(1.0)

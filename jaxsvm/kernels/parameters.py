@@ -51,23 +51,45 @@ def replace(kernel: Any, path: str, value: Any) -> Any:
 
 
 def unconstrain(kernel: K) -> K:
-    """The kernel with the logarithm in each positive field, for an optimiser to move freely.
+    """Take the logarithm of each positive field, so that an optimiser can move it freely.
 
-    Examples:
-        >>> from jaxsvm.kernels import RBF
-        >>> float(unconstrain(RBF(1.0)).gamma)
-        0.0
+    Parameters
+    ----------
+    kernel : Kernel
+        A kernel with its parameters in their natural units.
+
+    Returns
+    -------
+    unconstrained : Kernel
+        A copy that holds the logarithms. Pass it through `constrain` before evaluating it.
+
+    Examples
+    --------
+    >>> from jaxsvm.kernels import RBF
+    >>> float(unconstrain(RBF(1.0)).gamma)
+    0.0
     """
     return _map_positive(jnp.log, kernel)
 
 
 def constrain(kernel: K) -> K:
-    """The inverse of `unconstrain`: back to natural units.
+    """Take the exponential of each positive field, which is the inverse of `unconstrain`.
 
-    Examples:
-        >>> from jaxsvm.kernels import RBF
-        >>> float(constrain(RBF(0.0)).gamma)
-        1.0
+    Parameters
+    ----------
+    kernel : Kernel
+        A kernel whose positive fields hold logarithms.
+
+    Returns
+    -------
+    constrained : Kernel
+        A copy with its parameters in their natural units.
+
+    Examples
+    --------
+    >>> from jaxsvm.kernels import RBF
+    >>> float(constrain(RBF(0.0)).gamma)
+    1.0
     """
     return _map_positive(jnp.exp, kernel)
 

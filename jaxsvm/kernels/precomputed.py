@@ -29,14 +29,16 @@ class _Positions:
 
 
 class Precomputed(Kernel):
-    """k(a, b) = a[position of b]: each row holds its similarities to the training rows.
+    """A kernel whose values are given: k(a, b) = a[position of b].
 
-    Fit on the symmetric (n, n) Gram matrix, and predict on an (m, n) one. Derivatives in the
-    training matrix hold for symmetric changes.
+    Each row holds its similarities to the training rows. Fit on the symmetric (n, n) Gram matrix,
+    and predict on an (m, n) one. Derivatives with respect to the training matrix hold for symmetric
+    changes.
 
-    Examples:
-        >>> Precomputed()([[0.5, 0.25]], jnp.eye(2)).tolist()
-        [[0.5, 0.25]]
+    Examples
+    --------
+    >>> Precomputed()([[0.5, 0.25]], jnp.eye(2)).tolist()
+    [[0.5, 0.25]]
     """
 
     def pair(self, a: _Indexed, b: _Indexed) -> Array:

@@ -89,11 +89,12 @@ class _DotProduct(Kernel):
 
 
 class Linear(_DotProduct):
-    """k(a, b) = a·b.
+    """The linear kernel, k(a, b) = a·b.
 
-    Examples:
-        >>> Linear()([[1, 2]], [[3, 4]]).tolist()
-        [[11.0]]
+    Examples
+    --------
+    >>> Linear()([[1, 2]], [[3, 4]]).tolist()
+    [[11.0]]
     """
 
     def _profile(self, products: Values) -> Values:
@@ -101,11 +102,26 @@ class Linear(_DotProduct):
 
 
 class Polynomial(_DotProduct):
-    """k(a, b) = (gamma · a·b + coef0)^degree.
+    """The polynomial kernel, k(a, b) = (gamma · a·b + coef0)^degree.
 
-    Examples:
-        >>> Polynomial(degree=2, gamma=1.0, coef0=1.0)([[1, 2]], [[3, 4]]).tolist()
-        [[144.0]]
+    Parameters
+    ----------
+    degree : int, default=3
+        The degree of the polynomial. It is static.
+    gamma : float, default=1.0
+        The positive factor on the dot product. It is one number for all features.
+    coef0 : float, default=0.0
+        The constant that is added to the scaled dot product.
+
+    References
+    ----------
+    - Boser, Guyon and Vapnik (1992). A training algorithm for optimal margin classifiers. Workshop
+      on Computational Learning Theory, 144-152.
+
+    Examples
+    --------
+    >>> Polynomial(degree=2, gamma=1.0, coef0=1.0)([[1, 2]], [[3, 4]]).tolist()
+    [[144.0]]
     """
 
     degree: int = static(3)
@@ -117,11 +133,26 @@ class Polynomial(_DotProduct):
 
 
 class Sigmoid(_DotProduct):
-    """k(a, b) = tanh(gamma · a·b + coef0), which need not be positive semi-definite.
+    """The sigmoid kernel, k(a, b) = tanh(gamma · a·b + coef0).
 
-    Examples:
-        >>> Sigmoid(gamma=1.0, coef0=-11.0)([[1, 2]], [[3, 4]]).tolist()
-        [[0.0]]
+    It need not be positive semi-definite.
+
+    Parameters
+    ----------
+    gamma : float, default=1.0
+        The positive factor on the dot product. It is one number for all features.
+    coef0 : float, default=0.0
+        The constant that is added to the scaled dot product.
+
+    References
+    ----------
+    - Lin and Lin (2003). A study on sigmoid kernels for SVM and the training of non-PSD kernels by
+      SMO-type methods. Technical report, National Taiwan University.
+
+    Examples
+    --------
+    >>> Sigmoid(gamma=1.0, coef0=-11.0)([[1, 2]], [[3, 4]]).tolist()
+    [[0.0]]
     """
 
     gamma: ArrayLike = positive(1.0)

@@ -18,12 +18,25 @@ _DENSE_TILE = 2**22  # numbers
 
 
 class Normalized(Composite):
-    """k(a, b) / √(k(a, a) k(b, b)), and 0 for a row that is not similar to itself.
+    """A kernel scaled to a unit diagonal: k(a, b) / √(k(a, a) k(b, b)).
 
-    Examples:
-        >>> from jaxsvm.kernels import Linear
-        >>> round(Normalized(Linear())([[3.0, 4.0]], [[2.0, 0.0]]).item(), 4)
-        0.6
+    The value is 0 for a row whose k(x, x) is 0.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k to normalise. It cannot be `Precomputed`.
+
+    References
+    ----------
+    - Graf, Smola and Borer (2003). Classification in a normalized feature space using support
+      vector machines. IEEE Transactions on Neural Networks 14(3), 597-605.
+
+    Examples
+    --------
+    >>> from jaxsvm.kernels import Linear
+    >>> round(Normalized(Linear())([[3.0, 4.0]], [[2.0, 0.0]]).item(), 4)
+    0.6
     """
 
     kernel: Kernel
@@ -53,15 +66,29 @@ class _Static(NamedTuple):
 
 
 class Transformed(Composite):
-    """k(fn(params, a), fn(params, b)): a kernel on features that can be learned.
+    """A kernel on features that can be learned: k(fn(params, a), fn(params, b)).
 
-    `fn` maps one row of any shape, once per row, in the dtype of `params`. The leaves of `params`
-    that are not arrays are static.
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k that compares the features.
+    fn : callable
+        The function `fn(params, row)`, which maps one row of any shape to its features. It is
+        static, and is applied once per row, in the dtype of `params`.
+    params : pytree, default=None
+        The parameters of `fn`, such as a network's weights. The leaves that are not arrays are
+        static.
 
-    Examples:
-        >>> from jaxsvm.kernels import Linear
-        >>> Transformed(Linear(), lambda w, x: w * x, jnp.array([1.0, 0.0]))([[2.0, 5.0]]).tolist()
-        [[4.0]]
+    References
+    ----------
+    - Wilson, Hu, Salakhutdinov and Xing (2016). Deep kernel learning. International Conference on
+      Artificial Intelligence and Statistics.
+
+    Examples
+    --------
+    >>> from jaxsvm.kernels import Linear
+    >>> Transformed(Linear(), lambda w, x: w * x, jnp.array([1.0, 0.0]))([[2.0, 5.0]]).tolist()
+    [[4.0]]
     """
 
     kernel: Kernel

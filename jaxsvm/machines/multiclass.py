@@ -41,22 +41,72 @@ def fit_multiclass(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> Multiclass:
-    """Fit `fit_svc`'s machine to each class against the rest ("ovr"), or to each pair ("ovo").
+    """Fit several classes with binary machines: each minimises ½‖w‖² + C Σ weight · ξ.
 
-    Args:
-        y: Labels in 0 … n_classes − 1. Any other on a row with weight makes the fit infeasible.
-        n_classes: Static. It is read from y, unless y is traced.
-        max_class_size: Static, for "ovo". It is read from y, or if y is traced, is the number of
-            rows. A class with more rows of nonzero weight makes the fit infeasible.
+    The slack is ξ = max(0, 1 − y f(x)) with y = ±1, as in `fit_svc`. C, `tol` and `max_steps` apply
+    to each binary machine.
 
-    The other arguments are those of `fit_svc`, and apply to each binary machine. The devices of a
-    `mesh` take a machine each if there are enough, and the rows fit in `cache_size`.
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, C, the weights and X.
 
-    Examples:
-        >>> from jaxsvm import kernels
-        >>> machine = fit_multiclass(kernels.RBF(1.0), [[0], [2], [4]], [0, 1, 2], strategy="ovo")
-        >>> machine.predict([[3.9], [0.1]]).tolist()
-        [2, 0]
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    y : array-like of shape (n_samples,)
+        The labels, in 0 … n_classes − 1. Any other label on a row with weight makes the fit
+        infeasible.
+    n_classes : int, default=None
+        The number of classes, which is static. By default it is read from y, so it must be given if
+        y is traced.
+    C : float, default=1.0
+        The cost of violating the margin. `inf` gives the hard margin.
+    strategy : {"ovr", "ovo"}, default="ovr"
+        Whether to fit each class against the rest ("ovr"), or each pair of classes ("ovo").
+    max_class_size : int, default=None
+        The most rows in a class, for "ovo". It is static. By default it is read from y, or is the
+        number of rows if y is traced. A class with more rows of nonzero weight makes the fit
+        infeasible.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has one variable per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices to use. Their number must divide the number of rows, which `shard_rows`
+        arranges. Each binary machine is assigned to one device if there are enough machines and the
+        rows fit in `cache_size`. Otherwise the rows are spread over the devices.
+    init : machine or array-like of shape (n_machines, n_samples), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
+
+    Returns
+    -------
+    machine : Multiclass
+        The fitted machine, a pytree. Its `decision_function` gives a score for each class, and
+        `predict` the class with the highest. `dual_coef`, `intercept`, `slack` and `margin` have an
+        axis over the binary machines. A failed fit raises nothing, so check `converged`, or
+        `status` for the cause.
+
+    References
+    ----------
+    - Cortes and Vapnik (1995). Support-vector networks. Machine Learning 20(3), 273-297.
+    - Hsu and Lin (2002). A comparison of methods for multiclass support vector machines. IEEE
+      Transactions on Neural Networks 13(2), 415-425.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> machine = fit_multiclass(kernels.RBF(1.0), [[0], [2], [4]], [0, 1, 2], strategy="ovo")
+    >>> machine.predict([[3.9], [0.1]]).tolist()
+    [2, 0]
     """
     if strategy not in ("ovr", "ovo"):
         raise ValueError(f"strategy must be 'ovr' or 'ovo', got {strategy!r}.")

@@ -22,9 +22,29 @@ from jaxsvm.runtime.arrays import Values, namespace
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class NuClassifier(Classifier):
-    """The solver finds margins at ±ρ. As in LIBSVM, all but the gap is divided by ρ.
+    """The machine of nu-support vector classification, scaled to have its margins at f = ±1.
 
-    The result is the `Classifier` of C = 1 / ρ, and has that machine's objectives.
+    The solver finds margins at ±ρ. As in LIBSVM, everything but the gap is then divided by ρ. The
+    result is the `Classifier` of C = 1 / ρ, and has that machine's objectives.
+
+    Attributes
+    ----------
+    dual_coef : array of shape (n_samples,)
+        The signed coefficient β of each training row.
+    intercept : array of shape ()
+        The constant b in the decision function.
+    coef : array of shape (n_features,)
+        The weights w, for the `Linear` kernel only.
+    support, free, bounded : array of shape (n_samples,)
+        Masks of the support vectors, of those strictly inside their bounds, and of the others.
+    slack : array of shape (n_samples,)
+        The slack variable ξ of each training row.
+    primal_objective, dual_objective : array of shape ()
+        The two objectives, which are equal at the optimum.
+    converged, status, steps, gap : array of shape ()
+        Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
+    margin : array of shape ()
+        The width of the margin, 2 / ‖w‖.
     """
 
     n_groups: ClassVar[int] = 2
@@ -43,29 +63,35 @@ class NuClassifier(Classifier):
 
     @property
     def rho(self) -> Values:
-        """Never below the gap: a smaller one cannot be told from 0, where there is no margin."""
+        """The position ρ of the margins before the scaling.
+
+        It is never below the gap, because a smaller ρ cannot be told from 0, where there is no
+        margin.
+        """
         multipliers, xp = self.solution.multipliers, namespace(self.solution.multipliers)
         rho = xp.maximum((multipliers[..., 0] - multipliers[..., 1]) / 2, self.gap)
         return xp.where(rho == 0, 1, rho)
 
     @property
     def dual_coef(self) -> Values:
+        """The signed coefficient β of each training row, after the division by ρ."""
         return self.solution.coef / self.rho[..., None]
 
     @property
     def offset(self) -> Values:
+        """The intercept for rows from which the origin has been subtracted."""
         return self.solution.multipliers.mean(-1) / self.rho
 
     @property
     @per_machine
     def dual_objective(self) -> Values:
-        """Σ|β| − ½‖w‖²."""
+        """The dual objective Σ|β| − ½‖w‖²."""
         return abs(self.problem.totals).sum() / self.rho - self._squared_norm() / 2
 
     @property
     @per_machine
     def primal_objective(self) -> Values:
-        """½‖w‖² + Σ weight · ξ / ρ."""
+        """The primal objective ½‖w‖² + Σ weight · ξ / ρ."""
         weights = self.problem.upper - self.problem.lower
         return self._squared_norm() / 2 + (weights * self.slack).sum() / self.rho
 
@@ -93,17 +119,64 @@ def fit_nu_svc(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> NuClassifier:
-    """Minimise ½‖w‖² + Σ weight · (max(0, ρ − y f(x)) − nu ρ), then divide f by ρ.
+    """Fit a nu-classifier: minimise ½‖w‖² + Σ weight · (max(0, ρ − y f(x)) − nu ρ).
 
-    At most a share `nu` of the weight violates the margin, and at least that share is on support
-    vectors. A `nu` above twice the lighter class's share is infeasible. The other arguments are
-    those of `fit_svc`, and derivatives also reach `nu`.
+    The minimum is over ρ and f(x) = w·φ(x) + b. As in LIBSVM, f is then divided by ρ, which puts
+    the margins at ±1.
 
-    Examples:
-        >>> from jaxsvm import kernels
-        >>> machine = fit_nu_svc(kernels.Linear(), [[0], [1], [3], [4]], [0, 0, 1, 1])
-        >>> machine.predict([[2.5]]).tolist()
-        [1]
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, `nu`, the weights and X.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    y : array-like of shape (n_samples,)
+        The labels. Rows with `y > 0` are the positive class.
+    nu : float, default=0.5
+        At most this share of the weight violates the margin, and at least this share is on support
+        vectors. A value above twice the lighter class's share is infeasible.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. Both
+        refer to the solution before the division by ρ.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has one variable per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_samples,), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
+
+    Returns
+    -------
+    machine : NuClassifier
+        The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `margin`. A failed fit
+        raises nothing, so check `converged`, or `status` for the cause.
+
+    References
+    ----------
+    - Schölkopf, Smola, Williamson and Bartlett (2000). New support vector algorithms. Neural
+      Computation 12(5), 1207-1245.
+    - Chang and Lin (2011). LIBSVM: a library for support vector machines. ACM Transactions on
+      Intelligent Systems and Technology 2(3), article 27.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> machine = fit_nu_svc(kernels.Linear(), [[0], [1], [3], [4]], [0, 0, 1, 1])
+    >>> machine.predict([[2.5]]).tolist()
+    [1]
     """
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(NuClassifier, nu_svc_problem, kernel, X, dict(y=y, nu=nu), *options)

@@ -22,10 +22,27 @@ from jaxsvm.runtime.arrays import Values, namespace
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class OneClass(Machine):
-    """A machine whose f(x) is negative for outliers.
+    """A machine whose f(x) = Σ β k(x, row) + b is negative for outliers.
 
-    Rows on the boundary have f = 0 only to within the tolerance. That much `leeway` is added to
-    f, so that rounding makes none of them an outlier.
+    Rows on the boundary have f = 0 only to within the tolerance. That much `leeway` is added to f,
+    so that rounding makes none of them an outlier.
+
+    Attributes
+    ----------
+    dual_coef : array of shape (n_samples,)
+        The signed coefficient β of each training row.
+    intercept : array of shape ()
+        The constant b in the decision function.
+    coef : array of shape (n_features,)
+        The weights w, for the `Linear` kernel only.
+    support, free, bounded : array of shape (n_samples,)
+        Masks of the support vectors, of those strictly inside their bounds, and of the others.
+    slack : array of shape (n_samples,)
+        The slack variable ξ of each training row.
+    primal_objective, dual_objective : array of shape ()
+        The two objectives, which are equal at the optimum.
+    converged, status, steps, gap : array of shape ()
+        Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
     """
 
     leeway: Values
@@ -51,23 +68,38 @@ class OneClass(Machine):
         return abs(problem.means(problem.linear, solution.anchors) - solution.multipliers)[0]
 
     def predict(self, X: Any) -> Values:
-        """1 where f(x) ≥ 0, and −1 for an outlier."""
+        """Tell inliers from outliers.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+
+        Returns
+        -------
+        labels : Array of shape (n_queries,)
+            1 where f(x) ≥ 0, and −1 for an outlier.
+        """
         return jnp.where(self.decision_function(X) >= 0, 1, -1)
 
     @property
     def offset(self) -> Values:
+        """The intercept, with the leeway, for rows from which the origin has been subtracted."""
         return self.solution.multipliers[..., 0] + self.leeway
 
     @property
     @per_machine
     def slack(self) -> Values:
-        """ξ = max(0, −f(x)) for each training row, without the leeway; 0 without weight."""
+        """The slack ξ = max(0, −f(x)) of each training row, or 0 if it has no weight.
+
+        Here f is taken without the leeway.
+        """
         return self._shortfall()
 
     @property
     @per_machine
     def primal_objective(self) -> Values:
-        """½‖w‖² + Σ weight · (ξ − nu ρ)."""
+        """The primal objective ½‖w‖² + Σ weight · (ξ − nu ρ)."""
         tied = (self.problem.totals * self.solution.multipliers).sum()
         return self._squared_norm() / 2 + (self.problem.upper * self.slack).sum() + tied
 
@@ -86,18 +118,48 @@ class OneClass(Machine):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Ball(OneClass):
-    """f(x) = radius² − ‖φ(x) − centre‖², where the centre is Σ β φ(row) and Σβ = 1.
+    """A machine with f(x) = radius² − ‖φ(x) − centre‖², which is negative for outliers.
 
-    The solver and its gap work in the units of `OneClass`, which are nu Σ weight times larger.
+    The centre is Σ β φ(row), where Σβ = 1. The solver and its gap work in the units of `OneClass`,
+    which are nu Σ weight times larger.
+
+    Attributes
+    ----------
+    dual_coef : array of shape (n_samples,)
+        The signed coefficient β of each training row.
+    intercept : array of shape ()
+        The constant b in the decision function.
+    coef : array of shape (n_features,)
+        The centre, for the `Linear` kernel only.
+    support, free, bounded : array of shape (n_samples,)
+        Masks of the support vectors, of those strictly inside their bounds, and of the others.
+    slack : array of shape (n_samples,)
+        The slack variable ξ of each training row.
+    primal_objective, dual_objective : array of shape ()
+        The two objectives, which are equal at the optimum.
+    converged, status, steps, gap : array of shape ()
+        Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
+    radius : array of shape ()
+        The radius of the ball in the kernel's feature space.
     """
 
     moves_with_rows: ClassVar[bool] = True
 
     def decision_function(self, X: Any, diagonal: Any = None) -> Values:
-        """f(x) for each row of X.
+        """Compute f(x) = radius² − ‖φ(x) − centre‖² for each row.
 
-        A precomputed kernel needs k(x, x) as `diagonal`. Without it, that is the training rows'
-        common value, or NaN if they have none.
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+        diagonal : array-like of shape (n_queries,), default=None
+            The value k(x, x) of each row, which a precomputed kernel needs. The default for that
+            kernel is the training rows' common value, or NaN if they have none.
+
+        Returns
+        -------
+        values : Array of shape (n_queries,)
+            The decision values, which are negative for outliers.
         """
         machine, rows = with_new_rows(self, X)
         given = None if diagonal is None else as_array(diagonal, "diagonal")
@@ -105,10 +167,12 @@ class Ball(OneClass):
 
     @property
     def dual_coef(self) -> Values:
+        """The coefficient β of each training row in the centre. They add up to 1."""
         return self.solution.coef / self.problem.totals
 
     @property
     def offset(self) -> Values:
+        """The intercept for rows from which the origin has been subtracted."""
         return 2 * super().offset / self.problem.totals[..., 0]
 
     @property
@@ -119,7 +183,7 @@ class Ball(OneClass):
 
     @property
     def intercept(self) -> Values:
-        """b in f(x) = 2 Σ β k(x, row) − k(x, x) + b."""
+        """The constant b in f(x) = 2 Σ β k(x, row) − k(x, x) + b."""
         if type(self.kernel) is not Linear or self.origin is None:
             return self.offset
         origin = self.origin.reshape(self.coef.shape)
@@ -128,22 +192,24 @@ class Ball(OneClass):
     @property
     @per_machine
     def radius(self) -> Values:
-        """In the kernel's feature space."""
+        """The radius of the ball in the kernel's feature space."""
         return self.layout.xp.sqrt(self.layout.xp.maximum(self.squared_radius, 0))
 
     @property
     def squared_radius(self) -> Values:
+        """The square of the radius, before it is clipped at 0."""
         return self.offset + self._squared_norm()
 
     @property
     @per_machine
     def slack(self) -> Values:
+        """How far each training row's squared distance exceeds radius², or 0 without weight."""
         return 2 * self._shortfall() / self.problem.totals[0]
 
     @property
     @per_machine
     def primal_objective(self) -> Values:
-        """radius² + Σ weight · ξ / (nu Σ weight)."""
+        """The primal objective radius² + Σ weight · ξ / (nu Σ weight)."""
         problem = self.problem
         rest = 2 * self.solution.multipliers[0] + (problem.upper * self.slack).sum()
         return self._squared_norm() + rest / problem.totals[0]
@@ -151,12 +217,12 @@ class Ball(OneClass):
     @property
     @per_machine
     def dual_objective(self) -> Values:
-        """Σ β k(row, row) − ‖centre‖²."""
+        """The dual objective Σ β k(row, row) − ‖centre‖²."""
         return (self.dual_coef * self.own_similarities).sum() - self._squared_norm()
 
     @property
     def own_similarities(self) -> Values:
-        """k(row, row) for the training rows."""
+        """The value k(row, row) of each training row."""
         return 2 * self.problem.linear / self.problem.totals
 
     @property
@@ -189,16 +255,58 @@ def fit_one_class(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> OneClass:
-    """Minimise ½‖w‖² + Σ weight · (max(0, −f(x)) − nu ρ), where f(x) = w·φ(x) − ρ.
+    """Fit a one-class SVM: minimise ½‖w‖² + Σ weight · (max(0, −f(x)) − nu ρ).
 
-    At most a share `nu` of the weight is on outliers. `tol` is scaled by min(1, nu Σ weight), and
-    further if the kernel hardly varies. The other arguments are those of `fit_svc`, and
-    derivatives also reach `nu`.
+    The decision function is f(x) = w·φ(x) − ρ, which is negative for outliers.
 
-    Examples:
-        >>> from jaxsvm import kernels
-        >>> fit_one_class(kernels.RBF(0.1), [[0], [1], [2]], nu=0.1).predict([[1], [9]]).tolist()
-        [1, -1]
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, `nu`, the weights and X.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    nu : float, default=0.5
+        At most this share of the weight is on outliers, and at least this share is on support
+        vectors.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
+        scaled by min(1, nu Σ weight), and further if the kernel hardly varies.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has one variable per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_samples,), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
+
+    Returns
+    -------
+    machine : OneClass
+        The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `gap`. A failed fit
+        raises nothing, so check `converged`, or `status` for the cause.
+
+    References
+    ----------
+    - Schölkopf, Platt, Shawe-Taylor, Smola and Williamson (2001). Estimating the support of a
+      high-dimensional distribution. Neural Computation 13(7), 1443-1471.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> fit_one_class(kernels.RBF(0.1), [[0], [1], [2]], nu=0.1).predict([[1], [9]]).tolist()
+    [1, -1]
     """
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(OneClass, one_class_problem, kernel, X, dict(nu=nu), *options)
@@ -216,14 +324,59 @@ def fit_svdd(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> Ball:
-    """Minimise radius² + Σ weight · max(0, ‖φ(x) − centre‖² − radius²) / (nu Σ weight).
+    """Fit a ball: minimise radius² + Σ weight · max(0, −f(x)) / (nu Σ weight).
 
-    Where k(x, x) is constant, the boundary is that of `fit_one_class`, whose arguments these are.
+    This is support vector data description. The decision function is
+    f(x) = radius² − ‖φ(x) − centre‖², which is negative for outliers. Where k(x, x) is constant,
+    the boundary is that of `fit_one_class`. `tol` and `gap` are in that function's units.
 
-    Examples:
-        >>> from jaxsvm import kernels
-        >>> round(float(fit_svdd(kernels.Linear(), [[0], [1], [4]], nu=0.1).radius), 2)
-        2.0
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, `nu`, the weights and X.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    nu : float, default=0.5
+        At most this share of the weight is on outliers, and at least this share is on support
+        vectors.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
+        scaled by min(1, nu Σ weight), and further if the kernel hardly varies.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has one variable per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_samples,), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
+
+    Returns
+    -------
+    machine : Ball
+        The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `radius`. A failed fit
+        raises nothing, so check `converged`, or `status` for the cause.
+
+    References
+    ----------
+    - Tax and Duin (2004). Support vector data description. Machine Learning 54(1), 45-66.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> round(float(fit_svdd(kernels.Linear(), [[0], [1], [4]], nu=0.1).radius), 2)
+    2.0
     """
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Ball, svdd_problem, kernel, X, dict(nu=nu), *options)

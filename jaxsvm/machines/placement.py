@@ -16,25 +16,37 @@ from jaxsvm.kernels.sparse import SparseRows
 
 
 def shard_rows(mesh: Mesh, X: Any, *others: Any, sample_weight: Any = None) -> tuple[Any, ...]:
-    """Spread rows over a mesh, with copies of weight 0 so that every device has as many.
+    """Spread rows over a mesh, padded with copies of weight 0 so that every device has as many.
 
     With several processes, all call it at once, and each gives only its own rows, in any number.
     Each process's padding follows its rows.
 
-    Args:
-        X: The rows, as the `fit_*` functions take them. Text needs its kernel's `encode` first.
-        others: More arrays with an entry for each row, such as y or a saved `dual_coef`.
+    Parameters
+    ----------
+    mesh : jax.sharding.Mesh
+        The devices over which to spread the rows.
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples rows, as the `fit_*` functions take them. Text must first go through its
+        kernel's `encode`.
+    *others : array-like
+        More arrays with an entry for each row, such as y or a saved `dual_coef`.
+    sample_weight : array-like of shape (n_samples,), default=None
+        The weight of each row, which is 1 by default.
 
-    Returns:
-        X, the others, and the weights, which must be passed on as `sample_weight`.
+    Returns
+    -------
+    sharded : tuple
+        X, each of the other arrays, and the weights, all padded and placed on the devices. The
+        weights must be passed on to the fit as `sample_weight`.
 
-    Examples:
-        >>> from jaxsvm import fit_svc, kernels
-        >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
-        >>> X, y, weights = shard_rows(mesh, [[0.0], [1.0], [3.0]], [-1, -1, 1])
-        >>> machine = fit_svc(kernels.Linear(), X, y, C=10, sample_weight=weights, mesh=mesh)
-        >>> machine.predict([[0.5], [2.5]]).tolist()
-        [-1, 1]
+    Examples
+    --------
+    >>> from jaxsvm import fit_svc, kernels
+    >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+    >>> X, y, weights = shard_rows(mesh, [[0.0], [1.0], [3.0]], [-1, -1, 1])
+    >>> machine = fit_svc(kernels.Linear(), X, y, C=10, sample_weight=weights, mesh=mesh)
+    >>> machine.predict([[0.5], [2.5]]).tolist()
+    [-1, 1]
     """
     layout = spread_over(mesh)
     if sparse.issparse(X):

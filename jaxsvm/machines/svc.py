@@ -21,7 +21,27 @@ Loss = Literal["hinge", "squared_hinge"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Classifier(Machine):
-    """A machine that separates two classes."""
+    """A machine that separates two classes by the sign of f(x) = Σ β k(x, row) + b.
+
+    Attributes
+    ----------
+    dual_coef : array of shape (n_samples,)
+        The signed coefficient β of each training row.
+    intercept : array of shape ()
+        The constant b in the decision function.
+    coef : array of shape (n_features,)
+        The weights w, for the `Linear` kernel only.
+    support, free, bounded : array of shape (n_samples,)
+        Masks of the support vectors, of those strictly inside their bounds, and of the others.
+    slack : array of shape (n_samples,)
+        The slack variable ξ of each training row.
+    primal_objective, dual_objective : array of shape ()
+        The two objectives, which are equal at the optimum.
+    converged, status, steps, gap : array of shape ()
+        Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
+    margin : array of shape ()
+        The width of the margin, 2 / ‖w‖.
+    """
 
     n_groups: ClassVar[int] = 1  # Of its QP.
 
@@ -32,17 +52,28 @@ class Classifier(Machine):
 
     @property
     def unit(self) -> Values:
-        """The solver's β over `dual_coef`."""
+        """The factor by which the solver's β exceeds `dual_coef`."""
         return namespace(self.gap).ones_like(self.gap)
 
     def predict(self, X: Any) -> Values:
-        """1 where f(x) > 0, and −1 elsewhere."""
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+
+        Returns
+        -------
+        labels : Array of shape (n_queries,)
+            1 where f(x) > 0, and −1 elsewhere.
+        """
         return jnp.where(self.decision_function(X) > 0, 1, -1)
 
     @property
     @per_machine
     def slack(self) -> Values:
-        """ξ = max(0, 1 − y f(x)) for each training row, and 0 for a row without weight."""
+        """The slack ξ = max(0, 1 − y f(x)) of each training row, or 0 if it has no weight."""
         live, xp = self.problem.live, self.layout.xp
         shortfall = 1 - xp.where(self.problem.upper > 0, 1, -1) * (self._k_beta(live) + self.offset)
         return xp.where(live, xp.maximum(shortfall, 0), 0)
@@ -50,13 +81,13 @@ class Classifier(Machine):
     @property
     @per_machine
     def margin(self) -> Values:
-        """2 / ‖w‖, the width of the margin in the kernel's feature space."""
+        """The width of the margin in the kernel's feature space, 2 / ‖w‖."""
         return 2 / self.layout.xp.sqrt(self._squared_norm())
 
     @property
     @per_machine
     def primal_objective(self) -> Values:
-        """½‖w‖² + C Σ weight · loss(ξ). A hard margin has only the first term."""
+        """The objective ½‖w‖² + C Σ weight · loss(ξ). A hard margin has only the first term."""
         problem, xp = self.problem, self.layout.xp
         if problem.diagonal is None:
             costs = problem.upper - problem.lower
@@ -80,34 +111,65 @@ def fit_svc(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> Classifier:
-    """Minimise ½‖w‖² + C Σ weight · loss(1 − y f(x)), where f(x) = w·φ(x) + b.
+    """Fit a classifier: minimise ½‖w‖² + C Σ weight · loss(1 − y f(x)).
 
-    It composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`. Derivatives reach the kernel's
-    parameters, C, the weights and X. It computes in JAX's dtype for X.
+    The decision function is f(x) = w·φ(x) + b. The dual quadratic program (QP) is solved by
+    sequential minimal optimisation (SMO).
 
-    Args:
-        kernel: The similarity φ(a)·φ(b).
-        X: The training rows: an array, or a pytree of arrays with a common leading axis.
-        y: One label per row; `y > 0` is the positive class.
-        C: The cost of violating the margin; `inf` is the hard margin.
-        loss: `"hinge"` or `"squared_hinge"`.
-        sample_weight: A factor on C for each row; 0 removes the row.
-        tol: The largest violation of the optimality conditions to accept.
-        max_steps: A limit on pair updates, by default a million and 10,000 per row.
-        cache_size: Working memory in MB, per `vmap` lane.
-        mesh: Devices over which to spread the rows, whose number they must divide: see
-            `shard_rows`. Under `vmap` they may take a lane each instead.
-        init: An earlier machine, or its `dual_coef`, to start from. Its C, kernel and weights may
-            differ. It carries no gradient.
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, C, the weights and X.
 
-    Returns:
-        A machine. A failed fit raises nothing: check `converged`.
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    y : array-like of shape (n_samples,)
+        The labels. Rows with `y > 0` are the positive class.
+    C : float, default=1.0
+        The cost of violating the margin. `inf` gives the hard margin.
+    loss : {"hinge", "squared_hinge"}, default="hinge"
+        The loss is max(0, ·) or its square. It is static.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has one variable per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_samples,), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
 
-    Examples:
-        >>> from jaxsvm import kernels
-        >>> machine = fit_svc(kernels.Linear(), [[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
-        >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.margin), 3)
-        ([-1, 1], 2.0)
+    Returns
+    -------
+    machine : Classifier
+        The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `margin`. A failed fit
+        raises nothing, so check `converged`, or `status` for the cause.
+
+    References
+    ----------
+    - Boser, Guyon and Vapnik (1992). A training algorithm for optimal margin classifiers. Workshop
+      on Computational Learning Theory, 144-152.
+    - Cortes and Vapnik (1995). Support-vector networks. Machine Learning 20(3), 273-297.
+    - Fan, Chen and Lin (2005). Working set selection using second order information for training
+      support vector machines. Journal of Machine Learning Research 6, 1889-1918.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> machine = fit_svc(kernels.Linear(), [[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
+    >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.margin), 3)
+    ([-1, 1], 2.0)
     """
     if loss not in ("hinge", "squared_hinge"):
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")

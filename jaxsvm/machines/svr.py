@@ -21,7 +21,30 @@ from jaxsvm.runtime.arrays import Values, namespace
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Regressor(Machine):
-    """A machine whose rows have two variables each: for lying above the tube, then below it."""
+    """A machine that predicts f(x) = Σ β k(x, row) + b.
+
+    Its QP has two variables per row. The first is for a target above the tube, and the second for a
+    target below it.
+
+    Attributes
+    ----------
+    dual_coef : array of shape (n_samples,)
+        The signed coefficient β of each training row.
+    intercept : array of shape ()
+        The constant b in the decision function.
+    coef : array of shape (n_features,)
+        The weights w, for the `Linear` kernel only.
+    support, free, bounded : array of shape (n_samples,)
+        Masks of the support vectors, of those strictly inside their bounds, and of the others.
+    slack : array of shape (n_samples,)
+        The slack variable ξ of each training row.
+    primal_objective, dual_objective : array of shape ()
+        The two objectives, which are equal at the optimum.
+    converged, status, steps, gap : array of shape ()
+        Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
+    epsilon : array of shape ()
+        The half-width of the tube.
+    """
 
     @classmethod
     def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
@@ -33,19 +56,33 @@ class Regressor(Machine):
         return xp.where(spread > 0, xp.minimum(tol, xp.maximum(tol * spread, reachable)), tol)
 
     def predict(self, X: Any) -> Values:
-        """f(x) for each row of X."""
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+
+        Returns
+        -------
+        values : Array of shape (n_queries,)
+            The value f(x) of each row.
+        """
         return self.decision_function(X)
 
     @property
     def dual_coef(self) -> Values:
+        """The signed coefficient β of each training row, which is the sum of its two variables."""
         return self.solution.coef[..., ::2] + self.solution.coef[..., 1::2]
 
     @property
     def offset(self) -> Values:
+        """The intercept for rows from which the origin has been subtracted."""
         return self.solution.multipliers.mean(-1)
 
     @property
     def targets(self) -> Values:
+        """The target y of each training row."""
         return _targets(self.problem)
 
     @property
@@ -57,6 +94,7 @@ class Regressor(Machine):
 
     @property
     def free(self) -> Values:
+        """A mask of the support vectors strictly inside their bounds, on the edge of the tube."""
         return self.support & (abs(self.dual_coef) < self.problem.upper[..., ::2])
 
     @property
@@ -72,7 +110,7 @@ class Regressor(Machine):
     @property
     @per_machine
     def primal_objective(self) -> Values:
-        """½‖w‖² + C Σ weight · ξ, and in the nu form, C nu ε Σ weight."""
+        """The objective ½‖w‖² + C Σ weight · ξ. The nu form adds C nu ε Σ weight."""
         costs, xp = self.problem.upper[::2], self.layout.xp
         losses = (xp.where(xp.isinf(costs), 0, costs) * self.slack).sum()
         tied = (self.problem.totals * self.solution.multipliers).sum()
@@ -101,15 +139,64 @@ def fit_svr(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> Regressor:
-    """Minimise ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
+    """Fit a regressor: minimise ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
 
-    The other arguments are those of `fit_svc`. Derivatives also reach `epsilon` and y.
+    The prediction is f(x) = w·φ(x) + b.
 
-    Examples:
-        >>> from jaxsvm import kernels
-        >>> machine = fit_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10, epsilon=0.5)
-        >>> machine.predict([[0], [4]]).round(3).tolist()
-        [0.5, 4.5]
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, C, `epsilon`, y, the weights and X.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    y : array-like of shape (n_samples,)
+        The targets.
+    C : float, default=1.0
+        The cost of a target outside the tube.
+    epsilon : float, default=0.1
+        The half-width of the tube in which an error costs nothing.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
+        in the units of y, and is scaled down if the targets span less than 1.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has two variables per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_samples,), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
+
+    Returns
+    -------
+    machine : Regressor
+        The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `epsilon`. A failed fit
+        raises nothing, so check `converged`, or `status` for the cause.
+
+    References
+    ----------
+    - Drucker, Burges, Kaufman, Smola and Vapnik (1997). Support vector regression machines.
+      Advances in Neural Information Processing Systems 9.
+    - Smola and Schölkopf (2004). A tutorial on support vector regression. Statistics and Computing
+      14(3), 199-222.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> machine = fit_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10, epsilon=0.5)
+    >>> machine.predict([[0], [4]]).round(3).tolist()
+    [0.5, 4.5]
     """
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Regressor, svr_problem, kernel, X, dict(y=y, C=C, epsilon=epsilon), *options)
@@ -129,15 +216,64 @@ def fit_nu_svr(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> Regressor:
-    """Minimise ½‖w‖² + C Σ weight · (max(0, |y − f(x)| − ε) + nu ε) over ε too.
+    """Fit a nu-regressor: minimise ½‖w‖² + C Σ weight · (max(0, |y − f(x)| − ε) + nu ε).
 
-    At most a share `nu` of the weight lies outside the tube. C is finite. The other arguments are
-    those of `fit_svc`, and derivatives also reach `nu` and y.
+    The minimum is over f(x) = w·φ(x) + b and also over ε, the half-width of the tube.
 
-    Examples:
-        >>> from jaxsvm import kernels
-        >>> fit_nu_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10).predict([[4]]).round(2).tolist()
-        [6.0]
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, C, `nu`, y, the weights and X.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    y : array-like of shape (n_samples,)
+        The targets.
+    C : float, default=1.0
+        The cost of a target outside the tube. It must be finite.
+    nu : float, default=0.5
+        At most this share of the weight lies outside the tube, and at least this share is on
+        support vectors.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
+        in the units of y, and is scaled down if the targets span less than 1.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has two variables per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_samples,), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
+
+    Returns
+    -------
+    machine : Regressor
+        The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and the `epsilon` that was
+        found. A failed fit raises nothing, so check `converged`, or `status` for the cause.
+
+    References
+    ----------
+    - Schölkopf, Smola, Williamson and Bartlett (2000). New support vector algorithms. Neural
+      Computation 12(5), 1207-1245.
+    - Chang and Lin (2011). LIBSVM: a library for support vector machines. ACM Transactions on
+      Intelligent Systems and Technology 2(3), article 27.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> fit_nu_svr(kernels.Linear(), [[0], [2]], [0, 3], C=10).predict([[4]]).round(2).tolist()
+    [6.0]
     """
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Regressor, nu_svr_problem, kernel, X, dict(y=y, C=C, nu=nu), *options)

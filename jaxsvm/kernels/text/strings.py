@@ -47,17 +47,39 @@ class _Substrings(NamedTuple):
 
 
 class Spectrum(Kernel):
-    """k(a, b) = Σ count in a · count in b, over all strings of k characters.
+    """The spectrum kernel, k(a, b) = Σ count in a · count in b, over all strings of k characters.
 
-    Examples:
-        >>> Spectrum(2)(["banana"], ["ananas", ""]).tolist()
-        [[8.0, 0.0]]
+    Parameters
+    ----------
+    k : int, default=3
+        The length of the substrings that are counted. It is static.
+
+    References
+    ----------
+    - Leslie, Eskin and Noble (2002). The spectrum kernel: a string kernel for SVM protein
+      classification. Pacific Symposium on Biocomputing, 564-575.
+
+    Examples
+    --------
+    >>> Spectrum(2)(["banana"], ["ananas", ""]).tolist()
+    [[8.0, 0.0]]
     """
 
     k: int = static(3)
 
     def encode(self, X: Any) -> np.ndarray:
-        """Strings of up to 100,000 characters, as padded rows of integers."""
+        """Encode strings as rows of integers, which compiled code can take.
+
+        Parameters
+        ----------
+        X : array-like of str, of shape (n_samples,)
+            The strings, of up to 100,000 characters each.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_samples, width)
+            One row of integers for each string, padded with zeros.
+        """
         return padded_texts(Spectrum._encoded(self, X))
 
     def _encoded(self, X: object) -> sparse.csr_array:
@@ -88,7 +110,22 @@ class Spectrum(Kernel):
         return _Substrings(keys, (symbols[:, k - 1 :] != 0).astype(float_dtype(X)))
 
     def gram(self, A: _Substrings, B: _Substrings) -> Values:
-        """A product of sparse counts, with a column for each substring of the smaller side."""
+        """Compute the Gram matrix k(A[i], B[j]) of prepared rows.
+
+        It is a product of sparse counts, with a column for each substring of the smaller side.
+
+        Parameters
+        ----------
+        A : array or pytree of arrays
+            The result of `prepare` for n_a rows.
+        B : array or pytree of arrays
+            The result of `prepare` for n_b rows.
+
+        Returns
+        -------
+        gram : array of shape (n_a, n_b)
+            The kernel value of each row of A with each row of B.
+        """
         if sparse.issparse(A):
             return dots(A, B)
         table = Table.of(min(A.keys, B.keys, key=jnp.size))
@@ -131,21 +168,47 @@ def _extended(keys: Values, symbols: Values) -> Values:
 
 
 class Subsequence(Decaying):
-    """k(a, b) = Σ decay^(span in a + span in b), over shared subsequences of `length` characters.
+    """The string subsequence kernel, k(a, b) = Σ decay^(span in a + span in b).
 
-    A subsequence may have gaps, and its span runs from its first character to its last. This is the
-    kernel of Lodhi et al. Its time grows with the product of the two strings' lengths.
+    The sum is over the subsequences of `length` characters that the strings share. A subsequence
+    may have gaps, and its span runs from its first character to its last. The time grows with the
+    product of the two strings' lengths.
 
-    Examples:
-        >>> Subsequence(length=2, decay=0.5)(["cat"], ["car", "cat"]).tolist()
-        [[0.0625, 0.140625]]
+    Parameters
+    ----------
+    length : int, default=3
+        The number of characters in a subsequence. It is static.
+    decay : float, default=0.5
+        The positive factor for each character of a span. A smaller value penalises gaps more. A
+        search keeps it at or below 1.
+
+    References
+    ----------
+    - Lodhi, Saunders, Shawe-Taylor, Cristianini and Watkins (2002). Text classification using
+      string kernels. Journal of Machine Learning Research 2, 419-444.
+
+    Examples
+    --------
+    >>> Subsequence(length=2, decay=0.5)(["cat"], ["car", "cat"]).tolist()
+    [[0.0625, 0.140625]]
     """
 
     length: int = static(3)
     decay: ArrayLike = decay_field(0.5)
 
     def encode(self, X: Any) -> np.ndarray:
-        """Strings of up to 20,000 characters, as padded rows of integers."""
+        """Encode strings as rows of integers, which compiled code can take.
+
+        Parameters
+        ----------
+        X : array-like of str, of shape (n_samples,)
+            The strings, of up to 20,000 characters each.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_samples, width)
+            One row of integers for each string, padded with zeros.
+        """
         return padded_texts(Subsequence._encoded(self, X))
 
     def _encoded(self, X: object) -> sparse.csr_array:

@@ -29,20 +29,44 @@ class _Tree(NamedTuple):
 
 
 class SubsetTree(Decaying):
-    """k(a, b) = Σ decay^productions, over pairs of equal fragments of two trees.
+    """The subset tree kernel, k(a, b) = Σ decay^productions.
 
-    A fragment is connected, and has all of a node's children or none. This is the kernel of Collins
-    and Duffy. A tree is bracketed text, in which `(N cat)` and `(N(cat))` are the same.
+    The sum is over the pairs of equal fragments of two trees. A fragment is connected, and has all
+    of a node's children or none. A production is a node with its children. A tree is given as
+    bracketed text, in which `(N cat)` and `(N(cat))` are the same.
 
-    Examples:
-        >>> SubsetTree(1.0)(["(NP (D the) (N cat))"], ["(NP (D the) (N dog))"]).tolist()
-        [[3.0]]
+    Parameters
+    ----------
+    decay : float, default=0.4
+        The positive factor for each production of a fragment. A smaller value gives large fragments
+        less weight. A search keeps it at or below 1.
+
+    References
+    ----------
+    - Collins and Duffy (2001). Convolution kernels for natural language. Advances in Neural
+      Information Processing Systems 14.
+
+    Examples
+    --------
+    >>> SubsetTree(1.0)(["(NP (D the) (N cat))"], ["(NP (D the) (N dog))"]).tolist()
+    [[3.0]]
     """
 
     decay: ArrayLike = decay_field(0.4)
 
     def encode(self, X: Any) -> np.ndarray:
-        """Trees of up to 4,096 nodes, as padded rows of integers."""
+        """Encode trees as rows of integers, which compiled code can take.
+
+        Parameters
+        ----------
+        X : array-like of str, of shape (n_samples,)
+            The trees as bracketed text, of up to 4,096 nodes each.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_samples, width)
+            One row of integers for each tree, padded with zeros.
+        """
         return padded_texts(SubsetTree._encoded(self, X), least=32 * _FIELDS)
 
     def _encoded(self, X: object) -> sparse.csr_array:
