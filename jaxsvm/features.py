@@ -16,44 +16,108 @@ __all__ = ["fourier", "nystroem", "similarity"]
 
 
 def similarity(kernel: Kernel, X: Any, landmarks: Any) -> Array:
-    """φ(x) = k(x, landmarks): one feature for each landmark.
+    """Map each row to φ(x) = k(x, landmarks), with one feature for each landmark.
 
-    Examples:
-        >>> from jaxsvm.kernels import RBF
-        >>> [round(k, 4) for k in similarity(RBF(0.3), [[-1]], [[-2], [1]])[0].tolist()]
-        [0.7408, 0.3012]
+    This is also called the empirical kernel map.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k.
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples rows to map.
+    landmarks : array-like, sparse matrix or pytree of arrays
+        The n_landmarks rows with which each row is compared, in the form of X.
+
+    Returns
+    -------
+    features : Array of shape (n_samples, n_landmarks)
+        The features φ(x) of each row.
+
+    References
+    ----------
+    - Schölkopf and Smola (2002). Learning with Kernels. MIT Press.
+
+    Examples
+    --------
+    >>> from jaxsvm.kernels import RBF
+    >>> [round(k, 4) for k in similarity(RBF(0.3), [[-1]], [[-2], [1]])[0].tolist()]
+    [0.7408, 0.3012]
     """
     kernel, landmarks = _checked(kernel, landmarks)
     return kernel(X, landmarks)
 
 
 def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
-    """φ(x) = L⁻¹ k(landmarks, x), where L Lᵀ is the landmarks' Gram matrix.
+    """Map each row to its Nyström features, φ(x) = L⁻¹ k(landmarks, x).
 
-    φ(a)·φ(b) is k(a, b) when either row is a landmark, and near it when either is near one. That
-    needs a positive semi-definite kernel. Landmarks may repeat.
+    L Lᵀ is the landmarks' Gram matrix. φ(a)·φ(b) equals k(a, b) when either row is a landmark, and
+    is near it when either row is near one.
 
-    Examples:
-        >>> from jaxsvm.kernels import RBF
-        >>> a, b = nystroem(RBF(0.3), [[-1], [1]], landmarks=[[-2], [1]])
-        >>> round(float(a @ b), 4)
-        0.3012
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k, which must be positive semi-definite.
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples rows to map.
+    landmarks : array-like, sparse matrix or pytree of arrays
+        The n_landmarks rows with which each row is compared, in the form of X. They may repeat.
+
+    Returns
+    -------
+    features : Array of shape (n_samples, n_landmarks)
+        The features φ(x) of each row.
+
+    References
+    ----------
+    - Williams and Seeger (2001). Using the Nyström method to speed up kernel machines. Advances in
+      Neural Information Processing Systems 13.
+
+    Examples
+    --------
+    >>> from jaxsvm.kernels import RBF
+    >>> a, b = nystroem(RBF(0.3), [[-1], [1]], landmarks=[[-2], [1]])
+    >>> round(float(a @ b), 4)
+    0.3012
     """
     return Nystroem.smooth(*_checked(kernel, landmarks)).features(X)
 
 
 def fourier(kernel: Kernel, X: Any, key: Array, n_components: int = 100) -> Array:
-    """φ(x) = √(2 / n_components) · cos(ω·x + phase), with ω drawn from the kernel's spectrum.
+    """Map each row to random Fourier features, φ(x) = √(2 / n_components) · cos(ω·x + phase).
 
-    φ(a)·φ(b) is k(a, b) on average, with an error of about 1 / √n_components. The kernel is an
-    `RBF`, or a multiple of one. Use the same `key` for all rows that are to be compared.
+    The frequencies ω are drawn from the kernel's spectrum. φ(a)·φ(b) equals k(a, b) on average,
+    with an error of about 1 / √n_components.
 
-    Examples:
-        >>> import jax
-        >>> from jaxsvm.kernels import RBF
-        >>> a, b = fourier(RBF(0.3), [[-1], [1]], jax.random.key(0), n_components=10_000)
-        >>> round(float(a @ b), 1)
-        0.3
+    Parameters
+    ----------
+    kernel : Kernel
+        An `RBF` kernel, or a multiple of one.
+    X : array-like of shape (n_samples, n_features)
+        The rows to map.
+    key : PRNG key
+        The key that draws the frequencies and phases. Use the same key for all rows that are to be
+        compared.
+    n_components : int, default=100
+        The number of features.
+
+    Returns
+    -------
+    features : Array of shape (n_samples, n_components)
+        The features φ(x) of each row.
+
+    References
+    ----------
+    - Rahimi and Recht (2007). Random features for large-scale kernel machines. Advances in Neural
+      Information Processing Systems 20.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from jaxsvm.kernels import RBF
+    >>> a, b = fourier(RBF(0.3), [[-1], [1]], jax.random.key(0), n_components=10_000)
+    >>> round(float(a @ b), 1)
+    0.3
     """
     if n_components < 1:
         raise ValueError(f"n_components must be at least 1, got {n_components}.")

@@ -26,17 +26,26 @@ _DAMAGE = (
 
 
 def save(estimator: Any, path: str | os.PathLike[str]) -> None:
-    """Write one of this package's estimators to `path`, whole or not at all.
+    """Write one of this package's estimators to a file, whole or not at all.
 
-    Of a kernel or function of your own, only the name and the parameters are written.
+    The file is an npz archive of JSON and arrays, and holds no pickle. Of a kernel or function of
+    your own, only the name and the parameters are written.
 
-    Examples:
-        >>> import tempfile
-        >>> from jaxsvm import LinearSVC
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     save(LinearSVC().fit([[0], [1]], ["no", "yes"]), f"{folder}/model.npz")
-        ...     load(f"{folder}/model.npz").predict([[2]]).tolist()
-        ['yes']
+    Parameters
+    ----------
+    estimator : estimator
+        An estimator of this package. For any other, or for a Pipeline, use `joblib.dump`.
+    path : str or path-like
+        The file to write. An existing file is replaced.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from jaxsvm import LinearSVC
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(LinearSVC().fit([[0], [1]], ["no", "yes"]), f"{folder}/model.npz")
+    ...     load(f"{folder}/model.npz").predict([[2]]).tolist()
+    ['yes']
     """
     if type(estimator) not in ESTIMATORS:
         raise TypeError(
@@ -62,10 +71,19 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
     """Read an estimator that `save` wrote. This runs no code from the file.
 
-    Args:
-        kernel: If the estimator's `kernel` held a class or function of your own, that `kernel`
-            again, or for `KernelCCA` a pair with `kernel_y`. It supplies the code; the parameters
-            come from the file.
+    Parameters
+    ----------
+    path : str or path-like
+        The file to read.
+    kernel : Kernel, callable or pair of them, default=None
+        If the estimator's `kernel` held a class or function of your own, give that `kernel` again.
+        For `KernelCCA` it may be a pair of `kernel` and `kernel_y`. It supplies the code, while the
+        parameters come from the file.
+
+    Returns
+    -------
+    estimator : estimator
+        The estimator as it was saved.
     """
     with open(path, "rb") as file:
         try:

@@ -69,30 +69,66 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
 
     The intercept is not penalised, so the hinge loss gives the model of `SVC(kernel="linear")`.
 
-    Parameters:
-        penalty: "l2" is ½‖w‖², and "l1" is ‖w‖₁, which sets weights to exactly 0.
-        loss: "squared_hinge" or "hinge".
-        tol: The duality gap to accept, as a share of the objective.
-        C: The cost of violating the margin, which is finite.
-        multi_class: "ovr" fits each class against the rest. "crammer_singer" fits all in one
-            programme, with the hinge and "l2" whatever `loss` and `penalty` say.
-        fit_intercept: Whether b is fitted, or 0.
-        class_weight: A factor on C by label, or "balanced".
-        verbose: Whether to show a progress bar.
-        max_iter: A limit on Newton steps.
+    Parameters
+    ----------
+    penalty : {"l2", "l1"}, default="l2"
+        "l2" is ½‖w‖². "l1" is ‖w‖₁, which sets some weights to exactly 0.
+    loss : {"squared_hinge", "hinge"}, default="squared_hinge"
+        The hinge loss is max(0, ·), and the squared hinge loss is its square.
+    dual : "auto" or bool, default="auto"
+        It is accepted as in scikit-learn, and has no effect.
+    tol : float, default=1e-4
+        The duality gap to accept, as a share of the objective.
+    C : float, default=1.0
+        The cost of violating the margin. It must be finite.
+    multi_class : {"ovr", "crammer_singer"}, default="ovr"
+        "ovr" fits each class against the rest. "crammer_singer" fits all classes in one QP, with
+        the hinge loss and the "l2" penalty whatever `loss` and `penalty` say.
+    fit_intercept : bool, default=True
+        Whether to fit b. Otherwise it is 0.
+    intercept_scaling : float, default=1
+        It is accepted as in scikit-learn, and has no effect.
+    class_weight : dict or "balanced", default=None
+        A factor on C, by label. "balanced" gives all classes the same total weight.
+    verbose : int, default=0
+        Any value but 0 shows a progress bar.
+    random_state : int or RandomState instance, default=None
+        It is accepted as in scikit-learn, and has no effect.
+    max_iter : int, default=1000
+        The limit on Newton steps.
 
-    `dual`, `intercept_scaling` and `random_state` are accepted, and have no effect.
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels.
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        The weights w, with one row for two classes and otherwise a row for each class.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+        The constant b for each row of `coef_`. Without `fit_intercept` it is 0.0.
+    converged_ : bool
+        Whether `tol` was met.
+    gap_ : float
+        The relative duality gap, or the largest if there are several fits.
+    n_iter_ : int
+        The number of Newton steps, or the largest if there are several fits.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
 
-    Attributes:
-        converged_: Whether `tol` was met.
-        gap_: The relative duality gap.
+    References
+    ----------
+    - Cortes and Vapnik (1995). Support-vector networks. Machine Learning 20(3), 273-297.
+    - Bradley and Mangasarian (1998). Feature selection via concave minimization and support vector
+      machines. International Conference on Machine Learning.
+    - Crammer and Singer (2001). On the algorithmic implementation of multiclass kernel-based vector
+      machines. Journal of Machine Learning Research 2, 265-292.
 
-    It also has scikit-learn's `classes_`, `coef_`, `intercept_` and `n_iter_`.
-
-    Examples:
-        >>> model = LinearSVC(loss="hinge", C=10).fit([[0], [1], [3]], ["no", "no", "yes"])
-        >>> model.coef_.round(3).tolist(), model.intercept_.round(3).tolist()
-        ([[1.0]], [-2.0])
+    Examples
+    --------
+    >>> model = LinearSVC(loss="hinge", C=10).fit([[0], [1], [3]], ["no", "no", "yes"])
+    >>> model.coef_.round(3).tolist(), model.intercept_.round(3).tolist()
+    ([[1.0]], [-2.0])
     """
 
     def __init__(
@@ -126,27 +162,78 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to the rows X and labels y. A weight of k counts as k copies of its row."""
+        """Fit the classifier.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The class labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
+            row.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         self._fit(X, y, sample_weight)
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """f(x) for each row and class. With two classes, one value: positive for `classes_[1]`."""
+        """Compute f(x) = w·x + b for each row and class.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries,) or (n_queries, n_classes)
+            A score for each class. With two classes there is one value per row, which is positive
+            for `classes_[1]`.
+        """
         return self._scores(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row."""
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            The label of the class with the highest score.
+        """
         scores = self._scores(X)
         return labels.predicted(self.classes_, scores)
 
     def sparsify(self) -> Self:
-        """Store `coef_` as a sparse array, which saves memory after an "l1" fit."""
+        """Store `coef_` as a sparse array, which saves memory after an "l1" fit.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         check_is_fitted(self)
         self.coef_ = sparse.csr_array(self.coef_)
         return self
 
     def densify(self) -> Self:
-        """Store `coef_` as a NumPy array again."""
+        """Store `coef_` as a NumPy array again.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         check_is_fitted(self)
         self.coef_ = dense(self.coef_)
         return self
@@ -192,15 +279,59 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
 class LinearSVR(RegressorMixin, _LinearEstimator):
     """A linear regressor, solved exactly: min ½‖w‖² + C Σ weight · loss(|y − w·x − b| − ε).
 
-    Parameters:
-        epsilon: The half-width of the tube in which an error costs nothing.
-        loss: "epsilon_insensitive" or "squared_epsilon_insensitive".
+    The intercept is not penalised.
 
-    The other parameters and the attributes are those of `LinearSVC`.
+    Parameters
+    ----------
+    epsilon : float, default=0.0
+        The half-width of the tube in which an error costs nothing.
+    tol : float, default=1e-4
+        The duality gap to accept, as a share of the objective.
+    C : float, default=1.0
+        The cost of a target outside the tube. It must be finite.
+    loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}, default="epsilon_insensitive"
+        The loss is max(0, ·) or its square.
+    fit_intercept : bool, default=True
+        Whether to fit b. Otherwise it is 0.
+    intercept_scaling : float, default=1.0
+        It is accepted as in scikit-learn, and has no effect.
+    dual : "auto" or bool, default="auto"
+        It is accepted as in scikit-learn, and has no effect.
+    verbose : int, default=0
+        Any value but 0 shows a progress bar.
+    random_state : int or RandomState instance, default=None
+        It is accepted as in scikit-learn, and has no effect.
+    max_iter : int, default=1000
+        The limit on Newton steps.
 
-    Examples:
-        >>> LinearSVR(C=10).fit([[0], [1], [3]], [1001, 1003, 1007]).intercept_.round(2).tolist()
-        [1001.0]
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,)
+        The weights w.
+    intercept_ : ndarray of shape (1,)
+        The constant b. Without `fit_intercept` it is 0.0.
+    converged_ : bool
+        Whether `tol` was met.
+    gap_ : float
+        The relative duality gap.
+    n_iter_ : int
+        The number of Newton steps.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Drucker, Burges, Kaufman, Smola and Vapnik (1997). Support vector regression machines.
+      Advances in Neural Information Processing Systems 9.
+    - Smola and Schölkopf (2004). A tutorial on support vector regression. Statistics and Computing
+      14(3), 199-222.
+
+    Examples
+    --------
+    >>> LinearSVR(C=10).fit([[0], [1], [3]], [1001, 1003, 1007]).intercept_.round(2).tolist()
+    [1001.0]
     """
 
     def __init__(
@@ -230,12 +361,39 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to the rows X and targets y. A weight of k counts as k copies of its row."""
+        """Fit the regressor.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : array-like of shape (n_samples,)
+            The targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
+            row.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         self._fit(X, y, sample_weight)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """f(x) for each row."""
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,)
+            The value f(x) of each row.
+        """
         return self._scores(X)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> list[LinearFit]:

@@ -54,7 +54,24 @@ class _Detector(OutlierMixin, DualEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit to the rows X, and ignore y. A weight of k counts as k copies of its row."""
+        """Fit the boundary to the rows X.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
+            matrix. A `Kernel` may also take strings, or rows with more axes.
+        y : None, default=None
+            It is ignored, and is accepted for scikit-learn's interface.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
+            row.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         X = self._unlabelled(X)
         weights = inputs.row_weights(sample_weight, inputs.shape_of(X)[0])
         nu = inputs.share("nu", self.nu)
@@ -70,31 +87,156 @@ class _Detector(OutlierMixin, DualEstimator):
 
 
 class OneClassSVM(_Detector):
-    """Parts the rows from the origin of the kernel's space, by the widest margin.
+    """A one-class SVM: min ½‖w‖² + Σ weight · (max(0, −f(x)) − nu ρ), where f(x) = w·φ(x) − ρ.
 
-    Parameters:
-        nu: The most weight that may be on outliers, and the least that is on support vectors, as a
-            share.
+    It separates the rows from the origin of the kernel's feature space by the widest margin. An
+    outlier has f(x) < 0.
 
-    The other parameters and the attributes are those of `SVR`, with scikit-learn's `offset_`.
+    Parameters
+    ----------
+    nu : float, default=0.5
+        At most this share of the weight is on outliers, and at least this share is on support
+        vectors.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, `gap_`, is at most this. It is scaled by
+        min(1, nu Σ weight), and further if the kernel hardly varies.
+    shrinking : bool, default=True
+        It is accepted as in scikit-learn, and has no effect.
+    cache_size : float, default=1000
+        The working memory in MB.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    max_iter : int, default=-1
+        The limit on SMO steps. -1 stands for a million plus 10,000 per variable of the quadratic
+        program (QP). It has one variable per row, and duplicate rows may count once.
+    max_time : float, default=None
+        The seconds after which the fit stops where it is, with a warning.
+    warm_start : bool, default=False
+        Whether to start from the last fit, if that had as many rows.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread the rows.
 
-    Examples:
-        >>> OneClassSVM(nu=0.1, gamma=0.1).fit([[0], [1], [2]]).predict([[1], [9]]).tolist()
-        [1, -1]
+    Attributes
+    ----------
+    support_ : ndarray of shape (n_SV,)
+        The indices of the support vectors among the training rows.
+    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
+        The support vectors. It is empty if the kernel is precomputed or a function.
+    n_support_ : ndarray of shape (1,)
+        The number of support vectors.
+    dual_coef_ : ndarray or sparse matrix of shape (1, n_SV)
+        The coefficients β in f(x) = Σ β k(x, support vector) + b.
+    intercept_ : ndarray of shape (1,)
+        The constant b in the decision function.
+    coef_ : ndarray or sparse matrix of shape (1, n_features)
+        The weights w, for the linear kernel only.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    machine_ : machine
+        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
+        and differentiated.
+    converged_ : bool
+        Whether `tol` was met.
+    status_ : Status
+        How the fit ended.
+    fit_status_ : int
+        0 if the fit converged, and 1 otherwise.
+    gap_ : float
+        The maximal KKT violation at the end of the fit.
+    steps_ : int
+        The number of SMO steps.
+    n_iter_ : int
+        The same number, under scikit-learn's name.
+    free_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is strictly inside its bounds.
+    bounded_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is at its bound.
+    slack_ : ndarray of shape (n_samples,)
+        The slack max(0, −f(x)) of each training row.
+    primal_objective_ : float
+        The primal objective at the solution.
+    dual_objective_ : float
+        The dual objective, which equals the primal one at the optimum.
+    offset_ : ndarray of shape (1,)
+        Minus `intercept_`, so that `decision_function` is `score_samples` minus `offset_`.
+    shape_fit_ : tuple of int
+        The shape of the training X.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Schölkopf, Platt, Shawe-Taylor, Smola and Williamson (2001). Estimating the support of a
+      high-dimensional distribution. Neural Computation 13(7), 1443-1471.
+
+    Examples
+    --------
+    >>> OneClassSVM(nu=0.1, gamma=0.1).fit([[0], [1], [2]]).predict([[1], [9]]).tolist()
+    [1, -1]
     """
 
     _kind, _statement = OneClass, one_class_problem
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """f(x) for each row, which is negative for an outlier."""
+        """Compute f(x) for each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,)
+            The decision values, which are negative for outliers.
+        """
         return self._values(self._new_rows(X))
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """f(x) + `offset_`: the weighted similarity to the support vectors."""
+        """Compute f(x) + `offset_`, each row's weighted similarity to the support vectors.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries,)
+            The scores, which are lower for more unusual rows.
+        """
         return self.decision_function(X) + self.offset_
 
     def predict(self, X: Any) -> np.ndarray:
-        """1 for each row with f(x) ≥ 0, and −1 for an outlier."""
+        """Tell inliers from outliers.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            1 where f(x) ≥ 0, and −1 for an outlier.
+        """
         return np.where(self.decision_function(X) >= 0, 1, -1)
 
     def _offset(self) -> np.ndarray:
@@ -102,29 +244,152 @@ class OneClassSVM(_Detector):
 
 
 class SVDD(_Detector):
-    """The smallest ball in the kernel's space that holds all but a share `nu` of the weight.
+    """Support vector data description: min radius² + Σ weight · ξ / (nu Σ weight).
 
-    The parameters and attributes are those of `OneClassSVM`, and so is the boundary if k(x, x) is
-    constant. `dual_coef_` adds up to 1, `coef_` is the centre, `radius_` is the radius, and
-    `offset_` is minus its square.
+    The slack is ξ = max(0, ‖φ(x) − centre‖² − radius²). The result is the smallest ball in the
+    kernel's feature space that holds all but a share `nu` of the weight. If k(x, x) is constant,
+    its boundary is that of `OneClassSVM`.
 
-    With `kernel="precomputed"`, new rows need their k(x, x) as `diagonal`, unless the training
-    rows all had the same.
+    With `kernel="precomputed"`, new rows need their k(x, x) as `diagonal`, unless the training rows
+    all had the same.
 
-    Examples:
-        >>> round(SVDD(kernel="linear", nu=0.1).fit([[0], [1], [4]]).radius_, 2)
-        2.0
+    Parameters
+    ----------
+    nu : float, default=0.5
+        At most this share of the weight is on outliers, and at least this share is on support
+        vectors.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, `gap_`, is at most this. It is scaled by
+        min(1, nu Σ weight), and further if the kernel hardly varies.
+    shrinking : bool, default=True
+        It is accepted as in scikit-learn, and has no effect.
+    cache_size : float, default=1000
+        The working memory in MB.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    max_iter : int, default=-1
+        The limit on SMO steps. -1 stands for a million plus 10,000 per variable of the quadratic
+        program (QP). It has one variable per row, and duplicate rows may count once.
+    max_time : float, default=None
+        The seconds after which the fit stops where it is, with a warning.
+    warm_start : bool, default=False
+        Whether to start from the last fit, if that had as many rows.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread the rows.
+
+    Attributes
+    ----------
+    support_ : ndarray of shape (n_SV,)
+        The indices of the support vectors among the training rows.
+    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
+        The support vectors. It is empty if the kernel is precomputed or a function.
+    n_support_ : ndarray of shape (1,)
+        The number of support vectors.
+    dual_coef_ : ndarray or sparse matrix of shape (1, n_SV)
+        The coefficients β of the centre, Σ β φ(support vector). They add up to 1.
+    intercept_ : ndarray of shape (1,)
+        The constant b in f(x) = 2 Σ β k(x, support vector) − k(x, x) + b.
+    coef_ : ndarray or sparse matrix of shape (1, n_features)
+        The centre, for the linear kernel only.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    machine_ : machine
+        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
+        and differentiated.
+    converged_ : bool
+        Whether `tol` was met.
+    status_ : Status
+        How the fit ended.
+    fit_status_ : int
+        0 if the fit converged, and 1 otherwise.
+    gap_ : float
+        The maximal KKT violation at the end of the fit.
+    steps_ : int
+        The number of SMO steps.
+    n_iter_ : int
+        The same number, under scikit-learn's name.
+    free_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is strictly inside its bounds.
+    bounded_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is at its bound.
+    slack_ : ndarray of shape (n_samples,)
+        The slack ξ of each training row.
+    primal_objective_ : float
+        The primal objective at the solution.
+    dual_objective_ : float
+        The dual objective, which equals the primal one at the optimum.
+    radius_ : float
+        The radius of the ball.
+    offset_ : ndarray of shape (1,)
+        Minus the squared radius, so that `decision_function` is `score_samples` minus `offset_`.
+    shape_fit_ : tuple of int
+        The shape of the training X.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Tax and Duin (2004). Support vector data description. Machine Learning 54(1), 45-66.
+
+    Examples
+    --------
+    >>> round(SVDD(kernel="linear", nu=0.1).fit([[0], [1], [4]]).radius_, 2)
+    2.0
     """
 
     _kind, _statement = Ball, svdd_problem
 
     def decision_function(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
-        """radius² − distance² for each row, which is negative for an outlier."""
+        """Compute f(x) = radius² − ‖φ(x) − centre‖² for each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+        diagonal : array-like of shape (n_queries,), default=None
+            The value k(x, x) of each row. Only a precomputed kernel needs it, and only if it varied
+            among the training rows.
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,)
+            The decision values, which are negative for outliers.
+        """
         # scikit-learn relies on this identity to the last digit, on the boundary too.
         return self.score_samples(X, diagonal=diagonal) - self.offset_
 
     def score_samples(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
-        """Minus each row's squared distance from the centre."""
+        """Compute minus each row's squared distance from the centre.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+        diagonal : array-like of shape (n_queries,), default=None
+            The value k(x, x) of each row. Only a precomputed kernel needs it, and only if it varied
+            among the training rows.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries,)
+            The scores, which are lower for more unusual rows.
+        """
         rows = self._new_rows(X)
         if diagonal is None and self._training_rows is not None:
             X = inputs.any_rows(X)
@@ -137,11 +402,42 @@ class SVDD(_Detector):
         return values + self.offset_
 
     def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
-        """1 for each row in the ball, and −1 for an outlier."""
+        """Tell inliers from outliers.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+        diagonal : array-like of shape (n_queries,), default=None
+            The value k(x, x) of each row. Only a precomputed kernel needs it, and only if it varied
+            among the training rows.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            1 for a row in the ball, and −1 for an outlier.
+        """
         return np.where(self.decision_function(X, diagonal=diagonal) >= 0, 1, -1)
 
     def fit_predict(self, X: Any, y: Any = None, **parameters: Any) -> np.ndarray:
-        """Fit, and predict the same rows."""
+        """Fit the ball, and predict the same rows.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
+            matrix. A `Kernel` may also take strings, or rows with more axes.
+        y : None, default=None
+            It is ignored, and is accepted for scikit-learn's interface.
+        **parameters : dict
+            Further arguments of `fit`, such as `sample_weight`.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_samples,)
+            1 for a row in the ball, and −1 for an outlier.
+        """
         own = self.fit(X, **parameters)._machine.own_similarities
         return self.predict(X, diagonal=own)
 

@@ -15,39 +15,89 @@ from jaxsvm.primal.chunks import Data
 class PrimalSVC(ClassifierMixin, PrimalEstimator):
     """A classifier that descends ½‖w‖² + C Σ weight · loss(1 − y f(x)) by mini-batch subgradients.
 
-    Several classes are each trained against the rest, all at once.
+    The decision function is f(x) = w·φ(x) + b, where φ is an explicit feature map. With several
+    classes, each is trained against the rest, all at once.
 
-    Parameters:
-        C: The cost of violating the margin, as in `SVC`.
-        loss: "hinge" or "squared_hinge".
-        kernel: "linear", or "rbf", "poly", "sigmoid" or a `Kernel`, which a feature map stands for.
-        gamma: As in `SVC`, and so are `degree` and `coef0`.
-        n_components: The size of the feature map.
-        feature_map: "nystroem", or for the RBF kernel "fourier".
-        optimizer: An optax name, a function that returns an optimiser, or an optax object. Adam by
-            default. Its rate is chosen from the data and annealed, unless it has its own.
-        batch_size: The most rows in a step, by default 256, or fewer for short data.
-        max_iter: A limit on the epochs of `fit`, by default 1,000, or enough for 20,000 steps.
-        tol: `fit` stops once twice as many epochs change the objective by less than this share.
-            "auto" is 0.003, or 0.03 with a feature map, which is an approximation already. With
-            `None` it anneals once, over `max_iter` epochs.
-        class_weight: A factor on C by label, or for `fit`, "balanced".
-        n_samples: The rows in the whole stream, for `partial_fit`. By default, those seen so far.
-        random_state: Draws the feature map and shuffles the rows.
-        verbose: Whether to show a progress bar.
-        mesh: Devices of this process over which to spread each batch.
+    Parameters
+    ----------
+    C : float, default=1.0
+        The cost of violating the margin, on the same scale as in `SVC`. It must be finite.
+    loss : {"hinge", "squared_hinge"}, default="hinge"
+        The loss is max(0, ·) or its square.
+    kernel : str or Kernel, default="linear"
+        One of "linear", "rbf", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
+        `degree` and `coef0`. A feature map approximates any kernel but the linear one.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    n_components : int, default=1000
+        The number of features in the feature map.
+    feature_map : {"nystroem", "fourier"}, default="nystroem"
+        The Nyström method, or random Fourier features, which need the RBF kernel.
+    optimizer : str, callable or optax.GradientTransformation, default=None
+        An optax optimiser, its name, or a function that returns one. The default is Adam. The
+        learning rate is chosen from the data and annealed, unless the optimiser has its own.
+    batch_size : int, default=None
+        The most rows in a step. The default is 256, or fewer for small data.
+    max_iter : int, default=None
+        The limit on the epochs of `fit`. The default is 1,000, or enough for 20,000 steps if that
+        is more.
+    tol : float, "auto" or None, default="auto"
+        `fit` stops once doubling the epochs changes the objective by less than this share. "auto"
+        is 0.003, or 0.03 with a feature map, which is an approximation already. With `None`, the
+        learning rate is annealed once, over `max_iter` epochs.
+    class_weight : dict or "balanced", default=None
+        A factor on C, by label. "balanced" gives all classes the same total weight, and works only
+        with `fit`.
+    n_samples : int, default=None
+        The number of rows in the whole stream, for `partial_fit`. The default is the number seen so
+        far.
+    random_state : int or RandomState instance, default=0
+        The seed that draws the feature map and shuffles the rows.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread each batch.
 
-    Attributes:
-        history_: The objective after each epoch, summed over the classes.
-        n_iter_: The epochs.
-        steps_: The optimiser's steps.
-        kernel_: The kernel, with "scale" resolved.
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels.
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        The weights w, for the linear kernel only. Two classes share one row.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+        The constant b of each decision function.
+    history_ : ndarray of shape (n_iter_,)
+        The objective after each epoch, summed over the classes.
+    n_iter_ : int
+        The number of epochs.
+    steps_ : int
+        The number of the optimiser's steps.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
 
-    It also has scikit-learn's `classes_` and `intercept_`, and with the linear kernel `coef_`.
+    References
+    ----------
+    - Shalev-Shwartz, Singer, Srebro and Cotter (2011). Pegasos: primal estimated sub-gradient
+      solver for SVM. Mathematical Programming 127(1), 3-30.
+    - Williams and Seeger (2001). Using the Nyström method to speed up kernel machines. Advances in
+      Neural Information Processing Systems 13.
+    - Rahimi and Recht (2007). Random features for large-scale kernel machines. Advances in Neural
+      Information Processing Systems 20.
 
-    Examples:
-        >>> PrimalSVC().fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
-        ['yes']
+    Examples
+    --------
+    >>> PrimalSVC().fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
+    ['yes']
     """
 
     _regression = False
@@ -93,7 +143,22 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train from the start, until the objective settles."""
+        """Train from the start, until the objective settles.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows, or strings for a kernel on text.
+        y : array-like of shape (n_samples,)
+            The class labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A factor on each row's loss, which is 1 by default.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, codes = np.unique(y, return_inverse=True)
@@ -105,7 +170,24 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 
     @inputs.fit_method
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Go on training with one pass over these rows. The first call lists all the `classes`."""
+        """Continue training with one pass over these rows.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows, or strings for a kernel on text.
+        y : array-like of shape (n_samples,)
+            The class labels.
+        classes : array-like of shape (n_classes,), default=None
+            All the labels in the stream. The first call must give them.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A factor on each row's loss, which is 1 by default.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         first = not self.__sklearn_is_fitted__()
         X, y = self._training_data(X, y, reset=first)
         weights = inputs.row_weights(sample_weight, len(y), may_be_empty=True)
@@ -120,17 +202,40 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """f(x) for each row and class. With two classes, one value: positive for `classes_[1]`."""
+        """Compute f(x) for each row and class.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries,) or (n_queries, n_classes)
+            A score for each class. With two classes there is one value per row, which is positive
+            for `classes_[1]`.
+        """
         return self._scores(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row."""
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            The label of the class with the highest score.
+        """
         scores = self._scores(X)
         return labels.predicted(self.classes_, scores)
 
     @property
     def coef_(self) -> np.ndarray:
-        """w in f(x) = w·x + b, with a row for each output, for the linear kernel."""
+        """The weights w in f(x) = w·x + b, with a row for each output, for the linear kernel."""
         return self._coef()
 
     def _codes(self, y: np.ndarray, classes: Any, first: bool) -> np.ndarray:
@@ -157,16 +262,89 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 class PrimalSVR(RegressorMixin, PrimalEstimator):
     """A regressor that descends ½‖w‖² + C Σ weight · loss(|y − f(x)| − ε) by subgradients.
 
-    Parameters:
-        epsilon: The half-width of the tube in which an error costs nothing.
-        loss: "epsilon_insensitive" or "squared_epsilon_insensitive".
+    The prediction is f(x) = w·φ(x) + b, where φ is an explicit feature map. Each step uses a
+    mini-batch of rows.
 
-    The other parameters and the attributes are those of `PrimalSVC`.
+    Parameters
+    ----------
+    C : float, default=1.0
+        The cost of a target outside the tube. It must be finite.
+    epsilon : float, default=0.1
+        The half-width of the tube in which an error costs nothing.
+    loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}, default="epsilon_insensitive"
+        The loss is max(0, ·) or its square.
+    kernel : str or Kernel, default="linear"
+        One of "linear", "rbf", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
+        `degree` and `coef0`. A feature map approximates any kernel but the linear one.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    n_components : int, default=1000
+        The number of features in the feature map.
+    feature_map : {"nystroem", "fourier"}, default="nystroem"
+        The Nyström method, or random Fourier features, which need the RBF kernel.
+    optimizer : str, callable or optax.GradientTransformation, default=None
+        An optax optimiser, its name, or a function that returns one. The default is Adam. The
+        learning rate is chosen from the data and annealed, unless the optimiser has its own.
+    batch_size : int, default=None
+        The most rows in a step. The default is 256, or fewer for small data.
+    max_iter : int, default=None
+        The limit on the epochs of `fit`. The default is 1,000, or enough for 20,000 steps if that
+        is more.
+    tol : float, "auto" or None, default="auto"
+        `fit` stops once doubling the epochs changes the objective by less than this share. "auto"
+        is 0.003, or 0.03 with a feature map, which is an approximation already. With `None`, the
+        learning rate is annealed once, over `max_iter` epochs.
+    n_samples : int, default=None
+        The number of rows in the whole stream, for `partial_fit`. The default is the number seen so
+        far.
+    random_state : int or RandomState instance, default=0
+        The seed that draws the feature map and shuffles the rows.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread each batch.
 
-    Examples:
-        >>> model = PrimalSVR(C=10, epsilon=0).fit([[0], [1], [3]], [1, 3, 7])
-        >>> model.predict([[2]]).round(1).tolist()
-        [5.0]
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,)
+        The weights w, for the linear kernel only.
+    intercept_ : ndarray of shape (1,)
+        The constant b.
+    history_ : ndarray of shape (n_iter_,)
+        The objective after each epoch.
+    n_iter_ : int
+        The number of epochs.
+    steps_ : int
+        The number of the optimiser's steps.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Drucker, Burges, Kaufman, Smola and Vapnik (1997). Support vector regression machines.
+      Advances in Neural Information Processing Systems 9.
+    - Shalev-Shwartz, Singer, Srebro and Cotter (2011). Pegasos: primal estimated sub-gradient
+      solver for SVM. Mathematical Programming 127(1), 3-30.
+    - Williams and Seeger (2001). Using the Nyström method to speed up kernel machines. Advances in
+      Neural Information Processing Systems 13.
+    - Rahimi and Recht (2007). Random features for large-scale kernel machines. Advances in Neural
+      Information Processing Systems 20.
+
+    Examples
+    --------
+    >>> model = PrimalSVR(C=10, epsilon=0).fit([[0], [1], [3]], [1, 3, 7])
+    >>> model.predict([[2]]).round(1).tolist()
+    [5.0]
     """
 
     _regression = True
@@ -212,24 +390,65 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train from the start, until the objective settles."""
+        """Train from the start, until the objective settles.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows, or strings for a kernel on text.
+        y : array-like of shape (n_samples,)
+            The targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A factor on each row's loss, which is 1 by default.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         X, y = self._training_data(X, y)
         self._fit(Data(X, y[:, None], inputs.row_weights(sample_weight, len(y))))
         return self
 
     @inputs.fit_method
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Go on training with one pass over these rows."""
+        """Continue training with one pass over these rows.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows, or strings for a kernel on text.
+        y : array-like of shape (n_samples,)
+            The targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A factor on each row's loss, which is 1 by default.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         X, y = self._training_data(X, y, reset=not self.__sklearn_is_fitted__())
         weights = inputs.row_weights(sample_weight, len(y), may_be_empty=True)
         self._partial_fit(Data(X, y[:, None], weights))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """f(x) for each row."""
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,)
+            The value f(x) of each row.
+        """
         return self._scores(X)
 
     @property
     def coef_(self) -> np.ndarray:
-        """w in f(x) = w·x + b, for the linear kernel."""
+        """The weights w in f(x) = w·x + b, for the linear kernel."""
         return self._coef()[0]

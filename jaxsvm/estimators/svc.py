@@ -23,43 +23,127 @@ def largest_nu(class_totals: np.ndarray) -> float:
 class SVC(DualClassifier):
     """A support vector classifier: min ½‖w‖² + C Σ weight · max(0, 1 − y f(x)).
 
-    More than two classes are fitted in pairs, which vote.
+    The decision function is f(x) = w·φ(x) + b, and the labels y are ±1. The dual problem is solved
+    by sequential minimal optimisation (SMO). More than two classes are fitted in
+    n_pairs = n_classes (n_classes − 1) / 2 pairs, which vote.
 
-    Parameters:
-        C: The cost of violating the margin; `inf` is the hard margin.
-        kernel: "linear", "poly", "rbf", "sigmoid", "precomputed", a function of two matrices, or
-            a `Kernel`, which overrides `gamma`, `degree` and `coef0`.
-        degree: Of the "poly" kernel.
-        gamma: "scale" (1 / (features · variance of X)), "auto" (1 / features), a number, or for
-            "rbf" one number per feature.
-        coef0: Of the "poly" and "sigmoid" kernels.
-        tol: The largest violation of the optimality conditions to accept.
-        shrinking: Accepted as in scikit-learn, and without effect.
-        cache_size: Working memory in MB.
-        verbose: Whether to show a progress bar.
-        max_iter: A limit on each machine's pair updates; -1 is a million and 10,000 per row that is
-            solved for, where repeated rows may count once.
-        max_time: Seconds after which the fit stops where it is, with a warning.
-        warm_start: Whether to start from the last fit, if that had as many rows.
-        mesh: Devices of this process over which to spread the rows, or the pairs of classes.
-        probability: Whether to calibrate `predict_proba`, by five further fits.
-        class_weight: A factor on a row's weight by label, or "balanced".
-        decision_function_shape: "ovr" for a score per class, or "ovo" for a value per pair.
-        break_ties: Whether the pairs' values decide between classes with as many votes.
-        random_state: Draws the folds of `probability`.
+    Parameters
+    ----------
+    C : float, default=1.0
+        The cost of violating the margin. `inf` gives the hard margin.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, `gap_`, is at most this.
+    shrinking : bool, default=True
+        It is accepted as in scikit-learn, and has no effect.
+    cache_size : float, default=1000
+        The working memory in MB.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    max_iter : int, default=-1
+        The limit on each binary machine's SMO steps. -1 stands for a million plus 10,000 per
+        variable of the quadratic program (QP). It has one variable per row, and duplicate rows may
+        count once.
+    max_time : float, default=None
+        The seconds after which the fit stops where it is, with a warning.
+    warm_start : bool, default=False
+        Whether to start from the last fit, if that had as many rows.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread the rows, or the pairs of classes.
+    probability : bool, default=False
+        Whether to calibrate `predict_proba`, which takes five further fits. It uses Platt's
+        sigmoids, coupled as by Wu, Lin and Weng.
+    class_weight : dict or "balanced", default=None
+        A factor on each row's weight, by label. "balanced" gives all classes the same total weight.
+    decision_function_shape : {"ovr", "ovo"}, default="ovr"
+        Whether `decision_function` gives a score per class ("ovr") or a value per pair of classes
+        ("ovo").
+    break_ties : bool, default=True
+        Whether the pairs' decision values decide between classes with equally many votes.
+    random_state : int or RandomState instance, default=None
+        The seed that draws the folds of `probability`.
 
-    Attributes:
-        kernel_: The kernel, with "scale" resolved.
-        machine_: The fitted machine, whose `decision_function` can be compiled and differentiated.
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels.
+    class_weight_ : ndarray of shape (n_classes,)
+        The factor on each class's weight, from `class_weight`.
+    support_ : ndarray of shape (n_SV,)
+        The indices of the support vectors among the training rows.
+    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
+        The support vectors. It is empty if the kernel is precomputed or a function.
+    n_support_ : ndarray of shape (n_classes,)
+        The number of support vectors in each class.
+    dual_coef_ : ndarray or sparse matrix of shape (n_classes - 1, n_SV)
+        The signed coefficients of the support vectors, laid out as in scikit-learn.
+    intercept_ : ndarray of shape (n_pairs,)
+        The constant b of each pair's decision function.
+    coef_ : ndarray or sparse matrix of shape (n_pairs, n_features)
+        The weights w of each pair, for the linear kernel only.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    machine_ : machine
+        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
+        and differentiated.
+    converged_ : bool
+        Whether `tol` was met.
+    status_ : Status
+        How the fit ended.
+    fit_status_ : int
+        0 if the fit converged, and 1 otherwise.
+    gap_ : float
+        The maximal KKT violation at the end of the fit, over all pairs.
+    steps_ : int
+        The number of SMO steps, summed over the pairs.
+    n_iter_ : ndarray of shape (n_pairs,)
+        The number of SMO steps for each pair.
+    free_ : ndarray of shape (n_samples,) or (n_pairs, n_samples)
+        A mask of the support vectors whose coefficient is strictly inside its bounds.
+    bounded_ : ndarray of shape (n_samples,) or (n_pairs, n_samples)
+        A mask of the support vectors whose coefficient is at its bound.
+    slack_ : ndarray of shape (n_samples,) or (n_pairs, n_samples)
+        The slack max(0, 1 − y f(x)) of each training row.
+    primal_objective_ : float or ndarray of shape (n_pairs,)
+        The primal objective at the solution.
+    dual_objective_ : float or ndarray of shape (n_pairs,)
+        The dual objective, which equals the primal one at the optimum.
+    margin_ : float or ndarray of shape (n_pairs,)
+        The width of the margin in the kernel's feature space, 2 / ‖w‖.
+    shape_fit_ : tuple of int
+        The shape of the training X.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
 
-    It also has scikit-learn's `support_`, `support_vectors_`, `n_support_`, `dual_coef_`,
-    `intercept_`, `coef_`, `classes_`, `class_weight_`, `n_iter_`, `fit_status_` and `shape_fit_`.
-    `converged_`, `status_`, `steps_` and `gap_` tell how the fit ended. `free_`, `bounded_`,
-    `slack_`, `margin_`, `primal_objective_` and `dual_objective_` are the machine's own.
+    References
+    ----------
+    - Boser, Guyon and Vapnik (1992). A training algorithm for optimal margin classifiers. Workshop
+      on Computational Learning Theory, 144-152.
+    - Cortes and Vapnik (1995). Support-vector networks. Machine Learning 20(3), 273-297.
+    - Fan, Chen and Lin (2005). Working set selection using second order information for training
+      support vector machines. Journal of Machine Learning Research 6, 1889-1918.
+    - Platt (1999). Probabilistic outputs for support vector machines and comparisons to regularized
+      likelihood methods. Advances in Large Margin Classifiers, MIT Press.
+    - Wu, Lin and Weng (2004). Probability estimates for multi-class classification by pairwise
+      coupling. Journal of Machine Learning Research 5, 975-1005.
 
-    Examples:
-        >>> SVC(kernel="linear").fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
-        ['yes']
+    Examples
+    --------
+    >>> SVC(kernel="linear").fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[2.5]]).tolist()
+    ['yes']
     """
 
     _kind, _if_infeasible = Classifier, outcome.NOT_SEPARABLE
@@ -110,17 +194,129 @@ class SVC(DualClassifier):
 
 
 class NuSVC(DualClassifier):
-    """A support vector classifier in which `nu` takes the place of C.
+    """A nu-support vector classifier: min ½‖w‖² + Σ weight · (max(0, ρ − y f(x)) − nu ρ).
 
-    Parameters:
-        nu: For each pair of classes, the most weight that may violate the margin, and the least
-            that is on support vectors, as a share. It is at most twice the lighter class's share.
+    Here `nu` takes the place of C. The minimum is over ρ and f(x) = w·φ(x) + b, and the labels y
+    are ±1. As in LIBSVM, f is then divided by ρ, which puts the margins at ±1. More than two
+    classes are fitted in n_pairs = n_classes (n_classes − 1) / 2 pairs, which vote.
 
-    The other parameters and the attributes are those of `SVC`.
+    Parameters
+    ----------
+    nu : float, default=0.5
+        For each pair of classes, at most this share of the weight violates the margin, and at least
+        this share is on support vectors. It is at most twice the lighter class's share.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, `gap_`, is at most this.
+    shrinking : bool, default=True
+        It is accepted as in scikit-learn, and has no effect.
+    cache_size : float, default=1000
+        The working memory in MB.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    max_iter : int, default=-1
+        The limit on each binary machine's SMO steps. -1 stands for a million plus 10,000 per
+        variable of the quadratic program (QP). It has one variable per row, and duplicate rows may
+        count once.
+    max_time : float, default=None
+        The seconds after which the fit stops where it is, with a warning.
+    warm_start : bool, default=False
+        Whether to start from the last fit, if that had as many rows.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread the rows, or the pairs of classes.
+    probability : bool, default=False
+        Whether to calibrate `predict_proba`, which takes five further fits. It uses Platt's
+        sigmoids, coupled as by Wu, Lin and Weng.
+    class_weight : dict or "balanced", default=None
+        A factor on each row's weight, by label. "balanced" gives all classes the same total weight.
+    decision_function_shape : {"ovr", "ovo"}, default="ovr"
+        Whether `decision_function` gives a score per class ("ovr") or a value per pair of classes
+        ("ovo").
+    break_ties : bool, default=True
+        Whether the pairs' decision values decide between classes with equally many votes.
+    random_state : int or RandomState instance, default=None
+        The seed that draws the folds of `probability`.
 
-    Examples:
-        >>> NuSVC(kernel="linear").fit([[0], [1], [3], [4]], [0, 0, 1, 1]).predict([[2.5]]).tolist()
-        [1]
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels.
+    class_weight_ : ndarray of shape (n_classes,)
+        The factor on each class's weight, from `class_weight`.
+    support_ : ndarray of shape (n_SV,)
+        The indices of the support vectors among the training rows.
+    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
+        The support vectors. It is empty if the kernel is precomputed or a function.
+    n_support_ : ndarray of shape (n_classes,)
+        The number of support vectors in each class.
+    dual_coef_ : ndarray or sparse matrix of shape (n_classes - 1, n_SV)
+        The signed coefficients of the support vectors, laid out as in scikit-learn.
+    intercept_ : ndarray of shape (n_pairs,)
+        The constant b of each pair's decision function.
+    coef_ : ndarray or sparse matrix of shape (n_pairs, n_features)
+        The weights w of each pair, for the linear kernel only.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    machine_ : machine
+        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
+        and differentiated.
+    converged_ : bool
+        Whether `tol` was met.
+    status_ : Status
+        How the fit ended.
+    fit_status_ : int
+        0 if the fit converged, and 1 otherwise.
+    gap_ : float
+        The maximal KKT violation at the end of the fit, over all pairs.
+    steps_ : int
+        The number of SMO steps, summed over the pairs.
+    n_iter_ : ndarray of shape (n_pairs,)
+        The number of SMO steps for each pair.
+    free_ : ndarray of shape (n_samples,) or (n_pairs, n_samples)
+        A mask of the support vectors whose coefficient is strictly inside its bounds.
+    bounded_ : ndarray of shape (n_samples,) or (n_pairs, n_samples)
+        A mask of the support vectors whose coefficient is at its bound.
+    slack_ : ndarray of shape (n_samples,) or (n_pairs, n_samples)
+        The slack max(0, 1 − y f(x)) of each training row.
+    primal_objective_ : float or ndarray of shape (n_pairs,)
+        The primal objective at the solution.
+    dual_objective_ : float or ndarray of shape (n_pairs,)
+        The dual objective, which equals the primal one at the optimum.
+    margin_ : float or ndarray of shape (n_pairs,)
+        The width of the margin in the kernel's feature space, 2 / ‖w‖.
+    shape_fit_ : tuple of int
+        The shape of the training X.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Schölkopf, Smola, Williamson and Bartlett (2000). New support vector algorithms. Neural
+      Computation 12(5), 1207-1245.
+    - Chang and Lin (2011). LIBSVM: a library for support vector machines. ACM Transactions on
+      Intelligent Systems and Technology 2(3), article 27.
+    - Platt (1999). Probabilistic outputs for support vector machines and comparisons to regularized
+      likelihood methods. Advances in Large Margin Classifiers, MIT Press.
+    - Wu, Lin and Weng (2004). Probability estimates for multi-class classification by pairwise
+      coupling. Journal of Machine Learning Research 5, 975-1005.
+
+    Examples
+    --------
+    >>> NuSVC(kernel="linear").fit([[0], [1], [3], [4]], [0, 0, 1, 1]).predict([[2.5]]).tolist()
+    [1]
     """
 
     _kind = NuClassifier

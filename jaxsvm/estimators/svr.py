@@ -21,7 +21,24 @@ class _DualRegressor(RegressorMixin, DualEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to the rows X and targets y. A weight of k counts as k copies of its row."""
+        """Fit the regressor.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
+            matrix. A `Kernel` may also take strings, or rows with more axes.
+        y : array-like of shape (n_samples,)
+            The targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
+            row.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         arguments = dict(self._arguments(), y=y, weights=weights)
@@ -31,7 +48,19 @@ class _DualRegressor(RegressorMixin, DualEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """f(x) for each row."""
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,)
+            The value f(x) of each row.
+        """
         return self._values(self._new_rows(X))
 
     def _arguments(self) -> dict[str, float]:
@@ -41,16 +70,108 @@ class _DualRegressor(RegressorMixin, DualEstimator):
 class SVR(_DualRegressor):
     """A support vector regressor: min ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
 
-    Parameters:
-        C: The cost of leaving the tube.
-        epsilon: The half-width of the tube.
+    The prediction is f(x) = w·φ(x) + b. The dual problem is solved by sequential minimal
+    optimisation (SMO).
 
-    The other parameters and the attributes are those of `SVC`, less what is about classes.
+    Parameters
+    ----------
+    C : float, default=1.0
+        The cost of a target outside the tube.
+    epsilon : float, default=0.1
+        The half-width of the tube in which an error costs nothing.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, `gap_`, is at most this. It is in the units
+        of y, and is scaled down if the targets span less than 1.
+    shrinking : bool, default=True
+        It is accepted as in scikit-learn, and has no effect.
+    cache_size : float, default=1000
+        The working memory in MB.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    max_iter : int, default=-1
+        The limit on SMO steps. -1 stands for a million plus 10,000 per variable of the quadratic
+        program (QP). It has two variables per row, and duplicate rows may count once.
+    max_time : float, default=None
+        The seconds after which the fit stops where it is, with a warning.
+    warm_start : bool, default=False
+        Whether to start from the last fit, if that had as many rows.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread the rows.
 
-    Examples:
-        >>> model = SVR(kernel="linear", C=10, epsilon=0.5).fit([[0], [2]], [0, 3])
-        >>> model.predict([[4]]).round(3).tolist()
-        [4.5]
+    Attributes
+    ----------
+    support_ : ndarray of shape (n_SV,)
+        The indices of the support vectors among the training rows.
+    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
+        The support vectors. It is empty if the kernel is precomputed or a function.
+    n_support_ : ndarray of shape (1,)
+        The number of support vectors.
+    dual_coef_ : ndarray or sparse matrix of shape (1, n_SV)
+        The coefficients β in f(x) = Σ β k(x, support vector) + b.
+    intercept_ : ndarray of shape (1,)
+        The constant b in the decision function.
+    coef_ : ndarray or sparse matrix of shape (1, n_features)
+        The weights w, for the linear kernel only.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    machine_ : machine
+        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
+        and differentiated.
+    converged_ : bool
+        Whether `tol` was met.
+    status_ : Status
+        How the fit ended.
+    fit_status_ : int
+        0 if the fit converged, and 1 otherwise.
+    gap_ : float
+        The maximal KKT violation at the end of the fit.
+    steps_ : int
+        The number of SMO steps.
+    n_iter_ : int
+        The same number, under scikit-learn's name.
+    free_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is strictly inside its bounds.
+    bounded_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is at its bound.
+    slack_ : ndarray of shape (n_samples,)
+        How far each training row lies outside the tube.
+    primal_objective_ : float
+        The primal objective at the solution.
+    dual_objective_ : float
+        The dual objective, which equals the primal one at the optimum.
+    shape_fit_ : tuple of int
+        The shape of the training X.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Drucker, Burges, Kaufman, Smola and Vapnik (1997). Support vector regression machines.
+      Advances in Neural Information Processing Systems 9.
+    - Smola and Schölkopf (2004). A tutorial on support vector regression. Statistics and Computing
+      14(3), 199-222.
+    - Fan, Chen and Lin (2005). Working set selection using second order information for training
+      support vector machines. Journal of Machine Learning Research 6, 1889-1918.
+
+    Examples
+    --------
+    >>> model = SVR(kernel="linear", C=10, epsilon=0.5).fit([[0], [2]], [0, 3])
+    >>> model.predict([[4]]).round(3).tolist()
+    [4.5]
     """
 
     _statement = svr_problem
@@ -94,18 +215,107 @@ class SVR(_DualRegressor):
 
 
 class NuSVR(_DualRegressor):
-    """A support vector regressor that finds the width of its tube.
+    """A nu-support vector regressor: min ½‖w‖² + C Σ weight · (max(0, |y − f(x)| − ε) + nu ε).
 
-    Parameters:
-        nu: The most weight that may lie outside the tube, and the least that is on support
-            vectors, as a share.
-        C: The cost of leaving the tube, which is finite.
+    The minimum is over f(x) = w·φ(x) + b and also over ε, so the fit finds the width of its tube.
 
-    The other parameters and the attributes are those of `SVR`.
+    Parameters
+    ----------
+    nu : float, default=0.5
+        At most this share of the weight lies outside the tube, and at least this share is on
+        support vectors.
+    C : float, default=1.0
+        The cost of a target outside the tube. It must be finite.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, `gap_`, is at most this. It is in the units
+        of y, and is scaled down if the targets span less than 1.
+    shrinking : bool, default=True
+        It is accepted as in scikit-learn, and has no effect.
+    cache_size : float, default=1000
+        The working memory in MB.
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    max_iter : int, default=-1
+        The limit on SMO steps. -1 stands for a million plus 10,000 per variable of the quadratic
+        program (QP). It has two variables per row, and duplicate rows may count once.
+    max_time : float, default=None
+        The seconds after which the fit stops where it is, with a warning.
+    warm_start : bool, default=False
+        Whether to start from the last fit, if that had as many rows.
+    mesh : jax.sharding.Mesh, default=None
+        The devices of this process over which to spread the rows.
 
-    Examples:
-        >>> NuSVR(kernel="linear", C=10).fit([[0], [2]], [0, 3]).predict([[4]]).round(3).tolist()
-        [6.0]
+    Attributes
+    ----------
+    support_ : ndarray of shape (n_SV,)
+        The indices of the support vectors among the training rows.
+    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
+        The support vectors. It is empty if the kernel is precomputed or a function.
+    n_support_ : ndarray of shape (1,)
+        The number of support vectors.
+    dual_coef_ : ndarray or sparse matrix of shape (1, n_SV)
+        The coefficients β in f(x) = Σ β k(x, support vector) + b.
+    intercept_ : ndarray of shape (1,)
+        The constant b in the decision function.
+    coef_ : ndarray or sparse matrix of shape (1, n_features)
+        The weights w, for the linear kernel only.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    machine_ : machine
+        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
+        and differentiated.
+    converged_ : bool
+        Whether `tol` was met.
+    status_ : Status
+        How the fit ended.
+    fit_status_ : int
+        0 if the fit converged, and 1 otherwise.
+    gap_ : float
+        The maximal KKT violation at the end of the fit.
+    steps_ : int
+        The number of SMO steps.
+    n_iter_ : int
+        The same number, under scikit-learn's name.
+    free_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is strictly inside its bounds.
+    bounded_ : ndarray of shape (n_samples,)
+        A mask of the support vectors whose coefficient is at its bound.
+    slack_ : ndarray of shape (n_samples,)
+        How far each training row lies outside the tube.
+    primal_objective_ : float
+        The primal objective at the solution.
+    dual_objective_ : float
+        The dual objective, which equals the primal one at the optimum.
+    shape_fit_ : tuple of int
+        The shape of the training X.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Schölkopf, Smola, Williamson and Bartlett (2000). New support vector algorithms. Neural
+      Computation 12(5), 1207-1245.
+    - Chang and Lin (2011). LIBSVM: a library for support vector machines. ACM Transactions on
+      Intelligent Systems and Technology 2(3), article 27.
+
+    Examples
+    --------
+    >>> NuSVR(kernel="linear", C=10).fit([[0], [2]], [0, 3]).predict([[4]]).round(3).tolist()
+    [6.0]
     """
 
     _statement = nu_svr_problem

@@ -22,19 +22,30 @@ def boundary(
 ) -> Axes:
     """Draw the boundary f = 0, the dotted margins f = ±1, and the support vectors.
 
-    With one feature, the upright axis shows f. With several classes, each has its region and the
+    With one feature, the vertical axis shows f. With several classes, each has its region and the
     margin where its own score is 1. An outlier detector gets contours of f in place of margins.
     Support vector clusters are shaded inside their contours, and those of k-means in their regions.
 
-    Args:
-        model: A fitted classifier, outlier detector or clustering: an estimator, a Pipeline, a
-            search, or a function's machine.
-        X: The rows to show, with one or two features. They set the picture's extent. A Pipeline's
-            support vectors are marked only if these are its training rows.
-        y: Their classes, by default the predicted ones. An outlier detector uses them only if they
-            are 1 and −1.
-        legend: Whether to add a legend.
-        ax: The axes to draw on, by default those of a new figure.
+    Parameters
+    ----------
+    model : estimator or machine
+        A fitted classifier, outlier detector or clustering. It may be an estimator, a Pipeline, a
+        search, or the machine of a `fit_*` function.
+    X : array-like of shape (n_samples, 1) or (n_samples, 2)
+        The rows to show. They set the picture's extent. A Pipeline's support vectors are marked
+        only if these are its training rows.
+    y : array-like of shape (n_samples,), default=None
+        The rows' classes, which are the predicted ones by default. An outlier detector uses them
+        only if they are 1 and −1.
+    legend : bool, default=True
+        Whether to add a legend.
+    ax : matplotlib.axes.Axes, default=None
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    ax : matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     subject, ax = _subject(model, X, y), style.axes(ax)
     classes = _scatter(ax, subject)
@@ -74,14 +85,26 @@ def overlay(
 ) -> Axes:
     """Draw several models' boundaries over the same rows.
 
-    Args:
-        models: A dict of models by label, a list of them, or the stack of machines that `jax.vmap`
-            or `tuning.c_path` returns. Each is one that `boundary` takes.
-        X: The rows to show, with one or two features.
-        y: Their classes. By default those that the first model predicts.
-        labels: A name for each model, in place of its key or its position.
-        legend: Whether to add a legend.
-        ax: The axes to draw on, by default those of a new figure.
+    Parameters
+    ----------
+    models : dict, list or machine
+        A dict of models by label, a list of them, or the stack of machines that `jax.vmap` or
+        `tuning.c_path` returns. Each is a model that `boundary` takes.
+    X : array-like of shape (n_samples, 1) or (n_samples, 2)
+        The rows to show.
+    y : array-like of shape (n_samples,), default=None
+        The rows' classes. By default they are those that the first model predicts.
+    labels : sequence, default=None
+        A name for each model, in place of its key or its position.
+    legend : bool, default=True
+        Whether to add a legend.
+    ax : matplotlib.axes.Axes, default=None
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    ax : matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     if isinstance(models, Outcome | PrimalMachine) and stacked_axes(models):
         models = [jax.tree.map(itemgetter(k), models) for k in range(stacked_axes(models)[0])]

@@ -24,13 +24,22 @@ _STOPS = 32  # at which a solver's gap is read
 def convergence(model: Any, *, label: str | None = None, ax: "Axes | None" = None) -> Axes:
     """Draw the curve that a fit drove down. Calls on the same axes add curves in new colours.
 
-    Args:
-        model: For a `GradientSearchCV` or a result of `tuning.descend`, the curve is the loss by
-            evaluation. For a Primal estimator or a result of `fit_primal`, it is the objective by
-            epoch. For a kernel estimator or machine it is the gap by step, which comes from solving
-            again from a cold start, at the cost of a few fits.
-        label: The curve's name in a legend.
-        ax: The axes to draw on, by default those of a new figure.
+    Parameters
+    ----------
+    model : estimator, machine or Descent
+        For a `GradientSearchCV` or a result of `tuning.descend`, the curve is the loss by
+        evaluation. For a Primal estimator or a result of `fit_primal`, it is the objective by
+        epoch. For a kernel estimator or machine, it is the gap (the maximal KKT violation) by SMO
+        step. That comes from solving again from a cold start, at the cost of a few fits.
+    label : str, default=None
+        The curve's name in a legend.
+    ax : matplotlib.axes.Axes, default=None
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    ax : matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     x, y, names = _curves(model)
     ax = style.axes(ax)

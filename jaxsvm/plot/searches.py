@@ -35,19 +35,35 @@ def surface(
     """Draw the cross-validated loss over two parameters, with a search's descent on it.
 
     It fits every fold at each point of a grid, so it costs several times as much as the search.
-    Points where a fold does not converge are left blank. Without a seed, the folds are drawn anew.
+    Points where a fold does not converge are left blank. If the search has no seed, the folds are
+    drawn anew.
 
-    Args:
-        search: A fitted `GradientSearchCV`.
-        X: The rows that it was fitted to.
-        y: Their targets.
-        params: The two names to show, by default the first and the last tuned number. Any others
-            stay at their best values.
-        resolution: The points of the grid along each axis.
-        groups: As given to the search's `fit`.
-        sample_weight: As given to the search's `fit`.
-        legend: Whether to add a legend.
-        ax: The axes to draw on, by default those of a new figure.
+    Parameters
+    ----------
+    search : GradientSearchCV
+        A fitted search.
+    X : array-like or sparse matrix of shape (n_samples, n_features)
+        The rows that the search was fitted to.
+    y : array-like of shape (n_samples,)
+        Their labels or targets.
+    params : sequence of str, default=None
+        The two names to show. By default they are the first and the last tuned number. Any others
+        stay at their best values.
+    resolution : int, default=10
+        The number of grid points along each axis.
+    groups : array-like of shape (n_samples,), default=None
+        The groups that were given to the search's `fit`.
+    sample_weight : array-like of shape (n_samples,), default=None
+        The weights that were given to the search's `fit`.
+    legend : bool, default=True
+        Whether to add a legend.
+    ax : matplotlib.axes.Axes, default=None
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    ax : matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     if not isinstance(search, GradientSearchCV):
         raise TypeError(f"search must be a GradientSearchCV, got {type(search).__name__}.")
@@ -83,12 +99,22 @@ def relevances(
 ) -> Axes:
     """Draw each feature's share of Σ gamma · variance, largest first.
 
-    Args:
-        model: A search with `ard=True`, or a fitted estimator, Pipeline or machine whose kernel has
-            one gamma per feature.
-        names: A name for each feature, by default the model's own, or else its position.
-        top: The most features to show.
-        ax: The axes to draw on, by default those of a new figure.
+    Parameters
+    ----------
+    model : estimator or machine
+        A search with `ard=True`, or a fitted estimator, Pipeline or machine whose kernel has one
+        gamma per feature.
+    names : sequence, default=None
+        A name for each feature. The default is the model's own name for it, or else its position.
+    top : int, default=20
+        The most features to show.
+    ax : matplotlib.axes.Axes, default=None
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    ax : matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     shares = getattr(model, "feature_relevances_", None)
     shares = _shares(Model(model)) if shares is None else shares

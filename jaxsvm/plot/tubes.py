@@ -22,14 +22,28 @@ def tube(
 
     With two features, f and the targets are shown in colour, without the tube.
 
-    Args:
-        model: A fitted regressor: an estimator, a Pipeline, a search, or a function's machine.
-        X: The rows to show, with one or two features. They set the picture's extent. A Pipeline's
-            support vectors are marked only if these are its training rows.
-        y: Their targets.
-        epsilon: The tube's half-width, by default the model's. A `fit_primal` result has none.
-        legend: Whether to add a legend.
-        ax: The axes to draw on, by default those of a new figure.
+    Parameters
+    ----------
+    model : estimator or machine
+        A fitted regressor. It may be an estimator, a Pipeline, a search, or the machine of a
+        `fit_*` function.
+    X : array-like of shape (n_samples, 1) or (n_samples, 2)
+        The rows to show. They set the picture's extent. A Pipeline's support vectors are marked
+        only if these are its training rows.
+    y : array-like of shape (n_samples,)
+        The rows' targets.
+    epsilon : float, default=None
+        The tube's half-width, which is the model's by default. A result of `fit_primal` has none of
+        its own.
+    legend : bool, default=True
+        Whether to add a legend.
+    ax : matplotlib.axes.Axes, default=None
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    ax : matplotlib.axes.Axes
+        The axes that were drawn on.
     """
     subject = Subject(model, X, y)
     if not subject.regresses:

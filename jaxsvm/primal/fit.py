@@ -37,25 +37,66 @@ _SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class PrimalMachine:
-    """What `fit_primal` returns: f(x) = w·x + b, as a pytree. A failure is data: see `diverged`."""
+    """What `fit_primal` returns: f(x) = w·x + b, as a pytree.
+
+    A failed fit raises nothing, so check `diverged`.
+
+    Attributes
+    ----------
+    coef : Array of shape (n_features,)
+        The weights w.
+    intercept : Array of shape ()
+        The constant b.
+    history : Array of shape (epochs,)
+        The objective after each epoch.
+    opt_state : pytree
+        The optimiser's state, from which `init` resumes.
+    steps : Array of shape ()
+        The number of the optimiser's steps.
+    diverged : Array of shape ()
+        Whether the fit failed. If so, training stopped after `steps` steps, or the input was
+        invalid.
+    """
 
     coef: Array
     intercept: Array
-    history: Array  # the objective after each epoch
+    history: Array
     opt_state: Any
     steps: Array
-    diverged: Array  # if so, training stopped after `steps` steps, or the input was invalid
+    diverged: Array
     regression: bool = static()
 
     def decision_function(self, X: Any) -> Array:
-        """f(x) for each row of X."""
+        """Compute f(x) = w·x + b for each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        values : Array of shape (n_queries,)
+            The value f(x) of each row.
+        """
         X, features = as_array(X), self.coef.shape[-1]
         if X.shape[1:] != (features,):
             raise ValueError(f"X must have shape (rows, {features}), got {X.shape}.")
         return matmul(self.coef, X.T) + self.intercept[..., None]
 
     def predict(self, X: Any) -> Array:
-        """f(x) for a regression loss. Otherwise 1 where f(x) > 0, and −1 elsewhere."""
+        """Predict the class or the target of each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        predictions : Array of shape (n_queries,)
+            For a regression loss, f(x). Otherwise 1 where f(x) > 0, and −1 elsewhere.
+        """
         scores = self.decision_function(X)
         return scores if self.regression else jnp.where(scores > 0, 1, -1)
 
@@ -77,31 +118,59 @@ def fit_primal(
 ) -> PrimalMachine:
     """Descend ½‖w‖² + C Σ weight · loss(y, w·x + b) by mini-batch subgradients.
 
-    It composes with `jit` and `vmap`. With a squared loss, derivatives unroll the training and
-    reach C, epsilon, the weights, X and regression targets. With a kinked loss they would be wrong,
-    and raise an error.
+    The function composes with `jit` and `vmap`. With a squared loss, derivatives unroll the
+    training and reach C, epsilon, the weights, X and regression targets. With a non-smooth loss
+    they would be wrong, so asking for them raises an error.
 
-    Args:
-        X: The training rows, as a matrix.
-        y: One target per row. With a hinge loss, `y > 0` is the positive class.
-        C: The cost of a unit of loss, which is finite.
-        loss: `"hinge"`, `"squared_hinge"`, `"epsilon_insensitive"` or
-            `"squared_epsilon_insensitive"`.
-        epsilon: The half-width of a regression loss's tube.
-        optimizer: Any optax optimiser. It sees the objective over C Σ weight. The default is Adam,
-            with steps that suit each feature's scale and fall to 0 by the last epoch.
-        batch_size: The most rows in a step, by default 1,024 for a squared loss, and else 256 or
-            fewer.
-        epochs: Passes over the rows, by default 20, or enough for 4,000 steps.
-        key: Shuffles the rows for each epoch.
-        sample_weight: A factor on C for each row; 0 removes the row.
-        mesh: Devices over which to spread the rows. Each shuffles its own into every batch.
-        init: An earlier result, whose weights, `opt_state` and shuffling are resumed.
+    Parameters
+    ----------
+    X : array-like of shape (n_samples, n_features)
+        The training rows.
+    y : array-like of shape (n_samples,)
+        The targets. With a hinge loss, rows with `y > 0` are the positive class.
+    C : float, default=1.0
+        The cost of a unit of loss. It must be finite.
+    loss : str, default="hinge"
+        One of "hinge", "squared_hinge", "epsilon_insensitive" and "squared_epsilon_insensitive".
+    epsilon : float, default=0.1
+        The half-width of a regression loss's tube.
+    optimizer : optax.GradientTransformation, default=None
+        Any optax optimiser. It sees the objective divided by C Σ weight. The default is Adam, with
+        steps that suit each feature's scale and fall to 0 by the last epoch.
+    batch_size : int, default=None
+        The most rows in a step. The default is 1,024 for a squared loss, and otherwise 256 or
+        fewer.
+    epochs : int, default=None
+        The number of passes over the rows. The default is 20, or enough for 4,000 steps if that is
+        more.
+    key : PRNG key, default=None
+        The key that shuffles the rows for each epoch. The default is `jax.random.key(0)`.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on C for each row, which is 1 by default. A weight of 0 removes the row.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Each shuffles its own rows into every batch.
+    init : PrimalMachine, default=None
+        An earlier result, whose weights, `opt_state` and shuffling are resumed.
 
-    Examples:
-        >>> machine = fit_primal([[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
-        >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
-        ([-1, 1], 0.5)
+    Returns
+    -------
+    machine : PrimalMachine
+        A pytree with the methods `decision_function` and `predict`, and the attributes `coef`,
+        `intercept`, `history`, `opt_state` and `steps`. A failed fit raises nothing, so check
+        `diverged`.
+
+    References
+    ----------
+    - Shalev-Shwartz, Singer, Srebro and Cotter (2011). Pegasos: primal estimated sub-gradient
+      solver for SVM. Mathematical Programming 127(1), 3-30.
+    - Kingma and Ba (2015). Adam: a method for stochastic optimization. International Conference on
+      Learning Representations.
+
+    Examples
+    --------
+    >>> machine = fit_primal([[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
+    >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
+    ([-1, 1], 0.5)
     """
     kind, given = loss_named(loss), Inputs(Linear(), as_array(X), mesh)
     X, y = given.rows.astype(given.dtype), given.per_row("y", y)
@@ -195,7 +264,7 @@ def _fit(
 
 
 def _dealt(batches: int, key: Array, parts: tuple[Array, ...]) -> list[Array]:
-    """The arrays' rows, shuffled and dealt like cards to batches that end in zeros."""
+    """The arrays' rows, shuffled and assigned in turn to batches that are padded with zeros."""
     n = len(parts[0])
     order = jnp.pad(jax.random.permutation(key, n), (0, -n % batches), constant_values=n)
     index = order.reshape(-1, batches).T

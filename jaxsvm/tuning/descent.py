@@ -13,11 +13,23 @@ _PATIENCE, _WORTHWHILE = 4, 2e-3
 
 
 class Descent(NamedTuple):
-    """What `descend` returns."""
+    """What `descend` returns.
 
-    params: Any  # the best that were evaluated
-    loss: Array  # theirs
-    history: Array  # the loss at each evaluation, and NaN after the last
+    Attributes
+    ----------
+    params : pytree
+        The best parameters that were evaluated.
+    loss : Array of shape ()
+        Their loss.
+    history : Array of shape (max_evaluations,)
+        The loss at each evaluation, and NaN after the last.
+    n_evaluations : Array of shape ()
+        The number of evaluations.
+    """
+
+    params: Any
+    loss: Array
+    history: Array
     n_evaluations: Array
 
 
@@ -41,24 +53,42 @@ def descend(
     bounds: tuple[Any, Any] | None = None,
     max_evaluations: int = 50,
 ) -> Descent:
-    """Lower `loss(params)` until four evaluations in a row each gain less than 0.2%.
+    """Minimise `loss(params)` until four evaluations in a row each gain less than 0.2%.
 
     Where the loss or its gradient is not finite, the descent falls back half way to the best point.
-    It composes with `jit` and `vmap`.
+    The function composes with `jit` and `vmap`.
 
-    Args:
-        params: Any pytree of numbers. They move as they are, so pass the logarithms of positive
-            ones, as `kernels.unconstrain` gives.
-        optimizer: By default Adam, whose first steps are about 1 in each parameter and then decay.
-        bounds: (lowest, highest), each a number or a pytree like `params`.
-        max_evaluations: Static. It does not count those of an optimiser's own line search.
+    Parameters
+    ----------
+    loss : callable
+        A differentiable JAX function from `params` to one number, such as a call of `cv_loss`.
+    params : pytree
+        The starting point, as any pytree of numbers. They are moved without a transformation, so
+        pass the logarithms of positive ones, as `kernels.unconstrain` gives.
+    optimizer : optax.GradientTransformation, default=None
+        The optimiser. The default is Adam, whose first steps are about 1 in each parameter and then
+        decay.
+    bounds : tuple, default=None
+        The pair (lowest, highest), each a number or a pytree like `params`.
+    max_evaluations : int, default=50
+        The limit on evaluations of the loss, which is static. It does not count those of an
+        optimiser's own line search.
 
-    Returns:
-        The best `params`, their `loss`, the `history` of losses and `n_evaluations`.
+    Returns
+    -------
+    result : Descent
+        A named tuple of the best `params`, their `loss`, the `history` of losses, and
+        `n_evaluations`. The history is NaN after the last evaluation.
 
-    Examples:
-        >>> round(float(descend(lambda x: 1 + (x - 3) ** 2, 0.0).params))
-        3
+    References
+    ----------
+    - Kingma and Ba (2015). Adam: a method for stochastic optimization. International Conference on
+      Learning Representations.
+
+    Examples
+    --------
+    >>> round(float(descend(lambda x: 1 + (x - 3) ** 2, 0.0).params))
+    3
     """
     if max_evaluations < 1:
         raise ValueError(f"max_evaluations must be at least 1, got {max_evaluations}.")
@@ -121,7 +151,7 @@ def step(
 
 
 def _within(point: Any, limits: tuple[Any, ...]) -> Any:
-    """Clipped, with the whole slope kept on the bound itself, where `jnp.clip` would halve it."""
+    """Clipped, with the whole gradient kept on the bound itself, where `jnp.clip` halves it."""
 
     def clip(x: Array, low: Any, high: Any) -> Array:
         return jnp.where(x < low, low, jnp.where(x > high, high, x)).astype(x.dtype)

@@ -30,28 +30,49 @@ def cv_loss(
     sample_weight: Any = None,
     mesh: Mesh | None = None,
 ) -> Array:
-    """The mean over the folds of the mean loss on their held-out rows.
+    """Compute the cross-validated loss: the mean over the folds of the mean held-out loss.
 
-    It composes with `jit`, `vmap` and `grad`. If a fold does not converge, the loss and its
-    derivatives are NaN.
+    The function composes with `jit`, `vmap` and `grad`. If a fold does not converge, the loss and
+    its derivatives are NaN.
 
-    Args:
-        fit: A `fit_*` function with its kernel and settings bound, as `functools.partial` does. It
-            is called as `fit(X, y, sample_weight=...)`, and without y if there is none.
-        cv: A number of folds, to which the rows are dealt in the order of y, or (train, test) pairs
-            of indices, such as a scikit-learn splitter's. It is static.
-        loss: `loss(f, y)`, or `loss(f)` without y, with a value for each row. The default is a
-            smoothed hinge for a kernel classifier, and the squared error for a kernel regressor.
-        sample_weight: Counts in the fits and in the means.
-        mesh: Devices to which the folds are dealt. For rows that one device cannot hold, give the
-            mesh to `fit` instead.
+    Parameters
+    ----------
+    fit : callable
+        A `fit_*` function with its kernel and settings bound, as by `functools.partial`. It is
+        called as `fit(X, y, sample_weight=...)`, and without y if there is none.
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples rows.
+    y : array-like of shape (n_samples,), default=None
+        The labels or targets, if `fit` takes any.
+    cv : int or iterable, default=5
+        A number of folds, to which the rows are assigned in turn after sorting by y. It may also be
+        (train, test) pairs of indices, such as a scikit-learn splitter gives. It is static.
+    loss : callable, default=None
+        `loss(f, y)`, or `loss(f)` without y, which gives a value for each row. The default is a
+        smoothed hinge loss for a kernel classifier, and the squared error for a kernel regressor.
+    sample_weight : array-like of shape (n_samples,), default=None
+        The weight of each row. It counts in the fits and in the means.
+    mesh : jax.sharding.Mesh, default=None
+        The devices to use. Each fold is assigned to one of them. For rows that one device cannot
+        hold, give the mesh to `fit` instead.
 
-    Examples:
-        >>> from functools import partial
-        >>> from jaxsvm import fit_svr, kernels
-        >>> fit = partial(fit_svr, kernels.Linear(), C=100, epsilon=0)
-        >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
-        0.0
+    Returns
+    -------
+    loss : Array of shape ()
+        The cross-validated loss.
+
+    References
+    ----------
+    - Keerthi, Sindhwani and Chapelle (2007). An efficient method for gradient-based adaptation of
+      hyperparameters in SVM models. Advances in Neural Information Processing Systems 19.
+
+    Examples
+    --------
+    >>> from functools import partial
+    >>> from jaxsvm import fit_svr, kernels
+    >>> fit = partial(fit_svr, kernels.Linear(), C=100, epsilon=0)
+    >>> round(float(cv_loss(fit, [[0], [1], [2], [3]], [1, 3, 5, 7], cv=2)), 3)
+    0.0
     """
     _refuse_explicit_axes((X, y, sample_weight), mesh)
     if mesh is not None:
@@ -84,7 +105,7 @@ def cv_loss(
 
 
 def _refuse_explicit_axes(data: Any, mesh: Mesh | None) -> None:
-    """Rows split over them cannot be sorted into folds, nor can dealt folds close over any."""
+    """Rows split over them cannot be sorted into folds, nor closed over by a device's folds."""
     arrays = [leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array)]
     split = any(any(jax.typeof(array).sharding.spec) for array in arrays)
     if split or (mesh is not None and explicit_mesh(arrays)):

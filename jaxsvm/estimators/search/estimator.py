@@ -44,46 +44,89 @@ def _refitted(method: str) -> Any:
 
 
 class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
-    """Tune an SVM's continuous parameters by gradient instead of by grid.
+    """Tune an SVM's continuous hyperparameters by gradient descent instead of on a grid.
 
-    It tries a few starts that come from the data, and then descends a smooth stand-in for the
-    cross-validated score, differentiating through the fits, until that no longer falls. The best
-    point is the evaluation with the highest true score.
+    The search tries a few starting points that come from the data. It then descends a smooth
+    surrogate loss for the cross-validated score, differentiating through the fits, until that loss
+    no longer falls. The best point is the evaluation with the highest true score.
 
-    Parameters:
-        estimator: An `SVC`, `NuSVC`, `SVR`, `NuSVR`, `LinearSVC` or `LinearSVR`, or a Pipeline that
-            ends in one. If it has a `mesh`, the folds are dealt to that mesh's devices.
-        params: The names to tune, as `set_params` knows them. By default C, nu, epsilon and all of
-            the kernel's; `class_weight` only if it is named.
-        bounds: A (lowest, highest) pair by name; by default a factor of 10⁴ around the start.
-        ard: Whether to tune one gamma per feature.
-        scoring: scikit-learn's name for a metric, by default accuracy or R², or a JAX function
-            `loss(f, y)` to be lowered.
-        cv: A number of shuffled folds, stratified for classes, a splitter, or (train, test) pairs.
-        optimizer: An optax optimiser, a function that returns one, or its name.
-        max_evaluations: A limit on evaluations, each of which fits every fold.
-        max_time: Seconds after which the search stops, once it has one evaluation.
-        refit: Whether to fit `best_estimator_` on all rows.
-        random_state: The seed that shuffles the folds.
-        verbose: Whether to show a progress bar.
+    After Ctrl-C, the attributes hold the best point so far, and `best_estimator_` is unfitted.
 
-    Attributes:
-        history_: For each evaluation, a dict of the parameters, `loss`, `score`, `converged` and
-            `start`, which tells a guess from a step of the descent.
-        n_evaluations_: Their number.
-        feature_relevances_: With one gamma per feature, each feature's share of Σ gamma · variance.
+    Parameters
+    ----------
+    estimator : estimator
+        An `SVC`, `NuSVC`, `SVR`, `NuSVR`, `LinearSVC` or `LinearSVR`, or a Pipeline that ends in
+        one. If it has a `mesh`, each fold is assigned to one of that mesh's devices.
+    params : list of str, default=None
+        The names to tune, as `set_params` knows them. By default they are C, nu, epsilon and all of
+        the kernel's parameters. `class_weight` is tuned only if it is named.
+    bounds : dict, default=None
+        A (lowest, highest) pair for each name. The default is a factor of 10⁴ around the start.
+    ard : bool, default=False
+        Whether to tune one gamma per feature (automatic relevance determination).
+    scoring : str or callable, default=None
+        scikit-learn's name for a metric, or a JAX function `loss(f, y)` to be lowered. The default
+        is accuracy for a classifier and R² for a regressor.
+    cv : int, splitter or iterable, default=5
+        A number of shuffled folds, which are stratified for a classifier, a scikit-learn splitter,
+        or (train, test) pairs of indices.
+    optimizer : str, callable or optax.GradientTransformation, default=None
+        An optax optimiser, its name, or a function that returns one.
+    max_evaluations : int, default=50
+        The limit on evaluations, each of which fits every fold.
+    max_time : float, default=None
+        The seconds after which the search stops, once it has one evaluation.
+    refit : bool, default=True
+        Whether to fit `best_estimator_` on all rows.
+    random_state : int or RandomState instance, default=0
+        The seed that shuffles the folds.
+    verbose : int, default=0
+        Any value but 0 shows a progress bar.
 
-    It also has `best_params_`, `best_score_`, `best_index_`, `best_estimator_`, `cv_results_` and
-    `n_splits_`, as `GridSearchCV` does. After Ctrl-C they hold the best so far, with
-    `best_estimator_` unfitted.
+    Attributes
+    ----------
+    best_params_ : dict
+        The tuned parameters at the best point.
+    best_score_ : float
+        The mean cross-validated score at the best point.
+    best_index_ : int
+        The position of the best point in `history_` and `cv_results_`.
+    best_estimator_ : estimator
+        The estimator with `best_params_`, fitted on all rows. It exists only with `refit`.
+    cv_results_ : dict
+        The parameters, test scores and rank of each evaluation, under the keys that `GridSearchCV`
+        uses.
+    history_ : list of dict
+        For each evaluation, the parameters, `loss`, `score`, `converged` and `start`. The last
+        tells a starting point from a step of the descent.
+    n_evaluations_ : int
+        The number of evaluations.
+    n_splits_ : int
+        The number of folds.
+    feature_relevances_ : ndarray of shape (n_features,)
+        Each feature's share of Σ gamma · variance. It exists only with one gamma per feature.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, for a classifier.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
 
-    Examples:
-        >>> from sklearn.datasets import make_circles
-        >>> from jaxsvm import SVC
-        >>> X, y = make_circles(60, noise=0.05, factor=0.5, random_state=0)
-        >>> search = GradientSearchCV(SVC(), max_evaluations=3).fit(X, y)
-        >>> sorted(search.best_params_), search.score(X, y)
-        (['C', 'gamma'], 1.0)
+    References
+    ----------
+    - Chapelle, Vapnik, Bousquet and Mukherjee (2002). Choosing multiple parameters for support
+      vector machines. Machine Learning 46, 131-159.
+    - Keerthi, Sindhwani and Chapelle (2007). An efficient method for gradient-based adaptation of
+      hyperparameters in SVM models. Advances in Neural Information Processing Systems 19.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_circles
+    >>> from jaxsvm import SVC
+    >>> X, y = make_circles(60, noise=0.05, factor=0.5, random_state=0)
+    >>> search = GradientSearchCV(SVC(), max_evaluations=3).fit(X, y)
+    >>> sorted(search.best_params_), search.score(X, y)
+    (['C', 'gamma'], 1.0)
     """
 
     def __init__(
@@ -116,38 +159,116 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None) -> Self:
-        """Search, then refit. Sample weights count in the last step's fits and in the scores."""
+        """Search for the best parameters, and then refit the estimator with them.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows, as the estimator takes them.
+        y : array-like of shape (n_samples,)
+            The class labels or regression targets.
+        groups : array-like of shape (n_samples,), default=None
+            The group of each row, for a splitter such as `GroupKFold`.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row. It counts in the scores and in the SVM's fits, but not in the
+            earlier steps of a Pipeline.
+
+        Returns
+        -------
+        self : object
+            The fitted search.
+        """
         if self._search_and_refit(X, y, groups, sample_weight):
             raise KeyboardInterrupt
         return self
 
     @_refitted("predict")
     def predict(self, X: Any) -> np.ndarray:
-        """The best estimator's predictions."""
+        """Predict with the best estimator.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        predictions : ndarray of shape (n_queries,)
+            The predicted labels or targets.
+        """
         check_is_fitted(self)
         return self.best_estimator_.predict(X)
 
     @_refitted("decision_function")
     def decision_function(self, X: Any) -> np.ndarray:
-        """The best estimator's decision values."""
+        """Compute the best estimator's decision values.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        values : ndarray
+            The result of `best_estimator_.decision_function`, with an entry or a row for each row
+            of X.
+        """
         check_is_fitted(self)
         return self.best_estimator_.decision_function(X)
 
     @_refitted("predict_proba")
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The best estimator's probabilities."""
+        """Compute the best estimator's class probabilities.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_queries, n_classes)
+            The probability of each class, in the order of `classes_`.
+        """
         check_is_fitted(self)
         return self.best_estimator_.predict_proba(X)
 
     @_refitted("predict_log_proba")
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """Their logarithms."""
+        """Compute the logarithms of the best estimator's class probabilities.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        log_probabilities : ndarray of shape (n_queries, n_classes)
+            The log-probability of each class, in the order of `classes_`.
+        """
         check_is_fitted(self)
         return self.best_estimator_.predict_log_proba(X)
 
     @_refitted("score")
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The best estimator's score, as `scoring` has it."""
+        """Score the best estimator by the metric that `scoring` names.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+        y : array-like of shape (n_queries,)
+            The class labels or regression targets.
+        sample_weight : array-like of shape (n_queries,), default=None
+            The weight of each row in the score.
+
+        Returns
+        -------
+        score : float
+            The score. Higher is better.
+        """
         check_is_fitted(self)
         steps = Steps(self.best_estimator_)
         model, y = steps.last, inputs.targets(steps.last, column_or_1d(indexable(X, y)[1]))

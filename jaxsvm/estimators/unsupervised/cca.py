@@ -17,24 +17,60 @@ from jaxsvm.unsupervised.cca import canonical_pairs
 
 
 class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
-    """Pairs of functions f(x) and g(y), in the kernels' spaces, that correlate the most.
+    """Kernel canonical correlation analysis: max corr(f(x), g(y)) over functions f and g.
 
-    Parameters:
-        n_components: The number of pairs. Those past the rank of a view are 0.
-        kernel: With `degree`, `gamma` and `coef0`, as for `SVC`. Each view has its own "scale".
-        kernel_y: The second view's kernel, if it is not `kernel`.
-        alpha: The ridge, as a share of a view's variance in its kernel's space. Near 0, linear
-            kernels give classical CCA, and rich ones correlate anything.
-        max_rank: How many principal components of each view are used.
-        cache_size: As for `KernelPCA`.
+    X and y are two views of the same rows. The fit finds the pairs of functions, one in each
+    kernel's feature space, that correlate the most.
 
-    Attributes:
-        correlations_: Of each pair, on the training rows, where the scores have a variance of 1.
+    Parameters
+    ----------
+    n_components : int, default=2
+        The number of pairs. Those past the rank of a view are 0.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    kernel_y : str, callable or Kernel, default=None
+        The second view's kernel. By default it is `kernel`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature. Each view resolves "scale" for itself.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    alpha : float, default=1e-3
+        The ridge, as a share of a view's variance in its kernel's feature space. Near 0, linear
+        kernels give classical CCA, and rich kernels correlate anything.
+    max_rank : int, default=256
+        The number of principal components of each view that are used.
+    cache_size : float, default=1000
+        The Gram matrix is kept if it fits in this many MB, and is otherwise recomputed.
 
-    Examples:
-        >>> x = np.linspace(-1, 1, 30)[:, None]
-        >>> KernelCCA(1).fit(x, x**2).correlations_.round(2).tolist()
-        [1.0]
+    Attributes
+    ----------
+    correlations_ : ndarray of shape (n_components,)
+        The correlation of each pair on the training rows, where the scores have a variance of 1.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Lai and Fyfe (2000). Kernel and nonlinear canonical correlation analysis. International
+      Journal of Neural Systems 10(5), 365-377.
+    - Bach and Jordan (2002). Kernel independent component analysis. Journal of Machine Learning
+      Research 3, 1-48.
+    - Hardoon, Szedmak and Shawe-Taylor (2004). Canonical correlation analysis: an overview with
+      application to learning methods. Neural Computation 16(12), 2639-2664.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 30)[:, None]
+    >>> KernelCCA(1).fit(x, x**2).correlations_.round(2).tolist()
+    [1.0]
     """
 
     _kernel_names = "kernel", "kernel_y"
@@ -64,7 +100,20 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any) -> Self:
-        """Fit to two views of the same rows. A vector y is one column."""
+        """Find the canonical pairs of two views of the same rows.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The first view.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            The second view. A vector is one column.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         validate_data(self, X, y, skip_check_array=True)
         n_pairs = inputs.count("n_components", self.n_components)
         rank = inputs.count("max_rank", self.max_rank, minimum=n_pairs)
@@ -87,7 +136,22 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         return self
 
     def transform(self, X: Any, y: Any = None) -> Any:
-        """The scores f(X), or with y the pair f(X), g(y). `fit_transform` gives only the first."""
+        """Compute the scores f(X), and also g(y) if y is given.
+
+        `fit_transform` gives only f(X).
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            Rows of the first view.
+        y : array-like of shape (n_queries,) or (n_queries, n_targets), default=None
+            Rows of the second view.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries, n_components), or a pair of them
+            The scores f(X), or with y, the pair f(X), g(y).
+        """
         check_is_fitted(self)
         scores = self._views[0]._scores(X)
         with _in_y():

@@ -19,33 +19,65 @@ _DISTINCT = 16  # rows, among which neighbours say something of the density
 
 
 class SupportVectorClustering(ClusterMixin, KernelMethod):
-    """Rows are in one cluster if a path between them stays inside the ball of an `SVDD`.
+    """Support vector clustering: the clusters are the connected parts of an `SVDD`'s ball.
 
-    This is the method of Ben-Hur et al. It finds the number of clusters itself, and a higher gamma
-    gives more. A row outside them joins the nearest if it is close, or else has the label −1.
+    Two rows are in one cluster if a path between them stays inside the ball. The method finds the
+    number of clusters itself, and a higher gamma gives more. A row outside the clusters joins the
+    nearest if it is close, and otherwise has the label −1.
 
-    Parameters:
-        nu: The share of the rows that may lie outside the contours. Raise it to ignore noise, or
-            to part clusters that touch.
-        kernel: With `degree` and `coef0`, as for `SVC`, on vectors. It should fall with distance.
-        gamma: As for `SVC`, or "neighbors": a width from the distances between near rows.
-        n_neighbors: How many segments from each row are tested in a round.
-        min_cluster_size: Contours around fewer rows are no clusters.
-        min_similarity: The normalised kernel value at which a row is close to a cluster's member.
-            With 0, every row that has some similarity gets a cluster.
-        tol: As for `SVDD`.
-        cache_size: As for `SVDD`.
+    Parameters
+    ----------
+    nu : float, default=0.1
+        The share of the rows that may lie outside the contours. Raise it to ignore noise, or to
+        separate clusters that touch.
+    kernel : str or Kernel, default="rbf"
+        One of "rbf", "linear", "poly" and "sigmoid", or a `Kernel` on vectors, which overrides
+        `gamma`, `degree` and `coef0`. It should fall with distance.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="neighbors"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "neighbors" takes a width from
+        the distances between nearby rows. "scale" is 1 / (n_features · variance of X), and "auto"
+        is 1 / n_features. For "rbf" it may be one number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    n_neighbors : int, default=8
+        The number of segments from each row that are tested in one pass.
+    min_cluster_size : int, default=5
+        A contour around fewer rows than this is not a cluster.
+    min_similarity : float, default=0.1
+        The normalised kernel value from which a row counts as close to a cluster's member. With 0,
+        every row that has some similarity gets a cluster.
+    tol : float, default=1e-3
+        The maximal KKT violation that the `SVDD` accepts.
+    cache_size : float, default=1000
+        The working memory of the `SVDD`, in MB.
 
-    Attributes:
-        labels_: Each training row's cluster, from the largest down, or −1.
-        n_clusters_: Their number.
-        svdd_: The fitted `SVDD`, which has the support vectors, and tells what is inside.
-        kernel_: The kernel, with gamma resolved.
+    Attributes
+    ----------
+    labels_ : ndarray of shape (n_samples,)
+        Each training row's cluster, numbered from the largest down, or −1.
+    n_clusters_ : int
+        The number of clusters.
+    svdd_ : SVDD
+        The fitted ball, which has the support vectors and tells which rows are inside.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
 
-    Examples:
-        >>> X = np.r_[np.linspace(0, 1, 30), np.linspace(3, 4, 20)][:, None]
-        >>> SupportVectorClustering().fit(X).predict([[0.5], [3.5], [9]]).tolist()
-        [0, 1, -1]
+    References
+    ----------
+    - Ben-Hur, Horn, Siegelmann and Vapnik (2001). Support vector clustering. Journal of Machine
+      Learning Research 2, 125-137.
+
+    Examples
+    --------
+    >>> X = np.r_[np.linspace(0, 1, 30), np.linspace(3, 4, 20)][:, None]
+    >>> SupportVectorClustering().fit(X).predict([[0.5], [3.5], [9]]).tolist()
+    [0, 1, -1]
     """
 
     def __init__(
@@ -75,7 +107,20 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Cluster the rows X, and ignore y."""
+        """Cluster the rows X.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : None, default=None
+            It is ignored, and is accepted for scikit-learn's interface.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         if not self._is_jax_kernel_on_numbers():
             raise ValueError(
                 "Support vector clustering needs the kernel between the rows, so give a name or a "
@@ -100,7 +145,18 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The cluster of each row's nearest member, or −1 if that is not close."""
+        """Give each row the cluster of the nearest member of any cluster.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            Each row's cluster, or −1 if the nearest member is not close.
+        """
         return self._nearest(self._new_rows(X))
 
     def _nearest(self, X: Matrix) -> np.ndarray:

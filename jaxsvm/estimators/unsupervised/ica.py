@@ -19,32 +19,70 @@ _NULL = 1e-7  # of the largest, a standard deviation that is only rounding
 
 
 class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
-    """Whiten the rows, and rotate them until no functions of two components correlate.
+    """Kernel independent component analysis: find the sources s of a linear mixture x = A s.
 
-    This is Bach and Jordan's method. It assumes no shape for the sources, so it also parts skewed
-    and bimodal ones.
+    The fit whitens the rows, and rotates them until no functions of two components correlate. It
+    minimises Bach and Jordan's kernel generalised variance. That assumes no shape for the sources,
+    so it also separates skewed and bimodal ones.
 
-    Parameters:
-        n_components: By default the rank of the centred rows.
-        kernel: With `degree`, `gamma` and `coef0`, as for `SVC`, on one component of variance 1.
-        alpha: The ridge on the covariance of the kernel's features.
-        max_rank: The rank of each component's Gram matrix. With `n_components` it may multiply to
-            1,024.
-        n_init: The number of starts, of which the best result is kept.
-        max_iter: A limit on the steps from each.
-        tol: The angle of a step, in radians, at which they end.
-        random_state: Seeds the starts.
+    Parameters
+    ----------
+    n_components : int, default=None
+        The number of sources. The default is the rank of the centred rows.
+    kernel : str or Kernel, default="rbf"
+        One of "rbf", "linear", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
+        `degree` and `coef0`. It is applied to one component, of variance 1, at a time.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str or float, default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. On one component of variance 1,
+        both "scale" and "auto" are 1.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    alpha : float, default=2e-3
+        The ridge on the covariance of the kernel's features.
+    max_rank : int, default=16
+        The rank of each component's Gram matrix. Its product with `n_components` may be at most
+        1,024.
+    n_init : int, default=1
+        The number of starts, of which the best result is kept.
+    max_iter : int, default=500
+        The limit on the steps from each start.
+    tol : float, default=1e-4
+        The descent ends once a step turns by no more than this angle, in radians.
+    random_state : int or RandomState instance, default=None
+        The seed of the starts.
 
-    Attributes:
-        contrast_: The dependence that is left, which is 0 for none.
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        The unmixing matrix, which maps centred rows to their sources.
+    mixing_ : ndarray of shape (n_features, n_components)
+        The mixing matrix A, which is the pseudo-inverse of `components_`.
+    mean_ : ndarray of shape (n_features,)
+        The mean of the training rows.
+    whitening_ : ndarray of shape (n_components, n_features)
+        The matrix that whitens the centred rows.
+    contrast_ : float
+        The dependence that is left between the sources, which is 0 for none.
+    n_iter_ : int
+        The number of steps of the best run.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
 
-    It also has `components_`, `mixing_`, `mean_`, `whitening_` and `n_iter_`, as `FastICA` does.
+    References
+    ----------
+    - Bach and Jordan (2002). Kernel independent component analysis. Journal of Machine Learning
+      Research 3, 1-48.
 
-    Examples:
-        >>> sources = np.random.default_rng(0).exponential(size=(200, 2))
-        >>> found = KernelICA(random_state=0).fit_transform(sources @ [[1, 2], [1, -1]])
-        >>> bool(abs(np.corrcoef(found.T, sources.T)[:2, 2:]).max(1).min() > 0.99)
-        True
+    Examples
+    --------
+    >>> sources = np.random.default_rng(0).exponential(size=(200, 2))
+    >>> found = KernelICA(random_state=0).fit_transform(sources @ [[1, 2], [1, -1]])
+    >>> bool(abs(np.corrcoef(found.T, sources.T)[:2, 2:]).max(1).min() > 0.99)
+    True
     """
 
     def __init__(
@@ -77,7 +115,20 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     @inputs.fit_method
     @own_settings()
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the sources of the rows X, and ignore y."""
+        """Find the sources of the rows X.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows.
+        y : None, default=None
+            It is ignored, and is accepted for scikit-learn's interface.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         if not self._is_jax_kernel_on_numbers():
             raise ValueError(
                 "KernelICA differentiates a kernel on numbers. Give a name or a Kernel."
@@ -111,11 +162,33 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """The sources of each row. On the training rows each has a variance of 1."""
+        """Recover the sources of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The mixed rows.
+
+        Returns
+        -------
+        sources : ndarray of shape (n_queries, n_components)
+            The sources. On the training rows, each has a variance of 1.
+        """
         return (inputs.dense(inputs.new_rows(self, X)) - self.mean_) @ self.components_.T
 
     def inverse_transform(self, X: Any) -> np.ndarray:
-        """The rows that these sources mix to."""
+        """Mix sources back into rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_components)
+            The sources.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_queries, n_features)
+            The rows that these sources mix to.
+        """
         check_is_fitted(self)
         return check_array(X, dtype=np.float64) @ self.mixing_.T + self.mean_
 

@@ -19,27 +19,65 @@ from jaxsvm.unsupervised.kmeans import Partition, from_centres, k_means, plus_pl
 
 
 class KernelKMeans(ClusterMixin, SummingEstimator):
-    """Minimise Σ weight · ‖φ(x) − its cluster's mean‖², by Lloyd's algorithm.
+    """Kernel k-means: min Σ weight · ‖φ(x) − the mean of its cluster‖², by Lloyd's algorithm.
 
-    Parameters:
-        n_clusters: The number of clusters.
-        kernel: With `degree`, `gamma` and `coef0`, as for `SVC`.
-        init: "k-means++", or one start: a row for each cluster, or a label for each row.
-        n_init: The number of k-means++ starts, of which the best result is kept.
-        max_iter: A limit on the steps, which otherwise go on until no label changes.
-        random_state: Seeds the starts.
-        cache_size: As for `KernelPCA`.
+    Parameters
+    ----------
+    n_clusters : int, default=8
+        The number of clusters.
+    kernel : str, callable or Kernel, default="rbf"
+        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
+        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
+        `coef0`.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    gamma : str, float or array-like of shape (n_features,), default="scale"
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
+        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
+        number per feature.
+    coef0 : float, default=0.0
+        The constant term of the "poly" and "sigmoid" kernels.
+    init : "k-means++" or array-like, default="k-means++"
+        "k-means++" draws the starts. An array is one start, with either a row for each cluster or a
+        label for each training row.
+    n_init : int, default=10
+        The number of k-means++ starts, of which the best result is kept.
+    max_iter : int, default=300
+        The limit on the steps, which otherwise go on until no label changes.
+    random_state : int or RandomState instance, default=None
+        The seed of the starts.
+    cache_size : float, default=1000
+        The Gram matrix is kept if it fits in this many MB, and is otherwise recomputed.
 
-    Attributes:
-        labels_: Each training row's cluster.
-        inertia_: The sum that was minimised.
-        n_iter_: The steps of the best run.
-        kernel_: The kernel, with "scale" resolved.
+    Attributes
+    ----------
+    labels_ : ndarray of shape (n_samples,)
+        Each training row's cluster.
+    inertia_ : float
+        The weighted sum of squared distances that was minimised.
+    n_iter_ : int
+        The number of steps of the best run.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
 
-    Examples:
-        >>> model = KernelKMeans(2, kernel="linear", init=[[0], [3]]).fit([[0], [2], [7], [9]])
-        >>> model.predict([[4], [5]]).tolist(), round(model.inertia_, 6)
-        ([0, 1], 4.0)
+    References
+    ----------
+    - Schölkopf, Smola and Müller (1998). Nonlinear component analysis as a kernel eigenvalue
+      problem. Neural Computation 10(5), 1299-1319.
+    - Dhillon, Guan and Kulis (2004). Kernel k-means, spectral clustering and normalized cuts. ACM
+      SIGKDD Conference on Knowledge Discovery and Data Mining, 551-556.
+    - Arthur and Vassilvitskii (2007). k-means++: the advantages of careful seeding. ACM-SIAM
+      Symposium on Discrete Algorithms, 1027-1035.
+
+    Examples
+    --------
+    >>> model = KernelKMeans(2, kernel="linear", init=[[0], [3]]).fit([[0], [2], [7], [9]])
+    >>> model.predict([[4], [5]]).tolist(), round(model.inertia_, 6)
+    ([0, 1], 4.0)
     """
 
     def __init__(
@@ -69,7 +107,24 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Cluster the rows X, and ignore y. A weight of k counts as k copies of its row."""
+        """Cluster the rows X.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
+            matrix. A `Kernel` may also take strings, or rows with more axes.
+        y : None, default=None
+            It is ignored, and is accepted for scikit-learn's interface.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
+            row.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         X = self._unlabelled(X)
         n, k = inputs.shape_of(X)[0], inputs.count("n_clusters", self.n_clusters)
         weights = inputs.row_weights(sample_weight, n)
@@ -91,7 +146,19 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The cluster whose mean is nearest to each row."""
+        """Find the cluster whose mean is nearest to each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            Each row's cluster.
+        """
         rows = self._new_rows(X)
         return (self._norms - 2 * expansion.kernel_sums(self._sums, rows)).argmin(1).astype("i4")
 

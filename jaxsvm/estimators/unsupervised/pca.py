@@ -87,29 +87,84 @@ class View(SummingEstimator):
 
 
 class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
-    """Principal components in the kernel's space: eigenvectors of the centred Gram matrix.
+    """Kernel principal component analysis: solve K v = λ v for the centred Gram matrix K.
 
-    Parameters:
-        n_components: By default all whose eigenvalue is above 0.
-        kernel: A name as for `SVC`, "cosine", a `Kernel`, or a function of two single rows, which
-            is also given `kernel_params`.
-        gamma: By default 1 / features. It may be "scale" or a vector, as for `SVC`.
-        fit_inverse_transform: Whether to learn `inverse_transform`, by a ridge regression of
-            strength `alpha` that holds the whole Gram matrix.
-        tol: A few components of many rows are found in steps, until the residual over the largest
-            eigenvalue is this. 0 stands for 1e-10.
-        max_iter: A limit on those steps, by default 1,000.
-        remove_zero_eig: Whether to drop components whose eigenvalue is 0.
-        random_state: Seeds those steps. The result depends on it only within `tol`.
-        cache_size: The Gram matrix is kept if it fits in so many MB, and is otherwise recomputed.
+    The eigenvectors give the principal components in the kernel's feature space.
 
-    `eigen_solver`, `iterated_power`, `copy_X` and `n_jobs` have no effect. The attributes are
-    `kernel_`, and scikit-learn's `eigenvalues_`, `eigenvectors_`, `dual_coef_`,
-    `X_transformed_fit_`, `X_fit_` and `gamma_`.
+    Parameters
+    ----------
+    n_components : int, default=None
+        The number of components. By default all whose eigenvalue is above 0 are kept.
+    kernel : str, callable or Kernel, default="linear"
+        One of "linear", "poly", "rbf", "sigmoid", "cosine" and "precomputed", a function of two
+        single rows, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and `coef0`.
+    gamma : str, float or array-like of shape (n_features,), default=None
+        The coefficient of the "rbf", "poly" and "sigmoid" kernels, by default 1 / n_features.
+        "scale" is 1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may
+        be one number per feature.
+    degree : int, default=3
+        The degree of the "poly" kernel.
+    coef0 : float, default=1
+        The constant term of the "poly" and "sigmoid" kernels.
+    kernel_params : dict, default=None
+        Keyword arguments for a function that is given as `kernel`.
+    alpha : float, default=1.0
+        The strength of the ridge regression that learns `inverse_transform`.
+    fit_inverse_transform : bool, default=False
+        Whether to learn `inverse_transform`, by a ridge regression that holds the whole Gram
+        matrix.
+    eigen_solver : {"auto", "dense", "arpack", "randomized"}, default="auto"
+        It is accepted as in scikit-learn, and has no effect.
+    tol : float, default=0
+        A few components of many rows are found by Lanczos steps, which stop once the residual over
+        the largest eigenvalue is at most this. 0 stands for 1e-10.
+    max_iter : int, default=None
+        The limit on the Lanczos steps, which is 1,000 by default.
+    iterated_power : int or "auto", default="auto"
+        It is accepted as in scikit-learn, and has no effect.
+    remove_zero_eig : bool, default=False
+        Whether to drop the components whose eigenvalue is 0.
+    random_state : int or RandomState instance, default=None
+        The seed of the Lanczos steps. The result depends on it only within `tol`.
+    copy_X : bool, default=True
+        It is accepted as in scikit-learn, and has no effect.
+    n_jobs : int, default=None
+        It is accepted as in scikit-learn, and has no effect.
+    cache_size : float, default=1000
+        The Gram matrix is kept if it fits in this many MB, and is otherwise recomputed.
 
-    Examples:
-        >>> KernelPCA(1).fit([[0, 0], [3, 4], [12, 16]]).transform([[8, 32 / 3]]).round(3).tolist()
-        [[5.0]]
+    Attributes
+    ----------
+    eigenvalues_ : ndarray of shape (n_components,)
+        The eigenvalues of the centred Gram matrix, from the largest down.
+    eigenvectors_ : ndarray of shape (n_samples, n_components)
+        Their eigenvectors.
+    dual_coef_ : ndarray of shape (n_samples, n_features)
+        The coefficients of the inverse transform, with `fit_inverse_transform` only.
+    X_transformed_fit_ : ndarray of shape (n_samples, n_components)
+        The scores of the training rows, with `fit_inverse_transform` only.
+    X_fit_ : ndarray or sparse matrix of shape (n_samples, n_features)
+        A copy of the training rows.
+    gamma_ : float or ndarray of shape (n_features,)
+        The value of gamma that was used.
+    kernel_ : Kernel
+        The kernel, with gamma resolved to its value.
+    n_features_in_ : int
+        The number of features seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if X had column names that are all strings.
+
+    References
+    ----------
+    - Schölkopf, Smola and Müller (1998). Nonlinear component analysis as a kernel eigenvalue
+      problem. Neural Computation 10(5), 1299-1319.
+    - Bakır, Weston and Schölkopf (2004). Learning to find pre-images. Advances in Neural
+      Information Processing Systems 16.
+
+    Examples
+    --------
+    >>> KernelPCA(1).fit([[0, 0], [3, 4], [12, 16]]).transform([[8, 32 / 3]]).round(3).tolist()
+    [[5.0]]
     """
 
     def __init__(
@@ -148,7 +203,21 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the components of the rows X, and ignore y."""
+        """Find the principal components of the rows X.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
+            matrix. A `Kernel` may also take strings, or rows with more axes.
+        y : None, default=None
+            It is ignored, and is accepted for scikit-learn's interface.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         inputs.choice("eigen_solver", self.eigen_solver, ("auto", "dense", "arpack", "randomized"))
         given, X = X, self._unlabelled(X)
         if self.fit_inverse_transform:
@@ -179,15 +248,54 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
-        """Fit, and give the same rows' scores."""
+        """Find the principal components, and project the same rows onto them.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
+            matrix. A `Kernel` may also take strings, or rows with more axes.
+        y : None, default=None
+            It is ignored, and is accepted for scikit-learn's interface.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_samples, n_components)
+            Each row's score on each component.
+        """
         return self.fit(X)._training_scores()
 
     def transform(self, X: Any) -> np.ndarray:
-        """Each row's score on each component."""
+        """Project rows onto the principal components.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, in the form of the training rows. For a precomputed kernel, X has shape
+            (n_queries, n_samples).
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries, n_components)
+            Each row's score on each component.
+        """
         return self._scores(X)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
-        """Rows that have about these scores."""
+        """Find approximate pre-images of scores.
+
+        It needs a fit with `fit_inverse_transform=True`.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_queries, n_components)
+            The scores.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_queries, n_features)
+            Rows that have about these scores.
+        """
         if not hasattr(self, "dual_coef_"):
             raise NotFittedError("inverse_transform needs a fit with fit_inverse_transform=True.")
         return self._between_scores(check_array(X, dtype=np.float64)) @ self.dual_coef_
