@@ -22,7 +22,7 @@ X, y = blobs(1101)
 @pytest.fixture
 def used(monkeypatch):
     """The devices on which the host's programs ran: the kernel's products, and SMO."""
-    seen = {"tile_product": set(), "_optimise_batch": set(), "_optimise_one": set()}
+    seen = {"tile_product": set(), "_compiled_batch": set(), "_compiled_one": set()}
     for name, devices in seen.items():
         module = programs if name == "tile_product" else host
 
@@ -61,9 +61,9 @@ def test_regression_on_three_devices_is_that_of_one():
 
 
 def test_pairs_of_classes_are_assigned_to_the_devices(mesh, used):
-    rows, labels = blobs(2400)[0], np.arange(2400) % 4
+    rows, labels = blobs(3300)[0], np.arange(3300) % 6
     found = SVC(decision_function_shape="ovo", mesh=mesh).fit(rows, labels)
-    assert used["_optimise_one"] == set(jax.devices())
+    assert used["_compiled_one"] == set(jax.devices())
     expected = clone(found).set_params(mesh=None).fit(rows, labels)
     assert_allclose(found.decision_function(rows), expected.decision_function(rows), atol=1e-10)
 
@@ -72,7 +72,7 @@ def test_a_search_assigns_its_folds_to_the_devices(used, monkeypatch):
     mesh = jax.make_mesh((2,), ("rows",))
     monkeypatch.setattr(host, "_NUMPY_STEPS", 0)
     found = GradientSearchCV(SVC(mesh=mesh), max_evaluations=3).fit(X[:60], y[:60])
-    assert used["_optimise_one"] == set(mesh.devices)
+    assert used["_compiled_one"] == set(mesh.devices)
     expected = GradientSearchCV(SVC(), max_evaluations=3).fit(X[:60], y[:60])
     assert found.history_ == expected.history_ and found.best_estimator_.mesh == mesh
 

@@ -84,7 +84,11 @@ def test_many_blocks(name, n):
     assert_same(traced, hosted, traced.decision_function(NEW))
 
 
-@pytest.mark.parametrize("sizes", [(5, 30, 12, 13), (20, 600, 580, 40)], ids=["batch", "mixed"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(5, 30, 12, 13), (20, 600, 580, 40), (700, 700, 700, 700)],
+    ids=["batch", "mixed", "float32 batch"],
+)
 def test_pairs_of_classes(sizes):
     y = np.random.default_rng(0).permutation(np.repeat(np.arange(4), sizes))
     X, weights = blobs(len(y))[0] + y[:, None], 1.0 * (np.arange(len(y)) % 7)

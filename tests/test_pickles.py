@@ -41,4 +41,5 @@ def test_an_estimator_opens_whole(file, tmp_path):
 
 @pickles(MACHINES)
 def test_a_machine_opens_whole(file):
-    assert_same_outputs(joblib.load(file), MACHINES[file.stem][1], file, 2e-5)  # in float32
+    """These compute in float32, where the order of a sum with cancelling terms moves 5 digits."""
+    assert_same_outputs(joblib.load(file), MACHINES[file.stem][1], file, 1e-4)

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -32,7 +33,8 @@ def test_the_probability_rises_with_f_and_all_outputs_agree(kind, rows, labels):
     model = kind(probability=True, **dict(nu=0.2) if kind is NuSVC else {}).fit(rows, labels)
     raw, chances = kind(**model.get_params() | dict(probability=False)), model.predict_proba(rows)
     f = raw.fit(rows, labels).decision_function(rows)
-    assert_allclose(model.machine_.decision_function(rows), f, atol=1e-3)
+    with jax.enable_x64(True):
+        assert_allclose(model.machine_.decision_function(rows), f, atol=1e-8)
     slope, shift = np.polyfit(f, logit(chances[:, 1]), 1)
     assert slope > 0
     assert_allclose(chances[:, 1], expit(slope * f + shift))

@@ -90,9 +90,13 @@ def test_one_long_sparse_row_costs_its_own_length(cache_size, tmp_path):
 @pytest.mark.parametrize(
     "model",
     [
-        *(SVC(tol=1e-9), SVC(kernel="linear", tol=1e-9), SVR(kernel=Laplacian(0.3), tol=1e-9)),
+        *(
+            SVC(tol=1e-9),
+            SVC(kernel="linear", tol=1e-9, decision_function_shape="ovo"),
+            SVR(kernel=Laplacian(0.3), tol=1e-9),
+        ),
         *(SVDD(kernel="poly", coef0=1), KernelPCA(2, kernel="rbf", gamma="scale")),
-        KernelKMeans(2, random_state=0),
+        KernelKMeans(3, init=np.arange(20) % 3),
     ],
     ids=str,
 )

@@ -3,12 +3,15 @@
 Recomputing them all would cost as much as the fit.
 """
 
+import jax
 import numpy as np
 
 from jaxsvm.dual.algorithm import State
 from jaxsvm.dual.gram import Gram, StoredGram
 from jaxsvm.dual.optimality import k_beta_noise, violating, violations
 from jaxsvm.dual.problem import Problem
+from jaxsvm.kernels.accelerated import accelerated
+from jaxsvm.kernels.host import HostRows
 
 _SAMPLE = 128  # Rows.
 _BAND = 10  # In units of tol, how near a violation a row counts as deciding the gap.
@@ -25,7 +28,9 @@ def gap_bound(problem: Problem, gram: Gram, state: State, tol: np.ndarray) -> np
     eps = np.finfo(float).eps
 
     def bound(k_beta: np.ndarray, checked: np.ndarray) -> np.ndarray:
-        doubt = np.where(checked, 0, _SAFETY * abs(k_beta - state.k_beta).max(0))
+        doubt = np.where(
+            checked, 0, _SAFETY * abs(k_beta - state.k_beta).max(0, where=checked, initial=0)
+        )
         high, low = (violations(problem, state.coef, k_beta + sign * doubt) for sign in (-1, 1))
         # Float64 has its own rounding, which recomputing in float64 repeats instead of revealing.
         noise = eps * k_beta_noise(problem, state.coef, gram.diagonal)
@@ -33,21 +38,35 @@ def gap_bound(problem: Problem, gram: Gram, state: State, tol: np.ndarray) -> np
 
     if isinstance(gram, StoredGram) and gram.rounding <= eps:
         return bound(gram.times(coef), live)
+    if coef.ndim > 1:
+        k_beta = [_exact(rows[:, k], own, live[:, k]) for k, own in enumerate(coef.T)]
+        return bound(np.transpose(k_beta), live)
     found = violations(problem, state.coef, state.k_beta)
     decisive = problem.by_row(violating(problem, found, _BAND * tol))
     sample = _even_sample(live) | _even_sample(decisive)
     # The largest rows are rounded worst.
-    sizes = np.where(live, gram.diagonal + rows.magnitudes(), -np.inf)
+    leaves = jax.tree.leaves(rows.buckets[0].rows) if rows.dense else []
+    flat = (leaf.reshape(len(leaf), -1) for leaf in leaves if leaf.dtype.kind == "f")
+    sizes = sum((np.vecdot(leaf, leaf)[rows.index] for leaf in flat), gram.diagonal)
     sample[sizes.argpartition(-min(_SAMPLE, len(live)))[-_SAMPLE:]] = True
-    k_beta, checked, support = state.k_beta.copy(), np.zeros_like(live), np.flatnonzero(coef)
+    k_beta, checked = state.k_beta, np.zeros_like(live)
     for wanted in sample & live, decisive & ~sample:
-        A, B = rows[wanted].gathered(), rows[support].gathered()
-        if checked.any() and len(A) * len(B) > _NUMPY_ENTRIES:
-            A, B = A.accelerated(np.float64), B.accelerated(np.float64)
-        k_beta[wanted], checked = A.sums(B, coef[support]), checked | wanted
-        if (worst := bound(k_beta, checked)) <= 2 * tol:
+        compiles = checked.any() and wanted.sum() * np.count_nonzero(coef) > _NUMPY_ENTRIES
+        k_beta = np.where(wanted, _exact(rows, coef, wanted, compiles), k_beta)
+        if (worst := bound(k_beta, checked := checked | wanted)) <= 2 * tol:
             break
     return worst
+
+
+def _exact(
+    rows: HostRows, coef: np.ndarray, wanted: np.ndarray, compiles: bool = False
+) -> np.ndarray:
+    """Kβ in float64 on the wanted rows, and 0 on the others."""
+    A, B, k_beta = rows[wanted], rows[coef != 0], np.zeros(len(coef))
+    if compiles:
+        A, B = accelerated(A, np.float64), accelerated(B, np.float64)
+    k_beta[wanted] = A.sums(B, coef[coef != 0])
+    return k_beta
 
 
 def _even_sample(mask: np.ndarray) -> np.ndarray:

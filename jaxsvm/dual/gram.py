@@ -43,29 +43,26 @@ class TiledGram(Protocol):
 
 @dataclass(frozen=True)
 class StoredGram:
-    """K as a matrix, for a problem that is one block. A batch of them has it on the first axis.
-
-    On the host, the matrix may be padded.
-    """
+    """K as a matrix, for a problem that is one block. A batch of them has a sequence of matrices."""
 
     matrix: Values
     diagonal: Values
 
     @property
     def rounding(self) -> float:
-        return float(namespace(self.matrix).finfo(self.matrix.dtype).eps)
+        return float(namespace(self.diagonal).finfo(self.diagonal.dtype).eps)
 
     def block(self, index: Values | None) -> Values:
         return self.matrix if index is None else self.matrix[index][:, index]
 
     def times(self, vector: Values) -> Values:
+        if isinstance(self.matrix, list):
+            # These matrices are large, and few of their coefficients change at a time.
+            pairs = zip(vector.T, self.matrix, strict=True)
+            return np.transpose([np.einsum("i,ij->j", v[v != 0], K[v != 0]) for v, K in pairs])
         if vector.ndim > 1:
             return (self.matrix @ vector.T[..., None])[..., 0].T
-        if namespace(self.matrix, vector) is not np:
-            return matmul(self.matrix, vector)
-        # Few coefficients change at a time. BLAS would start threads that then compete with XLA's.
-        used = np.flatnonzero(vector)
-        return np.einsum("i,ij->j", vector[used], self.matrix[used, : len(vector)])
+        return matmul(self.matrix, vector)
 
 
 Gram: TypeAlias = StoredGram | TiledGram

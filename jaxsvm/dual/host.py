@@ -8,13 +8,14 @@ the same call always gives the same result.
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxsvm.dual import smo
 from jaxsvm.dual.algorithm import RUNNING, State, failed, iterate, start
@@ -24,15 +25,18 @@ from jaxsvm.dual.host_gram import HostGram, stored_gram
 from jaxsvm.dual.layout import ONE_DEVICE, Function, Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.programs import program
 from jaxsvm.kernels.rows import Rows, take
-from jaxsvm.runtime.arrays import padded, power_of_two
+from jaxsvm.runtime.arrays import padded
+from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
 _NUMPY_STEPS = 8192
 NUMPY_ROWS = 2048  # Up to this many, NumPy evaluates a built-in kernel however long the fit is.
 _BATCH_ENTRIES = 2**18  # In the matrices of the small problems that one compiled call optimises.
+_FEW = 8  # Fewer problems than this do not share a call.
 _SMALLEST = 64  # The least size to which a compiled block is padded.
 _RECHECKS = 2
 
@@ -83,32 +87,37 @@ class HostLayout(Layout):
     def optimise(self, given: smo.Subproblem) -> tuple[np.ndarray, ...]:
         """SMO on one block, or on each of a batch that has any steps to take."""
         if given.coef.ndim == 1:
-            if self.compiled:
-                coef, steps, progressed = map(np.asarray, _optimise_one(_padded(given)))
-                return coef[: len(given.coef)], steps, progressed
-            return self._in_numpy(given)
+            return self._optimise_one(given)
         # From here on the batch is on the first axis.
         batch = jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), given._replace(gram=None))
-        batch = batch._replace(gram=given.gram)
-        found = batch.coef.copy(), np.zeros_like(batch.max_steps), batch.max_steps <= 0
         waiting, size = np.flatnonzero(batch.max_steps > 0), len(given.coef)
-        while len(waiting):
-            if self.compiled:
-                places = max(_BATCH_ENTRIES // padded_block(size) ** 2, 1)
-                some = waiting[:places]
-                own = take(batch, np.append(some, np.full(places - len(some), some[0])))
-                own.max_steps[len(some) :] = 0
-                results = jax.device_get(_optimise_batch(_padded(own)))
-            else:
-                some = waiting[:1]
-                results = self._in_numpy(jax.tree.map(itemgetter(some[0]), batch))
-                results = [np.asarray(result)[None] for result in results]
-            found[0][some] = results[0][: len(some), :size]
-            found[1][some], found[2][some] = results[1][: len(some)], results[2][: len(some)]
-            waiting = waiting[len(some) :]
+        found = batch.coef.copy(), np.zeros_like(batch.max_steps), batch.max_steps <= 0
+
+        def alone(k: int) -> None:
+            own = jax.tree.map(itemgetter(k), batch)._replace(gram=given.gram[k])
+            found[0][k], found[1][k], found[2][k] = self._optimise_one(own)
+
+        def together(some: np.ndarray) -> None:
+            own = take(batch._replace(gram=given.gram), np.resize(some, places))
+            own.max_steps[len(some) :] = 0
+            coef, *rest = (np.asarray(part)[: len(some)] for part in _compiled_batch(_padded(own)))
+            found[0][some], found[1][some], found[2][some] = coef[:, :size], *rest
+
+        places = _BATCH_ENTRIES // padded_block(size) ** 2
+        if not self.compiled:
+            list(map(alone, waiting))
+        elif places < _FEW:
+            on_all_cores(alone, waiting)
+        else:
+            on_all_cores(
+                together, [waiting[k : k + places] for k in range(0, len(waiting), places)]
+            )
         return found[0].T, *found[1:]
 
-    def _in_numpy(self, given: smo.Subproblem) -> tuple[np.ndarray, ...]:
+    def _optimise_one(self, given: smo.Subproblem) -> tuple[np.ndarray, ...]:
+        if self.compiled:
+            coef, steps, progressed = map(np.asarray, _compiled_one(_padded(given)))
+            return coef[: len(given.coef)], steps, progressed
         limit = min(int(given.max_steps), self.numpy_steps)
         found = smo.optimise(self.operations, given._replace(tol=given.tol[()], max_steps=limit))
         self.numpy_steps -= found[1]
@@ -117,7 +126,7 @@ class HostLayout(Layout):
 
 def padded_block(size: int) -> int:
     """The size at which a block of so many variables is compiled."""
-    return power_of_two(max(size, _SMALLEST))
+    return smo.block_length(max(size, _SMALLEST))
 
 
 def _padded(given: smo.Subproblem) -> smo.Subproblem:
@@ -127,10 +136,10 @@ def _padded(given: smo.Subproblem) -> smo.Subproblem:
     return smo.Subproblem(padded(given.gram, size, size), *vectors, *limits)
 
 
-# On JAX 0.10 the older code generator compiles the step sooner, and it then runs up to twice as fast.
+# On JAX 0.10 the older code generator compiles the step sooner, and into quicker code.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_optimise_one = program(ONE_DEVICE.optimise, **_OPTIONS)
-_optimise_batch = program(partial(lax.map, ONE_DEVICE.optimise), **_OPTIONS)
+_compiled_one = program(ONE_DEVICE.optimise, **_OPTIONS)
+_compiled_batch = program(partial(lax.map, ONE_DEVICE.optimise), **_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -149,70 +158,49 @@ class HostDriver:
         Long problems of dense rows use float32 entries of K as far as those go. If the gap may
         then be past 2 × `tol`, Kβ is recomputed and the solver goes on in float64.
         """
-        rows, compiled = problem.rows, lambda: problem.layout.compiled
-        if problem.size <= BLOCK and self.stores:
-            gram: Gram = stored_gram(rows, problem.live_rows)
-        else:
-            gram = HostGram(rows, rows.diagonal(), working_set_size(problem.size))
-        state, used = start(problem, gram, init), gram
-        if self._accelerates(gram):
-            state = self._run(problem, gram, state, budget, until=compiled)
-            if state.status == RUNNING:
-                state, used = self._in_float32(problem, gram, state, budget)
-        state = self._run(problem, self._in_float64(problem, gram, state), state, budget)
+        gram = self._gram(problem, np.float32)
+        limit, rough = budget.max_steps, gram.rounding > np.finfo(float).eps
+        if rough:
+            # A problem that float32 makes wander must leave steps for float64.
+            limit = np.minimum(limit, default_max_steps(problem.size) // 10)
+        state = self._run(problem, gram, start(problem, gram, init), Budget(budget.tol, limit))
+        if rough and failed(state.status).any():
+            gram = self._gram(problem, np.float64)
+            state = self._run(problem, gram, start(problem, gram, init), budget)
 
         for rechecks in range(_RECHECKS + 1):
-            worst = gap_bound(problem, used, state, budget.tol)
+            worst = gap_bound(problem, gram, state, budget.tol)
             doubted = (state.status == Status.CONVERGED) & ~(worst <= 2 * budget.tol)
             again = doubted | (state.status == Status.OUT_OF_STEPS) & (rechecks == 0)
             if rechecks == _RECHECKS or not again.any() or time.monotonic() > self.deadline:
                 break
             # A new start from the same coefficients computes Kβ from scratch.
-            fresh, used = start(problem, gram, state.coef), gram
+            gram = self._gram(problem, np.float64)
+            fresh = start(problem, gram, state.coef)._replace(steps=state.steps, gap=state.gap)
             status = np.where(again, fresh.status, state.status)
-            state = fresh._replace(status=status, steps=state.steps, gap=state.gap)
-            state = self._run(problem, self._in_float64(problem, gram, state), state, budget)
+            state = self._run(problem, gram, fresh._replace(status=status), budget)
         status = np.where(doubted, np.int32(Status.OUT_OF_STEPS), state.status)
         solution = state.solution(problem)
         return solution._replace(status=status, gap=np.where(doubted, worst, state.gap))
 
-    def _accelerates(self, gram: Gram) -> bool:
-        """A short problem's products take NumPy less time than a call to a program takes."""
-        least = BLOCK if self.devices else NUMPY_ROWS
-        return isinstance(gram, HostGram) and gram.rows.dense and len(gram.rows) > least
+    def _gram(self, problem: Problem, dtype: DTypeLike) -> Gram:
+        """K in this dtype if there is enough work to accelerate it, and otherwise in float64."""
+        rows, is_batch = problem.rows, problem.linear.ndim > 1
+        if len(rows) > (BLOCK if is_batch or self.devices else NUMPY_ROWS):
+            problem.layout.compile()
+            rows = accelerated(rows, dtype, self.devices)
+        if is_batch or (problem.size <= BLOCK and self.stores):
+            return stored_gram(rows, problem.live_rows)
+        return HostGram(rows, problem.rows.diagonal(), working_set_size(problem.size))
 
-    def _run(
-        self,
-        problem: Problem,
-        gram: Gram,
-        state: State,
-        budget: Budget,
-        until: Callable[[], bool] = lambda: False,
-    ) -> State:
-        cache = None
-        while (state.status == RUNNING).any() and not until():
-            if cache is None and isinstance(gram, HostGram):
-                cache = gram.cache(self.cache_size)
+    def _run(self, problem: Problem, gram: Gram, state: State, budget: Budget) -> State:
+        cache = gram.cache(self.cache_size) if isinstance(gram, HostGram) else None
+        while (state.status == RUNNING).any():
             if time.monotonic() > self.deadline:
                 budget = budget._replace(max_steps=0 * budget.max_steps)
-            if isinstance(gram, HostGram) and problem.layout.compiled and gram.size == BLOCK:
+            if isinstance(gram, HostGram) and gram.size == BLOCK:
                 gram.size = working_set_size(problem.size, n_free=problem.free(state.coef).sum())
             before = state.steps
             state, cache = iterate(problem, gram, state, cache, budget)
             self.progress(int((state.steps - before).sum()), state.gap.max())
         return state
-
-    def _in_float32(
-        self, problem: Problem, gram: HostGram, state: State, budget: Budget
-    ) -> tuple[State, Gram]:
-        """Float32 is three times as quick. If it fails, the state comes back as it was given."""
-        rough = replace(gram, rows=gram.rows.accelerated(np.float32, self.devices))
-        # A problem that float32 makes wander must leave steps for float64.
-        limit = np.minimum(budget.max_steps, default_max_steps(problem.size) // 10)
-        found = self._run(problem, rough, state, budget._replace(max_steps=limit))
-        return (state, gram) if failed(found.status) else (found, rough)
-
-    def _in_float64(self, problem: Problem, gram: Gram, state: State) -> Gram:
-        if self._accelerates(gram) and problem.layout.compiled and state.status == RUNNING:
-            return replace(gram, rows=gram.rows.accelerated(np.float64, self.devices))
-        return gram

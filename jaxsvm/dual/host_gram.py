@@ -6,10 +6,11 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.dual.gram import WIDE, StoredGram
+from jaxsvm.dual.gram import BLOCK, WIDE, StoredGram
 from jaxsvm.kernels import Precomputed
-from jaxsvm.kernels.host import HostRows, Run
+from jaxsvm.kernels.host import HostRows, grid
 from jaxsvm.kernels.ordering import alternating
+from jaxsvm.runtime.workers import on_all_cores
 
 _CALL_COST = 2**14  # In kernel entries, what it costs to ask for a matrix at all.
 _STILL_WANTED = 0.85  # The share of the rows on the device below which they are gathered anew.
@@ -20,8 +21,8 @@ class HostCache:
 
     def __init__(self, slots: int, rows: HostRows) -> None:
         self.rows, self.uses = rows, 0
-        # Each run of columns has its own matrix, which one thread fills and reads.
-        self.values = {run.start: np.empty((slots, len(run.rows)), rows.dtype) for run in rows.runs}
+        # Each share of the columns has its own matrix, which one thread fills and reads.
+        self.values = {share: np.empty((slots, len(share)), rows.dtype) for share in rows.shares}
         self.slot_of = np.full(len(rows) + 1, -1)
         self.row_in, self.last_use = np.full(slots, len(rows)), np.zeros(slots, int)
 
@@ -39,13 +40,12 @@ class HostCache:
         parts = weights.astype(self.rows.dtype), self.slot_of[index], [0, len(index)]
         by_slot = sparse.csr_array(parts, (1, len(self.row_in)))
 
-        def of_run(run: Run) -> np.ndarray:
-            values = self.values[run.start]
-            for a, b, block in new.blocks(run.rows) if len(new) else ():
-                values[free[a, None] if isinstance(b, np.ndarray) else free[a], b] = block
-            return (by_slot @ values)[0]
+        def of_share(share: HostRows) -> np.ndarray:
+            for a, b, block in new.blocks(share) if len(new) else ():
+                self.values[share][grid(free[a], b)] = block
+            return (by_slot @ self.values[share])[0]
 
-        return np.concatenate(self.rows.map_runs(of_run))
+        return np.concatenate(self.rows.map_shares(of_share))
 
 
 @dataclass
@@ -79,7 +79,9 @@ class HostGram:
     def cache(self, megabytes: float) -> HostCache | None:
         """An empty cache, where one pays."""
         rows, n = self.rows, len(self.rows)
-        slow = rows.width >= WIDE if rows.dense else type(rows.kernel) is not Precomputed
+        slow = type(rows.kernel) is not Precomputed
+        if rows.dense:
+            slow = sum(leaf[0].size for leaf in jax.tree.leaves(rows.buckets[0].rows)) >= WIDE
         slots = int(min(megabytes * 2**20 / (n * rows.dtype.itemsize), n))
         return HostCache(slots, rows) if slow and slots >= min(2 * self.size, n) else None
 
@@ -101,6 +103,9 @@ def stored_gram(rows: HostRows, live: np.ndarray) -> StoredGram:
         matrix = rows.gram(rows)
         return StoredGram(matrix, matrix.diagonal().copy())
     size, sizes = len(live), len(live) - live[::-1].argmax(0)
+    if size > BLOCK:
+        found = on_all_cores(lambda k: np.asarray(rows[:, k].square()), range(len(sizes)))
+        return StoredGram(found, np.transpose([matrix.diagonal() for matrix in found]))
     _, first, places = np.unique(rows.index, return_index=True, return_inverse=True)
     if len(first) ** 2 <= (sizes**2 + _CALL_COST).sum():
         shared, places = rows[np.unravel_index(first, live.shape)], places.reshape(live.shape).T

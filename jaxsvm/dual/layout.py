@@ -19,7 +19,7 @@ from jaxsvm.dual.pallas import THREADS, OneLaunch
 from jaxsvm.kernels import Kernel, hardware
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, take
-from jaxsvm.runtime.arrays import Values, at, power_of_two
+from jaxsvm.runtime.arrays import Values, at
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., Any]
@@ -72,8 +72,8 @@ class Layout:
         return mask & (places == mask.argmax(0))
 
     def optimise(self, given: smo.Subproblem) -> tuple[Values, ...]:
-        """`smo.optimise`, on a block that is padded to a power of two."""
-        n, lacking = len(given.coef), power_of_two(len(given.coef)) - len(given.coef)
+        """`smo.optimise`, on a block that is padded for it."""
+        n, lacking = len(given.coef), smo.block_length(len(given.coef)) - len(given.coef)
         vectors = jax.tree.map(
             lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, lacking)]), given[1:-2]
         )

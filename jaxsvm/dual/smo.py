@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.arrays import Values, power_of_two
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class _Move(NamedTuple):
 
 
 class Operations:
-    """For XLA. The length of a vector must be a power of two."""
+    """For XLA. The length of a vector must be a `block_length`."""
 
     xp: ModuleType = jnp
     # These two are applied to single numbers.
@@ -78,7 +78,7 @@ class Operations:
         Floats become integers of the same order, whose low bits are replaced by the index, so that
         one vectorised maximum finds both. The index is unsigned, which spares each use a check.
         """
-        low_bits = len(values) - 1
+        low_bits = power_of_two(len(values)) - 1
         keys = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
         keys ^= (keys >> 31) & 0x7FFFFFFF
         keys = (keys & ~low_bits) | jnp.arange(len(values), dtype=jnp.int32)
@@ -121,6 +121,11 @@ class NumPyOperations(Operations):
 
     def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
         return if_so() if holds else if_not()
+
+
+def block_length(size: int) -> int:
+    """The length to which a compiled block is padded: a power of two, or 1,536."""
+    return 1536 if 1024 < size <= 1536 else power_of_two(size)
 
 
 def optimise(ops: Operations, given: Subproblem) -> tuple[Values, Values, Values]:

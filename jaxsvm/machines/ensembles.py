@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any, Self
 
 import jax
@@ -122,3 +123,10 @@ class Multiclass(Outcome):
     def _moved(self, kernel: Kernel, rows: Rows, layout: Layout) -> Self:
         """The same machine, with its rows in another form."""
         return replace(self, kernel=kernel, rows=rows, layout=layout)
+
+
+def __getattr__(name: str) -> type:
+    """Pickles from before format 4 look for `OneAgainstOne` in this module."""
+    if name != "OneAgainstOne":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("jaxsvm.machines.pairs").OneAgainstOne

@@ -12,6 +12,7 @@ from scipy import sparse
 from jaxsvm.dual.host import HostLayout
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.host import HostRows, OnHost, unpadded
 from jaxsvm.kernels.matrix import Matrix, dense, without_empty_columns
@@ -56,7 +57,7 @@ class _Expansion:
 
     @cached_property
     def accelerated(self) -> HostRows:
-        return self.rows.accelerated(np.float64)
+        return accelerated(self.rows, np.float64)
 
 
 # Gathering and preparing the support vectors takes far longer than predicting a few rows.
@@ -135,7 +136,7 @@ def _tiles(
         with np.errstate(all="ignore"):
             new = new_rows(model, X if n <= size else X[tile])
             if compiles:
-                quick = new.accelerated(np.float64, layout.device_list)
+                quick = accelerated(new, np.float64, layout.device_list)
                 sums = quick.sums(expansion.accelerated, weights)
             else:
                 sums = new.sums(support, weights)

@@ -28,8 +28,8 @@ from jaxsvm.runtime import workers
 
 M = TypeVar("M", bound=Machine)
 
-# With more rows than this in all its one-block problems, a fit compiles SMO at once.
-_NUMPY_SMALL_ROWS = 8192
+# With more rows than this in all its pairs, a fit compiles SMO at once.
+_NUMPY_PAIR_ROWS = 8192
 
 _RESOLVED = 20  # How many gaps a machine's own scale must span.
 _REFINEMENTS = 3
@@ -114,10 +114,11 @@ class Solver:
         machine = OneAgainstOne.unsolved(kind, *given, n_classes=k, class_size=largest)
         resumes = isinstance(earlier, OneAgainstOne) and earlier.is_like(machine)
         members, sizes = machine.class_members(), machine.pair_sizes()
-        small = (sizes <= BLOCK) & self._driver.stores
-        if sizes[small].sum() / _NUMPY_SMALL_ROWS + sizes[~small].sum() / NUMPY_ROWS > 1:
+        many = sizes.sum() > _NUMPY_PAIR_ROWS
+        if many or sizes.max() > NUMPY_ROWS:
             self._host.compile()
-
+        # Up to two blocks, a problem by itself would spend most of its time in Python.
+        small = (sizes <= BLOCK * (2 if many and self._rows.dense else 1)) & self._driver.stores
         items = list(self._batches(sizes, small))
         short = sizes.max() <= SHORT
         threads = workers.THREADS if short and self._host.compiled and not self._rows.dense else 1
@@ -155,9 +156,9 @@ class Solver:
         """The numbers of the pairs that are solved together, and the length of their problems."""
         for number in np.flatnonzero(~small):
             yield number, max(sizes[number], 1)
-        lengths = np.array([padded_block(size) for size in range(BLOCK + 1)])[sizes * small] * small
+        lengths = np.array([padded_block(size) for size in sizes.tolist()]) * small
         for length in np.unique(lengths[small]):
-            numbers, most = np.flatnonzero(lengths == length), _AT_ONCE // length**2
+            numbers, most = np.flatnonzero(lengths == length), max(_AT_ONCE // length**2, 4)
             for first in range(0, len(numbers), most):
                 some = numbers[first : first + most]
                 yield some, length if self._host.compiled else max(sizes[some].max(), 1)
@@ -173,8 +174,6 @@ class Solver:
         """`_refined`, for one problem, without its removed variables and its duplicates."""
         presolve = Presolve.of(problem, self._row_kinds[problem.rows.index])
         smaller = presolve.smaller(problem)
-        if len(smaller.rows) > (BLOCK if driver.devices else NUMPY_ROWS):
-            self._host.compile()
         solution, tol = self._refined(driver, kind, smaller, presolve.summed(init), tol)
         return presolve.restored(problem, smaller, solution), tol
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.kernels import Kernel, Precomputed
+from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.rows import Rows
 
@@ -41,7 +42,7 @@ class GramMatrix:
             self._stored = rows.symmetric_gram()
         self._quick = rows
         if self._stored is None and len(rows) > _NUMPY_ROWS:
-            self._quick = rows.accelerated(np.float64)
+            self._quick = accelerated(rows, np.float64)
 
     def __len__(self) -> int:
         return len(self.rows)
