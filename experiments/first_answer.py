@@ -4,6 +4,7 @@ python experiments/first_answer.py [--data DIR] [--only short long uneven] [--ru
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -13,6 +14,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+
+import jaxsvm
 
 import suite
 from measure import print_header, print_machine, print_row
@@ -116,7 +119,8 @@ def run(script: str) -> tuple[float, float]:
 
 def race(name: str, script: str, runs: int) -> float:
     """Print a row, and return our time over scikit-learn's. The two take turns."""
-    scripts = [script.replace("LIBRARY", library) for library in ("jaxsvm", "sklearn.svm")]
+    names = ("jaxsvm", "jax"), ("sklearn.svm", "sklearn")
+    scripts = [script.replace("LIBRARY", own).replace("BESIDE", other) for own, other in names]
     ours, theirs = np.median([[run(each) for each in scripts] for _ in range(runs)], axis=0)
     cells = (f"{seconds:.2f} s, {megabytes:.0f} MB" for seconds, megabytes in (ours, theirs))
     print_row(name, *cells, f"{ours[0] / theirs[0]:.2f}")
@@ -131,11 +135,15 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="of each script but the long one")
     arguments = parser.parse_args()
     print_machine()
-    run("from jaxsvm import SVC\nimport sklearn.svm\n")  # so that no script pays for a cold disk
+    # Both libraries get their bytecode, as an installation gives it, and a warm disk.
+    compileall.compile_dir(Path(jaxsvm.__file__).parent, quiet=1)
+    run("from jaxsvm import SVC\nimport sklearn.svm\n")
     print_header("Script", "jaxsvm", "scikit-learn", "Time over scikit-learn's")
     if "short" in arguments.only:
         ratios = [race(name, script, arguments.runs) for name, script in SHORT.items()]
         print_row("Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.2f}")
+        floor = SHORT["Iris"].replace("from LIBRARY", "import BESIDE\nfrom sklearn.svm")
+        race("For comparison, scikit-learn on iris after `import jax`", floor, arguments.runs)
     if "long" in arguments.only:
         sets = (
             suite.public(arguments.data, "cod_rna_scaled") if arguments.data else suite.generated()

@@ -90,10 +90,9 @@ _NAMES_BY_MODULE = {
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'jaxsvm' has no attribute {name!r}")
-    for module, names in _NAMES_BY_MODULE.items():
-        if name in names:
-            return globals().setdefault(name, getattr(import_module(f"jaxsvm.{module}"), name))
-    return import_module(f"jaxsvm.{name}")
+    module = next((module for module, names in _NAMES_BY_MODULE.items() if name in names), name)
+    found = import_module(f"jaxsvm.{module}")
+    return globals().setdefault(name, found if module == name else getattr(found, name))
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from jaxsvm.dual import smo
 from jaxsvm.dual.algorithm import RUNNING, State, failed, iterate, start
 from jaxsvm.dual.certificate import gap_bound
-from jaxsvm.dual.gram import BLOCK, Gram, working_set_size
+from jaxsvm.dual.gram import BLOCK, SHORT, Gram, working_set_size
 from jaxsvm.dual.host_gram import HostGram, stored_gram
 from jaxsvm.dual.layout import ONE_DEVICE, Function, Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
@@ -33,11 +33,10 @@ from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
-_NUMPY_STEPS = 8192
-NUMPY_ROWS = 2048  # Up to this many, NumPy evaluates a built-in kernel however long the fit is.
+_NUMPY_STEPS = 2**14
 _BATCH_ENTRIES = 2**18  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
-_SMALLEST = 64  # The least size to which a compiled block is padded.
+_SMALLEST = 32  # The least size to which a compiled block is padded.
 _RECHECKS = 2
 
 Progress = Callable[[int, float], None]  # It is told the new steps and the present gap.
@@ -186,7 +185,8 @@ class HostDriver:
     def _gram(self, problem: Problem, dtype: DTypeLike) -> Gram:
         """K in this dtype if there is enough work to accelerate it, and otherwise in float64."""
         rows, is_batch = problem.rows, problem.linear.ndim > 1
-        if len(rows) > (BLOCK if is_batch or self.devices else NUMPY_ROWS):
+        # Up to SHORT rows, NumPy computes all of K in less time than compiling takes.
+        if len(rows) > (BLOCK if problem.layout.compiled or self.devices else SHORT):
             problem.layout.compile()
             rows = accelerated(rows, dtype, self.devices)
         if is_batch or (problem.size <= BLOCK and self.stores):

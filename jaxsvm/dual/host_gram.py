@@ -80,7 +80,7 @@ class HostGram:
         """An empty cache, where one pays."""
         rows, n = self.rows, len(self.rows)
         slow = type(rows.kernel) is not Precomputed
-        if rows.dense:
+        if rows.dense and rows.buckets[0].tile:
             slow = sum(leaf[0].size for leaf in jax.tree.leaves(rows.buckets[0].rows)) >= WIDE
         slots = int(min(megabytes * 2**20 / (n * rows.dtype.itemsize), n))
         return HostCache(slots, rows) if slow and slots >= min(2 * self.size, n) else None
@@ -108,8 +108,8 @@ def stored_gram(rows: HostRows, live: np.ndarray) -> StoredGram:
         return StoredGram(found, np.transpose([matrix.diagonal() for matrix in found]))
     _, first, places = np.unique(rows.index, return_index=True, return_inverse=True)
     if len(first) ** 2 <= (sizes**2 + _CALL_COST).sum():
-        shared, places = rows[np.unravel_index(first, live.shape)], places.reshape(live.shape).T
-        matrices = shared.gram(shared)[places[:, :, None], places[:, None]]
+        shared, places = rows[np.unravel_index(first, live.shape)], places.reshape(live.shape).T.copy()
+        matrices = shared.gram(shared).take(len(first) * places[:, :, None] + places[:, None])
     else:
         matrices = np.zeros((len(sizes), size, size))
         for k, n in enumerate(sizes):

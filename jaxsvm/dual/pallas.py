@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsvm.dual.smo import Block, Operations, descend
@@ -18,6 +19,7 @@ class _Masking(Operations):
     """A vector lies in the registers of many threads, so an entry is reached through a mask."""
 
     places: Array
+    first_index = np.int32(0)
 
     def get(self, values: Array, i: Array) -> Array:
         return jnp.where(self.places == i, values, -jnp.inf).max()

@@ -62,6 +62,7 @@ class Operations:
     """For XLA. The length of a vector must be a `block_length`."""
 
     xp: ModuleType = jnp
+    first_index: Values = np.uint32(0)  # In the dtype that `argmax` gives.
     # These two are applied to single numbers.
     choose: Callable[..., Values] = staticmethod(jnp.where)
     smaller: Callable[..., Values] = staticmethod(jnp.minimum)
@@ -84,7 +85,7 @@ class Operations:
         keys = (keys & ~low_bits) | jnp.arange(len(values), dtype=jnp.int32)
         # XLA stops vectorising past six halvings.
         while len(keys) > max(16, len(values) // 64):
-            keys = jnp.maximum(*jnp.split(keys, 2))
+            keys = lax.max(*lax.split(keys, [len(keys) // 2] * 2))
         return (keys.max() & low_bits).astype(jnp.uint32)
 
     def while_loop(self, going: Callable[[T], Values], step: Callable[[T], T], state: T) -> T:
@@ -165,17 +166,19 @@ def descend(
 
     # Each step is applied at the start of the next. XLA can then update the vectors in place,
     # where it would otherwise copy them for the sake of the step that is still reading them.
+    # A sweep in which nothing moves ends the loop, and leaves nothing to apply.
     def sweep(state: tuple) -> tuple:
         iterate, moves, before, _ = state
         steps = before
         for members in groups:
             iterate = _applied(ops, block, zero, iterate, moves)
-            moves = _step(ops, block, members, tol, rounding, iterate)
+            goal = ops.choose(steps < max_steps, tol, np.inf)
+            moves = _step(ops, block, members, goal, rounding, iterate)
             steps = steps + ((moves[0].change != 0) | (moves[1].change != 0))
-        return iterate, moves, steps, (steps > before) & (steps < max_steps)
+        return iterate, moves, steps, steps > before
 
     barriers = (xp.where(room, zero, np.inf) for room in (coef < block.upper, coef > block.lower))
-    first = ops.argmax(negative_gradient)
+    first = ops.first_index
     still = _Move(first, ops.get(coef, first), zero)
     start = (
         _Iterate(coef, negative_gradient, *barriers),
@@ -183,8 +186,8 @@ def descend(
         0 * max_steps,
         max_steps > 0,
     )
-    iterate, moves, steps, _ = ops.while_loop(lambda state: state[-1], sweep, start)
-    return *_applied(ops, block, zero, iterate, moves)[:2], steps
+    iterate, _, steps, _ = ops.while_loop(lambda state: state[-1], sweep, start)
+    return iterate.coef, iterate.negative_gradient, steps
 
 
 def _step(
@@ -228,7 +231,7 @@ def _step(
     violates = slope_j > tol
     new_i = choose(violates, choose(reach >= room_i, upper_i, old_i + move), old_i)
     new_j = choose(violates, choose(reach >= room_j, lower_j, old_j - move), old_j)
-    change_i, change_j = (new_i - old_i).astype(tol.dtype), (new_j - old_j).astype(tol.dtype)
+    change_i, change_j = (new_i - old_i).astype(height.dtype), (new_j - old_j).astype(height.dtype)
     return _Move(i, new_i, change_i), _Move(j, new_j, change_j)
 
 

@@ -54,6 +54,8 @@ class KernelMethod(KernelEstimator):
 
     def _new_rows(self, X: Any) -> Matrix:
         """What `expansion` takes for these rows."""
+        if self._is_ready(X):
+            return X
         check_is_fitted(self)
         if self._training_rows is not None:
             if not isinstance(self._training_rows, list):
@@ -72,3 +74,11 @@ class KernelMethod(KernelEstimator):
         if X.shape[1:] != self.shape_fit_[1:]:
             raise ValueError(f"X must have rows of shape {self.shape_fit_[1:]}, got {X.shape[1:]}.")
         return X
+
+    def _is_ready(self, X: object) -> bool:
+        """Whether X needs no conversion. The full checks take longer than predicting a row does."""
+        state = vars(self)
+        if type(X) is not np.ndarray or X.dtype != np.float64 or "feature_names_in_" in state:
+            return False
+        fits = X.ndim > 1 and X.shape[1:] == state.get("shape_fit_", ())[1:] and X.size > 0
+        return fits and self._training_rows is None and bool(np.isfinite(X).all())

@@ -60,7 +60,7 @@ class _Accelerated(HostRows):
         of_share = columns._by_vector if weights.ndim == 1 else columns._by_matrix
         return np.concatenate(self.map_shares(of_share(weights)), -1).T
 
-    def blocks(self, columns: Self) -> Iterator[tuple[Places, Places, np.ndarray]]:
+    def blocks(self, columns: Self, width: int = 0) -> Iterator[tuple[Places, Places, np.ndarray]]:
         for a, A in self.tiles(hardware.current().chunk // 2, own_size=False):
             for b, B in columns._placed:
                 yield a, b, self.block(a, A, b, B)

@@ -60,7 +60,7 @@ class _Radial(Kernel):
         squared = dots(scaled(A.vectors, -2 * gammas), B.vectors)
         # Expanding the square leaves rounding noise, which a large gamma would blow up. Erring
         # downwards by as much and stopping at 0 gives equal rows a distance of 0.
-        shade = 1 - 2 * jnp.finfo(squared.dtype).eps
+        shade = 1 - 2 * np.finfo(squared.dtype).eps
         squared += (shade * A.norms)[:, None]
         squared += shade * B.norms
         return (

@@ -128,15 +128,17 @@ class HostRows:
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
         """K(self, columns) @ weights.T, for weights that are a vector or a matrix."""
         sums = np.zeros((*weights.shape[:-1], len(self)))
-        for a, b, block in self.blocks(columns):
+        # Cutting up a sparse matrix of weights would take longer than its product does.
+        for a, b, block in self.blocks(columns, len(columns) * sparse.issparse(weights)):
             whole = isinstance(b, slice) and length(b) == len(columns)
             sums[..., a] += (weights if whole else weights[..., b]) @ block.T
         return sums.T
 
-    def blocks(self, columns: Self) -> Iterator[tuple[Places, Places, np.ndarray]]:
+    def blocks(self, columns: Self, width: int = 0) -> Iterator[tuple[Places, Places, np.ndarray]]:
         """K(self, columns) in pieces, each after the rows and the columns that it is for."""
-        others = list(columns.tiles(_NUMPY_ENTRIES // min(max(len(self), 1), _TILE)))
-        return ((a, b, self.block(a, A, b, B)) for a, A in self.tiles(_TILE) for b, B in others)
+        height = min(max(8 * _NUMPY_ENTRIES // max(width, 1), 1), max(len(self), 1), _TILE)
+        others = list(columns.tiles(width or _NUMPY_ENTRIES // height))
+        return ((a, b, self.block(a, A, b, B)) for a, A in self.tiles(height) for b, B in others)
 
     def block(self, a: Places, A: Rows, b: Places, B: Rows) -> np.ndarray:
         stop_if_abandoned()

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxsvm.kernels.base import Kernel
-from jaxsvm.kernels.parameters import fields
 from jaxsvm.kernels.rows import float_dtype
 from jaxsvm.runtime.arrays import Values
 
@@ -74,6 +73,8 @@ class Precomputed(Kernel):
         return True
 
 
-def holds_precomputed(kernel: Kernel) -> bool:
-    parts = kernel, *(field.value for field in fields(kernel))
-    return any(isinstance(part, Precomputed) for part in parts)
+def holds_precomputed(kernel: object) -> bool:
+    """Whether this is `Precomputed`, or a kernel or a sequence with that among its parts."""
+    if isinstance(kernel, Kernel):
+        return isinstance(kernel, Precomputed) or holds_precomputed(list(vars(kernel).values()))
+    return isinstance(kernel, list | tuple) and any(map(holds_precomputed, kernel))

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.gram import BLOCK, SHORT
-from jaxsvm.dual.host import NUMPY_ROWS, HostDriver, HostLayout, Progress, padded_block
+from jaxsvm.dual.host import HostDriver, HostLayout, Progress, padded_block
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.presolve import Presolve, first_equal
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
@@ -29,7 +29,7 @@ from jaxsvm.runtime import workers
 M = TypeVar("M", bound=Machine)
 
 # With more rows than this in all its pairs, a fit compiles SMO at once.
-_NUMPY_PAIR_ROWS = 8192
+_NUMPY_PAIR_ROWS = 2**14
 
 _RESOLVED = 20  # How many gaps a machine's own scale must span.
 _REFINEMENTS = 3
@@ -115,7 +115,7 @@ class Solver:
         resumes = isinstance(earlier, OneAgainstOne) and earlier.is_like(machine)
         members, sizes = machine.class_members(), machine.pair_sizes()
         many = sizes.sum() > _NUMPY_PAIR_ROWS
-        if many or sizes.max() > NUMPY_ROWS:
+        if many or sizes.max() > SHORT:
             self._host.compile()
         # Up to two blocks, a problem by itself would spend most of its time in Python.
         small = (sizes <= BLOCK * (2 if many and self._rows.dense else 1)) & self._driver.stores

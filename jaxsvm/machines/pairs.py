@@ -94,6 +94,8 @@ class OneAgainstOne(Multiclass):
 
     @property
     def offset(self) -> Values:
+        if isinstance(self.present, np.ndarray) and self.present.all():
+            return self.binaries.offset
         first, second = (1 * self.present[..., side] for side in class_pairs(self.n_classes))
         return namespace(first).where(first & second, self.binaries.offset, first - second)
 
