@@ -20,7 +20,10 @@ def signature(function):
 def members(kind):
     """What the package itself adds to a class, and not what scikit-learn does."""
     own = (base for base in kind.__mro__ if base.__module__.startswith("jaxsvm."))
-    return sorted({name for base in own for name in vars(base) if not name.startswith("_")})
+    names = {name for base in own for name in vars(base) if not name.startswith("_")}
+    # An estimator's parameters are in its signature. Only `mesh` has a default in a base class too.
+    parameters = inspect.signature(kind).parameters.keys() - {"mesh"}
+    return sorted(names - parameters if hasattr(kind, "get_params") else names)
 
 
 def lines(module=jaxsvm):

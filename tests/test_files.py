@@ -15,6 +15,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline
 
 from jaxsvm import SVC, LinearSVC, PrimalSVC, kernels, load, save
+from jaxsvm.estimators import encoding
 from jaxsvm.estimators.files import FORMAT
 
 from reference import values
@@ -214,3 +215,8 @@ def test_a_saved_model_keeps_its_own_calibration(path):
     usual, model._calibration = model.predict_proba(rows), model._calibration._replace(trust=0.9)
     assert_array_equal(reloaded(model, path).predict_proba(rows), model.predict_proba(rows))
     assert not np.allclose(model.predict_proba(rows), usual)
+
+
+def test_no_two_saved_classes_share_a_name():
+    kinds = *encoding.ESTIMATORS, *encoding._RECORDS, *encoding._SPLITTERS
+    assert len(encoding._CLASSES) == len(set(kinds))

@@ -1,4 +1,4 @@
-"""Cost follows the data: one large class, one long row or empty columns make nothing else larger."""
+"""Cost follows the data: one large class, one long row or empty columns enlarge nothing else."""
 
 import pickle
 import time

@@ -65,16 +65,19 @@ class State(NamedTuple):
         return solution_of(problem, self.coef, self.k_beta, self.status, self.steps, self.gap)
 
 
-def start(problem: Problem, gram: Gram, init: Values) -> State:
-    """The state whose coefficients are `init`, made feasible."""
-    xp, total = problem.xp, problem.layout.sum
-    coef, feasible = project(problem, init)
-    unknown = total(xp.isnan(problem.lower) | xp.isnan(problem.upper)) > 0
-    unknown |= xp.isnan(problem.totals).any(0)
-    status = xp.where(unknown, Status.NON_FINITE, xp.where(feasible, RUNNING, Status.INFEASIBLE))
-    ends = [xp.isfinite(bound) & (bound != 0) for bound in (problem.lower, problem.upper)]
-    limited = ends[0] | ends[1] | (False if problem.diagonal is None else problem.diagonal != 0)
-    is_cone = (total(limited) == 0) & (problem.totals == 0).all(0)
+def start(problem: Problem, gram: Gram, init: Values | None) -> State:
+    """The state whose coefficients are `init`, made feasible.
+
+    None stands for β = 0 in a problem that allows it, which leaves much less to compile.
+    """
+    xp, lower, upper = problem.xp, problem.lower, problem.upper
+    coef, reachable = (xp.zeros_like(lower), True) if init is None else project(problem, init)
+    limited = xp.isfinite(lower) & (lower != 0) | xp.isfinite(upper) & (upper != 0)
+    limited |= False if problem.diagonal is None else problem.diagonal != 0
+    flaws = problem.sum_each(xp.isnan(lower) | xp.isnan(upper), lower > upper, limited) > 0
+    status = xp.where(reachable & ~flaws[1], RUNNING, Status.INFEASIBLE)
+    status = xp.where(flaws[0] | xp.isnan(problem.totals).any(0), Status.NON_FINITE, status)
+    is_cone = ~flaws[2] & (problem.totals == 0).all(0)
     zero, by_row = xp.zeros_like(coef[0]), problem.by_row(coef)
     if isinstance(gram, StoredGram):
         k_beta, decomposition = gram.times(by_row), None
@@ -181,8 +184,8 @@ def _check(
     active = state.decomposition and state.decomposition.active
     found = violations(problem, state.coef, state.k_beta, active)
     needed, gap = violating(problem, found), found.gap
-    broken = layout.sum(problem.live & ~xp.isfinite(found.negative_gradient)) > 0
-    floor = xp.maximum(state.attainable, _resolution(problem, gram, state, needed))
+    resolution = _resolution(problem, gram, state, needed)
+    broken, floor = xp.isposinf(resolution), xp.maximum(state.attainable, resolution)
     stopped = (gap <= xp.fmax(budget.tol, floor)) | (state.steps >= budget.max_steps)
     status = xp.where(gap <= budget.tol, Status.CONVERGED, Status.OUT_OF_STEPS)
     status = xp.where(unbounded, Status.INFEASIBLE, xp.where(stopped, status, RUNNING))
@@ -197,13 +200,18 @@ def failed(status: Values) -> Values:
 
 
 def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> Values:
-    """The gap below which violations are only rounding: of Kβ, of β, or of a narrower K."""
+    """The gap below which violations are only rounding: of Kβ, of β, or of a narrower K.
+
+    It is infinite if any variable's gradient is not finite.
+    """
     sizes = 2 * (abs(problem.linear) + abs(problem.by_variable(state.k_beta)))
     sizes += problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
-    eps = problem.xp.finfo(sizes.dtype).eps
-    resolution = eps * problem.layout.max(sizes, needed)
+    xp, eps = problem.xp, np.finfo(sizes.dtype).eps
+    broken = problem.live & ~xp.isfinite(sizes)
+    resolution = eps * problem.layout.max(xp.where(broken, np.inf, sizes), needed | broken)
     if gram.rounding > eps:
-        resolution += gram.rounding * k_beta_noise(problem, state.coef, gram.diagonal)
+        noise = gram.rounding * k_beta_noise(problem, state.coef, gram.diagonal)
+        resolution += xp.where(xp.isfinite(noise), noise, 0)
     return resolution
 
 
@@ -214,14 +222,15 @@ def _rescale(problem: Problem, gram: Gram, state: State) -> tuple[State, Values]
     linearly. Rescaling makes it grow geometrically, until βᵀKβ is lost in rounding. And a warm
     start that is far too large is scaled down, or its rounding errors would outlive it.
     """
-    xp, total, coef = problem.xp, problem.layout.sum, problem.by_row(state.coef)
-    excludes_zero = total((problem.lower > 0) | (problem.upper < 0)) > 0
-    allowed = (state.status == RUNNING) & ~excludes_zero & (problem.totals == 0).all(0)
-    linear = xp.maximum(total(problem.linear * state.coef), 0)
-    quadratic = total(coef * state.k_beta)
-    if problem.diagonal is not None:
-        quadratic += total(problem.diagonal * state.coef**2)
-    mass = total(abs(coef) * xp.sqrt(abs(gram.diagonal)))
+    xp, coef, k_beta = problem.xp, state.coef, problem.by_variable(state.k_beta)
+    linear, quadratic, mass, without_zero = problem.sum_each(
+        problem.linear * coef,
+        coef * (k_beta if problem.diagonal is None else k_beta + problem.diagonal * coef),
+        abs(coef) * xp.sqrt(abs(problem.by_variable(gram.diagonal))),
+        (problem.lower > 0) | (problem.upper < 0),
+    )
+    linear = xp.maximum(linear, 0)
+    allowed = (state.status == RUNNING) & (without_zero == 0) & (problem.totals == 0).all(0)
     rising = allowed & state.is_cone & (linear > 0)
     unbounded = rising & (quadratic <= gram.rounding * mass**2)
     too_small = rising & ~unbounded & (linear > 1.25 * quadratic)
@@ -292,16 +301,25 @@ def _optimise(
     running = state.status == RUNNING
     max_steps = running * xp.minimum(_STEPS_PER_ITERATION, budget.max_steps - state.steps)
     centred = found.negative_gradient - problem.spread(found.middle)
+    block = gram.block(problem.row_map if index is None else problem.rows_of(index))
     subproblem = Subproblem(
-        gram.block(problem.row_map if index is None else problem.rows_of(index)),
+        block,
+        get(problem.by_variable(gram.diagonal)),
         *map(get, (problem.diagonal, problem.lower, problem.upper, problem.members, state.coef)),
         xp.where(get(movable), get(centred), 0),
         tol,
         max_steps,
     )
     coef, steps, progressed = layout.agreed(layout.optimise(subproblem))
+    if index is not None:
+        # NaN in K stalls the pairs that it touches, and would then never reach Kβ.
+        live = subproblem.lower < subproblem.upper
+        sound = layout.operations.cond(
+            progressed, lambda: np.True_, lambda: xp.isfinite(block).all(where=live[:, None] & live)
+        )
+        coef = put(state.coef, index, xp.where(layout.agreed(sound) | ~live, coef, np.nan))
     return state._replace(
-        coef=coef if index is None else put(state.coef, index, coef),
+        coef=coef,
         steps=state.steps + steps,
         attainable=xp.where(progressed, state.attainable, state.gap),
     )

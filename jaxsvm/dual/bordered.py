@@ -24,13 +24,20 @@ _COPIES = 4  # matrices that a dense solve holds at once
 
 
 def solve_bordered(
-    problem: Problem, free: Array, top: Array, sums: Array, tol: Array, cache_size: float
+    problem: Problem,
+    free: Array,
+    pinned: Array,
+    top: Array,
+    sums: Array,
+    tol: Array,
+    cache_size: float,
 ) -> Sides:
     """v and b with (Hv + b)_F = top_F and Σ v_F = sums, or NaN if the solve fails.
 
-    The system is extended by the identity to the other variables, and to groups with none in F.
+    The system is extended by the identity to the other variables, and to groups that are not `pinned`
+    by any in F.
     """
-    active = free, problem.counts(free) > 0
+    active = free, pinned
 
     def where_active(sides: Any, others: Any) -> Sides:
         return jax.tree.map(jnp.where, active, sides, others)
@@ -102,19 +109,26 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
 
     At an optimum the centred Hessian is positive semi-definite, even if the kernel is not.
     """
-    layout = problem.layout
-    index = layout.queued(marked_first(free, size), len(free), size)
-    used = layout.get(free, index)
-    prepared = layout.rows(problem.kernel.prepare(problem.rows), problem.rows_of(index))
+    layout, prepared = problem.layout, problem.kernel.prepare(problem.rows)
+    # If there is room for every variable, the free ones need not be gathered.
+    whole = size == problem.size and layout.parts == 1
+    index = jnp.arange(size) if whole else layout.queued(marked_first(free, size), len(free), size)
+
+    def get(values: Array) -> Array:
+        return values if whole else layout.get(values, index)
+
+    used = get(free)
+    if not whole or problem.row_map is not None:
+        prepared = layout.rows(prepared, problem.rows_of(index))
     hessian = problem.kernel.gram(prepared, prepared).astype(top.dtype)
     hessian = jnp.where(used[:, None] & used, hessian, 0)
-    diagonal = used * (0 if problem.diagonal is None else layout.get(problem.diagonal, index))
+    diagonal = used * (0 if problem.diagonal is None else get(problem.diagonal))
     # In these units the diagonal is about 1, however much a small weight has raised one entry.
     heights = abs(jnp.diag(hessian)).max() + diagonal
     units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
     hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
 
-    members = units * layout.get(problem.members, index)
+    members = units * get(problem.members)
     lengths = (members**2).sum(1, keepdims=True)
     averages = members / jnp.where(lengths > 0, lengths, 1)
 
@@ -125,12 +139,13 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
     filler = matmul(members.T, averages) + jnp.diag(~used)
     matrix = centre(centre(hessian).T) + filler
     mean_rows = matmul(averages, hessian)
-    top_free = units * layout.get(top, index)
+    top_free = units * get(top)
     rest = top_free - matmul(sums, mean_rows)
     u = solve_semidefinite(matrix, centre(rest), jnp.linalg.norm(rest, axis=1), diagonal > 0)
     v = matmul(sums, averages) + centre(u)
     b = matmul(top_free, averages.T) - matmul(v, mean_rows.T)
-    return jnp.zeros_like(top).at[:, index].set(units * v, mode="drop"), b
+    v *= units
+    return v if whole else jnp.zeros_like(top).at[:, index].set(v, mode="drop"), b
 
 
 def _by_block_solver(

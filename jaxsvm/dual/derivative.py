@@ -46,7 +46,7 @@ def _implicit_jvp(
     d_negative_gradient = _tangent(negative_gradient, (problem, coef), (d_problem, d_bounded))
     d_sums = jnp.where(any_free, d_totals - problem.sums(d_bounded), 0)
     d_free, d_multipliers = solve_bordered(
-        problem, free, jnp.where(free, d_negative_gradient, 0), d_sums, tol, cache_size
+        problem, free, any_free, jnp.where(free, d_negative_gradient, 0), d_sums, tol, cache_size
     )
     # A group with no free variable takes its multiplier from the ends of an interval, and those
     # feel the other group's free variables.

@@ -17,7 +17,7 @@ def carry_over(earlier: Problem, coef: Values, problem: Problem) -> Values:
 
 
 def project(problem: Problem, coef: Values) -> tuple[Values, Values]:
-    """Coefficients within the bounds and with the right sums, and whether any exist.
+    """Coefficients within the bounds and with the right sums, and whether those can be reached.
 
     The sums are mended by moving as few variables as possible, free ones first. The Euclidean
     projection would move them all, and make every row a support vector.
@@ -40,7 +40,7 @@ def project(problem: Problem, coef: Values) -> tuple[Values, Values]:
     lowest, highest = problem.sums(problem.lower), problem.sums(problem.upper)
     slack = rounding * abs(problem.totals)
     reachable = (lowest <= problem.totals + slack) & (problem.totals - slack <= highest)
-    return coef, reachable.all(0) & (problem.layout.sum(~(problem.lower <= problem.upper)) == 0)
+    return coef, reachable.all(0)
 
 
 def _fill(problem: Problem, coef: Values, movable: Values) -> Values:

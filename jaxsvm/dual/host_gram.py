@@ -108,7 +108,10 @@ def stored_gram(rows: HostRows, live: np.ndarray) -> StoredGram:
         return StoredGram(found, np.transpose([matrix.diagonal() for matrix in found]))
     _, first, places = np.unique(rows.index, return_index=True, return_inverse=True)
     if len(first) ** 2 <= (sizes**2 + _CALL_COST).sum():
-        shared, places = rows[np.unravel_index(first, live.shape)], places.reshape(live.shape).T.copy()
+        shared, places = (
+            rows[np.unravel_index(first, live.shape)],
+            places.reshape(live.shape).T.copy(),
+        )
         matrices = shared.gram(shared).take(len(first) * places[:, :, None] + places[:, None])
     else:
         matrices = np.zeros((len(sizes), size, size))

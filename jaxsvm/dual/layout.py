@@ -66,10 +66,10 @@ class Layout:
     def cumsum(self, values: Values) -> Values:
         return values.cumsum(0)
 
-    def first(self, mask: Values) -> Values:
-        """A mask of only the first masked entry."""
+    def largest(self, values: Values, mask: Values) -> Values:
+        """A mask of the one largest of the masked values."""
         places = self.xp.arange(len(mask)).reshape(-1, *[1] * (mask.ndim - 1))
-        return mask & (places == mask.argmax(0))
+        return mask & (places == self.xp.where(mask, values, -jnp.inf).argmax(0))
 
     def optimise(self, given: smo.Subproblem) -> tuple[Values, ...]:
         """`smo.optimise`, on a block that is padded for it."""

@@ -73,10 +73,11 @@ def solution_of(
     A multiplier is the mean negative gradient of its group's variables on the margin. With none,
     any value between two ends is optimal, and it is their midpoint, or the only end that there is.
     """
-    xp, found, free = problem.xp, violations(problem, coef, k_beta), problem.free(coef)
-    values = found.negative_gradient
-    ends = _first(problem, found.up & (values == problem.spread(found.highest)))
-    ends |= _first(problem, found.low & (values == problem.spread(found.lowest)))
+    xp, free, values = problem.xp, problem.free(coef), problem.negative_gradient(coef, k_beta)
+    ends = xp.zeros_like(free)
+    for sign, room in (1, coef < problem.upper), (-1, coef > problem.lower):
+        for own in problem.by_group(room):
+            ends |= problem.layout.largest(sign * values, own)
     anchors = xp.where(problem.spread(problem.counts(free) > 0), free, ends)
     multipliers = xp.where(status == Status.NON_FINITE, np.nan, problem.means(values, anchors))
 
@@ -88,8 +89,3 @@ def solution_of(
     pinned = problem.counts(on_margin) > 0
     anchors = xp.where(problem.spread(pinned), on_margin, ends)
     return Solution(coef, multipliers, anchors, status, steps, gap, pinned)
-
-
-def _first(problem: Problem, mask: Values) -> Values:
-    """A mask of each group's first masked variable."""
-    return problem.xp.asarray([problem.layout.first(own) for own in problem.by_group(mask)]).any(0)

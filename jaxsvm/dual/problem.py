@@ -19,9 +19,10 @@ PER_VARIABLE = "linear", "lower", "upper", "diagonal", "row_map", "group"
 class Status(enum.IntEnum):
     """How a fit ended. A machine's `status` is an integer array that compares with these.
 
-    Examples:
-        >>> Status(0).name
-        'CONVERGED'
+    Examples
+    --------
+    >>> Status(0).name
+    'CONVERGED'
     """
 
     CONVERGED = 0
@@ -149,6 +150,10 @@ class Problem:
         """The sum of the masked values in each group."""
         masked = (self.xp.where(own, values, 0) for own in self.by_group(mask))
         return self.xp.asarray([self.layout.sum(own) for own in masked])
+
+    def sum_each(self, *terms: Values) -> Values:
+        """The sum of each over the variables. One reduction compiles sooner than several."""
+        return self.layout.sum(self.xp.stack(terms, 1))
 
     def maxima(self, values: Values, mask: Values) -> Values:
         """The largest of the masked values in each group, or −inf where there are none."""

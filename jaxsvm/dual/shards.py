@@ -64,8 +64,9 @@ class Shard(Layout):
         own = super().cumsum(values)
         return own + self._before(own[-1])
 
-    def first(self, mask: Array) -> Array:
-        return super().first(mask) & (self._before(mask.sum()) == 0)
+    def largest(self, values: Array, mask: Array) -> Array:
+        leader = lax.all_gather(super().max(values, mask), self.axes).argmax()
+        return super().largest(values, mask) & (leader == self._position)
 
     def agreed(self, tree: T) -> T:
         """Devices that round differently would take different branches, and wait for good."""

@@ -21,6 +21,7 @@ class Subproblem(NamedTuple):
     """The QP in the variables of a working set, while all others are held still."""
 
     gram: Values  # (size, size) K on these variables. Its dtype is that of the arithmetic.
+    gram_diagonal: Values
     diagonal: Values | None  # d, which is added to K.
     lower: Values
     upper: Values
@@ -131,21 +132,14 @@ def block_length(size: int) -> int:
 
 def optimise(ops: Operations, given: Subproblem) -> tuple[Values, Values, Values]:
     """Return the new coefficients, the number of steps, and whether the objective fell."""
-    xp, hessian = ops.xp, given.gram
+    hessian, diagonal = given.gram, given.gram_diagonal.astype(given.gram.dtype)
     if given.diagonal is not None:
-        hessian = hessian + xp.diag(given.diagonal.astype(hessian.dtype))
-    block = Block(hessian, hessian.diagonal().copy(), given.lower, given.upper, list(given.members))
+        extra = given.diagonal.astype(hessian.dtype)
+        hessian, diagonal = hessian + ops.xp.diag(extra), diagonal + extra
+    block = Block(hessian, diagonal, given.lower, given.upper, list(given.members))
     before, tol = given.negative_gradient.astype(hessian.dtype), given.tol.astype(hessian.dtype)
     coef, after, steps = ops.descend(block, given.coef.copy(), before, tol, given.max_steps)
-    progressed = ((coef - given.coef) * (before + after)).sum() > 0
-    # NaN in K stalls the pairs that it touches, and would then never reach the gradient.
-    live = block.lower < block.upper
-    sound = ops.cond(
-        progressed | (given.max_steps <= 0),
-        lambda: np.True_,
-        lambda: xp.isfinite(hessian).all(where=live[:, None] & live),
-    )
-    return xp.where(sound | ~live, coef, np.nan), steps, progressed
+    return coef, steps, ((coef - given.coef) * (before + after)).sum() > 0
 
 
 def descend(

@@ -22,10 +22,10 @@ from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.runtime.arrays import at, power_of_two
 
 
-def solve(problem: Problem, init: Array, budget: Budget, cache_size: float) -> Solution:
+def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: float) -> Solution:
     """Solve from `init` to the end. This has no derivative; `derivative.implicit` adds one."""
 
-    def run(problem: Problem, init: Array, budget: Budget) -> Solution:
+    def run(problem: Problem, init: Array | None, budget: Budget) -> Solution:
         gram = gram_of(problem)
         state, _ = lax.while_loop(
             lambda carry: carry[0].status == RUNNING,
@@ -35,7 +35,7 @@ def solve(problem: Problem, init: Array, budget: Budget, cache_size: float) -> S
         return state.solution(problem)
 
     @jax.custom_batching.custom_vmap
-    def sharded(problem: Problem, init: Array, budget: Budget) -> Solution:
+    def sharded(problem: Problem, init: Array | None, budget: Budget) -> Solution:
         return on_shards(run, problem, init, budget, axes=(0, None), out_axes=SOLUTION_AXES)
 
     sharded.def_vmap(partial(one_at_a_time, sharded, cache_size))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -64,6 +65,7 @@ class _LinearEstimator(BaseEstimator):
         return labels.decisions(scores.reshape(X.shape[0], -1))
 
 
+@dataclass(eq=False, repr=False)
 class LinearSVC(ClassifierMixin, _LinearEstimator):
     """A linear classifier, solved exactly: min penalty(w) + C Σ weight · loss(1 − y (w·x + b)).
 
@@ -131,34 +133,19 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
     ([[1.0]], [-2.0])
     """
 
-    def __init__(
-        self,
-        penalty: str = "l2",
-        loss: str = "squared_hinge",
-        *,
-        dual: bool | str = "auto",
-        tol: float = 1e-4,
-        C: float = 1.0,
-        multi_class: str = "ovr",
-        fit_intercept: bool = True,
-        intercept_scaling: float = 1,
-        class_weight: dict[Any, float] | str | None = None,
-        verbose: int = 0,
-        random_state: Any = None,
-        max_iter: int = 1000,
-    ) -> None:
-        self.penalty = penalty
-        self.loss = loss
-        self.dual = dual
-        self.tol = tol
-        self.C = C
-        self.multi_class = multi_class
-        self.fit_intercept = fit_intercept
-        self.intercept_scaling = intercept_scaling
-        self.class_weight = class_weight
-        self.verbose = verbose
-        self.random_state = random_state
-        self.max_iter = max_iter
+    penalty: str = "l2"
+    loss: str = "squared_hinge"
+    _: KW_ONLY
+    dual: bool | str = "auto"
+    tol: float = 1e-4
+    C: float = 1.0
+    multi_class: str = "ovr"
+    fit_intercept: bool = True
+    intercept_scaling: float = 1
+    class_weight: dict[Any, float] | str | None = None
+    verbose: int = 0
+    random_state: Any = None
+    max_iter: int = 1000
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -276,6 +263,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
         self.coef_, self.intercept_ = table[:, :-1].copy(), table[:, -1].copy()
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class LinearSVR(RegressorMixin, _LinearEstimator):
     """A linear regressor, solved exactly: min ½‖w‖² + C Σ weight · loss(|y − w·x − b| − ε).
 
@@ -334,30 +322,16 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
     [1001.0]
     """
 
-    def __init__(
-        self,
-        *,
-        epsilon: float = 0.0,
-        tol: float = 1e-4,
-        C: float = 1.0,
-        loss: str = "epsilon_insensitive",
-        fit_intercept: bool = True,
-        intercept_scaling: float = 1.0,
-        dual: bool | str = "auto",
-        verbose: int = 0,
-        random_state: Any = None,
-        max_iter: int = 1000,
-    ) -> None:
-        self.epsilon = epsilon
-        self.tol = tol
-        self.C = C
-        self.loss = loss
-        self.fit_intercept = fit_intercept
-        self.intercept_scaling = intercept_scaling
-        self.dual = dual
-        self.verbose = verbose
-        self.random_state = random_state
-        self.max_iter = max_iter
+    epsilon: float = 0.0
+    tol: float = 1e-4
+    C: float = 1.0
+    loss: str = "epsilon_insensitive"
+    fit_intercept: bool = True
+    intercept_scaling: float = 1.0
+    dual: bool | str = "auto"
+    verbose: int = 0
+    random_state: Any = None
+    max_iter: int = 1000
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

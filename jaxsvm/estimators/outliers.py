@@ -1,7 +1,8 @@
 """`OneClassSVM` and `SVDD`: detectors of outliers and novelties."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from jax.sharding import Mesh
@@ -18,39 +19,23 @@ from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.outliers import Ball, OneClass, one_class_problem, svdd_problem
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Detector(OutlierMixin, DualEstimator):
-    _statement: Callable[..., Problem]
+    _statement: ClassVar[Callable[..., Problem]]
 
-    def __init__(
-        self,
-        *,
-        nu: float = 0.5,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        tol: float = 1e-3,
-        shrinking: bool = True,
-        cache_size: float = CACHE_SIZE,
-        verbose: bool = False,
-        max_iter: int = -1,
-        max_time: float | None = None,
-        warm_start: bool = False,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.nu = nu
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.tol = tol
-        self.shrinking = shrinking
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.max_time = max_time
-        self.warm_start = warm_start
-        self.mesh = mesh
+    nu: float = 0.5
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    tol: float = 1e-3
+    shrinking: bool = True
+    cache_size: float = CACHE_SIZE
+    verbose: bool = False
+    max_iter: int = -1
+    max_time: float | None = None
+    warm_start: bool = False
+    mesh: Mesh | None = None
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

@@ -1,5 +1,6 @@
 """`PrimalSVC` and `PrimalSVR`: support vector machines trained by optax, batch by batch."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxsvm.estimators.training import PrimalEstimator
 from jaxsvm.primal.chunks import Data
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class PrimalSVC(ClassifierMixin, PrimalEstimator):
     """A classifier that descends ½‖w‖² + C Σ weight · loss(1 − y f(x)) by mini-batch subgradients.
 
@@ -102,44 +104,23 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 
     _regression = False
 
-    def __init__(
-        self,
-        *,
-        C: float = 1.0,
-        loss: str = "hinge",
-        kernel: Any = "linear",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        n_components: int = 1000,
-        feature_map: str = "nystroem",
-        optimizer: Any = None,
-        batch_size: int | None = None,
-        max_iter: int | None = None,
-        tol: float | str | None = "auto",
-        class_weight: dict[Any, float] | str | None = None,
-        n_samples: int | None = None,
-        random_state: Any = 0,
-        verbose: bool = False,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.C = C
-        self.loss = loss
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.n_components = n_components
-        self.feature_map = feature_map
-        self.optimizer = optimizer
-        self.batch_size = batch_size
-        self.max_iter = max_iter
-        self.tol = tol
-        self.class_weight = class_weight
-        self.n_samples = n_samples
-        self.random_state = random_state
-        self.verbose = verbose
-        self.mesh = mesh
+    C: float = 1.0
+    loss: str = "hinge"
+    kernel: Any = "linear"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    n_components: int = 1000
+    feature_map: str = "nystroem"
+    optimizer: Any = None
+    batch_size: int | None = None
+    max_iter: int | None = None
+    tol: float | str | None = "auto"
+    class_weight: dict[Any, float] | str | None = None
+    n_samples: int | None = None
+    random_state: Any = 0
+    verbose: bool = False
+    mesh: Mesh | None = None
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -259,6 +240,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
             self.intercept_ = np.where(seen, self.intercept_, labels.ABSENT)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class PrimalSVR(RegressorMixin, PrimalEstimator):
     """A regressor that descends ½‖w‖² + C Σ weight · loss(|y − f(x)| − ε) by subgradients.
 
@@ -349,44 +331,23 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
 
     _regression = True
 
-    def __init__(
-        self,
-        *,
-        C: float = 1.0,
-        epsilon: float = 0.1,
-        loss: str = "epsilon_insensitive",
-        kernel: Any = "linear",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        n_components: int = 1000,
-        feature_map: str = "nystroem",
-        optimizer: Any = None,
-        batch_size: int | None = None,
-        max_iter: int | None = None,
-        tol: float | str | None = "auto",
-        n_samples: int | None = None,
-        random_state: Any = 0,
-        verbose: bool = False,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.C = C
-        self.epsilon = epsilon
-        self.loss = loss
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.n_components = n_components
-        self.feature_map = feature_map
-        self.optimizer = optimizer
-        self.batch_size = batch_size
-        self.max_iter = max_iter
-        self.tol = tol
-        self.n_samples = n_samples
-        self.random_state = random_state
-        self.verbose = verbose
-        self.mesh = mesh
+    C: float = 1.0
+    epsilon: float = 0.1
+    loss: str = "epsilon_insensitive"
+    kernel: Any = "linear"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    n_components: int = 1000
+    feature_map: str = "nystroem"
+    optimizer: Any = None
+    batch_size: int | None = None
+    max_iter: int | None = None
+    tol: float | str | None = "auto"
+    n_samples: int | None = None
+    random_state: Any = 0
+    verbose: bool = False
+    mesh: Mesh | None = None
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -1,5 +1,6 @@
 """`SVC` and `NuSVC`: scikit-learn's interfaces to support vector classification."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ def largest_nu(class_totals: np.ndarray) -> float:
     return 2 * present.min() / (present.min() + present.max())
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SVC(DualClassifier):
     """A support vector classifier: min ½‖w‖² + C Σ weight · max(0, 1 − y f(x)).
 
@@ -148,51 +150,30 @@ class SVC(DualClassifier):
 
     _kind, _if_infeasible = Classifier, outcome.NOT_SEPARABLE
 
-    def __init__(
-        self,
-        *,
-        C: float = 1.0,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        tol: float = 1e-3,
-        shrinking: bool = True,
-        cache_size: float = CACHE_SIZE,
-        verbose: bool = False,
-        max_iter: int = -1,
-        max_time: float | None = None,
-        warm_start: bool = False,
-        mesh: Mesh | None = None,
-        probability: bool = False,
-        class_weight: dict[Any, float] | str | None = None,
-        decision_function_shape: str = "ovr",
-        break_ties: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.C = C
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.tol = tol
-        self.shrinking = shrinking
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.max_time = max_time
-        self.warm_start = warm_start
-        self.mesh = mesh
-        self.probability = probability
-        self.class_weight = class_weight
-        self.decision_function_shape = decision_function_shape
-        self.break_ties = break_ties
-        self.random_state = random_state
+    C: float = 1.0
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    tol: float = 1e-3
+    shrinking: bool = True
+    cache_size: float = CACHE_SIZE
+    verbose: bool = False
+    max_iter: int = -1
+    max_time: float | None = None
+    warm_start: bool = False
+    mesh: Mesh | None = None
+    probability: bool = False
+    class_weight: dict[Any, float] | str | None = None
+    decision_function_shape: str = "ovr"
+    break_ties: bool = True
+    random_state: Any = None
 
     def _setting(self, class_totals: np.ndarray) -> float:
         return inputs.number("C", self.C, inf=True)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class NuSVC(DualClassifier):
     """A nu-support vector classifier: min ½‖w‖² + Σ weight · (max(0, ρ − y f(x)) − nu ρ).
 
@@ -321,46 +302,24 @@ class NuSVC(DualClassifier):
 
     _kind = NuClassifier
 
-    def __init__(
-        self,
-        *,
-        nu: float = 0.5,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        tol: float = 1e-3,
-        shrinking: bool = True,
-        cache_size: float = CACHE_SIZE,
-        verbose: bool = False,
-        max_iter: int = -1,
-        max_time: float | None = None,
-        warm_start: bool = False,
-        mesh: Mesh | None = None,
-        probability: bool = False,
-        class_weight: dict[Any, float] | str | None = None,
-        decision_function_shape: str = "ovr",
-        break_ties: bool = True,
-        random_state: Any = None,
-    ) -> None:
-        self.nu = nu
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.tol = tol
-        self.shrinking = shrinking
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.max_time = max_time
-        self.warm_start = warm_start
-        self.mesh = mesh
-        self.probability = probability
-        self.class_weight = class_weight
-        self.decision_function_shape = decision_function_shape
-        self.break_ties = break_ties
-        self.random_state = random_state
+    nu: float = 0.5
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    tol: float = 1e-3
+    shrinking: bool = True
+    cache_size: float = CACHE_SIZE
+    verbose: bool = False
+    max_iter: int = -1
+    max_time: float | None = None
+    warm_start: bool = False
+    mesh: Mesh | None = None
+    probability: bool = False
+    class_weight: dict[Any, float] | str | None = None
+    decision_function_shape: str = "ovr"
+    break_ties: bool = True
+    random_state: Any = None
 
     def _setting(self, class_totals: np.ndarray) -> float:
         largest = largest_nu(class_totals)

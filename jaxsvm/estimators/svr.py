@@ -1,6 +1,7 @@
 """`SVR` and `NuSVR`: scikit-learn's interfaces to support vector regression."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -67,6 +68,7 @@ class _DualRegressor(RegressorMixin, DualEstimator):
         raise NotImplementedError
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SVR(_DualRegressor):
     """A support vector regressor: min ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
 
@@ -176,44 +178,27 @@ class SVR(_DualRegressor):
 
     _statement = svr_problem
 
-    def __init__(
-        self,
-        *,
-        C: float = 1.0,
-        epsilon: float = 0.1,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        tol: float = 1e-3,
-        shrinking: bool = True,
-        cache_size: float = CACHE_SIZE,
-        verbose: bool = False,
-        max_iter: int = -1,
-        max_time: float | None = None,
-        warm_start: bool = False,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.C = C
-        self.epsilon = epsilon
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.tol = tol
-        self.shrinking = shrinking
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.max_time = max_time
-        self.warm_start = warm_start
-        self.mesh = mesh
+    C: float = 1.0
+    epsilon: float = 0.1
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    tol: float = 1e-3
+    shrinking: bool = True
+    cache_size: float = CACHE_SIZE
+    verbose: bool = False
+    max_iter: int = -1
+    max_time: float | None = None
+    warm_start: bool = False
+    mesh: Mesh | None = None
 
     def _arguments(self) -> dict[str, float]:
         C = inputs.number("C", self.C, inf=True)
         return dict(C=C, epsilon=inputs.number("epsilon", self.epsilon, strict=False))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class NuSVR(_DualRegressor):
     """A nu-support vector regressor: min ½‖w‖² + C Σ weight · (max(0, |y − f(x)| − ε) + nu ε).
 
@@ -320,38 +305,20 @@ class NuSVR(_DualRegressor):
 
     _statement = nu_svr_problem
 
-    def __init__(
-        self,
-        *,
-        nu: float = 0.5,
-        C: float = 1.0,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        tol: float = 1e-3,
-        shrinking: bool = True,
-        cache_size: float = CACHE_SIZE,
-        verbose: bool = False,
-        max_iter: int = -1,
-        max_time: float | None = None,
-        warm_start: bool = False,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.nu = nu
-        self.C = C
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.tol = tol
-        self.shrinking = shrinking
-        self.cache_size = cache_size
-        self.verbose = verbose
-        self.max_iter = max_iter
-        self.max_time = max_time
-        self.warm_start = warm_start
-        self.mesh = mesh
+    nu: float = 0.5
+    C: float = 1.0
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    tol: float = 1e-3
+    shrinking: bool = True
+    cache_size: float = CACHE_SIZE
+    verbose: bool = False
+    max_iter: int = -1
+    max_time: float | None = None
+    warm_start: bool = False
+    mesh: Mesh | None = None
 
     def _arguments(self) -> dict[str, float]:
         return dict(C=inputs.number("C", self.C), nu=inputs.share("nu", self.nu))

@@ -30,7 +30,8 @@ SAMPLE = 64  # rows on which a kernel is judged
 
 M = TypeVar("M", bound=Machine)
 Statement = Callable[..., Problem]  # of a kernel, rows, `weights` and the formulation's arguments
-Init = tuple[Problem | None, Array]  # a problem and its variables, or None and a `dual_coef`
+# A problem and its variables, or None and a `dual_coef`, or neither.
+Init = tuple[Problem | None, Array | None]
 
 
 class Inputs:
@@ -92,7 +93,7 @@ class Inputs:
                 init.solution.coef,
             )
             return cast(self.layout.adopted(earlier), self.dtype)
-        return None, self.per_row("init", np.zeros(self.n) if init is None else init)
+        return None, None if init is None else self.per_row("init", init)
 
 
 def origin_of(
@@ -131,10 +132,13 @@ def solved(
     earlier, coef = init
     if budget.max_steps is None:
         budget = budget._replace(max_steps=jnp.int32(default_max_steps(problem.size)))
-    if earlier is None:
-        coef = kind.variables(*lax.stop_gradient((coef, problem)))
-    else:
+    if earlier is not None:
         coef = carry_over(*lax.stop_gradient((earlier, coef, problem)))
+    elif coef is not None:
+        coef = kind.variables(*lax.stop_gradient((coef, problem)))
+    elif not isinstance(problem.totals, np.ndarray) or problem.totals.any():
+        # Sums that are known to be 0 before tracing are met by β = 0 as it is.
+        coef = jnp.zeros_like(problem.linear)
     return implicit(cache_size, problem, solve(problem, coef, budget, cache_size), budget.tol)
 
 

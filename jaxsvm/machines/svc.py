@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
@@ -184,7 +185,7 @@ def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Value
     signs = xp.where(xp.isnan(y) & (weights != 0), y, xp.where(y > 0, 1, -1))
     limits = costs_of(C, weights)
     lower, upper = xp.where(signs > 0, 0, -limits), xp.where(signs > 0, limits, 0)
-    return Problem(kernel, rows, signs, lower, upper, xp.zeros_like(signs[:1]))
+    return Problem(kernel, rows, signs, lower, upper, np.zeros((1, *signs.shape[1:]), signs.dtype))
 
 
 def squared_hinge_problem(

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
@@ -289,7 +290,7 @@ def svr_problem(
     sides = (y - epsilon, y + epsilon), (zero, -limits), (limits, zero)
     linear, lower, upper = (xp.stack(side, 1).ravel() for side in sides)
     row_map = xp.arange(len(y), dtype=xp.int32).repeat(2)
-    return Problem(kernel, rows, linear, lower, upper, zero[:1], row_map=row_map)
+    return Problem(kernel, rows, linear, lower, upper, np.zeros(1, y.dtype), row_map=row_map)
 
 
 def nu_svr_problem(

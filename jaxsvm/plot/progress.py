@@ -76,7 +76,7 @@ def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
         # Rounding sends another solve down another path, which may be longer.
         stops = np.geomspace(1, 2.0 * max(most, 1), _STOPS).clip(max=2**31 - 1)
         steps, gaps = np.asarray(_gaps(model.machine, stops.astype(np.int32))).T
-    names = dict(xlabel="Pair updates", ylabel="Optimality gap", xscale="log", yscale="log")
+    names = dict(xlabel="SMO steps", ylabel="Optimality gap", xscale="log", yscale="log")
     # A gap of 0 has no place on the axis.
     return steps, np.where(gaps > 0, gaps, np.nan), names
 

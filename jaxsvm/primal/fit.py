@@ -245,7 +245,7 @@ def _fit(
 
     @jax.checkpoint
     def epoch(state: State, index: Array) -> tuple[State, Array]:
-        deal = layout.by_shard(partial(_dealt, batches), (None, 0), 1)
+        deal = layout.by_shard(partial(_by_device, batches), (None, 0), 1)
         parts = X, targets, weights * batches / total
         rows, wanted, shares = deal(jax.random.fold_in(key, state.steps), parts)
         steps = (index * batches + jnp.arange(batches)).astype(X.dtype)
@@ -263,7 +263,7 @@ def _fit(
     )
 
 
-def _dealt(batches: int, key: Array, parts: tuple[Array, ...]) -> list[Array]:
+def _by_device(batches: int, key: Array, parts: tuple[Array, ...]) -> list[Array]:
     """The arrays' rows, shuffled and assigned in turn to batches that are padded with zeros."""
     n = len(parts[0])
     order = jnp.pad(jax.random.permutation(key, n), (0, -n % batches), constant_values=n)

@@ -98,7 +98,7 @@ def cv_loss(
             value = losses.averaged(loss(f, *wanted), held_weights)
         return value * jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
 
-    folds = _dealt(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
+    folds = _interleaved(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
     # Known labels are closed over, so that a fit can still count their classes.
     traced = [y] if isinstance(y, jax.core.Tracer) else []
     return layout.map(of_fold, *layout.adopted((folds, rows, weights, *traced))).mean()
@@ -124,7 +124,7 @@ def _default_loss(machine: Any) -> losses.StandIn:
     raise ValueError("Only kernel classifiers and regressors have a default loss. Pass loss=.")
 
 
-def _dealt(k: int, n: int, y: Any) -> tuple[Array, Array]:
+def _interleaved(k: int, n: int, y: Any) -> tuple[Array, Array]:
     """For each fold, how often each row trains, and the held-out rows, padded with n."""
     if not 2 <= k <= n:
         raise ValueError(f"cv must be between 2 and the number of rows, {n}, got {k}.")

@@ -2,6 +2,7 @@
 
 import time
 from copy import deepcopy
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, Self
 
@@ -43,6 +44,7 @@ def _refitted(method: str) -> Any:
     return available_if(check)
 
 
+@dataclass(eq=False, repr=False)
 class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     """Tune an SVM's continuous hyperparameters by gradient descent instead of on a grid.
 
@@ -129,34 +131,19 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     (['C', 'gamma'], 1.0)
     """
 
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        params: list[str] | None = None,
-        bounds: dict[str, tuple[Any, Any]] | None = None,
-        ard: bool = False,
-        scoring: Any = None,
-        cv: Any = 5,
-        optimizer: Any = None,
-        max_evaluations: int = 50,
-        max_time: float | None = None,
-        refit: bool = True,
-        random_state: Any = 0,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.params = params
-        self.bounds = bounds
-        self.ard = ard
-        self.scoring = scoring
-        self.cv = cv
-        self.optimizer = optimizer
-        self.max_evaluations = max_evaluations
-        self.max_time = max_time
-        self.refit = refit
-        self.random_state = random_state
-        self.verbose = verbose
+    estimator: Any
+    _: KW_ONLY
+    params: list[str] | None = None
+    bounds: dict[str, tuple[Any, Any]] | None = None
+    ard: bool = False
+    scoring: Any = None
+    cv: Any = 5
+    optimizer: Any = None
+    max_evaluations: int = 50
+    max_time: float | None = None
+    refit: bool = True
+    random_state: Any = 0
+    verbose: int = 0
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None) -> Self:
         """Search for the best parameters, and then refit the estimator with them.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised.cca import canonical_pairs
 
 
+@dataclass(eq=False, repr=False)
 class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
     """Kernel canonical correlation analysis: max corr(f(x), g(y)) over functions f and g.
 
@@ -75,28 +77,16 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
     _kernel_names = "kernel", "kernel_y"
 
-    def __init__(
-        self,
-        n_components: int = 2,
-        *,
-        kernel: Any = "rbf",
-        kernel_y: Any = None,
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        alpha: float = 1e-3,
-        max_rank: int = 256,
-        cache_size: float = CACHE_SIZE,
-    ) -> None:
-        self.n_components = n_components
-        self.kernel = kernel
-        self.kernel_y = kernel_y
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.alpha = alpha
-        self.max_rank = max_rank
-        self.cache_size = cache_size
+    n_components: int = 2
+    _: KW_ONLY
+    kernel: Any = "rbf"
+    kernel_y: Any = None
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    alpha: float = 1e-3
+    max_rank: int = 256
+    cache_size: float = CACHE_SIZE
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any) -> Self:

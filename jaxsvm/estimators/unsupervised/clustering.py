@@ -1,5 +1,6 @@
 """`SupportVectorClustering`: the contours of the SVDD ball, as clusters."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from jaxsvm.unsupervised import clusters
 _DISTINCT = 16  # rows, among which neighbours say something of the density
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SupportVectorClustering(ClusterMixin, KernelMethod):
     """Support vector clustering: the clusters are the connected parts of an `SVDD`'s ball.
 
@@ -80,30 +82,16 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
     [0, 1, -1]
     """
 
-    def __init__(
-        self,
-        *,
-        nu: float = 0.1,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "neighbors",
-        coef0: float = 0.0,
-        n_neighbors: int = 8,
-        min_cluster_size: int = 5,
-        min_similarity: float = 0.1,
-        tol: float = 1e-3,
-        cache_size: float = CACHE_SIZE,
-    ) -> None:
-        self.nu = nu
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.n_neighbors = n_neighbors
-        self.min_cluster_size = min_cluster_size
-        self.min_similarity = min_similarity
-        self.tol = tol
-        self.cache_size = cache_size
+    nu: float = 0.1
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "neighbors"
+    coef0: float = 0.0
+    n_neighbors: int = 8
+    min_cluster_size: int = 5
+    min_similarity: float = 0.1
+    tol: float = 1e-3
+    cache_size: float = CACHE_SIZE
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None) -> Self:

@@ -1,5 +1,6 @@
 """`KernelICA`: the independent sources of a linear mixture."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import jax
@@ -18,6 +19,7 @@ _MOST_FEATURES = 1024  # components times their rank; the time of a step grows w
 _NULL = 1e-7  # of the largest, a standard deviation that is only rounding
 
 
+@dataclass(eq=False, repr=False)
 class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
     """Kernel independent component analysis: find the sources s of a linear mixture x = A s.
 
@@ -85,32 +87,18 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     True
     """
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        alpha: float = 2e-3,
-        max_rank: int = 16,
-        n_init: int = 1,
-        max_iter: int = 500,
-        tol: float = 1e-4,
-        random_state: Any = None,
-    ) -> None:
-        self.n_components = n_components
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.alpha = alpha
-        self.max_rank = max_rank
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
+    n_components: int | None = None
+    _: KW_ONLY
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    alpha: float = 2e-3
+    max_rank: int = 16
+    n_init: int = 1
+    max_iter: int = 500
+    tol: float = 1e-4
+    random_state: Any = None
 
     @inputs.fit_method
     @own_settings()

@@ -1,6 +1,6 @@
 """`KernelKMeans`: k-means in a kernel's space."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxsvm.unsupervised.base import GramMatrix, Sums
 from jaxsvm.unsupervised.kmeans import Partition, from_centres, k_means, plus_plus
 
 
+@dataclass(eq=False, repr=False)
 class KernelKMeans(ClusterMixin, SummingEstimator):
     """Kernel k-means: min Σ weight · ‖φ(x) − the mean of its cluster‖², by Lloyd's algorithm.
 
@@ -80,30 +81,17 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
     ([0, 1], 4.0)
     """
 
-    def __init__(
-        self,
-        n_clusters: int = 8,
-        *,
-        kernel: Any = "rbf",
-        degree: int = 3,
-        gamma: Any = "scale",
-        coef0: float = 0.0,
-        init: Any = "k-means++",
-        n_init: int = 10,
-        max_iter: int = 300,
-        random_state: Any = None,
-        cache_size: float = CACHE_SIZE,
-    ) -> None:
-        self.n_clusters = n_clusters
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.init = init
-        self.n_init = n_init
-        self.max_iter = max_iter
-        self.random_state = random_state
-        self.cache_size = cache_size
+    n_clusters: int = 8
+    _: KW_ONLY
+    kernel: Any = "rbf"
+    degree: int = 3
+    gamma: Any = "scale"
+    coef0: float = 0.0
+    init: Any = "k-means++"
+    n_init: int = 10
+    max_iter: int = 300
+    random_state: Any = None
+    cache_size: float = CACHE_SIZE
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
