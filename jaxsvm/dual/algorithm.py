@@ -11,12 +11,12 @@ References
    169-184. It introduced the large working sets and the shrinking that are used here.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsvm.dual.feasible import project
-from jaxsvm.dual.gram import BLOCK, Cache, Gram, StoredGram
+from jaxsvm.dual.gram import BLOCK, Cache, Gram, StoredGram, TiledGram
 from jaxsvm.dual.optimality import Violations, k_beta_noise, solution_of, violating, violations
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status
 from jaxsvm.dual.smo import Subproblem
@@ -59,7 +59,7 @@ class State(NamedTuple):
     gap: Values  # The maximal KKT violation among the active rows.
     attainable: Values  # A gap at which SMO was seen to make no progress.
     is_cone: Values  # Whether every multiple of β is feasible, as with a hard margin.
-    decomposition: Decomposition | None  # None if the problem is one block.
+    decomposition: Decomposition | Any  # None with a `StoredGram`, which mypy cannot follow.
 
     def solution(self, problem: Problem) -> Solution:
         return solution_of(problem, self.coef, self.k_beta, self.status, self.steps, self.gap)
@@ -89,7 +89,7 @@ def start(problem: Problem, gram: Gram, init: Values | None) -> State:
 
 
 def iterate(
-    problem: Problem, gram: Gram, state: State, cache: Cache, budget: Budget
+    problem: Problem, gram: Gram[Cache], state: State, cache: Cache, budget: Budget
 ) -> tuple[State, Cache]:
     """Take one outer iteration. It leaves a state that has ended as it is."""
     if not isinstance(gram, StoredGram):
@@ -101,7 +101,7 @@ def iterate(
 
 
 def _iterate_on_working_set(
-    problem: Problem, gram: Gram, old: State, cache: Cache, budget: Budget
+    problem: Problem, gram: TiledGram[Cache], old: State, cache: Cache, budget: Budget
 ) -> tuple[State, Cache]:
     """Pass one block of changes to Kβ: new ones to the active rows, or pending ones to the rest."""
     xp, layout, n = problem.xp, problem.layout, len(old.k_beta)
@@ -153,7 +153,7 @@ def _check_and_shrink(
     state, found, needed = _check(problem, gram, state._replace(decomposition=own), budget)
 
     # An end among the active rows has to be confirmed on all. And rows that were shrunk by mistake
-    # make iterations futile, so unshrink whenever that is cheap beside the work since the last time.
+    # make iterations futile, so unshrink whenever that is cheap beside the work since last time.
     own, stopped = state.decomposition, state.status != RUNNING
     cost = n_shrunk.astype(work.dtype) * total(own.pending != 0) * 8 + _UNSHRINKING_COST
     unshrinking = (n_shrunk > 0) & ~failed(state.status) & (stopped | (work > cost))
@@ -243,13 +243,11 @@ def _rescale(problem: Problem, gram: Gram, state: State) -> tuple[State, Values]
 
 
 def _improve(
-    problem: Problem, gram: Gram, state: State, found: Violations, budget: Budget
+    problem: Problem, gram: TiledGram, state: State, found: Violations, budget: Budget
 ) -> tuple[State, Values, Values]:
     """Optimise a working set. Also return its rows and changes, which Kβ still lacks."""
-    get, index = (
-        problem.layout.get,
-        _working_set(problem, found, state.decomposition.kept, gram.size),
-    )
+    get = problem.layout.get
+    index = _working_set(problem, found, state.decomposition.kept, gram.size)
     new = _optimise(problem, gram, state, found, index, budget)
     lower, upper, before, after = (
         get(values, index) for values in (problem.lower, problem.upper, state.coef, new.coef)
@@ -302,14 +300,10 @@ def _optimise(
     max_steps = running * xp.minimum(_STEPS_PER_ITERATION, budget.max_steps - state.steps)
     centred = found.negative_gradient - problem.spread(found.middle)
     block = gram.block(problem.row_map if index is None else problem.rows_of(index))
-    subproblem = Subproblem(
-        block,
-        get(problem.by_variable(gram.diagonal)),
-        *map(get, (problem.diagonal, problem.lower, problem.upper, problem.members, state.coef)),
-        xp.where(get(movable), get(centred), 0),
-        tol,
-        max_steps,
-    )
+    diagonals = problem.by_variable(gram.diagonal), problem.diagonal
+    vectors = [*map(get, (*diagonals, problem.lower, problem.upper, problem.members, state.coef))]
+    negative_gradient = xp.where(get(movable), get(centred), 0)
+    subproblem = Subproblem._make((block, *vectors, negative_gradient, tol, max_steps))
     coef, steps, progressed = layout.agreed(layout.optimise(subproblem))
     if index is not None:
         # NaN in K stalls the pairs that it touches, and would then never reach Kβ.

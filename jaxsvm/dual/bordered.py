@@ -34,8 +34,8 @@ def solve_bordered(
 ) -> Sides:
     """v and b with (Hv + b)_F = top_F and Σ v_F = sums, or NaN if the solve fails.
 
-    The system is extended by the identity to the other variables, and to groups that are not `pinned`
-    by any in F.
+    The system is extended by the identity to the other variables, and to groups that are not
+    `pinned` by any in F.
     """
     active = free, pinned
 

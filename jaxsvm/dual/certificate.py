@@ -39,8 +39,8 @@ def gap_bound(problem: Problem, gram: Gram, state: State, tol: np.ndarray) -> np
     if isinstance(gram, StoredGram) and gram.rounding <= eps:
         return bound(gram.times(coef), live)
     if coef.ndim > 1:
-        k_beta = [_exact(rows[:, k], own, live[:, k]) for k, own in enumerate(coef.T)]
-        return bound(np.transpose(k_beta), live)
+        columns = [_exact(rows[:, k], own, live[:, k]) for k, own in enumerate(coef.T)]
+        return bound(np.transpose(columns), live)
     found = violations(problem, state.coef, state.k_beta)
     decisive = problem.by_row(violating(problem, found, _BAND * tol))
     sample = _even_sample(live) | _even_sample(decisive)

@@ -1,7 +1,7 @@
 """The solver's access to K. Stored, recomputed and cached matrices all answer the same calls."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,10 +11,10 @@ BLOCK = 1024  # The most variables that are optimised together.
 SHORT = 4096  # The variables up to which a problem has smaller working sets.
 WIDE = 200  # The numbers in a row from which it is quicker to read K back than to compute it.
 
-Cache: TypeAlias = object | None  # Rows of K that a Gram matrix keeps, in a form of its own.
+Cache = TypeVar("Cache")  # Rows of K that a Gram matrix keeps, in a form of its own, or None.
 
 
-class TiledGram(Protocol):
+class TiledGram(Protocol[Cache]):
     """K for a problem of more than one block, evaluated on demand."""
 
     @property
@@ -43,7 +43,7 @@ class TiledGram(Protocol):
 
 @dataclass(frozen=True)
 class StoredGram:
-    """K as a matrix, for a problem that is one block. A batch of them has a sequence of matrices."""
+    """K as a matrix, for a problem that is one block. A batch has a sequence of matrices."""
 
     matrix: Values
     diagonal: Values
@@ -65,7 +65,7 @@ class StoredGram:
         return matmul(self.matrix, vector)
 
 
-Gram: TypeAlias = StoredGram | TiledGram
+Gram: TypeAlias = StoredGram | TiledGram[Cache]
 
 
 def working_set_size(variables: int, n_free: int = 0, small_blocks: bool = True) -> int:

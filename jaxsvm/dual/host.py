@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
+from types import ModuleType
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -46,7 +48,7 @@ Progress = Callable[[int, float], None]  # It is told the new steps and the pres
 class HostLayout(Layout):
     """All rows in NumPy arrays, for one fit. It counts that fit's steps in NumPy."""
 
-    xp = np
+    xp: ClassVar[ModuleType] = np
     operations = smo.NumPyOperations()
 
     def __init__(self) -> None:
@@ -92,21 +94,21 @@ class HostLayout(Layout):
         waiting, size = np.flatnonzero(batch.max_steps > 0), len(given.coef)
         found = batch.coef.copy(), np.zeros_like(batch.max_steps), batch.max_steps <= 0
 
-        def alone(k: int) -> None:
+        def alone(k: np.intp) -> None:
             own = jax.tree.map(itemgetter(k), batch)._replace(gram=given.gram[k])
             found[0][k], found[1][k], found[2][k] = self._optimise_one(own)
 
         def together(some: np.ndarray) -> None:
             own = take(batch._replace(gram=given.gram), np.resize(some, places))
             own.max_steps[len(some) :] = 0
-            coef, *rest = (np.asarray(part)[: len(some)] for part in _compiled_batch(_padded(own)))
-            found[0][some], found[1][some], found[2][some] = coef[:, :size], *rest
+            coef, steps, fell = (np.asarray(a)[: len(some)] for a in _compiled_batch(_padded(own)))
+            found[0][some], found[1][some], found[2][some] = coef[:, :size], steps, fell
 
         places = _BATCH_ENTRIES // padded_block(size) ** 2
         if not self.compiled:
             list(map(alone, waiting))
         elif places < _FEW:
-            on_all_cores(alone, waiting)
+            on_all_cores(alone, list(waiting))
         else:
             on_all_cores(
                 together, [waiting[k : k + places] for k in range(0, len(waiting), places)]
@@ -132,7 +134,7 @@ def _padded(given: smo.Subproblem) -> smo.Subproblem:
     size = padded_block(given.coef.shape[-1])
     vectors = jax.tree.map(lambda leaf: padded(leaf, size), given[1:-2])
     limits = given.tol, given.max_steps.astype(np.int32)
-    return smo.Subproblem(padded(given.gram, size, size), *vectors, *limits)
+    return smo.Subproblem._make((padded(given.gram, size, size), *vectors, *limits))
 
 
 # On JAX 0.10 the older code generator compiles the step sooner, and into quicker code.
@@ -176,8 +178,8 @@ class HostDriver:
             # A new start from the same coefficients computes Kβ from scratch.
             gram = self._gram(problem, np.float64)
             fresh = start(problem, gram, state.coef)._replace(steps=state.steps, gap=state.gap)
-            status = np.where(again, fresh.status, state.status)
-            state = self._run(problem, gram, fresh._replace(status=status), budget)
+            fresh = fresh._replace(status=np.where(again, fresh.status, state.status))
+            state = self._run(problem, gram, fresh, budget)
         status = np.where(doubted, np.int32(Status.OUT_OF_STEPS), state.status)
         solution = state.solution(problem)
         return solution._replace(status=status, gap=np.where(doubted, worst, state.gap))
@@ -185,6 +187,7 @@ class HostDriver:
     def _gram(self, problem: Problem, dtype: DTypeLike) -> Gram:
         """K in this dtype if there is enough work to accelerate it, and otherwise in float64."""
         rows, is_batch = problem.rows, problem.linear.ndim > 1
+        assert isinstance(problem.layout, HostLayout)
         # Up to SHORT rows, NumPy computes all of K in less time than compiling takes.
         if len(rows) > (BLOCK if problem.layout.compiled or self.devices else SHORT):
             problem.layout.compile()

@@ -68,7 +68,7 @@ class HostGram:
     def product(
         self, cache: HostCache | None, wanted: np.ndarray, index: np.ndarray, weights: np.ndarray
     ) -> tuple[HostCache | None, np.ndarray]:
-        sums, moved = np.zeros(len(wanted)), alternating(weights, np.count_nonzero(weights))
+        sums, moved = np.zeros(len(wanted)), alternating(weights, int(np.count_nonzero(weights)))
         if len(moved) and cache:
             sums[:] = cache.product(index[moved], weights[moved])
         elif len(moved):
@@ -108,10 +108,8 @@ def stored_gram(rows: HostRows, live: np.ndarray) -> StoredGram:
         return StoredGram(found, np.transpose([matrix.diagonal() for matrix in found]))
     _, first, places = np.unique(rows.index, return_index=True, return_inverse=True)
     if len(first) ** 2 <= (sizes**2 + _CALL_COST).sum():
-        shared, places = (
-            rows[np.unravel_index(first, live.shape)],
-            places.reshape(live.shape).T.copy(),
-        )
+        shared = rows[np.unravel_index(first, live.shape)]
+        places = places.reshape(live.shape).T.copy()
         matrices = shared.gram(shared).take(len(first) * places[:, :, None] + places[:, None])
     else:
         matrices = np.zeros((len(sizes), size, size))

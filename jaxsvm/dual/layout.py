@@ -47,7 +47,7 @@ class Layout:
     def get(self, values: Values, index: Values) -> Values:
         return at(values, index)
 
-    def top(self, scores: Array, eligible: Array, k: int) -> Array:
+    def top(self, scores: Values, eligible: Values, k: int) -> Values:
         """The index of the k highest eligible scores."""
         # `top_k` is about 40 times faster in float32 than in float64.
         best, index = lax.top_k(jnp.where(eligible, scores.astype(jnp.float32), -jnp.inf), k)
@@ -77,7 +77,7 @@ class Layout:
         vectors = jax.tree.map(
             lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, lacking)]), given[1:-2]
         )
-        given = smo.Subproblem(jnp.pad(given.gram, (0, lacking)), *vectors, *given[-2:])
+        given = smo.Subproblem._make((jnp.pad(given.gram, (0, lacking)), *vectors, *given[-2:]))
         one_launch = hardware.current().one_launch and n + lacking >= THREADS
         coef, *rest = smo.optimise(OneLaunch() if one_launch else smo.Operations(), given)
         return coef[:n], *rest
@@ -140,8 +140,8 @@ class Layout:
         return lax.map(lambda item: function(item, *common), batch)
 
     def product(
-        self, kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array
-    ) -> Array:
+        self, kernel: Kernel, A: Rows, B: Rows, weights: Values, *, wanted: Values, columns: Values
+    ) -> Values:
         return product(kernel, A, B, weights, wanted=wanted, columns=columns)
 
 

@@ -47,10 +47,8 @@ def violations(
     if active is not None:
         active = problem.by_variable(active)
         up, low = up & active, low & active
-    highest, lowest = (
-        problem.maxima(negative_gradient, up),
-        -problem.maxima(-negative_gradient, low),
-    )
+    highest = problem.maxima(negative_gradient, up)
+    lowest = -problem.maxima(-negative_gradient, low)
     return Violations(negative_gradient, up, low, highest, lowest)
 
 

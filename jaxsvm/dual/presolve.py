@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
 
 from jaxsvm.dual.problem import Problem, Solution
-from jaxsvm.kernels.matrix import Matrix, row_sums
+from jaxsvm.kernels.matrix import Matrix, is_sparse, row_sums
 from jaxsvm.kernels.rows import take
 
 
@@ -80,7 +79,7 @@ class Presolve(NamedTuple):
 def first_equal(table: Matrix) -> np.ndarray:
     """For each row, the first that equals it. Sorting whole rows would be slow, so keys are."""
     with np.errstate(all="ignore"):
-        if sparse.issparse(table):
+        if is_sparse(table):
             keys = row_sums(table, table.data * np.cos(table.indices))
         else:
             table = table.reshape(len(table), -1)

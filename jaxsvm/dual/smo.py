@@ -174,12 +174,8 @@ def descend(
     barriers = (xp.where(room, zero, np.inf) for room in (coef < block.upper, coef > block.lower))
     first = ops.first_index
     still = _Move(first, ops.get(coef, first), zero)
-    start = (
-        _Iterate(coef, negative_gradient, *barriers),
-        (still, still),
-        0 * max_steps,
-        max_steps > 0,
-    )
+    iterate = _Iterate(coef, negative_gradient, *barriers)
+    start = iterate, (still, still), 0 * max_steps, max_steps > 0
     iterate, _, steps, _ = ops.while_loop(lambda state: state[-1], sweep, start)
     return iterate.coef, iterate.negative_gradient, steps
 
@@ -189,7 +185,7 @@ def _step(
     block: Block,
     members: Values | None,
     tol: Values,
-    rounding: tuple[float, float],
+    rounding: tuple[np.floating, np.floating],
     iterate: _Iterate,
 ) -> tuple[_Move, _Move]:
     """Choose one SMO step, with second-order working-set selection [1]_.
@@ -234,10 +230,8 @@ def _applied(
 ) -> _Iterate:
     coef, negative_gradient, up_barrier, low_barrier = iterate
     for k, value, change in moves:
-        coef, negative_gradient = (
-            ops.set(coef, k, value),
-            negative_gradient - change * block.hessian[k],
-        )
+        coef = ops.set(coef, k, value)
+        negative_gradient = negative_gradient - change * block.hessian[k]
         up_barrier = ops.set(
             up_barrier, k, ops.choose(value < ops.get(block.upper, k), zero, np.inf)
         )

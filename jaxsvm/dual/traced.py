@@ -1,4 +1,4 @@
-"""The driver of the functions: the solver as one compiled loop, which `jit` and `vmap` can trace."""
+"""The driver of the functions: the solver as one compiled loop that `jit` and `vmap` can trace."""
 
 import math
 from dataclasses import dataclass

@@ -52,9 +52,8 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             self._calibration = (
                 self._calibrate(solver, X, codes, setting, weights, costs) if calibrates else None
             )
-        self.n_support_ = np.bincount(codes[self.support_], minlength=len(self.classes_)).astype(
-            "i4"
-        )
+        counts = np.bincount(codes[self.support_], minlength=len(self.classes_))
+        self.n_support_ = counts.astype(np.int32)
         self.n_iter_ = np.atleast_1d(getattr(machine, "binaries", machine).steps)
         return self
 
@@ -169,7 +168,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         if not (complete := present.all()):
             values = values[:, self._present_pairs()]
         if self._calibration is None:
-            found, absent = votes(values, np.count_nonzero(present)), -1.0
+            found, absent = votes(values, int(np.count_nonzero(present))), -1.0
         else:
             found, absent = self._calibration.log_probabilities(values), labels.ABSENT
         if complete:

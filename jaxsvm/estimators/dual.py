@@ -71,10 +71,8 @@ class DualEstimator(KernelMethod, MeshEstimator):
             np.inf if self.max_time is None else inputs.number("max_time", self.max_time, inf=True)
         )
         deadline = time.monotonic() + limit
-        tol, cache_size = (
-            inputs.number("tol", self.tol),
-            inputs.number("cache_size", self.cache_size),
-        )
+        tol = inputs.number("tol", self.tol)
+        cache_size = inputs.number("cache_size", self.cache_size)
         max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)
         max_steps = None if max_iter == -1 else min(max_iter, 2**31 - 1)
         layout, (kernel, rows, origin) = self._layout(), self._kernel_and_rows(X, weights)

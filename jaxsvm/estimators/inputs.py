@@ -14,7 +14,7 @@ from sklearn.utils import check_array, check_consistent_length, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.matrix import Matrix, is_sparse
 from jaxsvm.kernels.text.base import texts
 
 _MAX_DENSE = 2**28  # numbers in a dense array that we make from X: 2 GB
@@ -152,7 +152,7 @@ def any_rows(X: Any) -> Any:
 
 def dense_if_narrow(X: Matrix) -> Matrix:
     """Sparse rows stay sparse, unless they are so narrow that dense products are quicker."""
-    if not sparse.issparse(X):
+    if not is_sparse(X):
         return X
     size = math.prod(X.shape)
     narrow = size <= _NARROW * X.nnz or (X.shape[1] <= _SHORT_ROW and size <= _SMALL)
@@ -160,7 +160,7 @@ def dense_if_narrow(X: Matrix) -> Matrix:
 
 
 def dense(X: Matrix) -> np.ndarray:
-    if not sparse.issparse(X):
+    if not is_sparse(X):
         return X
     check_dense_size(X.shape)
     return X.toarray()

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from jax.sharding import Mesh
-from numpy.typing import ArrayLike
 from sklearn.base import OutlierMixin
 from sklearn.utils import check_array
 
@@ -426,7 +425,7 @@ class SVDD(_Detector):
         own = self.fit(X, **parameters)._machine.own_similarities
         return self.predict(X, diagonal=own)
 
-    def _checked_diagonal(self, diagonal: ArrayLike | None, n: int) -> np.ndarray | None:
+    def _checked_diagonal(self, diagonal: Any, n: int) -> np.ndarray | None:
         if diagonal is not None:
             diagonal = check_array(diagonal, ensure_2d=False, input_name="diagonal")
             if diagonal.shape != (n,):

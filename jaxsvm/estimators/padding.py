@@ -1,4 +1,6 @@
-"""Padding to a few sizes, for the programs that JAX differentiates, whose shapes follow the rows."""
+"""Padding to a few sizes, for programs that JAX differentiates, whose shapes follow the rows."""
+
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -32,7 +34,7 @@ def traced_rows(machine: Machine | OneAgainstOne, X: Matrix | None, size: int) -
 
     Sparse rows and texts are at least as long as the training rows, so that few shapes compile.
     """
-    training = unpadded(machine.rows)
+    training: Any = unpadded(machine.rows)
     if X is None:
         rows = training
     elif sparse.issparse(training):
@@ -47,4 +49,4 @@ def traced_rows(machine: Machine | OneAgainstOne, X: Matrix | None, size: int) -
         return pad_rows(SparseRows.of(rows, np.diff(training.indptr).max()), size)
     # The cost of a kernel on text grows with the text, so the shortest one fills up.
     texts = padded_texts(rows, max(lengths_of(training).max(), 16))
-    return pad_rows(texts, size, filler=lengths_of(rows).argmin())
+    return pad_rows(texts, size, filler=int(lengths_of(rows).argmin()))

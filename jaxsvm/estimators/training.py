@@ -109,7 +109,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         text = self.kernel_._has_encode and not hasattr(self, "n_features_in_")
-        X = np.asarray(self.kernel_.encode(X)) if text else inputs.new_rows(self, X)
+        X = np.asarray(self.kernel_.encode(X)) if text else inputs.new_rows(self, X)  # type: ignore[attr-defined]
         weights = Weights(self._state.weights.coef, self.intercept_)
         with own_settings():
             return labels.decisions(stream.scores(self._map, weights, X, self._layout()))

@@ -147,7 +147,7 @@ class HostRows:
         return np.asarray(programs.gram(self.kernel, A, B))[: length(a), : length(b)]
 
     def tiles(self, size: int, own_size: bool = True) -> Iterator[tuple[Places, Rows]]:
-        """The rows, `size` at a time. For a program they are filled up, to the bucket's own size."""
+        """The rows, `size` at a time. A program gets them filled up to the bucket's own size."""
         if self.in_order and len(self) <= size and not self.buckets[0].tile:
             yield slice(0, len(self)), self.buckets[0].rows
             return
@@ -157,11 +157,9 @@ class HostRows:
             places = np.flatnonzero((index >= 0) & (index < n))
             for first in range(0, len(places), step):
                 some = places[first : first + step]
-                own = (
-                    np.append(index[some], np.full(step - len(some), n - 1))
-                    if tile
-                    else index[some]
-                )
+                own = index[some]
+                if tile:
+                    own = np.append(own, np.full(step - len(some), n - 1))
                 adjacent = len(self.buckets) == 1
                 yield slice(first, first + len(some)) if adjacent else some, take(rows, own)
             index = index - n

@@ -1,7 +1,7 @@
 """Rows on the host, as a dense array or a CSR array."""
 
 import math
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 from scipy import sparse
@@ -12,13 +12,18 @@ _DENSE = 0.25  # the share of entries from which dense products are quicker
 _SLAB = 2**18  # entries
 
 
+def is_sparse(X: object) -> TypeGuard[sparse.csr_array]:
+    """`sparse.issparse`, in a form that narrows a `Matrix` for mypy."""
+    return sparse.issparse(X)
+
+
 def dense(X: Matrix) -> np.ndarray:
-    return X.toarray() if sparse.issparse(X) else X
+    return X.toarray() if is_sparse(X) else X
 
 
 def quickest_form(X: Matrix) -> Matrix:
     """The form depends on the entries alone, so that dense and sparse input give one result."""
-    if sparse.issparse(X):
+    if is_sparse(X):
         X = sparse.csr_array(X)
         if not (X.has_canonical_format and X.data.all()):
             X = X.copy()
@@ -71,7 +76,7 @@ def row_sums(X: sparse.csr_array, terms: np.ndarray) -> np.ndarray:
 def variance(X: Matrix, weights: np.ndarray) -> float:
     """The variance of all entries together. A row of weight k counts as k copies."""
     shares, width = weights / weights.sum(), X.shape[1]
-    if not sparse.issparse(X):
+    if not is_sparse(X):
         means = shares @ X
         return (shares @ (X - means) ** 2).mean() + means.var()
     mean, square = (shares @ row_sums(X, X.data**power) / width for power in (1, 2))

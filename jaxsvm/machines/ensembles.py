@@ -106,7 +106,7 @@ class Multiclass(Outcome):
         return self._from_sums(sums)
 
     def _each(self, function: Callable[[Classifier], Values], by_row: bool = False) -> Values:
-        """The function of each binary machine, stacked. If `by_row`, it has a value for each row."""
+        """The function of each binary machine, stacked. If `by_row`, it has a value per row."""
         kernel, rows = self._prepared()
 
         def of_binary(binary: Classifier) -> Values:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,11 +21,12 @@ from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text.base import padded_texts
 from jaxsvm.kernels.wrappers import suited
+from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.runtime.settings import forked
 
-M = TypeVar("M", bound=Machine | OneAgainstOne)
+M = TypeVar("M", bound=Machine | Multiclass)
 
 _TILE_ROWS, _TILE_VALUES = 2**14, 2**22  # The most that are predicted at once.
 # A prediction is compiled only past both of these, so that a service never waits for the compiler.
@@ -112,7 +113,7 @@ def linear_weights(machine: Machine | OneAgainstOne) -> Matrix:
 def on_host(machine: M) -> M:
     """An estimator's machine, with diagnostics that are computed on the host."""
     rows = HostRows.of(machine.kernel, machine.rows)
-    return machine._moved(OnHost(rows.kernel), rows, HostLayout())
+    return cast(M, machine._moved(OnHost(rows.kernel), rows, HostLayout()))
 
 
 def traceable(machine: M) -> M:
@@ -120,7 +121,7 @@ def traceable(machine: M) -> M:
     if not sparse.issparse(rows := machine.rows):
         return machine
     rows = padded_texts(rows) if rows.dtype.kind in "iu" else SparseRows.of(rows)
-    return machine._moved(suited(machine.kernel, rows), rows, ONE_DEVICE)
+    return cast(M, machine._moved(suited(machine.kernel, rows), rows, ONE_DEVICE))
 
 
 def _tiles(

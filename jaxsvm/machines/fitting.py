@@ -88,11 +88,8 @@ class Inputs:
             dual_coef = self.per_row("init", init.dual_coef)
             if type(init) is not kind:
                 return None, dual_coef
-            earlier = (
-                replace(init.problem.with_rows(None, None), layout=self.layout),
-                init.solution.coef,
-            )
-            return cast(self.layout.adopted(earlier), self.dtype)
+            earlier = replace(init.problem.with_rows(None, None), layout=self.layout)
+            return cast(self.layout.adopted((earlier, init.solution.coef)), self.dtype)
         return None, None if init is None else self.per_row("init", init)
 
 

@@ -27,6 +27,7 @@ from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime import workers
 
 M = TypeVar("M", bound=Machine)
+_Batch = tuple[np.ndarray | np.intp, int]
 
 # With more rows than this in all its pairs, a fit compiles SMO at once.
 _NUMPY_PAIR_ROWS = 2**14
@@ -105,14 +106,14 @@ class Solver:
         """A machine for each pair of classes, with this C or nu.
 
         Pairs of one block are solved in batches, which costs less than a start for each. Short
-        pairs of sparse rows spend their time in SciPy, on one core, so they run side by side. On a mesh each device takes
-        pairs of its own, unless they are few and long.
+        pairs of sparse rows spend their time in SciPy, on one core, so they run side by side. On a
+        mesh each device takes pairs of its own, unless they are few and long.
         """
         task, k = self.task, int(codes.max()) + 1
         labels, largest = np.where(weights > 0, codes, k), int(np.bincount(codes).max())
         given = self.kernel, task.rows, task.origin, labels, weights, np.float64(setting)
         machine = OneAgainstOne.unsolved(kind, *given, n_classes=k, class_size=largest)
-        resumes = isinstance(earlier, OneAgainstOne) and earlier.is_like(machine)
+        last = earlier if isinstance(earlier, OneAgainstOne) and earlier.is_like(machine) else None
         members, sizes = machine.class_members(), machine.pair_sizes()
         many = sizes.sum() > _NUMPY_PAIR_ROWS
         if many or sizes.max() > SHORT:
@@ -130,13 +131,13 @@ class Solver:
             devices=() if whole else task.layout.device_list,
         )
 
-        def solve(item: tuple[np.ndarray, int]) -> tuple[Pair, Solution]:
+        def solve(item: _Batch) -> tuple[Pair, Solution]:
             pair = machine.pair(members, *item)
             stated = machine.pair_problem(pair, OnHost(self.kernel), take(self._rows, pair.rows))
             problem, init = replace(stated, layout=self._host), np.zeros(pair.rows.shape)
-            if resumes:
-                before = earlier.pair_problem(pair, None, None)
-                init = carry_over(before, earlier.pair_solution(pair).coef, problem)
+            if last is not None:
+                before = last.pair_problem(pair, self.kernel, None)
+                init = carry_over(before, last.pair_solution(pair).coef, problem)
             method = self._presolved if init.ndim == 1 else self._refined
             return pair, method(driver, kind, problem, init, task.tol)[0]
 
@@ -152,7 +153,7 @@ class Solver:
         sample = self._rows[live[np.linspace(0, len(live) - 1, SAMPLE).astype(int)]]
         return sample.gram(sample)
 
-    def _batches(self, sizes: np.ndarray, small: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    def _batches(self, sizes: np.ndarray, small: np.ndarray) -> Iterator[_Batch]:
         """The numbers of the pairs that are solved together, and the length of their problems."""
         for number in np.flatnonzero(~small):
             yield number, max(sizes[number], 1)
@@ -174,8 +175,8 @@ class Solver:
         """`_refined`, for one problem, without its removed variables and its duplicates."""
         presolve = Presolve.of(problem, self._row_kinds[problem.rows.index])
         smaller = presolve.smaller(problem)
-        solution, tol = self._refined(driver, kind, smaller, presolve.summed(init), tol)
-        return presolve.restored(problem, smaller, solution), tol
+        solution, used = self._refined(driver, kind, smaller, presolve.summed(init), tol)
+        return presolve.restored(problem, smaller, solution), used
 
     def _refined(
         self,

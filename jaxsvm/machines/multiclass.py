@@ -170,7 +170,7 @@ def _fit(
 
     labels = jnp.where(belongs.any(0), belongs.argmax(0), n_classes)
     labels = jnp.where(placed, labels, jnp.arange(len(y)) % n_classes).astype(jnp.int32)
-    shape = dict(n_classes=n_classes, class_size=size, layout=layout)
+    shape: dict[str, Any] = dict(n_classes=n_classes, class_size=size, layout=layout)
     machine = OneAgainstOne.unsolved(Classifier, kernel, rows, origin, labels, weights, C, **shape)
     machine = machine.starting_from(lax.stop_gradient(start))
     return machine.resolved(lambda binary: solution_of(binary.problem, binary.dual_coef), across)

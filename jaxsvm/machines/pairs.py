@@ -6,7 +6,7 @@ The fits, the diagnostics and the search's gradient all take a pair's rows and i
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -77,7 +77,7 @@ class OneAgainstOne(Multiclass):
         solution = Solution(coef, levels, coef != 0, counts, counts, levels[:, 0], levels != 0)
         present = _counts(labels, n_classes) > 0
         given = present, labels, weights, setting, class_size
-        return cls(kernel, rows, origin, kind(None, solution, None), *given, layout=layout)
+        return cls(kernel, rows, origin, _bare(kind, solution), *given, layout=layout)
 
     def pairwise(self, X: Rows) -> Values:
         """f(x) for the pairs (0, 1), (0, 2) … (1, 2) …, each positive for its first class."""
@@ -134,7 +134,7 @@ class OneAgainstOne(Multiclass):
         variables = xp.where(exists, variables, (self.n_classes - 1) * n)
         return Pair(number, rows, xp.where(of_first, 1, -1).astype(self.weights.dtype), variables)
 
-    def pair_problem(self, pair: Pair, kernel: Kernel | None, rows: Rows) -> Problem:
+    def pair_problem(self, pair: Pair, kernel: Kernel, rows: Rows) -> Problem:
         weights = at(self.weights, pair.rows)
         return self.binaries.problem_of(kernel, rows, pair.signs, self.setting, weights)
 
@@ -174,10 +174,8 @@ class OneAgainstOne(Multiclass):
         def of_pair(number: Values, machine: Self, members: _Members, prepared: Rows) -> Rows:
             pair = machine.pair(members, number, length)
             problem = machine.pair_problem(pair, machine.kernel, take(prepared, pair.rows))
-            problem, solution = (
-                replace(problem, layout=self.layout.of_one),
-                machine.pair_solution(pair),
-            )
+            problem = replace(problem, layout=self.layout.of_one)
+            solution = machine.pair_solution(pair)
             return function(pair, replace(machine.binaries, problem=problem, solution=solution))
 
         numbers = self.layout.xp.arange(len(self.binaries.status))
@@ -197,7 +195,7 @@ class OneAgainstOne(Multiclass):
         solution = self.binaries.solution._replace(coef=coef * (self.labels < self.n_classes))
         return replace(self, binaries=replace(self.binaries, solution=solution))
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_without_padding(**state) if "members" in state else state)
 
     def _weights(self) -> Matrix:
@@ -220,12 +218,8 @@ class OneAgainstOne(Multiclass):
 
     def _pair_values(self, new: Rows) -> Values:
         xp, (first, second) = self.layout.xp, class_pairs(self.n_classes)
-        old, wanted, weights = (
-            self.kernel.prepare(self.rows),
-            xp.ones(count(new), bool),
-            self.by_rival.T,
-        )
-        involved = self.binaries.solution.involved.any(0)
+        old, wanted = self.kernel.prepare(self.rows), xp.ones(count(new), bool)
+        weights, involved = self.by_rival.T, self.binaries.solution.involved.any(0)
 
         @jax.checkpoint
         def of_class(label: Values) -> Values:
@@ -243,11 +237,9 @@ class OneAgainstOne(Multiclass):
     def _each(self, function: Callable[[Classifier], Values], by_row: bool = False) -> Values:
         def of_pair(pair: Pair, binary: Classifier) -> Values:
             values, xp = function(binary), self.layout.xp
-            return (
-                put(xp.zeros(len(self.labels), values.dtype), pair.rows, values)
-                if by_row
-                else values
-            )
+            if by_row:
+                return put(xp.zeros(len(self.labels), values.dtype), pair.rows, values)
+            return values
 
         return self.map_pairs(of_pair)
 
@@ -281,8 +273,14 @@ def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
 def _sides(n_classes: int) -> Matrix:
     """(classes, pairs): 1 where a class is a pair's first, and −1 where it is its second."""
     first, second = class_pairs(n_classes)
-    signs, pairs = np.repeat(np.float32([1, -1]), len(first)), np.tile(np.arange(len(first)), 2)
+    signs = np.array([1, -1], np.float32).repeat(len(first))
+    pairs = np.tile(np.arange(len(first)), 2)
     return quickest_form(sparse.csr_array((signs, (np.r_[first, second], pairs))))
+
+
+def _bare(kind: type[Classifier], solution: Solution) -> Classifier:
+    """Binary machines without a problem, which `pair_problem` builds when one is needed."""
+    return kind(None, solution, None)  # type: ignore[arg-type]
 
 
 def _counts(labels: Values, n_classes: int) -> Values:
@@ -316,7 +314,7 @@ def _without_padding(members: Values, binaries: Classifier, **state: object) -> 
     classes = np.broadcast_to(np.c_[first, second][..., None], rows.shape)
     solution = solution._replace(coef=by_rival(solution.coef), anchors=by_rival(solution.anchors))
     return state | dict(
-        binaries=type(binaries)(None, solution, None),
+        binaries=_bare(type(binaries), solution),
         labels=placed(classes, rows, n, k),
         weights=placed(limits, rows, n),
         setting=xp.asarray(nu if binaries.n_groups == 2 else np.ones_like(nu)),

@@ -57,7 +57,7 @@ def _lengthened(values: np.ndarray, length: int) -> np.ndarray:
     return longer
 
 
-def _entries(rows: Matrix, batch_size: int) -> Entries:
+def _entries(rows: sparse.csr_array, batch_size: int) -> Entries:
     """The entries of each batch in a row of their own, as long as the next power of two."""
     sizes = np.diff(rows.indptr[::batch_size])
     used = np.arange(max(1 << int(sizes.max()).bit_length(), 64)) < sizes[:, None]

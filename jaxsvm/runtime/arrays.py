@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-# The two libraries' own annotations disagree too often for a checker to follow their union.
-Values: TypeAlias = jax.Array | np.ndarray | Any
+# An array or scalar of NumPy or of JAX, whose annotations disagree too often to share a type.
+Values: TypeAlias = Any
 
 
 def namespace(*arrays: object) -> ModuleType:
@@ -24,7 +24,7 @@ def namespace(*arrays: object) -> ModuleType:
     return np
 
 
-def at(values: Values, index: Values, filler: ArrayLike = 0) -> Values:
+def at(values: Values, index: Values, filler: float = 0) -> Values:
     """values[..., index], with `filler` past the end."""
     if namespace(values, index) is jnp:
         return jnp.asarray(values).at[..., index].get(mode="fill", fill_value=filler)

@@ -8,7 +8,7 @@ from contextvars import ContextVar, copy_context
 from functools import cache
 from math import inf
 from threading import Event
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -35,7 +35,7 @@ def on_all_cores(
     items: Sequence[Item],
     devices: Sequence[jax.Device] | None = None,
 ) -> list[Result]:
-    """work(item) for each item, on its device if there are any. The work must not call this again."""
+    """work(item) for each item, on its device if any. The work must not call this again."""
     default = jax.default_device.value
 
     def run(k: int) -> Result:
@@ -63,15 +63,15 @@ def side_by_side(
     items: Sequence[Item],
     threads: int = THREADS,
     deadline: float = inf,
-    devices: Sequence[Any] = (),
+    devices: Sequence[jax.Device] = (),
 ) -> list[Result]:
     """work(item) for each item, with x64 on. The deadline is on the clock of `time.monotonic`.
 
-    Given `devices`, the items are assigned to them in order, so that a second call compiles nothing.
+    Given `devices`, the items are assigned to them in order, so a second call compiles nothing.
     """
     abandoned, devices = Event(), devices or [jax.default_device.value]
 
-    def run(item: Item, device: Any) -> Result:
+    def run(item: Item, device: jax.Device) -> Result:
         _abandoned.set((*_abandoned.get(), abandoned))
         with jax.enable_x64(True), jax.default_device(device):
             return work(item)

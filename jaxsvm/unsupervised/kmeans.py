@@ -15,9 +15,7 @@ class Partition(NamedTuple):
     labels: np.ndarray  # Of each row's nearest centre.
     distances: np.ndarray  # Squared, to that centre.
     norms: np.ndarray  # ‖centre‖², or infinity for an empty cluster.
-    centres: np.ndarray | None = (
-        None  # (rows, clusters) Each row's share in each. A start has none.
-    )
+    centres: np.ndarray = np.empty((0, 0))  # (rows, clusters) Each row's share. Empty in a start.
     steps: int = 0
 
 

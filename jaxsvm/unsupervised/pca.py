@@ -41,8 +41,8 @@ def principal_components(
         values, vectors = xp.linalg.eigh(
             xp.nan_to_num(_centred(_centred(matrix).T), posinf=0, neginf=0)
         )
-        leading = (part[..., ::-1][..., :n_components] for part in (values, vectors))
-        return Components(*leading, matrix.mean(0), 0.0)
+        values, vectors = (part[..., ::-1][..., :n_components] for part in (values, vectors))
+        return Components(values, vectors, matrix.mean(0), 0.0)
     basis = np.linalg.qr(np.random.default_rng(seed).normal(size=(n, size)))[0]
     sums = matmul(gram, np.c_[_centred(basis), np.full(n, 1 / n)])
     found = Components(np.zeros(n_components), basis[:, :n_components], sums[:, -1], 0.0)

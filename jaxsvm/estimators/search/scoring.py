@@ -113,8 +113,8 @@ class Scoring:
             return float(loss), np.asarray(factors)
         size = padding.padded_size(len(y))
         parts = self._sign * values, self._sign * y, weights
-        parts = (padded(part.T, size).T for part in parts)
-        loss, factors = _compiled(*parts, self._named.stand_in, paired)
+        f, y_padded, weights = (padded(part.T, size).T for part in parts)
+        loss, factors = _compiled(f, y_padded, weights, self._named.stand_in, paired)
         return float(loss), self._sign * np.asarray(factors)[: len(y)]
 
     def _own_loss(self, f: Array, y: Array, weights: Array) -> Array:

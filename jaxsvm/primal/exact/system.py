@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.linalg import cho_solve
 from scipy.sparse.linalg import LinearOperator, cg
 
-from jaxsvm.kernels.matrix import Matrix, dense, slabs
+from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, slabs
 
 Map = Callable[[np.ndarray], np.ndarray]
 
@@ -21,7 +21,7 @@ _SPARSE_GRAM = 0.05  # the share of entries below which a sparse XᵀX is quicke
 
 def column_squares(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
     """Σ weight · x² over the rows, for each column of `weights`."""
-    if sparse.issparse(matrix):
+    if is_sparse(matrix):
         # SciPy's own power, and a slab of rows, would each copy the indices too.
         parts = matrix.data**2, matrix.indices, matrix.indptr
         return sparse.csr_array(parts, matrix.shape).T @ weights
