@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels import Kernel, Linear
@@ -43,12 +43,12 @@ class Multiclass(Outcome):
     present: Values  # a mask of the classes that have weight
     layout: Layout = field(default=ONE_DEVICE, kw_only=True, metadata={"static": True})
 
-    def decision_function(self, X: Any) -> Values:
+    def decision_function(self, X: Any) -> Array:
         """A score for each row and class. A class without weight scores 1 below the lowest."""
         machine, rows = with_new_rows(self, X)
         return machine._scores(rows)
 
-    def predict(self, X: Any) -> Values:
+    def predict(self, X: Any) -> Array:
         """The class with the highest score."""
         return self.decision_function(X).argmax(-1)
 

@@ -108,7 +108,7 @@ class Machine(Outcome):
         """A size that the gap must be well below for f to mean anything."""
         return np.inf
 
-    def decision_function(self, X: Any) -> Values:
+    def decision_function(self, X: Any) -> Array:
         """f(x) for each row of X. It costs only the support vectors."""
         machine, rows = with_new_rows(self, X)
         return machine._decision_function(rows)

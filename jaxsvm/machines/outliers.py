@@ -67,7 +67,7 @@ class OneClass(Machine):
         """ρ, which is all that tells a distant row from one on the boundary."""
         return abs(problem.means(problem.linear, solution.anchors) - solution.multipliers)[0]
 
-    def predict(self, X: Any) -> Values:
+    def predict(self, X: Any) -> Array:
         """Tell inliers from outliers.
 
         Parameters
@@ -145,7 +145,7 @@ class Ball(OneClass):
 
     moves_with_rows: ClassVar[bool] = True
 
-    def decision_function(self, X: Any, diagonal: Any = None) -> Values:
+    def decision_function(self, X: Any, diagonal: Any = None) -> Array:
         """Compute f(x) = radius² − ‖φ(x) − centre‖² for each row.
 
         Parameters

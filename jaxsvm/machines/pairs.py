@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax import Array
 from scipy import sparse
 
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
@@ -79,7 +80,7 @@ class OneAgainstOne(Multiclass):
         given = present, labels, weights, setting, class_size
         return cls(kernel, rows, origin, _bare(kind, solution), *given, layout=layout)
 
-    def pairwise(self, X: Rows) -> Values:
+    def pairwise(self, X: Rows) -> Array:
         """f(x) for the pairs (0, 1), (0, 2) … (1, 2) …, each positive for its first class."""
         machine, rows = with_new_rows(self, X)
         return machine._pairwise(rows)

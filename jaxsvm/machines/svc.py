@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
@@ -56,7 +57,7 @@ class Classifier(Machine):
         """The factor by which the solver's β exceeds `dual_coef`."""
         return namespace(self.gap).ones_like(self.gap)
 
-    def predict(self, X: Any) -> Values:
+    def predict(self, X: Any) -> Array:
         """Predict the class of each row.
 
         Parameters

@@ -56,7 +56,7 @@ class Regressor(Machine):
         reachable = 256 * xp.finfo(targets.dtype).eps * abs(problem.linear).max()
         return xp.where(spread > 0, xp.minimum(tol, xp.maximum(tol * spread, reachable)), tol)
 
-    def predict(self, X: Any) -> Values:
+    def predict(self, X: Any) -> Array:
         """Predict the target of each row.
 
         Parameters
