@@ -38,7 +38,24 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to the rows X and labels y. A weight of k counts as k copies of its row."""
+        """Fit the classifier.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
+            matrix. A `Kernel` may also take strings, or rows with more axes.
+        y : array-like of shape (n_samples,)
+            The class labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
+            row.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, self.class_weight_, costs = self._weigh(y, weights)
@@ -58,10 +75,20 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """With two classes, f(x), which is positive for `classes_[1]`.
+        """Compute the decision values of each row.
 
-        With more, each class's votes plus a fraction for its confidence, or for "ovo", each pair's
-        f(x). With `probability`, these are log-odds, and log-probabilities in place of the votes.
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
+            matrix with the training rows.
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,), (n_queries, n_classes) or (n_queries, n_pairs)
+            With two classes, f(x), which is positive for `classes_[1]`. With more, each class's
+            votes plus a fraction for its confidence, or for "ovo", each pair's f(x). With
+            `probability`, log-odds take the place of f(x), and log-probabilities that of the votes.
         """
         rows = self._new_rows(X)
         if len(self.classes_) > 2 and self.decision_function_shape == "ovr":
@@ -73,12 +100,36 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return values if len(self.classes_) > 2 else -values[:, 0]
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row."""
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
+            matrix with the training rows.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            For each row, one of `classes_`.
+        """
         return self._values(self._new_rows(X), self._labels)
 
     @available_if(_calibrates)
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        """The logarithm of `predict_proba`."""
+        """Compute the logarithm of `predict_proba`. It needs `probability=True`.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
+            matrix with the training rows.
+
+        Returns
+        -------
+        log_probabilities : ndarray of shape (n_queries, n_classes)
+            The log-probability of each class, in the order of `classes_`.
+        """
         rows = self._new_rows(X)
         if self._calibration is None:
             raise NotFittedError(
@@ -88,7 +139,19 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
     @available_if(_calibrates)
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each class. The highest is that of `predict`'s label."""
+        """Estimate the probability of each class. It needs `probability=True`.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
+            matrix with the training rows.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_queries, n_classes)
+            The columns are in the order of `classes_`. The highest is that of `predict`'s label.
+        """
         return np.exp(self.predict_log_proba(X))
 
     margin_ = diagnostic("margin")

@@ -1,4 +1,4 @@
-"""What the estimators of the dual programme share: their rows, their solver, their attributes."""
+"""What the estimators of the dual QP share: their rows, their solver, their attributes."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -56,7 +56,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
 
     @property
     def coef_(self) -> Matrix:
-        """w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""
+        """The weights w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""
         check_is_fitted(self)
         return self._as_fitted(expansion.linear_weights(self._machine))
 

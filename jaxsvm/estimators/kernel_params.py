@@ -28,14 +28,37 @@ class KernelEstimator(BaseEstimator):
     _kernel_names: tuple[str, ...] = ("kernel",)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The parameters; if `deep`, with those of a kernel object."""
+        """Get the estimator's parameters.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Whether to include the fields of a kernel object, under paths like `kernel__gamma`.
+
+        Returns
+        -------
+        params : dict
+            The value of each parameter, by name.
+        """
         params = super().get_params(deep)
         for name in self._kernel_names if deep else ():
             params |= _paths(name, params[name])
         return params
 
     def set_params(self, **params: Any) -> Self:
-        """Set parameters. Kernels are immutable, so a path into one builds a new kernel."""
+        """Set the estimator's parameters.
+
+        Parameters
+        ----------
+        **params : dict
+            The new values, by name. Kernels are immutable, so a path into one, like
+            `kernel__gamma`, builds a new kernel.
+
+        Returns
+        -------
+        self : object
+            The estimator.
+        """
         for name in self._kernel_names:
             kernel = params.get(name, getattr(self, name))
             for path in sorted(key for key in params if key.startswith(f"{name}__")):

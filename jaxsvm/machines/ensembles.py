@@ -44,12 +44,34 @@ class Multiclass(Outcome):
     layout: Layout = field(default=ONE_DEVICE, kw_only=True, metadata={"static": True})
 
     def decision_function(self, X: Any) -> Array:
-        """A score for each row and class. A class without weight scores 1 below the lowest."""
+        """Compute a score for each row and class.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+
+        Returns
+        -------
+        scores : Array of shape (n_queries, n_classes)
+            A class without weight scores 1 below the lowest.
+        """
         machine, rows = with_new_rows(self, X)
         return machine._scores(rows)
 
     def predict(self, X: Any) -> Array:
-        """The class with the highest score."""
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+
+        Returns
+        -------
+        labels : Array of shape (n_queries,)
+            The class with the highest score, in 0 … n_classes − 1.
+        """
         return self.decision_function(X).argmax(-1)
 
     @property

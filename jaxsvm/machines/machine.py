@@ -109,7 +109,18 @@ class Machine(Outcome):
         return np.inf
 
     def decision_function(self, X: Any) -> Array:
-        """f(x) for each row of X. It costs only the support vectors."""
+        """Compute f(x) for each row, from the support vectors alone.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+
+        Returns
+        -------
+        values : Array of shape (n_queries,)
+            The value of the decision function.
+        """
         machine, rows = with_new_rows(self, X)
         return machine._decision_function(rows)
 

@@ -81,7 +81,18 @@ class OneAgainstOne(Multiclass):
         return cls(kernel, rows, origin, _bare(kind, solution), *given, layout=layout)
 
     def pairwise(self, X: Rows) -> Array:
-        """f(x) for the pairs (0, 1), (0, 2) … (1, 2) …, each positive for its first class."""
+        """Compute f(x) for each pair of classes.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or pytree of arrays
+            The n_queries rows to evaluate, in the form of the training rows.
+
+        Returns
+        -------
+        values : Array of shape (n_queries, n_pairs)
+            The pairs are (0, 1), (0, 2) … (1, 2) …, and each value is positive for its first class.
+        """
         machine, rows = with_new_rows(self, X)
         return machine._pairwise(rows)
 
