@@ -1,1 +1,1 @@
-"""One quadratic programme: its statement, its Gram matrix, its solver and its derivative."""
+"""One quadratic program (QP): its data, its Gram matrix, its solver and its derivative."""

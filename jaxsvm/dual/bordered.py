@@ -151,7 +151,7 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
 def _by_block_solver(
     problem: Problem, free: Array, tol: Array, cache_size: float, top: Array, sums: Array
 ) -> Sides:
-    """The system states the optimum of our own programme, with no bounds on F."""
+    """The system is the optimality condition of a QP with no bounds on F, so solve that."""
     unbounded = jnp.where(free, jnp.inf, jnp.zeros_like(problem.upper))
     tol = jnp.maximum(tol / 10, jnp.finfo(top.dtype).eps ** (2 / 3))
     budget = Budget(tol, jnp.asarray(default_max_steps(problem.size), jnp.int32))

@@ -26,15 +26,15 @@ class Presolve(NamedTuple):
     rows: np.ndarray  # The row of each kept variable.
 
     @classmethod
-    def of(cls, problem: Problem, row_kinds: np.ndarray) -> Self:
-        """Rows are equal where their `row_kinds` are."""
+    def of(cls, problem: Problem, row_ids: np.ndarray) -> Self:
+        """Rows are equal where their `row_ids` are."""
         removed = (problem.lower == 0) & (problem.upper == 0)
         used = np.flatnonzero(~removed) if not removed.all() else np.arange(1)
         rows = used if problem.row_map is None else problem.row_map[used]
-        _, first_rows, kinds = np.unique(row_kinds, return_index=True, return_inverse=True)
-        if len(first_rows) == len(row_kinds):
+        _, first_rows, inverse = np.unique(row_ids, return_index=True, return_inverse=True)
+        if len(first_rows) == len(row_ids):
             return cls(used, used, np.arange(len(used)), rows)
-        rows, own = first_rows[kinds[rows]], problem.take(used)
+        rows, own = first_rows[inverse[rows]], problem.take(used)
         apart = None if own.diagonal is None else np.where(own.diagonal != 0, used, -1)
         traits = rows, own.linear, own.lower == 0, own.upper == 0, own.group, apart
         first = first_equal(np.column_stack([trait for trait in traits if trait is not None]))
@@ -84,8 +84,8 @@ def first_equal(table: Matrix) -> np.ndarray:
         else:
             table = table.reshape(len(table), -1)
             keys = np.einsum("ij,j->i", table, np.cos(np.arange(table.shape[1])))
-    first, kinds = np.unique(keys, return_index=True, return_inverse=True)[1:]
-    first = first[kinds]
+    first, inverse = np.unique(keys, return_index=True, return_inverse=True)[1:]
+    first = first[inverse]
     later = np.flatnonzero(first != np.arange(len(first)))
     unlike = later[(table[later] != table[first[later]]).sum(1) > 0]
     first[unlike] = unlike

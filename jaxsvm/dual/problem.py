@@ -1,4 +1,4 @@
-"""The quadratic programme (QP) that every SVM is a case of, and what solving it returns."""
+"""The quadratic program (QP) that every SVM is a case of, and what solving it returns."""
 
 import enum
 from dataclasses import dataclass, field, replace

@@ -13,17 +13,17 @@ from jaxsvm.runtime.arrays import matmul
 
 
 @jax.custom_batching.custom_vmap
-def lane_max(value: Array) -> Array:
-    """The identity, but under `vmap` the unbatched maximum over the lanes.
+def batch_max(value: Array) -> Array:
+    """The identity, but under `vmap` the unbatched maximum over the batch.
 
     A branch on a batched value runs both ways; a branch on this one stays a branch.
     """
     return value
 
 
-@lane_max.def_vmap
-def _lane_max_vmap(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
-    return lane_max(values.max(0, initial=0)), False
+@batch_max.def_vmap
+def _batch_max_vmap(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
+    return batch_max(values.max(0, initial=0)), False
 
 
 def product(
@@ -99,4 +99,4 @@ def _tiles(mask: Array) -> tuple[Array, Array]:
     size = min(hardware.current().square, len(mask))
     starts = jnp.arange(0, len(mask), size)
     tiles = marked_first(mask, len(starts) * size).reshape(-1, size)
-    return tiles, starts < lane_max(mask.sum())
+    return tiles, starts < batch_max(mask.sum())

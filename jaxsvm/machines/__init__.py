@@ -1,1 +1,1 @@
-"""Each SVM as a statement of the one programme, and a reading of its solution."""
+"""Each SVM as a function that builds its QP, and a machine class that reads the solution."""

@@ -1,4 +1,4 @@
-"""What every `fit_*` function does around its own statement of the programme."""
+"""What every `fit_*` function does before and after it builds its QP."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,7 +29,7 @@ CACHE_SIZE = 1000  # MB
 SAMPLE = 64  # rows on which a kernel is judged
 
 M = TypeVar("M", bound=Machine)
-Statement = Callable[..., Problem]  # of a kernel, rows, `weights` and the formulation's arguments
+BuildProblem = Callable[..., Problem]  # Of a kernel, rows, `weights` and the SVM's own arguments.
 # A problem and its variables, or None and a `dual_coef`, or neither.
 Init = tuple[Problem | None, Array | None]
 
@@ -82,11 +82,11 @@ class Inputs:
             max_steps = jnp.asarray(self.layout.adopted(max_steps), jnp.int32)
         return Budget(self.number("tol", tol), max_steps)
 
-    def init(self, init: Any, kind: type[Machine]) -> Init:
-        """The start that `init` gives a machine of this kind."""
+    def init(self, init: Any, machine_class: type[Machine]) -> Init:
+        """The start that `init` gives a machine of this class."""
         if isinstance(init, Machine):
             dual_coef = self.per_row("init", init.dual_coef)
-            if type(init) is not kind:
+            if type(init) is not machine_class:
                 return None, dual_coef
             earlier = replace(init.problem.with_rows(None, None), layout=self.layout)
             return cast(self.layout.adopted((earlier, init.solution.coef)), self.dtype)
@@ -94,13 +94,13 @@ class Inputs:
 
 
 def origin_of(
-    kernel: Kernel, rows: Rows, weights: Values, kind: type[Machine] = Machine
+    kernel: Kernel, rows: Rows, weights: Values, machine_class: type[Machine] = Machine
 ) -> Values | None:
     """The mean of the rows that have weight, if moving it to 0 leaves the model unchanged.
 
     Far from the origin, a·b keeps few digits of what tells rows apart. NumPy in gives NumPy out.
     """
-    movable = kernel.shift_invariant or (type(kernel) is Linear and kind.moves_with_rows)
+    movable = kernel.shift_invariant or (type(kernel) is Linear and machine_class.moves_with_rows)
     if not movable or not isinstance(rows, jax.Array | np.ndarray):
         return None
     kept = (weights > 0).astype(weights.dtype)
@@ -109,7 +109,7 @@ def origin_of(
 
 
 def centred(
-    kernel: Kernel, rows: Rows, weights: Array, kind: type[Machine] = Machine
+    kernel: Kernel, rows: Rows, weights: Array, machine_class: type[Machine] = Machine
 ) -> tuple[Rows, Array | None]:
     """The rows to solve with, and their origin. A removed row may have held NaN."""
 
@@ -118,12 +118,12 @@ def centred(
         return jnp.where(removed & ~jnp.isfinite(leaf), take(leaf, weights.argmax()[None]), leaf)
 
     rows = jax.tree.map(filled, rows)
-    origin = lax.stop_gradient(origin_of(kernel, rows, weights, kind))
+    origin = lax.stop_gradient(origin_of(kernel, rows, weights, machine_class))
     return rows if origin is None else rows - origin, origin
 
 
 def solved(
-    kind: type[Machine], problem: Problem, init: Init, budget: Budget, cache_size: float
+    machine_class: type[Machine], problem: Problem, init: Init, budget: Budget, cache_size: float
 ) -> Solution:
     """The problem's solution, with its derivative."""
     earlier, coef = init
@@ -132,7 +132,7 @@ def solved(
     if earlier is not None:
         coef = carry_over(*lax.stop_gradient((earlier, coef, problem)))
     elif coef is not None:
-        coef = kind.variables(*lax.stop_gradient((coef, problem)))
+        coef = machine_class.variables(*lax.stop_gradient((coef, problem)))
     elif not isinstance(problem.totals, np.ndarray) or problem.totals.any():
         # Sums that are known to be 0 before tracing are met by β = 0 as it is.
         coef = jnp.zeros_like(problem.linear)
@@ -140,8 +140,8 @@ def solved(
 
 
 def fit(
-    kind: type[M],
-    statement: Statement,
+    machine_class: type[M],
+    build_problem: BuildProblem,
     kernel: Kernel,
     X: Any,
     arguments: dict[str, Any],
@@ -152,22 +152,22 @@ def fit(
     mesh: Mesh | None,
     init: Any,
 ) -> M:
-    """Check the arguments, of which `y` has a value for each row, then state, solve and read."""
+    """Check the arguments, of which `y` has a value for each row, then build and solve the QP."""
     given = Inputs(kernel, X, mesh)
     checked = {
         name: (given.per_row if name == "y" else given.number)(name, value)
         for name, value in arguments.items()
     }
     checked["weights"] = given.weights(sample_weight)
-    start, budget = given.init(init, kind), given.budget(tol, max_steps)
-    run = given.layout.entered(partial(_fit, kind, statement, cache_size, given.layout))
-    return run(given.kernel, given.rows, checked, start, budget)
+    start, budget = given.init(init, machine_class), given.budget(tol, max_steps)
+    run = partial(_fit, machine_class, build_problem, cache_size, given.layout)
+    return given.layout.entered(run)(given.kernel, given.rows, checked, start, budget)
 
 
-@partial(jax.jit, static_argnames=("kind", "statement", "cache_size"))
+@partial(jax.jit, static_argnames=("machine_class", "build_problem", "cache_size"))
 def _fit(
-    kind: type[M],
-    statement: Statement,
+    machine_class: type[M],
+    build_problem: BuildProblem,
     cache_size: float,
     layout: Layout,
     kernel: Kernel,
@@ -176,8 +176,8 @@ def _fit(
     init: Init,
     budget: Budget,
 ) -> M:
-    rows, origin = centred(kernel, rows, arguments["weights"], kind)
-    problem = replace(statement(kernel, layout.split(rows), **arguments), layout=layout)
+    rows, origin = centred(kernel, rows, arguments["weights"], machine_class)
+    problem = replace(build_problem(kernel, layout.split(rows), **arguments), layout=layout)
 
     def sample_gram() -> Array:
         live = layout.by_shard(layout.shard.cumsum, 0, 0)(arguments["weights"] > 0)
@@ -186,9 +186,10 @@ def _fit(
         sample = take(kernel.prepare(rows), index)
         return kernel.gram(sample, sample).astype(budget.tol.dtype)
 
-    tol = lax.stop_gradient(kind.scaled_tol(budget.tol, problem, sample_gram))
+    tol = lax.stop_gradient(machine_class.scaled_tol(budget.tol, problem, sample_gram))
     budget = budget._replace(tol=tol)
-    return kind.of(problem, solved(kind, problem, init, budget, cache_size), origin, budget.tol)
+    solution = solved(machine_class, problem, init, budget, cache_size)
+    return machine_class.of(problem, solution, origin, tol)
 
 
 def costs_of(C: Values, weights: Values) -> Values:

@@ -1,7 +1,7 @@
-"""How an estimator fits a machine: it states the QP in NumPy and gives it to the host's driver."""
+"""How an estimator fits a machine: it builds the QP in NumPy and gives it to the host's driver."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from jaxsvm.kernels.host import HostRows, OnHost
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import cast, take
-from jaxsvm.machines.fitting import SAMPLE
+from jaxsvm.machines.fitting import SAMPLE, BuildProblem
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne, Pair
 from jaxsvm.machines.svc import Classifier
@@ -71,33 +71,32 @@ class Solver:
             except workers.OutOfTime:
                 self._driver = replace(self._driver, stores=False)
         merges = n > BLOCK and not holds_precomputed(self.kernel)
-        self._row_kinds = np.empty(self._rows.index.max() + 1, int)
-        self._row_kinds[self._rows.index] = first_equal(task.rows) if merges else np.arange(n)
+        self._row_ids = np.empty(self._rows.index.max() + 1, int)
+        self._row_ids[self._rows.index] = first_equal(task.rows) if merges else np.arange(n)
 
     def single(
         self,
-        kind: type[M],
-        statement: Callable[..., Problem],
+        machine_class: type[M],
+        build_problem: BuildProblem,
         earlier: object,
         *arguments: np.ndarray | float,
         **named: np.ndarray | float,
     ) -> M:
         """A machine on all rows. It starts from the `earlier` one, if that is of its shape."""
-        stated = statement(OnHost(self.kernel), self._rows, *arguments, **named)
-        problem = replace(stated, layout=self._host)
-        tol = kind.scaled_tol(self.task.tol, problem, lambda: self.sample_gram(problem.live_rows))
-        init = np.zeros(problem.size)
-        if type(earlier) is kind and earlier.problem.linear.shape == problem.linear.shape:
+        built = build_problem(OnHost(self.kernel), self._rows, *arguments, **named)
+        problem = replace(built, layout=self._host)
+        init, tol = np.zeros(problem.size), self.task.tol
+        tol = machine_class.scaled_tol(tol, problem, lambda: self.sample_gram(problem.live_rows))
+        if type(earlier) is machine_class and earlier.problem.linear.shape == problem.linear.shape:
             init = carry_over(earlier.problem, earlier.solution.coef, problem)
         driver = replace(self._driver, devices=self.task.layout.device_list)
-        solution, tol = self._presolved(driver, kind, problem, init, tol)
-        return kind.of(
-            stated.with_rows(self.kernel, self.task.rows), solution, self.task.origin, tol
-        )
+        solution, used = self._presolved(driver, machine_class, problem, init, tol)
+        problem = built.with_rows(self.kernel, self.task.rows)
+        return machine_class.of(problem, solution, self.task.origin, used)
 
     def pairs(
         self,
-        kind: type[Classifier],
+        machine_class: type[Classifier],
         codes: np.ndarray,
         weights: np.ndarray,
         setting: float,
@@ -112,7 +111,7 @@ class Solver:
         task, k = self.task, int(codes.max()) + 1
         labels, largest = np.where(weights > 0, codes, k), int(np.bincount(codes).max())
         given = self.kernel, task.rows, task.origin, labels, weights, np.float64(setting)
-        machine = OneAgainstOne.unsolved(kind, *given, n_classes=k, class_size=largest)
+        machine = OneAgainstOne.unsolved(machine_class, *given, n_classes=k, class_size=largest)
         last = earlier if isinstance(earlier, OneAgainstOne) and earlier.is_like(machine) else None
         members, sizes = machine.class_members(), machine.pair_sizes()
         many = sizes.sum() > _NUMPY_PAIR_ROWS
@@ -133,13 +132,13 @@ class Solver:
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
             pair = machine.pair(members, *item)
-            stated = machine.pair_problem(pair, OnHost(self.kernel), take(self._rows, pair.rows))
-            problem, init = replace(stated, layout=self._host), np.zeros(pair.rows.shape)
+            built = machine.pair_problem(pair, OnHost(self.kernel), take(self._rows, pair.rows))
+            problem, init = replace(built, layout=self._host), np.zeros(pair.rows.shape)
             if last is not None:
                 before = last.pair_problem(pair, self.kernel, None)
                 init = carry_over(before, last.pair_solution(pair).coef, problem)
             method = self._presolved if init.ndim == 1 else self._refined
-            return pair, method(driver, kind, problem, init, task.tol)[0]
+            return pair, method(driver, machine_class, problem, init, task.tol)[0]
 
         if len(items) > 1 and (threads > 1 or devices):
             return machine.with_solutions(
@@ -167,21 +166,21 @@ class Solver:
     def _presolved(
         self,
         driver: HostDriver,
-        kind: type[Machine],
+        machine_class: type[Machine],
         problem: Problem,
         init: np.ndarray,
         tol: float,
     ) -> tuple[Solution, np.ndarray]:
         """`_refined`, for one problem, without its removed variables and its duplicates."""
-        presolve = Presolve.of(problem, self._row_kinds[problem.rows.index])
+        presolve = Presolve.of(problem, self._row_ids[problem.rows.index])
         smaller = presolve.smaller(problem)
-        solution, used = self._refined(driver, kind, smaller, presolve.summed(init), tol)
+        solution, used = self._refined(driver, machine_class, smaller, presolve.summed(init), tol)
         return presolve.restored(problem, smaller, solution), used
 
     def _refined(
         self,
         driver: HostDriver,
-        kind: type[Machine],
+        machine_class: type[Machine],
         problem: Problem,
         coef: np.ndarray,
         tol: float,
@@ -196,7 +195,7 @@ class Solver:
         for refinements in range(_REFINEMENTS + 1):
             found = driver.solve(problem, coef, Budget(tols, limit - steps))
             coef, steps = found.coef, steps + found.steps
-            unresolved = _RESOLVED * tols > kind.scale(problem, found)
+            unresolved = _RESOLVED * tols > machine_class.scale(problem, found)
             again = unresolved & (found.status == Status.CONVERGED)
             if refinements == _REFINEMENTS or not again.any():
                 break

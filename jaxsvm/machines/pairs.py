@@ -59,7 +59,7 @@ class OneAgainstOne(Multiclass):
     @classmethod
     def unsolved(
         cls,
-        kind: type[Classifier],
+        machine_class: type[Classifier],
         kernel: Kernel,
         rows: Rows,
         origin: Values | None,
@@ -74,11 +74,12 @@ class OneAgainstOne(Multiclass):
         """The machine with a solution of zeros."""
         xp, pairs = namespace(labels, weights), n_classes * (n_classes - 1) // 2
         coef = xp.zeros((n_classes - 1, len(labels)), weights.dtype)
-        levels, counts = xp.zeros((pairs, kind.n_groups), weights.dtype), xp.zeros(pairs, np.int32)
+        levels = xp.zeros((pairs, machine_class.n_groups), weights.dtype)
+        counts = xp.zeros(pairs, np.int32)
         solution = Solution(coef, levels, coef != 0, counts, counts, levels[:, 0], levels != 0)
         present = _counts(labels, n_classes) > 0
         given = present, labels, weights, setting, class_size
-        return cls(kernel, rows, origin, _bare(kind, solution), *given, layout=layout)
+        return cls(kernel, rows, origin, _bare(machine_class, solution), *given, layout=layout)
 
     def pairwise(self, X: Rows) -> Array:
         """Compute f(x) for each pair of classes.
@@ -290,9 +291,9 @@ def _sides(n_classes: int) -> Matrix:
     return quickest_form(sparse.csr_array((signs, (np.r_[first, second], pairs))))
 
 
-def _bare(kind: type[Classifier], solution: Solution) -> Classifier:
+def _bare(machine_class: type[Classifier], solution: Solution) -> Classifier:
     """Binary machines without a problem, which `pair_problem` builds when one is needed."""
-    return kind(None, solution, None)  # type: ignore[arg-type]
+    return machine_class(None, solution, None)  # type: ignore[arg-type]
 
 
 def _counts(labels: Values, n_classes: int) -> Values:

@@ -175,9 +175,9 @@ def fit_svc(
     """
     if loss not in ("hinge", "squared_hinge"):
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
-    statement = svc_problem if loss == "hinge" else squared_hinge_problem
+    build_problem = svc_problem if loss == "hinge" else squared_hinge_problem
     options = sample_weight, tol, max_steps, cache_size, mesh, init
-    return fit(Classifier, statement, kernel, X, dict(y=y, C=C), *options)
+    return fit(Classifier, build_problem, kernel, X, dict(y=y, C=C), *options)
 
 
 def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:

@@ -12,7 +12,7 @@ from jaxsvm.dual.problem import Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.wrappers import suited
-from jaxsvm.machines.fitting import Statement
+from jaxsvm.machines.fitting import BuildProblem
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.runtime.arrays import Values
@@ -42,7 +42,7 @@ def slopes(
     factors: Array,
     *,
     kind: Any,
-    statement: Statement,
+    statement: BuildProblem,
     class_size: int | None,
     cache_size: float,
 ) -> Array:

@@ -124,7 +124,7 @@ def _by_forward_mode(function: Callable[..., Array]) -> Callable[..., Array]:
     """Give a function of one number, and of integers, derivatives of every mode and order.
 
     Reverse mode cannot pass through a loop of varying length, but it can scale a slope that forward
-    mode has found. Under `vmap` such a loop would copy its state each step, so lanes take turns.
+    mode has found. Under `vmap` such a loop would copy its state each step, so items take turns.
     """
 
     @jax.custom_jvp
