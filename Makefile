@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark docs notebooks check-notebooks
+.PHONY: demo test test-slow lint benchmark docs notebooks check-notebooks
 
 demo: $(VENV)/.plot
 	$(BIN)/python experiments/demo.py
 
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -16,6 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy jaxsvm
 
 benchmark: $(VENV)/.bench
+	$(BIN)/python experiments/first_answer.py $(if $(DATA),--data "$(DATA)")
 	$(BIN)/python experiments/benchmark.py $(if $(DATA),--data "$(DATA)")
 
 docs: $(VENV)/.docs

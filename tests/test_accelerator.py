@@ -47,7 +47,7 @@ def test_a_gpu_gets_its_own_sizes_and_the_kernel_only_on_request(monkeypatch):
 
 
 def test_an_estimator_reaches_the_optimum_with_a_gpus_sizes_and_kernel(accelerated):
-    X, y = blobs(2100, 13, distance=0.5)
+    X, y = blobs(4200, 13, distance=0.5)
     coef = all_coefficients(SVC(gamma=0.1, tol=1e-6).fit(X, y), len(y))
     assert optimality_gap(rbf_kernel(X, gamma=0.1), y, coef, 1.0) <= 2e-6
 

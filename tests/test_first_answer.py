@@ -90,13 +90,13 @@ def test_a_forked_child_predicts_or_says_why_it_cannot():
 import os
 import numpy as np
 from jaxsvm import SVC, PrimalSVC, kernels
-y = np.arange(3000) % 2
-X = np.random.default_rng(0).normal(size=(3000, 4)) + 0.5 * y[:, None]
+y = np.arange(4200) % 2
+X = np.random.default_rng(0).normal(size=(4200, 4)) + 0.5 * y[:, None]
 model = SVC().fit(X, y)
 own = SVC(kernel=kernels.Transformed(kernels.RBF(), lambda _, x: x)).fit(X[:60], y[:60])
 expected = model.decision_function(X)
 if (child := os.fork()) == 0:
-    same = all(np.allclose(model.decision_function(X[:n]), expected[:n]) for n in (1, 3000))
+    same = all(np.allclose(model.decision_function(X[:n]), expected[:n]) for n in (1, 4200))
     refused = 0
     for call in lambda: own.predict(X[:1]), lambda: SVC().fit(X, y), lambda: PrimalSVC().fit(X, y):
         try:
@@ -145,9 +145,9 @@ def test_the_number_of_classes_compiles_nothing():
         assert_allclose(*(values(m.fit(rows, labels), rows) for m in models), atol=1e-5)
 
     models = [kind(decision_function_shape="ovo", tol=1e-8) for kind in (SVC, svm.SVC)]
-    fit(30)
+    fit(40)
     with compilations() as compiled:
-        fit(37)
+        fit(47)
     assert not compiled
 
 

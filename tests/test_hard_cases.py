@@ -219,7 +219,7 @@ def test_rows_that_stay_sparse_give_the_dense_result(model):
     expected = values(model.fit(rows[:60].toarray(), THREE), rows)
     model.fit(untidy(rows[:60].toarray()), THREE)
     assert not isinstance(model.machine_.rows, np.ndarray)
-    for form in rows, rows.toarray():
+    for form in rows, rows.toarray(), untidy(rows.toarray()):
         assert_allclose(values(model, form), expected, atol=1e-7)
     assert_allclose(
         *(model.machine_.decision_function(form) for form in (rows, rows.toarray())), atol=1e-4

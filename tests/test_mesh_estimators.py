@@ -61,7 +61,7 @@ def test_regression_on_three_devices_is_that_of_one():
 
 
 def test_pairs_of_classes_are_assigned_to_the_devices(mesh, used):
-    rows, labels = blobs(3300)[0], np.arange(3300) % 6
+    rows, labels = blobs(3640)[0], np.arange(3640) % 7
     found = SVC(decision_function_shape="ovo", mesh=mesh).fit(rows, labels)
     assert used["_compiled_one"] == set(jax.devices())
     expected = clone(found).set_params(mesh=None).fit(rows, labels)

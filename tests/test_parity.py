@@ -78,7 +78,7 @@ def test_one_block(name, numpy_steps, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FORMULATIONS)
-@pytest.mark.parametrize("n", [1300, 2500], ids=["numpy entries", "float32 entries"])
+@pytest.mark.parametrize("n", [1300, 4600], ids=["numpy entries", "float32 entries"])
 def test_many_blocks(name, n):
     traced, hosted = both(name, n)
     assert_same(traced, hosted, traced.decision_function(NEW))
@@ -86,11 +86,11 @@ def test_many_blocks(name, n):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(5, 30, 12, 13), (20, 600, 580, 40), (700, 700, 700, 700)],
+    [(5, 30, 12, 13), (20, 600, 580, 40), 7 * (520,)],
     ids=["batch", "mixed", "float32 batch"],
 )
 def test_pairs_of_classes(sizes):
-    y = np.random.default_rng(0).permutation(np.repeat(np.arange(4), sizes))
+    y = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     X, weights = blobs(len(y))[0] + y[:, None], 1.0 * (np.arange(len(y)) % 7)
     traced = jaxsvm.fit_multiclass(KERNEL, X, y, strategy="ovo", sample_weight=weights, tol=TOL)
     with np.errstate(all="ignore"):

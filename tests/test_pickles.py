@@ -21,6 +21,11 @@ def pickles(names):
 def assert_same_outputs(model, rows, file, error):
     found, expected = outputs(model, rows), json.loads(file.with_suffix(".outputs").read_text())
     assert found.keys() == expected.keys()
+    if "margin" in expected:
+        # Where w is 0 but for rounding, 2 / ‖w‖ is only noise, so this compares ‖w‖².
+        found["margin"], expected["margin"] = (
+            4 / np.square(d["margin"]) for d in (found, expected)
+        )
     for name, value in expected.items():
         if np.asarray(value).dtype.kind == "f":
             assert_allclose(found[name], value, rtol=error, atol=error, err_msg=name, strict=True)

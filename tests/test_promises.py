@@ -23,12 +23,12 @@ from jaxsvm.kernels import RBF
 from reference import all_coefficients, blobs, compilations, dual_objective, optimality_gap
 
 X, y = blobs()
-LONG_X, LONG_Y = blobs(2100)  # too long for NumPy alone, so that the fit starts in float32
+LONG_X, LONG_Y = blobs(4200)  # too long for NumPy alone, so that the fit starts in float32
 
 
 def two_distant_clouds():
     """Centring cannot help here, and float32 keeps no digit of the distances in the small cloud."""
-    return LONG_X + 1e4 * (np.arange(2100) < 30)[:, None]
+    return LONG_X + 1e4 * (np.arange(4200) < 30)[:, None]
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,9 @@ def two_distant_clouds():
 )
 def test_the_answer_is_the_optimum_in_float64(rows, C, gamma, tol):
     ours, peer = (kind(C=C, gamma=gamma, tol=tol).fit(rows, LONG_Y) for kind in (SVC, svm.SVC))
-    gram, coef = rbf_kernel(rows, gamma=gamma), all_coefficients(ours, 2100)
+    gram, coef = rbf_kernel(rows, gamma=gamma), all_coefficients(ours, 4200)
     assert optimality_gap(gram, LONG_Y, coef, C) <= 2 * tol
-    best = dual_objective(gram, all_coefficients(peer, 2100))
+    best = dual_objective(gram, all_coefficients(peer, 4200))
     assert dual_objective(gram, coef) >= best * (1 - 1e-5)
     assert_allclose(ours.decision_function(rows), gram @ coef + ours.intercept_, atol=1e-5)
 
@@ -69,7 +69,7 @@ def test_a_hard_margin_beyond_one_block():
         SVC(kernel="linear", C=np.inf).fit(LONG_X, LONG_Y)
     # This margin is too thin for float32 to tell from none.
     rows = LONG_X.copy()
-    rows[:, 0] = (abs(rows[:, 0]) * (np.arange(2100) >= 200) + 5e-4) * (2 * LONG_Y - 1)
+    rows[:, 0] = (abs(rows[:, 0]) * (np.arange(4200) >= 200) + 5e-4) * (2 * LONG_Y - 1)
     assert SVC(kernel="linear", C=np.inf).fit(rows, LONG_Y).score(rows, LONG_Y) == 1
 
 
@@ -156,7 +156,7 @@ def test_an_estimator_compiles_once(rows, labels):
 
 
 def test_the_same_call_gives_the_same_result_whatever_is_compiled_already():
-    rows, labels, weights = LONG_X.copy(), LONG_Y.copy(), np.ones(2100)
+    rows, labels, weights = LONG_X.copy(), LONG_Y.copy(), np.ones(4200)
     jax.clear_caches()
     first, second = (SVC(C=10).fit(rows, labels, weights) for _ in range(2))
     assert_array_equal(first.dual_coef_, second.dual_coef_)

@@ -128,7 +128,7 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
     units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
     hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
 
-    members = units * get(problem.members)
+    members = units * (get(problem.members) & used)
     lengths = (members**2).sum(1, keepdims=True)
     averages = members / jnp.where(lengths > 0, lengths, 1)
 

@@ -81,11 +81,16 @@ def training_data(
     X, y = validate_data(
         estimator, X, y, accept_sparse="csr", dtype=np.float64, reset=reset, allow_nd=allow_nd
     )
+    return _canonical(X), targets(estimator, y)
+
+
+def _canonical(X: Any) -> Matrix:
+    """With each sparse entry stored once."""
     if sparse.issparse(X) and not X.has_canonical_format:
         # SciPy would otherwise tidy the caller's own buffers.
         X = X.copy()
         X.sum_duplicates()
-    return X, targets(estimator, y)
+    return X
 
 
 def training_texts(estimator: BaseEstimator, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -116,9 +121,8 @@ def shape_of(X: Any) -> tuple[int, ...]:
 
 def new_rows(estimator: BaseEstimator, X: Any, *, allow_nd: bool = False) -> Matrix:
     check_is_fitted(estimator)
-    return validate_data(
-        estimator, X, accept_sparse="csr", dtype=np.float64, reset=False, allow_nd=allow_nd
-    )
+    options = dict(accept_sparse="csr", dtype=np.float64, reset=False, allow_nd=allow_nd)
+    return _canonical(validate_data(estimator, X, **options))
 
 
 def row_weights(sample_weight: Any, n: int, *, may_be_empty: bool = False) -> np.ndarray:

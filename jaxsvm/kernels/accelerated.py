@@ -14,7 +14,7 @@ from jaxsvm.kernels import hardware, programs
 from jaxsvm.kernels.host import Bucket, HostRows, Places, length
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.ordering import pieces
-from jaxsvm.kernels.rows import Rows, cast, count, take
+from jaxsvm.kernels.rows import Rows, cast, count, take, unseen
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
@@ -28,7 +28,7 @@ def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] 
     """A copy of dense rows in this dtype, for these devices or the default one. Others stay."""
     if not rows.dense:
         return rows
-    kernel = cast(rows.kernel, dtype)
+    kernel = unseen(cast(rows.kernel, dtype))
     # Columns of zeros leave such a kernel unchanged, and let nearby widths share programs.
     pads = kernel._runs_in_numpy and not any(leaf.ndim for leaf in jax.tree.leaves(kernel))
 

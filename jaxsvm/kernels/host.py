@@ -21,7 +21,7 @@ from jaxsvm.kernels import programs
 from jaxsvm.kernels.base import Composite, Kernel, is_encoded
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.kernels.rows import Rows, count, take, unseen
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text.base import lengths_of, padded_texts
 from jaxsvm.kernels.wrappers import Densified, suited
@@ -32,6 +32,7 @@ _TILE = 256  # The most rows in a tile.
 _TILE_WORK = 2**28  # Products of two numbers in one compiled call, so that Ctrl-C is soon heard.
 _NUMPY_ENTRIES = 2**17  # In a block that NumPy evaluates, which then stays in the CPU's cache.
 _SHARE = 4096  # The rows that one thread takes at a time.
+_PREPARED = 64  # The most rows that are prepared at once, since a network may run on each.
 _SHORTEST = 64  # The width of the narrowest bucket.
 
 T = TypeVar("T")
@@ -58,9 +59,11 @@ class HostRows:
         """Prepare rows of float64, or encoded text. The kernel's parameters must be float64 too."""
         kernel, X = kernel.kernel if type(kernel) is Densified else kernel, unpadded(X)
         n, dense = X.shape[0], isinstance(X, np.ndarray) and not holds_precomputed(kernel)
-        if kernel._runs_in_numpy or isinstance(X, np.ndarray):
-            bucket = Bucket(kernel.prepare(X)) if kernel._runs_in_numpy else _prepared(kernel, X)
-            return HostRows(kernel, [bucket], np.arange(n), dense, in_order=True)
+        if kernel._runs_in_numpy:
+            return HostRows(kernel, [Bucket(kernel.prepare(X))], np.arange(n), dense, in_order=True)
+        kernel = unseen(kernel)
+        if isinstance(X, np.ndarray):
+            return HostRows(kernel, [_prepared(kernel, X)], np.arange(n), dense, in_order=True)
         is_text = X.dtype.kind in "iu"
         lengths = lengths_of(X) if is_text else np.diff(X.indptr)
         # Within a bucket, the longest row is at most four times as long as the shortest.
@@ -217,7 +220,8 @@ def _prepared(kernel: Kernel, X: Rows) -> Bucket:
         )
         return min(power_of_two(most // 2 + 1), _TILE)
 
-    n, size = count(X), tile_size(X)
+    n = count(X)
+    size = tile_size(X) if holds_precomputed(kernel) else min(tile_size(X), _PREPARED)
     tiles = (take(X, np.arange(first, first + size)) for first in range(0, n, size))
     found = [jax.device_get(programs.prepare(kernel, tile)) for tile in tiles]
     rows = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:n], *found)

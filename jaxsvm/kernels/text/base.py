@@ -55,7 +55,7 @@ def padded_texts(rows: sparse.csr_array, least: int = 16) -> np.ndarray:
     width = padded_width(max(lengths.max(), least))
     if n * width > _MOST_ENTRIES:
         raise ValueError(
-            f"Compiled code pads texts to the longest, which is row {lengths.argmax()}, and {n:,} "
+            f"Here texts are padded to the longest, which is row {lengths.argmax()}, and {n:,} "
             f"rows of {width:,} entries are past the limit of {_MOST_ENTRIES:,}."
         )
     return sparse.csr_array((rows.data, rows.indices, rows.indptr), (n, width)).toarray()
