@@ -27,6 +27,18 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The docstrings' examples are slow, and so are the later cases of `slow_after_first`."""
+    seen = set()
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        later = test in seen and item.get_closest_marker("slow_after_first")
+        if later or isinstance(item, pytest.DoctestItem):
+            item.add_marker(pytest.mark.slow)
+        seen.add(test)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -46,12 +46,14 @@ def test_a_gpu_gets_its_own_sizes_and_the_kernel_only_on_request(monkeypatch):
     assert hardware.current().one_launch
 
 
+@pytest.mark.slow
 def test_an_estimator_reaches_the_optimum_with_a_gpus_sizes_and_kernel(accelerated):
     X, y = blobs(4200, 13, distance=0.5)
     coef = all_coefficients(SVC(gamma=0.1, tol=1e-6).fit(X, y), len(y))
     assert optimality_gap(rbf_kernel(X, gamma=0.1), y, coef, 1.0) <= 2e-6
 
 
+@pytest.mark.slow
 def test_the_kernel_keeps_two_groups_apart(accelerated):
     X, y = blobs(100, 11, distance=0.5)
     expected = svm.NuSVC(gamma=0.1, tol=1e-8).fit(X, y).decision_function(X)
@@ -93,6 +95,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_product_has_full_precision_and_none_calls_the_host(name):
     text = jax.jit(jax.grad(lambda g: jnp.sum(PROGRAMS[name](g)))).lower(0.5).as_text()

@@ -51,6 +51,7 @@ def assert_each_leaf_matches(function, gradient, point):
         assert_allclose(np.vdot(partials, direction), expected, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kernel", "loss"),
     [
@@ -83,6 +84,7 @@ def test_only_bounded_rows_have_a_gradient_in_their_weight():
     assert np.array_equal(moves, fit_svc(y=y, tol=1e-11, **inputs).bounded)
 
 
+@pytest.mark.slow
 def test_duplicate_rows_count_as_twice_the_C():
     half = np.arange(60) % 30
     single = inputs_with(X=X[half], C=2.0, sample_weight=1.0 * (np.arange(60) < 30))
@@ -118,6 +120,7 @@ def test_precomputed_has_a_gradient_for_symmetric_changes():
     assert_allclose(np.vdot(jax.grad(loss)(gram), change), slope(loss, gram, change), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_diagnostics_are_differentiable():
     @jax.jit
     def diagnostics(point):
@@ -154,6 +157,7 @@ def test_second_derivatives_under_vmap():
     assert_allclose(gradients(logs, rows)[0], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_reverse_over_reverse_outside_vmap_with_a_warm_start():
     Cs = np.array([0.5, 4.0])
 
@@ -167,6 +171,7 @@ def test_reverse_over_reverse_outside_vmap_with_a_warm_start():
     assert_allclose(jax.jit(jax.grad(jax.grad(total)))(0.5), second, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_failed_backward_solve_is_nan_in_its_own_lane_only():
     def loss(gamma, C, max_steps):
         # Stopped at once, with every row free, the sigmoid's system is indefinite.
@@ -179,6 +184,7 @@ def test_a_failed_backward_solve_is_nan_in_its_own_lane_only():
     assert_allclose(good, slope(lambda gamma: loss(gamma, 2.0, 10**5), 0.05, 1), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_size", [1, 200], ids=["block solver", "factored"])
 def test_a_large_free_set_in_many_blocks(cache_size):
     rows, labels = blobs(1200, distance=0.8)
@@ -189,6 +195,7 @@ def test_a_large_free_set_in_many_blocks(cache_size):
     assert_allclose(loss(logs)[1], differences(lambda p: loss(p)[0], logs), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_float32_at_the_default_tol_is_within_a_per_cent():
     def loss(gamma, C):
         return held_out_loss(fit_svc(RBF(gamma), X, y, C=C))

@@ -15,6 +15,7 @@ def code_of(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", list(filter(code_of, PAGES)), ids=lambda path: path.name)
 def test_examples_run_and_print_finite_numbers(path, capsys, monkeypatch, tmp_path):
     matplotlib.use("agg")

@@ -236,6 +236,7 @@ def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "wrap",
     [

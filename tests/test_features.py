@@ -30,6 +30,7 @@ def test_nystroem_gives_the_inner_products_of_scikit_learns(x64):
     assert_allclose(ours @ ours.T, theirs @ theirs.T, atol=1e-9)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "kernel", [RBF(0.3), RBF(1e-4), Linear(), Polynomial(2, 0.1, 1.0)], ids=str
 )
@@ -41,6 +42,7 @@ def test_nystroem_is_exact_on_its_landmarks_even_if_they_repeat(x64, kernel, dty
     assert_allclose(mapped @ mapped.T, kernel(X), atol=error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [RBF(0.3), RBF(np.array([1, 0.1, 0])), 2 * RBF(0.3)], ids=str)
 def test_fourier_approaches_the_kernel(kernel):
     mapped = features.fourier(kernel, X, KEY, 40_000)
@@ -48,12 +50,14 @@ def test_fourier_approaches_the_kernel(kernel):
     assert_allclose(features.fourier(kernel, X[:5], KEY, 40_000), mapped[:5], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_single_fourier_feature_is_unbiased():
     keys = jax.random.split(KEY, 40_000)
     mapped = jax.vmap(lambda key: features.fourier(RBF(0.3), X[:4], key, 1)[:, 0])(keys)
     assert_allclose(mapped.T @ mapped / len(keys), rbf_kernel(X[:4], gamma=0.3), atol=0.02)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", MAPS)
 def test_derivatives_match_central_differences(x64, name):
     mapped = jax.jit(lambda p: MAPS[name](p[0] * RBF(p[1:])))
@@ -61,6 +65,7 @@ def test_derivatives_match_central_differences(x64, name):
     assert_allclose(jax.jacrev(mapped)(point), differences(mapped, point), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_nystroem_has_a_derivative_where_eigenvalues_repeat():
     def total(gamma):
         return features.nystroem(RBF(gamma), X, np.r_[100 * X[:4], X[:1], X[:1]]).sum()
@@ -79,6 +84,7 @@ def test_bad_arguments_name_their_cause():
         features.similarity("rbf", X, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_nystroem_survives_rounding_on_a_long_line(x64, dtype):
     rows = np.linspace(0, 100, 400, dtype=dtype)[:, None]

@@ -32,6 +32,7 @@ def reloaded(model, path, **options):
     return load(path, **options)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "file", sorted(FOLDER.glob("*/*.npz")), ids=lambda file: f"{file.parent.name}/{file.stem}"
 )

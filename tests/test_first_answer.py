@@ -85,6 +85,7 @@ def test_every_public_name_is_listed_and_others_are_refused():
         _ = jaxsvm.SVM
 
 
+@pytest.mark.slow
 def test_a_forked_child_predicts_or_says_why_it_cannot():
     run("""
 import os

@@ -18,6 +18,7 @@ X, y = blobs()
 WEIGHTS = np.arange(60) % 3 * 0.7
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "loss", ["hinge", "squared_hinge", "epsilon_insensitive", "squared_epsilon_insensitive"]
 )
@@ -54,6 +55,7 @@ def test_an_epoch_sees_each_row_once_whatever_the_batch_size(x64):
         assert_allclose(machine.coef, 1e-9 * signs(y) @ X / 60, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_init_resumes_the_optimiser_and_the_shuffling():
     options = dict(
         optimizer=optax.adam(optax.cosine_decay_schedule(0.1, 24)), key=jax.random.key(1)
@@ -74,6 +76,7 @@ def test_the_default_optimiser_resumes_gently():
     assert fit_primal(X, y, epochs=1, init=trained).history[0] < 1.01 * trained.history[-1]
 
 
+@pytest.mark.slow
 def test_an_optimiser_with_a_line_search(x64):
     machine = fit_primal(
         X, y, loss="squared_hinge", optimizer=optax.lbfgs(), batch_size=60, epochs=30
@@ -95,6 +98,7 @@ def test_vmap_over_C_weights_and_keys_equals_a_loop(x64):
     assert_allclose(stacked.decision_function(X), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_derivative_agrees_with_the_duals_even_at_a_large_C(x64):
     held_out, labels = blobs(seed=1)
 
@@ -116,6 +120,7 @@ def test_the_derivative_agrees_with_the_duals_even_at_a_large_C(x64):
             assert_allclose(gradient(point), exact(point), rtol=error)
 
 
+@pytest.mark.slow
 def test_the_derivative_is_that_of_the_training_that_was_done(x64):
     rows, targets = line()
     rows[:, 0] = 0  # its gradient is 0 throughout, where Adam's square root has no slope

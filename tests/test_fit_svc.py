@@ -20,6 +20,7 @@ NEW = blobs(20, seed=1)[0]
 GRAM = rbf_kernel(X, gamma=0.5)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [
@@ -77,6 +78,7 @@ def test_a_linear_machine_has_a_plane_even_far_from_the_origin():
     assert not hasattr(fit_svc(RBF(0.5), X, y), "coef")
 
 
+@pytest.mark.slow
 def test_precomputed_and_combined_kernels_agree():
     kernel = 2 * RBF(0.5) + Linear()
     direct, stored = (
@@ -215,6 +217,7 @@ def test_nested_vmap_over_everything_equals_a_loop():
         assert_allclose(decisions[i, j], alone.decision_function(NEW), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "C"), [("squared_hinge", 1), ("hinge", 1e8)])
 def test_a_far_too_large_start_leaves_no_rounding_behind(loss, C):
     rows = X.astype("f4")

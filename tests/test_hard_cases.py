@@ -34,6 +34,7 @@ def changed(model, **options):
     return clone(model).set_params(**options)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_every_fit_ends_at_the_optimum_or_with_advice(model):
     cases = [
@@ -145,6 +146,7 @@ def test_no_support_vectors():
     assert model.support_.shape == (0,) and model.dual_coef_.shape == (1, 0)
 
 
+@pytest.mark.slow_after_first
 @each(DETECTORS)
 @pytest.mark.parametrize("nu", [1e-6, 1e-3, 1])
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("kernel", "expected"), CASES, ids=lambda case: type(case).__name__)
 def test_gram_pair_and_diagonal_agree_with_the_formula(kernel, expected):
     assert_allclose(kernel(A, B), expected, rtol=1e-12)
@@ -129,6 +130,7 @@ def test_a_huge_gamma_in_float32_gives_the_identity():
     assert_allclose(RBF(np.float32(1e8))(A.astype("f4")), np.eye(7))
 
 
+@pytest.mark.slow
 def test_second_derivatives_hold_on_equal_rows():
     hessian = jax.hessian(lambda a: RBF(GAMMAS)(a[None], A[:1])[0, 0])(A[0])
     assert_allclose(hessian, -2 * np.diag(GAMMAS), atol=1e-12)

@@ -38,6 +38,7 @@ def excuses(model):
     return {}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @parametrize_with_checks(
     [LinearSVC(tol=1e-12), LinearSVR(tol=1e-12), PrimalSVC(), PrimalSVR()],
@@ -47,6 +48,7 @@ def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 @each(CLASSIFIERS, REGRESSORS, KERNELS)
 def test_far_from_the_origin(model):
     model = clone(model).set_params(**{"gamma": 0.3} if hasattr(model, "gamma") else {})
@@ -87,6 +89,7 @@ def test_label_types(model):
         assert_array_equal(predicted, np.unique(labels)[positive * 1], strict=True)
 
 
+@pytest.mark.slow_after_first
 @each(CLASSIFIERS, REGRESSORS, KERNELS[:1])
 @pytest.mark.parametrize("density", [1, 0.2])
 def test_other_forms_of_X_give_the_same_result(model, density):
@@ -97,6 +100,7 @@ def test_other_forms_of_X_give_the_same_result(model, density):
         assert_allclose(scores(model, form(rows), y), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @each([LinearSVC(loss="hinge"), LinearSVR(), PrimalSVC(tol=None, max_iter=20)])
 def test_wide_sparse_rows_are_never_made_dense(model):
     rows = sparse.eye(10_000, 1_000_000, format="csr")

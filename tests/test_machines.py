@@ -65,6 +65,7 @@ def test_each_class_against_the_rest_is_a_binary_machine():
     assert_array_equal(fitted("ovr").predict(NEW), expected.argmax(1))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", FITS)
 def test_the_gap_closes_and_a_warm_start_has_nothing_to_do(name):
     machine = fitted(name)
@@ -75,6 +76,7 @@ def test_the_gap_closes_and_a_warm_start_has_nothing_to_do(name):
     assert_allclose(warm.decision_function(NEW), machine.decision_function(NEW), atol=1e-7)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", FITS)
 def test_derivatives_under_vmap_match_central_differences(name):
     def outputs(point):
@@ -91,6 +93,7 @@ def test_derivatives_under_vmap_match_central_differences(name):
     assert_allclose(jax.jit(jax.vmap(jax.jacrev(outputs)))(points), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["svr", "svdd", "ovo"])
 def test_a_stack_of_linear_machines_has_its_planes(name):
     rows = jnp.stack([X, 2 * X + 9])
@@ -101,6 +104,7 @@ def test_a_stack_of_linear_machines_has_its_planes(name):
     assert_allclose(found, products + stack.intercept[..., None], atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ovr", "ovo"])
 def test_traced_labels_absent_classes_and_labels_that_do_not_fit(strategy):
     options = dict(n_classes=4, strategy=strategy, max_class_size=32, tol=1e-9)

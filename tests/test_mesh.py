@@ -40,6 +40,7 @@ def assert_close(found, expected, rtol=1e-6):
     jax.tree.map(partial(assert_allclose, rtol=rtol, atol=1e-8), found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "n", "options"),
     [
@@ -58,6 +59,7 @@ def test_objectives_and_hypergradients_are_those_of_one_device(mesh, function, n
     assert_close(with_gradient(spread)(2.0, 8.0), expected)
 
 
+@pytest.mark.slow
 def test_a_sharded_cache_of_sparse_rows_reaches_the_optimum_and_resumes(mesh):
     X, y = blobs(2501, 16, distance=0.25)
     rows, labels, weights = shard_rows(mesh, sparse.csr_array(X), y)
@@ -71,6 +73,7 @@ def test_a_sharded_cache_of_sparse_rows_reaches_the_optimum_and_resumes(mesh):
     assert machine.steps < fit(tol=1e-6, mesh=mesh).steps
 
 
+@pytest.mark.slow
 def test_failures_are_data_on_every_device(mesh):
     fit = partial(fit_svc, RBF(0.5), mesh=mesh)
     assert fit(np.where(np.arange(60)[:, None] == 59, np.nan, X), y).status == Status.NON_FINITE
@@ -82,6 +85,7 @@ def test_failures_are_data_on_every_device(mesh):
     assert_allclose(fit(X, y, C=1e-3).intercept, fit(X, y, C=1e-3, mesh=None).intercept)
 
 
+@pytest.mark.slow
 def test_a_precomputed_matrix_on_a_mesh_of_two_axes():
     gram = rbf_kernel(X, gamma=0.5)
     machine = fit_svc(Precomputed(), gram, y, tol=1e-8, mesh=jax.make_mesh((2, 2), ("a", "b")))
@@ -91,6 +95,7 @@ def test_a_precomputed_matrix_on_a_mesh_of_two_axes():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [False, True], ids=["typed rows", "set_mesh"])
 def test_explicit_axes(mesh, context):
     rows, labels = jax.device_put((X, y), NamedSharding(mesh, PartitionSpec("rows")))
@@ -125,6 +130,7 @@ def test_a_sweep_over_weights_needs_no_jit_and_no_even_number_of_lanes(mesh):
         assert optimality_gap(rbf_kernel(X, gamma=0.5), y, coef, weights) <= 1e-3
 
 
+@pytest.mark.slow
 def test_folds_and_their_gradient_are_those_of_one_device(mesh):
     def loss(gamma, X, y, weights=None, mesh=None):
         fit = partial(fit_svc, RBF(gamma), tol=1e-9)
@@ -146,6 +152,7 @@ def test_folds_refuse_rows_that_are_split_over_explicit_axes(mesh):
             tuning.cv_loss(partial(fit_svc, RBF(), mesh=of_fit), rows, labels, mesh=of_folds)
 
 
+@pytest.mark.slow
 def test_each_class_against_the_rest_is_that_of_one_device(mesh):
     def score(gamma, mesh):
         machine = fit_multiclass(RBF(gamma), X, np.arange(60) % 3, C=gamma, tol=1e-9, mesh=mesh)
@@ -155,6 +162,7 @@ def test_each_class_against_the_rest_is_that_of_one_device(mesh):
     assert_close(both(gamma, mesh), both(0.5, None))
 
 
+@pytest.mark.slow
 def test_a_machine_is_not_tied_to_its_mesh(mesh):
     machine = fit_svc(RBF(0.5), X, y, mesh=mesh)
     expected = rbf_kernel(NEW, X, gamma=0.5) @ machine.dual_coef + machine.intercept
@@ -165,6 +173,7 @@ def test_a_machine_is_not_tied_to_its_mesh(mesh):
         assert resumed.converged and int(resumed.steps) < int(machine.steps)
 
 
+@pytest.mark.slow
 def test_arguments_that_are_tied_to_one_device_come_to_the_mesh(mesh):
     def intercept(gamma, C, X, weights, mesh):
         options = dict(C=C, sample_weight=weights, tol=1e-9, max_steps=tied(10_000), mesh=mesh)
@@ -180,6 +189,7 @@ def test_arguments_that_are_tied_to_one_device_come_to_the_mesh(mesh):
     assert_close(folds(mesh=mesh), folds())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("cache_size", [1000, 1e-4], ids=["pairs dealt", "rows spread"])
 def test_pairs_of_classes_are_those_of_one_device(mesh, cache_size):
     fit = partial(fit_multiclass, RBF(0.5), X, np.arange(60) % 3, strategy="ovo", tol=1e-9)
@@ -188,6 +198,7 @@ def test_pairs_of_classes_are_those_of_one_device(mesh, cache_size):
     assert_close(found.pairwise(NEW), expected.pairwise(NEW))
 
 
+@pytest.mark.slow
 def test_the_primal_trainer_on_whole_batches_and_on_shuffled_ones(mesh):
     def objective(C, mesh):
         options = dict(loss="squared_hinge", batch_size=60, epochs=50)
@@ -200,6 +211,7 @@ def test_the_primal_trainer_on_whole_batches_and_on_shuffled_ones(mesh):
     assert primal_objective(machine.coef, machine.intercept, X, y) < 1.005 * best
 
 
+@pytest.mark.slow
 def test_memory_falls_with_the_devices_and_exchanges_do_not_grow_with_the_rows():
     programs = {
         (n, devices): exchanges.compiled_fit(n, 256, devices, cache_size=4096)
@@ -212,6 +224,7 @@ def test_memory_falls_with_the_devices_and_exchanges_do_not_grow_with_the_rows()
     assert max(exchanges.sizes(programs[2**19, 4].as_text())) < 2 * 1024 * 256 * 4
 
 
+@pytest.mark.slow
 def test_the_hypergradient_gathers_no_whole_array(mesh):
     def loss(gamma, rows, labels):
         machine = fit_svc(RBF(gamma), rows, labels, cache_size=16, mesh=mesh)
@@ -230,6 +243,7 @@ def test_shard_rows_pads_with_weight_zero(mesh):
     assert_array_equal(weights, [1, 2, 3, 4, 5, 0, 0, 0])
 
 
+@pytest.mark.slow
 def test_a_mesh_that_does_not_fit_is_refused(mesh):
     with pytest.raises(ValueError, match=r"4 devices cannot share X's 59 rows.*shard_rows"):
         fit_svc(RBF(), X[:59], y[:59], mesh=mesh)

@@ -60,6 +60,7 @@ def test_regression_on_three_devices_is_that_of_one():
     assert_allclose(found, SVR(tol=1e-7).fit(X, targets).predict(X), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_pairs_of_classes_are_assigned_to_the_devices(mesh, used):
     rows, labels = blobs(3640)[0], np.arange(3640) % 7
     found = SVC(decision_function_shape="ovo", mesh=mesh).fit(rows, labels)
@@ -68,6 +69,7 @@ def test_pairs_of_classes_are_assigned_to_the_devices(mesh, used):
     assert_allclose(found.decision_function(rows), expected.decision_function(rows), atol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_search_assigns_its_folds_to_the_devices(used, monkeypatch):
     mesh = jax.make_mesh((2,), ("rows",))
     monkeypatch.setattr(host, "_NUMPY_STEPS", 0)
@@ -77,6 +79,7 @@ def test_a_search_assigns_its_folds_to_the_devices(used, monkeypatch):
     assert found.history_ == expected.history_ and found.best_estimator_.mesh == mesh
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "kernel"),
     [(X[:60], "rbf"), (sparse.random_array((60, 30), density=0.1, rng=0), "linear")],

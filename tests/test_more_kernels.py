@@ -53,6 +53,7 @@ KNOWN = [
 ]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("kernel", "reference"), KNOWN, ids=lambda value: type(value).__name__)
 def test_each_form_of_a_kernel_gives_the_known_values(x64, kernel, reference):
     rows = np.r_[X, np.zeros((1, 3))]
@@ -67,6 +68,7 @@ def test_each_form_of_a_kernel_gives_the_known_values(x64, kernel, reference):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [Laplacian, *(lambda g, nu=nu: Matern(g, nu) for nu in (0.5, 1.5, 2.5))]
 )
@@ -76,6 +78,7 @@ def test_the_gradient_at_a_distance_of_zero(make):
     assert by_gamma == 0 and not by_rows.any()
 
 
+@pytest.mark.slow
 def test_derivatives_of_a_fit_reach_every_new_kernel(x64):
     def output(point):
         distances = Laplacian(point[0]) + Matern(point[1], 0.5) + Matern(point[1], 2.5)
@@ -89,6 +92,7 @@ def test_derivatives_of_a_fit_reach_every_new_kernel(x64):
     )
 
 
+@pytest.mark.slow
 def test_transformed_keeps_what_is_no_array_static_under_every_transform():
     kernel = network(jnp.array(W))
     assert len(jax.tree.leaves(kernel)) == 2
@@ -128,6 +132,7 @@ def test_kernels_that_cannot_exist_are_refused():
         Matern(1.0, nu=2)(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", [(5, 130), (130, 70)])
 def test_sparse_products_and_their_derivative(x64, shapes):
     A, B = (sparse.random_array((n, 300), density=0.05, rng=n) for n in shapes)

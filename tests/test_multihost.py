@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import rbf_kernel
 
@@ -32,6 +33,7 @@ def running(checkpoint, steps):
                 os.killpg(launcher.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_death_ends_the_other_process_and_a_restart_reaches_the_optimum(tmp_path, x64):
     checkpoint, table = tmp_path / "coef.npy", multihost.generated(0, ROWS)
     X, y, held = table[:, :-1], table[:, -1], np.arange(ROWS) % multihost.HELD_OUT == 0
@@ -60,6 +62,7 @@ def test_a_death_ends_the_other_process_and_a_restart_reaches_the_optimum(tmp_pa
     assert_allclose(found, [objective, loss, *slopes], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_other_rows_ends_every_process_cleanly(tmp_path):
     np.save(tmp_path / "coef.npy", np.ones(5))
     with running(tmp_path / "coef.npy", steps=1) as launcher:

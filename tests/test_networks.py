@@ -26,6 +26,7 @@ def equinox_network():
     return (lambda model, x: model(x)), equinox.nn.MLP(3, 2, 4, 1, key=jax.random.key(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [flax_network, equinox_network])
 def test_the_descent_trains_a_network_as_the_kernel(network):
     def loss(kernel):

@@ -77,6 +77,7 @@ def test_one_block(name, numpy_steps, monkeypatch):
     assert_same(traced, hosted, traced.decision_function(NEW))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", FORMULATIONS)
 @pytest.mark.parametrize("n", [1300, 4600], ids=["numpy entries", "float32 entries"])
 def test_many_blocks(name, n):
@@ -84,6 +85,7 @@ def test_many_blocks(name, n):
     assert_same(traced, hosted, traced.decision_function(NEW))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "sizes",
     [(5, 30, 12, 13), (20, 600, 580, 40), 7 * (520,)],

@@ -44,6 +44,7 @@ def test_an_estimator_opens_whole(file, tmp_path):
     assert_same_outputs(load(tmp_path / "again"), rows, file, 1e-9)
 
 
+@pytest.mark.slow_after_first
 @pickles(MACHINES)
 def test_a_machine_opens_whole(file):
     """These compute in float32, where the order of a sum with cancelling terms moves 5 digits."""

@@ -143,6 +143,7 @@ def test_margins_are_those_of_the_raw_values_under_calibration():
     assert_allclose(PEER.decision_function(lower), -1, atol=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("functional", [False, True])
 def test_each_of_several_classes_has_its_margin(functional):
     labels = np.arange(60) % 3
@@ -188,6 +189,7 @@ def test_clusters_are_drawn_inside_their_contours_or_in_their_regions():
     assert_allclose(*distances, atol=0.05)
 
 
+@pytest.mark.slow
 def test_an_overlay_takes_a_dict_a_list_and_a_stack():
     Cs = [1.0, 30.0]
     models = [SVC(gamma=0.5, C=C).fit(X, y) for C in Cs]
@@ -206,6 +208,7 @@ def test_an_overlay_takes_a_dict_a_list_and_a_stack():
         plot.boundary(stack, X, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fit", "peer"),
     [
@@ -228,6 +231,7 @@ def test_a_regressor_of_two_features_is_drawn_in_colour():
     assert_support_is_marked(ax, svm.SVR(gamma=0.5, tol=1e-8).fit(X, t), X)
 
 
+@pytest.mark.slow
 def test_the_surface_is_the_cross_validated_loss_under_the_descent(monkeypatch):
     search = GradientSearchCV(SVC(tol=1e-6), scoring=lambda f, y: (f - y) ** 2, max_evaluations=9)
     drawn = []
@@ -249,6 +253,7 @@ def test_the_surface_is_the_cross_validated_loss_under_the_descent(monkeypatch):
         plot.surface(search, X, y, params=["C", "C"])
 
 
+@pytest.mark.slow
 def test_relevances_are_sorted_and_named():
     frame = pd.DataFrame(X, columns=["low", "high"])
     shares = X.var(0) * [1, 3] / (X.var(0) @ [1, 3])
@@ -265,6 +270,7 @@ def test_relevances_are_sorted_and_named():
     assert ax.get_yticklabels()[0].get_text() in frame and "top 1 of 2" in ax.get_ylabel()
 
 
+@pytest.mark.slow
 def test_convergence_shows_the_gap_of_shorter_fits_down_to_the_fits_own():
     model = SVC(gamma=0.5).fit(X, y)
     ax = plot.convergence(model, label="dual")
@@ -301,6 +307,7 @@ def test_what_cannot_be_drawn_is_named_and_leaves_no_figure(draw, error, message
     assert not pyplot.get_fignums()
 
 
+@pytest.mark.slow
 def test_importing_the_package_does_not_need_matplotlib():
     code = "import sys; sys.modules['matplotlib'] = None; import jaxsvm; print(jaxsvm.plot.tube)"
     assert b"tube" in subprocess.check_output([sys.executable, "-c", code])

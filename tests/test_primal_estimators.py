@@ -32,6 +32,7 @@ def streamed(model, rows, labels, size):
     return model
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("C", [1e-3, 1, 100])
 @pytest.mark.parametrize("density", [1, 0.1])
 def test_C_means_what_it_means_in_svc(C, density):
@@ -49,6 +50,7 @@ def test_C_means_what_it_means_in_svc(C, density):
     assert len(model.history_) == model.n_iter_ < 1000
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("loss", ["epsilon_insensitive", "squared_epsilon_insensitive"])
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 def test_regression_in_any_units(loss, scale):
@@ -65,6 +67,7 @@ def test_each_class_is_trained_against_the_rest():
     assert_allclose(model.decision_function(rows), exact.decision_function(rows), atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "error"),
     [
@@ -90,6 +93,7 @@ def test_tol_and_max_iter_decide_when_it_stops():
         assert PrimalSVC(max_iter=7).fit(X, y).n_iter_ == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [50, 2000])
 def test_one_pass_over_a_stream_approaches_the_fit_on_all_of_it(size):
     exact = LinearSVC(loss="hinge", C=1e-3).fit(LONG_X, LONG_Y)

@@ -59,6 +59,7 @@ def noisy_wave(n):
     return X, np.sin(X[:, 0]) + 0.3 * np.random.default_rng(1).normal(size=n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [40, 900], ids=["one block", "many blocks"])
 def test_row_map_and_two_groups_give_nu_regression(n):
     X, targets = noisy_wave(n)
@@ -69,6 +70,7 @@ def test_row_map_and_two_groups_give_nu_regression(n):
     assert_allclose(predicted + solution.multipliers.mean(), peer.predict(X), atol=1e-4)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("n", [40, 900], ids=["one block", "many blocks"])
 @pytest.mark.parametrize("seed", range(4))
 def test_random_programmes_meet_the_optimality_conditions(n, seed):
@@ -94,6 +96,7 @@ def test_unreachable_totals_are_infeasible():
     assert solved(nu_regression(*noisy_wave(40), 0.5, 2.0, 2.5)).status == Status.INFEASIBLE
 
 
+@pytest.mark.slow
 def test_derivatives_reach_every_part_of_the_programme():
     X, targets = noisy_wave(40)
 
@@ -127,6 +130,7 @@ def test_projection_is_feasible_and_leaves_feasible_points_alone(seed):
     assert_allclose(jax.jit(project)(problem, coef)[0], coef, atol=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "form", "cached"),
     [(5, np.asarray, False), (200, np.asarray, True), (16, SparseRows.of, True)],

@@ -85,6 +85,7 @@ def search_at_one_c(model):
     return GradientSearchCV(model, bounds={"C": (1, 1)})
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("wrap", "classes"), [(clone, 2), (clone, 3), (search_at_one_c, 2)])
 def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, classes, interruptible):
     # With three classes, two pairs are quick and the last is not.
@@ -101,6 +102,7 @@ def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, classes, interrupti
     assert time.monotonic() - began < 20
 
 
+@pytest.mark.slow
 def test_memory_follows_the_budget():
     n, features, cache_size = 100_000, 200, 1000
 
@@ -113,6 +115,7 @@ def test_memory_follows_the_budget():
     assert memory.temp_size_in_bytes < cache_size * 2**20 + 8 * copy_of_X
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_global():
     script = """
 import os, jax
@@ -136,6 +139,7 @@ def test_estimators_give_float64_and_leave_x64_alone():
     assert expected.dtype == plain.dual_coef_.dtype == plain.margin_.dtype == np.float64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "labels"), [(X, y), (LONG_X, LONG_Y)], ids=["short", "long"])
 def test_an_estimator_compiles_once(rows, labels):
     SVC(C=1e3, gamma=0.01, tol=1e-8).fit(rows, labels)  # which needs the programs for hard fits too
@@ -155,6 +159,7 @@ def test_an_estimator_compiles_once(rows, labels):
         assert compiled
 
 
+@pytest.mark.slow
 def test_the_same_call_gives_the_same_result_whatever_is_compiled_already():
     rows, labels, weights = LONG_X.copy(), LONG_Y.copy(), np.ones(4200)
     jax.clear_caches()

@@ -55,11 +55,13 @@ def test_results_are_the_true_cross_validated_scores():
     assert is_classifier(search) and search.classes_.tolist() == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_kernel_far_more_local_than_the_datas_scale_is_found():
     rows = np.random.default_rng(0).uniform(size=(250, 2)) * [1, 0.01]
     assert GradientSearchCV(SVC()).fit(rows, (20 * rows[:, 0]).astype(int) % 2).best_score_ > 0.85
 
 
+@pytest.mark.slow
 def test_ard_switches_off_a_feature_of_noise():
     rows = np.c_[X, np.random.default_rng(0).normal(scale=4, size=250)]
     one, each = (GradientSearchCV(SVC(), ard=ard).fit(rows, y) for ard in (False, True))
@@ -85,12 +87,14 @@ def test_a_feature_stands_out_only_past_the_noise_of_the_folds():
     assert_array_equal(evidence.outstanding(slopes, shares, 2000), shares > 0)
 
 
+@pytest.mark.slow
 def test_nu_stays_feasible_for_skewed_classes():
     search = GradientSearchCV(NuSVC(), max_evaluations=8).fit(X, X[:, 0] > 1.7)
     assert search.cv_results_["param_nu"].max() < 2 * (X[:, 0] > 1.7).mean()
     assert search.best_score_ > 0.95
 
 
+@pytest.mark.slow
 def test_a_second_search_compiles_nothing_and_repeats_the_first():
     first = GradientSearchCV(SVC(), max_evaluations=3).fit(X, y)
     with compilations() as compiled:
@@ -124,6 +128,7 @@ def test_each_form_of_optimizer_takes_its_own_step(optimizer):
     assert_allclose(abs(np.diff(np.log(search.cv_results_["param_C"]))), 0.5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["lbfgs", "rprop", "polyak_sgd"])
 def test_optimizers_that_want_the_loss_itself_lower_it(optimizer):
     search = GradientSearchCV(SVC(C=0.3, gamma=0.2), optimizer=optimizer, max_evaluations=5)
@@ -170,6 +175,7 @@ def test_an_unconverged_fold_is_reported_and_does_not_steer():
     assert not any(row["converged"] for row in search.history_) and search.n_evaluations_ <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "data", "message"),
     [

@@ -44,6 +44,7 @@ def search_of(estimator, **options):
     return GradientSearchCV(estimator, **dict(cv=FOLDS) | options)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("estimator", "targets", "options", "names"),
     [
@@ -82,6 +83,7 @@ def test_each_parameters_gradient_matches_differences(
     assert list(search.fit(X, targets, sample_weight=1 + X[:, 1] ** 2).best_params_) == names
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kind", "targets", "scoring"),
     [
@@ -103,6 +105,7 @@ def test_scores_are_scikit_learns_at_the_same_parameters(kind, targets, scoring)
     assert_allclose(search.score(X, targets), scorer(peer.fit(X, targets), X, targets), rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "targets", "factors"),
     [
@@ -118,6 +121,7 @@ def test_the_units_of_x_and_y_do_not_matter(estimator, targets, factors):
     assert_allclose(scaled.best_score_, plain.best_score_, atol=0.005)
 
 
+@pytest.mark.slow
 def test_a_precomputed_or_called_kernel_has_only_c_to_tune():
     named = search_of(SVC(gamma=0.5, tol=1e-9), params=["C"], max_evaluations=4).fit(X, y)
     for kernel, rows in ("precomputed", rbf_kernel(X, gamma=0.5)), (kernels.RBF(0.5).__call__, X):
@@ -165,6 +169,7 @@ def test_a_fold_may_lack_a_class():
     assert search.classes_.tolist() == [0, 1, 2] and search.best_score_ > 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [SVC(), LinearSVC()], ids=repr)
 def test_a_tuned_text_pipeline_predicts_the_same_in_a_new_process(last, tmp_path):
     random = np.random.default_rng(0)
@@ -184,6 +189,7 @@ def test_a_tuned_text_pipeline_predicts_the_same_in_a_new_process(last, tmp_path
     subprocess.run([sys.executable, "-c", script, tmp_path / "search"], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [SVR, NuSVR])
 def test_tiny_and_constant_targets(kind):
     search = search_of(kind(), max_evaluations=4)

@@ -88,6 +88,7 @@ def test_a_huge_C_keeps_free_rows_on_the_margin():
     assert_allclose((signs(y) * model.decision_function(X))[model.free_], 1, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_badly_scaled_rows_end_at_the_optimum_or_with_advice():
     rows = np.c_[[0, 1, 2, 3], [3e4] * 4, [0] * 4]
     assert (

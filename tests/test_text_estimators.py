@@ -43,6 +43,7 @@ def test_text_gives_what_its_gram_matrix_does_also_from_a_file(model, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_trainer_approaches_the_kernel_machine():
     trained = PrimalSVC(kernel=KERNEL, random_state=0, tol=None, max_iter=200).fit(X, y > 0)
     peer = svm.SVC(kernel="precomputed").fit(GRAM, y > 0)
@@ -85,6 +86,7 @@ def test_a_bad_row_is_named_and_leaves_the_model_whole():
     assert_array_equal(model.predict(["(S (N w1) (V new))", "(S (N w0) (V new))"]), [1, 0])
 
 
+@pytest.mark.slow
 def test_a_search_tunes_the_decay_and_keeps_it_at_most_1():
     words = RANDOM.integers(2, size=(60, 3))
     trees = [f"(S (A w{a}) (B w{b}) (C w{c}) (D w{k % 7}))" for k, (a, b, c) in enumerate(words)]

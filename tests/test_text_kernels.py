@@ -76,6 +76,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("kernel", "X", "features"), CASES, ids=[str(case[0]) for case in CASES])
 def test_values_equal_an_enumeration(kernel, X, features):
     expected, rows = gram(features), kernel.encode(X)
@@ -102,6 +103,7 @@ def test_brackets_may_have_any_spacing_and_a_root_no_label():
     assert_array_equal(SubsetTree(1.0)(forms)[0], [24, 24, 24, 24, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "X"), [(lambda d: Subsequence(2, d), STRINGS), (SubsetTree, TREES)]
 )
@@ -116,6 +118,7 @@ def test_the_decay_has_a_derivative_through_a_fit(make, X):
     assert_allclose(both(0.6)[1], slope(lambda decay: both(decay)[0], 0.6, 1.0), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_second_derivatives_under_vmap():
     def value(decay):
         return SubsetTree(decay)(["(A (B b))"])[0, 0]  # 2 decay + decay²

@@ -42,6 +42,7 @@ def test_copies_that_fill_their_bounds_exactly_do_not_move_with_C():
     assert_allclose(jax.jit(jax.value_and_grad(at_one))(1.0), [1, 0], atol=1e-12)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("fit", [svc, nu_svc, svr, one_class, pairs])
 def test_the_gradient_is_the_slope_wherever_both_sides_agree(fit):
     @jax.jit

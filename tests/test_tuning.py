@@ -38,12 +38,14 @@ def test_cv_loss_is_that_of_separate_fits_and_has_their_gradient(x64):
     assert_allclose(gradient, differences(lambda at: both(at)[0], point), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_number_of_folds_deals_each_class_evenly():
     labels, fit = np.arange(60) // 20, partial(fit_multiclass, RBF(0.5), tol=1e-5)
     dealt = [(np.arange(60) % 4 != k, np.arange(60) % 4 == k) for k in range(4)]
     assert_allclose(*(tuning.cv_loss(fit, X, labels, cv=cv) for cv in (4, dealt)), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_cv_loss_without_targets_needs_a_loss():
     fit = partial(fit_one_class, RBF(0.5), nu=0.3)
     peers = (svm.OneClassSVM(gamma=0.5, nu=0.3).fit(X[train]) for train, _ in SPLITS)
@@ -57,6 +59,7 @@ def test_cv_loss_without_targets_needs_a_loss():
         tuning.cv_loss(fit, X)
 
 
+@pytest.mark.slow
 def test_an_unconverged_fold_gives_nan_and_the_descent_lowers_the_loss():
     def loss(logs, max_steps=10**5):
         fit = partial(
@@ -70,6 +73,7 @@ def test_an_unconverged_fold_gives_nan_and_the_descent_lowers_the_loss():
     assert found.loss < 0.8 * found.history[0] and found.params["gamma"] < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.lbfgs()])
 def test_descend_keeps_to_bounds_under_vmap(optimizer):
     def lowest(centre):
@@ -90,6 +94,7 @@ def test_descend_backs_away_from_where_the_loss_fails():
     assert 2.2 < found.params < 2.4
 
 
+@pytest.mark.slow
 def test_the_path_has_the_separate_fits_in_fewer_steps(x64):
     Cs, fit = np.geomspace(1, 3, 12), partial(fit_svc, RBF(0.5), tol=1e-5)
     path, cold = tuning.c_path(fit, X, y, Cs), [fit(X, y, C=C) for C in Cs]
@@ -98,6 +103,7 @@ def test_the_path_has_the_separate_fits_in_fewer_steps(x64):
     assert path.steps[0] == cold[0].steps and path.steps.sum() < sum(m.steps for m in cold)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stand_in", "metric"),
     [

@@ -137,6 +137,7 @@ def tree(leaves):
     return f"(S {' '.join(f'(N{k % 3} w{k % 5})' for k in range(leaves))})"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kernel", "X"),
     [

@@ -49,6 +49,10 @@ def gap_bound(problem: Problem, gram: Gram, state: State, tol: np.ndarray) -> np
     flat = (leaf.reshape(len(leaf), -1) for leaf in leaves if leaf.dtype.kind == "f")
     sizes = sum((np.vecdot(leaf, leaf)[rows.index] for leaf in flat), gram.diagonal)
     sample[sizes.argpartition(-min(_SAMPLE, len(live)))[-_SAMPLE:]] = True
+    # A kernel of distances subtracts the rows' norms, and loses as many digits as those are large.
+    # That spoils only the few entries of near neighbours, which a sample would miss.
+    norms = sum(abs(leaf[rows.index]) for leaf in leaves if leaf.ndim == 1)
+    sample |= 4 * gram.rounding * norms * abs(coef).max() > tol
     k_beta, checked = state.k_beta, np.zeros_like(live)
     for wanted in sample & live, decisive & ~sample:
         compiles = checked.any() and wanted.sum() * np.count_nonzero(coef) > _NUMPY_ENTRIES
