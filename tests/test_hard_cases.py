@@ -316,3 +316,15 @@ def test_functions_and_estimators_count_the_step_limit_by_variables(monkeypatch)
     with pytest.warns(ConvergenceWarning):
         steps = SVR().fit(X[:59], y[:59]).steps_
     assert steps == fit_svr(RBF(), X[:59], y[:59], cache_size=59).steps == 2
+
+
+class Matches(Kernel):
+    def pair(self, a, b):
+        return (a == b).sum()
+
+
+@pytest.mark.slow
+def test_a_kernel_of_integers_serves_a_long_fit():
+    rows = np.random.default_rng(0).integers(4, size=(4500, 12))
+    labels = rows[:, 0] > 1
+    assert SVC(kernel=Matches()).fit(rows, labels).score(rows, labels) == 1

@@ -10,8 +10,10 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import pairwise
 
 from jaxsvm import kernels
-from jaxsvm.kernels import RBF, Linear, Polynomial, Precomputed, Sigmoid
+from jaxsvm.kernels import RBF, Laplacian, Linear, Polynomial, Precomputed, Sigmoid
 from jaxsvm.kernels.product import product
+from jaxsvm.machines.nu_svc import NuClassifier
+from jaxsvm.machines.svc import Classifier
 
 from reference import blobs, slope
 
@@ -182,3 +184,14 @@ def test_kernels_inside_a_tuple_are_unconstrained_too():
 def test_float32_stays_float32_with_x64_on(x64):
     rows = np.ones((2, 3), np.float32)
     assert RBF(np.float32(0.5))(rows).dtype == RBF(0.5)(rows).dtype == np.float32
+
+
+def test_classes_with_the_same_fields_never_share_a_compiled_program():
+    """`jit` looks a program up by the structure of its arguments."""
+    pairs = [
+        (RBF(1.0), Laplacian(1.0)),
+        (RBF() + RBF(), RBF() * RBF()),
+        tuple(kind(None, None, None) for kind in (Classifier, NuClassifier)),
+    ]
+    for first, second in pairs:
+        assert jax.tree.structure(first) != jax.tree.structure(second) and first != second

@@ -12,6 +12,7 @@ from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, count
 from jaxsvm.runtime.arrays import Values, at, namespace
+from jaxsvm.runtime.pytrees import pytree
 
 PER_VARIABLE = "linear", "lower", "upper", "diagonal", "row_map", "group"
 
@@ -35,7 +36,7 @@ class Status(enum.IntEnum):
     """The input holds NaN or infinity, or the kernel overflowed."""
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Problem:
     """min ½ βᵀHβ − pᵀβ with H = K[r, r] + diag d, in a box, with a fixed sum in each group.

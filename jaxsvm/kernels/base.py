@@ -19,6 +19,7 @@ from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.pytrees import pytree
 
 # How many numbers a `pair` function may be given at once.
 _PAIR_BATCH = 2**22
@@ -100,7 +101,7 @@ class Kernel:
 
     @classmethod
     def _register(cls) -> None:
-        jax.tree_util.register_dataclass(cls)
+        pytree(cls)
 
     def pair(self, a: Rows, b: Rows) -> Array:
         """Compute k(a, b) for two single rows.

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +10,7 @@ from jax import Array
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.rows import float_dtype
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.pytrees import pytree
 
 
 class _Indexed(NamedTuple):
@@ -18,7 +18,7 @@ class _Indexed(NamedTuple):
     position: Array  # among the training rows
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class _Positions:
     """Rows on the host. They share one matrix, so taking some of them copies none of it."""

@@ -12,7 +12,7 @@ from jaxsvm.kernels import hardware
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.product import chunked_sums
-from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.kernels.rows import Rows, count, float_dtype, take
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.settings import own_settings
 
@@ -44,7 +44,7 @@ def diagonal(kernel: Kernel, rows: Rows) -> Array:
 
 @program
 def gram(kernel: Kernel, A: Rows, B: Rows) -> Array:
-    return kernel.gram(A, B)
+    return kernel.gram(A, B).astype(float_dtype(A))
 
 
 @program

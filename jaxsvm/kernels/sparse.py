@@ -11,6 +11,7 @@ from jax import Array, lax
 from scipy import sparse
 
 from jaxsvm.runtime.arrays import Values, power_of_two
+from jaxsvm.runtime.pytrees import pytree
 
 _SPREAD = 64  # rows that are spread out over their own columns at once
 _TABLE = 2**24  # numbers that they may then take up
@@ -18,7 +19,7 @@ _MOST_ENTRIES = 2**28  # in all padded rows
 _FUSED = 8  # entries that are added in one pass over the products
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class SparseRows:
     """Rows of `width` columns. A short row is padded with values of 0."""

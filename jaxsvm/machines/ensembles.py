@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,6 +16,7 @@ from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines.machine import Outcome, linear_coef, per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.pytrees import pytree
 
 
 def _by_output(name: str, by_row: bool = False) -> property:
@@ -27,7 +27,7 @@ def _by_output(name: str, by_row: bool = False) -> property:
     return property(read, doc=f"Each binary machine's `{name}`.")
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Multiclass(Outcome):
     """One binary machine for each class against the rest. The fields are internal.

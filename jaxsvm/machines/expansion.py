@@ -130,7 +130,9 @@ def _tiles(
     expansion, n = _expansion(model), X.shape[0]
     support, weights = expansion.rows, expansion.weights
     size = min(max(_TILE_VALUES // (weights.shape[0] if weights.ndim == 2 else 1), 1), _TILE_ROWS)
-    large = min(n, size) > _NUMPY_ROWS and (n * len(support) > _NUMPY_ENTRIES or layout.devices > 1)
+    # An entry of K takes twice as long on a hundred features as on a few.
+    entries = n * len(support) * (1 + X.shape[1] / 100)
+    large = min(n, size) > _NUMPY_ROWS and (entries > _NUMPY_ENTRIES or layout.devices > 1)
     compiles = large and support.dense and not forked()
     for first in range(0, n, size):
         tile = slice(first, first + size)

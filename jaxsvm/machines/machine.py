@@ -18,6 +18,7 @@ from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count, float_dtype, unseen
 from jaxsvm.kernels.sparse import SparseRows, in_form_of
 from jaxsvm.runtime.arrays import Values, matmul
+from jaxsvm.runtime.pytrees import pytree
 
 M = TypeVar("M", bound=Any)
 
@@ -80,7 +81,7 @@ class Outcome:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Machine(Outcome):
     """What a `fit_*` function returns: a pytree that can be compiled, vmapped and differentiated.

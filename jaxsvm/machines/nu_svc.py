@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,9 +16,10 @@ from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import per_machine
 from jaxsvm.machines.svc import Classifier, svc_problem
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.pytrees import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class NuClassifier(Classifier):
     """The machine of nu-support vector classification, scaled to have its margins at f = ±1.

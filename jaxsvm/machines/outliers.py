@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
@@ -17,9 +16,10 @@ from jaxsvm.kernels.rows import Rows, as_array
 from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import Machine, per_machine, with_new_rows
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.pytrees import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class OneClass(Machine):
     """A machine whose f(x) = Σ β k(x, row) + b is negative for outliers.
@@ -115,7 +115,7 @@ class OneClass(Machine):
         return problem.xp.where(problem.live, problem.xp.maximum(excess, 0), 0)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Ball(OneClass):
     """A machine with f(x) = radius² − ‖φ(x) − centre‖², which is negative for outliers.

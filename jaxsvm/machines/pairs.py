@@ -22,6 +22,7 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime.arrays import Values, at, namespace, put
+from jaxsvm.runtime.pytrees import pytree
 
 
 class Pair(NamedTuple):
@@ -39,7 +40,7 @@ class _Members(NamedTuple):
     sizes: Values
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class OneAgainstOne(Multiclass):
     """One binary machine for each pair of classes. A class scores its least value against another.

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,11 +15,12 @@ from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.pytrees import pytree
 
 Loss = Literal["hinge", "squared_hinge"]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Classifier(Machine):
     """A machine that separates two classes by the sign of f(x) = Σ β k(x, row) + b.

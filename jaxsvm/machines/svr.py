@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,9 +16,10 @@ from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.pytrees import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Regressor(Machine):
     """A machine that predicts f(x) = Σ β k(x, row) + b.

@@ -14,6 +14,7 @@ from jaxsvm.primal.frame import MOMENTUM, Frame, Moments, Weights
 from jaxsvm.primal.losses import Loss
 from jaxsvm.primal.maps import FeatureMap
 from jaxsvm.runtime.arrays import Values, matmul
+from jaxsvm.runtime.pytrees import pytree
 
 _BLOWN_UP = 1e8  # times the usual loss
 
@@ -74,7 +75,7 @@ def streaming(step: Any, steps: int, done: Any) -> Any:
     return 0.5 * (1 + (done + step) / 10) ** -0.7
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Trainer:
     """The optimiser sees the objective over C Σ weight: the mean loss, plus a small penalty."""

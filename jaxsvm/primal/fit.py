@@ -29,12 +29,13 @@ from jaxsvm.primal.descent import (
 from jaxsvm.primal.frame import Moments, Weights, stiffness
 from jaxsvm.primal.losses import Loss, loss_named
 from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.pytrees import pytree
 
 _EPOCHS, _STEPS = 20, 4000  # the least of each, by default
 _SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class PrimalMachine:
     """What `fit_primal` returns: f(x) = w·x + b, as a pytree.
