@@ -10,7 +10,7 @@ Class = TypeVar("Class", bound=type)
 
 
 def pytree(cls: Class) -> Class:
-    """Register a dataclass, whose fields are leaves unless their metadata says that they are static.
+    """Register a dataclass, whose fields are leaves unless their metadata marks them static.
 
     With JAX's own `register_dataclass`, two classes with the same fields have equal structures, and
     `jit` then sometimes runs the program of one for the other. Here the class is in the structure.

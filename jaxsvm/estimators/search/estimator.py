@@ -268,8 +268,9 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         return deepcopy(get_tags(self.estimator))
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """Format 1 had no `ard` and no `scoring`."""
-        super().__setstate__({"ard": False, "scoring": None} | state)
+        """Format 1 had no `ard` and no `scoring`, which then get the class's defaults."""
+        super().__setstate__(state)
+        vars(self).update(ard=self.ard, scoring=self.scoring)
 
     @inputs.fit_method
     @own_settings()
