@@ -74,10 +74,11 @@ def start(problem: Problem, gram: Gram, init: Values | None) -> State:
     coef, reachable = (xp.zeros_like(lower), True) if init is None else project(problem, init)
     limited = xp.isfinite(lower) & (lower != 0) | xp.isfinite(upper) & (upper != 0)
     limited |= False if problem.diagonal is None else problem.diagonal != 0
-    flaws = problem.sum_each(xp.isnan(lower) | xp.isnan(upper), lower > upper, limited) > 0
-    status = xp.where(reachable & ~flaws[1], RUNNING, Status.INFEASIBLE)
-    status = xp.where(flaws[0] | xp.isnan(problem.totals).any(0), Status.NON_FINITE, status)
-    is_cone = ~flaws[2] & (problem.totals == 0).all(0)
+    unknown = xp.isnan(lower) | xp.isnan(upper)
+    any_unknown, any_crossed, any_limited = problem.sum_each(unknown, lower > upper, limited) > 0
+    status = xp.where(reachable & ~any_crossed, RUNNING, Status.INFEASIBLE)
+    status = xp.where(any_unknown | xp.isnan(problem.totals).any(0), Status.NON_FINITE, status)
+    is_cone = ~any_limited & (problem.totals == 0).all(0)
     zero, by_row = xp.zeros_like(coef[0]), problem.by_row(coef)
     if isinstance(gram, StoredGram):
         k_beta, decomposition = gram.times(by_row), None

@@ -270,7 +270,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     def __setstate__(self, state: dict[str, object]) -> None:
         """Format 1 had no `ard` and no `scoring`, which then get the class's defaults."""
         super().__setstate__(state)
-        vars(self).update(ard=self.ard, scoring=self.scoring)
+        self.__dict__.update(ard=self.ard, scoring=self.scoring)
 
     @inputs.fit_method
     @own_settings()
