@@ -11,6 +11,7 @@ from jaxsvm.estimators import inputs
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.origin import even_sample
 from jaxsvm.kernels.text.base import texts
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
@@ -44,7 +45,7 @@ class KernelMethod(KernelEstimator):
         if reads_text(kernel, X):
             return kernel, kernel._encoded(X), None
         rows = inputs.dense(X) if is_precomputed(kernel) else X
-        origin = origin_of(kernel, rows, weights, self._kind)
+        origin = origin_of(kernel, rows, even_sample(weights), self._kind)
         return kernel, deepcopy(rows) if origin is None else rows - origin, origin
 
     def _remember(self, kernel: Kernel, X: Any) -> None:

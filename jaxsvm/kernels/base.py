@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.origin import bulk_origin, even_sample
 from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.runtime.arrays import Values
@@ -23,7 +24,9 @@ from jaxsvm.runtime.pytrees import pytree
 
 # How many numbers a `pair` function may be given at once.
 _PAIR_BATCH = 2**22
-_SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse", "_runs_in_numpy"}
+# These describe the library's own formulas, and so cannot be inherited with a user's changes.
+_INSIGHTS = {"_runs_in_numpy", "_lowered", "_features"}
+_SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse", *_INSIGHTS}
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -95,8 +98,8 @@ class Kernel:
         if "encode" in vars(cls) and "_encoded" not in vars(cls):
             cls._encoded = Kernel._encoded  # type: ignore[method-assign]
         if not cls.__module__.startswith("jaxsvm.") and vars(cls).keys() & _SHORTCUTS:
-            # A user's own methods are written for JAX.
-            cls._runs_in_numpy = Kernel._runs_in_numpy  # type: ignore[method-assign]
+            for name in _INSIGHTS:
+                setattr(cls, name, vars(Kernel)[name])
         dataclasses.dataclass(frozen=True, eq=False)(cls)._register()
 
     @classmethod
@@ -181,6 +184,18 @@ class Kernel:
         with jax.default_matmul_precision("highest"):
             return self.pair(a, b)
 
+    def _lowered(self, A: Rows, live: Values) -> Rows:
+        """Prepared rows against which `gram` may give k less a constant, to suit the `live` ones.
+
+        Coefficients that add up to 0 do not feel the constant. A nearly flat kernel would spend
+        most of its digits on it.
+        """
+        return A
+
+    def _features(self, A: Rows) -> Values | None:
+        """φ(row) for prepared rows, as a matrix, if the kernel has them at hand."""
+        return None
+
     @property
     def shift_invariant(self) -> bool:
         """Whether k(a + c, b + c) = k(a, b). If so, rows are centred, which saves digits."""
@@ -241,11 +256,8 @@ class Kernel:
         B = A if B is None else self._rows(B)
         B = B if self._keeps_sparse else dense(B)
         A = in_form_of(A, B)
-        if self.shift_invariant and isinstance(B, Array) and A.shape[1:] == B.shape[1:]:
-            origin = lax.stop_gradient(
-                jnp.nan_to_num(B.mean(0, float_dtype(B)), posinf=0, neginf=0)
-            )
-            A, B = A - origin, B - origin
+        if self.shift_invariant and isinstance(B, Array) and len(B) and A.shape[1:] == B.shape[1:]:
+            A, B = _centred(A, B)
         return self.gram(self.prepare(A), self.prepare(B))
 
     def __add__(self, other: Kernel) -> Kernel:
@@ -271,6 +283,12 @@ class Kernel:
     def _value(self) -> tuple[Any, ...]:
         leaves, structure = jax.tree.flatten(self)
         return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
+
+
+@jax.jit
+def _centred(A: Array, B: Array) -> tuple[Array, Array]:
+    origin = bulk_origin(lax.stop_gradient(B).astype(float_dtype(B)), even_sample(np.ones(len(B))))
+    return A - origin, B - origin
 
 
 def is_encoded(X: object) -> bool:
@@ -361,6 +379,9 @@ class Scaled(Composite):
     def diagonal(self, A: Rows) -> Values:
         return self.kernel.diagonal(A) * self.weight
 
+    def _lowered(self, A: Rows, live: Values) -> Rows:
+        return self.kernel._lowered(A, live)
+
 
 class _Combination(Composite):
     """Two kernels, joined entry by entry."""
@@ -386,6 +407,9 @@ class Sum(_Combination):
 
     def _join(self, left: Values, right: Values) -> Values:
         return left + right
+
+    def _lowered(self, A: Rows, live: Values) -> Rows:
+        return self.left._lowered(A[0], live), self.right._lowered(A[1], live)
 
 
 class Product(_Combination):

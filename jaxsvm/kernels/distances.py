@@ -1,47 +1,63 @@
 """Kernels of distances, with one gamma or one per feature."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel, positive, static
+from jaxsvm.kernels.euclidean import Normed, squared_distances
 from jaxsvm.kernels.matrix import narrowed, row_sums
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.kernels.vectors import dots, scaled, squares, vectors, width_of
+from jaxsvm.kernels.vectors import scaled, vectors, width_of
 from jaxsvm.runtime.arrays import Values, namespace
 
-
-class _Normed(NamedTuple):
-    vectors: Rows
-    norms: Values  # Σ gamma x²
+_FLAT = 0.35  # The norm at which two typical rows are half as similar as equal ones.
 
 
 class _Radial(Kernel):
-    """A function of Σ gamma (a − b)², whose square is expanded into one matrix product."""
+    """A function of Σ gamma (a − b)², of the form (1 + excess) exp(−decay)."""
 
     gamma: ArrayLike = positive(1.0)
 
-    def _profile(self, squared: Values) -> Values:
-        raise NotImplementedError
+    def _terms(self, squared: Values) -> tuple[Values | None, Values]:
+        """The excess, if there is any, and the decay."""
+        return None, squared
 
     def pair(self, a: Array, b: Array) -> Array:
         return self._profile(jnp.sum(_gammas(self.gamma, jnp.size(a), a) * jnp.ravel(a - b) ** 2))
 
-    def prepare(self, X: Rows) -> _Normed:
+    def prepare(self, X: Rows) -> Normed:
         flat = vectors(X)
-        return _Normed(flat, squares(flat, _gammas(self.gamma, width_of(flat), flat)))
+        return Normed.of(flat, _gammas(self.gamma, width_of(flat), flat))
 
-    def gram(self, A: _Normed, B: _Normed) -> Values:
-        return self._profile(self._squared(A, B))
+    def gram(self, A: Normed, B: Normed) -> Values:
+        squared = self._squared(A, B)
+        if B.peaks is None:
+            return self._profile(squared)
+        lowered = self._less_one(squared) + B.peaks
+        if namespace(lowered) is np:
+            return lowered
+        return jnp.where(B.peaks < 1, lowered, self._profile(squared))
 
-    def diagonal(self, A: _Normed) -> Values:
-        return namespace(A.norms).ones_like(A.norms)
+    def diagonal(self, A: Normed) -> Values:
+        return namespace(A.norms).ones_like(A.norms) if A.peaks is None else A.peaks
+
+    def _lowered(self, A: Normed, live: Values) -> Normed:
+        """If most rows are alike, take out about the similarity of two typical ones."""
+        xp = namespace(A.norms, live)
+        near = live & (A.norms < _FLAT)
+        n_live, n_near, total = xp.stack([live, near, xp.where(near, A.norms, 0)]).sum(1)
+        if A.peaks is not None or (xp is np and not 2 * n_near > n_live):
+            return A
+        peak = xp.where(2 * n_near > n_live, -self._less_one(2 * total / n_near), 1)
+        return A._replace(peaks=xp.full_like(A.norms, peak if xp is np else stop_gradient(peak)))
 
     @property
     def shift_invariant(self) -> bool:
@@ -55,17 +71,19 @@ class _Radial(Kernel):
     def _runs_in_numpy(self) -> bool:
         return True
 
-    def _squared(self, A: _Normed, B: _Normed) -> Values:
-        gammas = namespace(A.norms).asarray(self.gamma).ravel()
-        squared = dots(scaled(A.vectors, -2 * gammas), B.vectors)
-        # Expanding the square leaves rounding noise, which a large gamma would blow up. Erring
-        # downwards by as much and stopping at 0 gives equal rows a distance of 0.
-        shade = 1 - 2 * np.finfo(squared.dtype).eps
-        squared += (shade * A.norms)[:, None]
-        squared += shade * B.norms
-        return (
-            np.maximum(squared, 0, out=squared) if namespace(squared) is np else _floored(squared)
-        )
+    def _squared(self, A: Normed, B: Normed) -> Values:
+        return squared_distances(A, B, namespace(A.norms).asarray(self.gamma).ravel())[0]
+
+    def _profile(self, squared: Values) -> Values:
+        excess, decay = self._terms(squared)
+        values = namespace(decay).exp(-decay)
+        return values if excess is None else (1 + excess) * values
+
+    def _less_one(self, squared: Values) -> Values:
+        """The profile less 1, with the digits that a value near 1 would lose."""
+        excess, decay = self._terms(squared)
+        values = _expm1(-decay)
+        return values if excess is None else (1 + excess) * values + excess
 
 
 class RBF(_Radial):
@@ -104,9 +122,6 @@ class RBF(_Radial):
         """
         return cls(1 / (2 * (np.array(sigma) if isinstance(sigma, list | tuple) else sigma) ** 2))
 
-    def _profile(self, squared: Values) -> Values:
-        return namespace(squared).exp(-squared)
-
 
 class Matern(_Radial):
     """The Matérn kernel, k(a, b) = p(s) exp(−s), where s² = 4 nu Σ gamma (a − b)².
@@ -134,20 +149,20 @@ class Matern(_Radial):
 
     nu: float = static(1.5)
 
-    def _profile(self, squared: Values) -> Values:
+    def _terms(self, squared: Values) -> tuple[Values | None, Values]:
         xp = namespace(squared)
         if self.nu == math.inf:
-            return xp.exp(-squared)
+            return None, squared
         if self.nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"Matern's nu must be 0.5, 1.5, 2.5 or inf, got {self.nu!r}.")
         # The square root has no slope at 0.
         s = xp.where(squared == 0, 0, xp.sqrt(4 * self.nu * xp.where(squared == 0, 1, squared)))
-        return (1 + (self.nu > 1) * s + (self.nu > 2) * s**2 / 3) * xp.exp(-s)
+        return (self.nu > 1) * s + (self.nu > 2) * s**2 / 3, s
 
-    def _squared(self, A: _Normed, B: _Normed) -> Values:
+    def _squared(self, A: Normed, B: Normed) -> Values:
         # The root would turn what noise is left into a distance.
-        squared = super()._squared(A, B)
-        noise = 8 * jnp.finfo(squared.dtype).eps * (A.norms[:, None] + B.norms)
+        squared, a, b = squared_distances(A, B, namespace(A.norms).asarray(self.gamma).ravel())
+        noise = 8 * jnp.finfo(squared.dtype).eps * (a[:, None] + b)
         return namespace(squared).where(squared <= noise, 0, squared)
 
 
@@ -202,6 +217,17 @@ class Laplacian(Kernel):
         return True
 
 
+def _expm1(x: Values) -> Values:
+    """exp(x) − 1 for x ≤ 0. XLA's own would take as long again as the exp that is needed anyway."""
+    if namespace(x) is np:
+        return np.expm1(x)
+    near = jnp.maximum(x, -1)
+    series: Values = 0
+    for power in range(12 if x.dtype == np.float64 else 6, 0, -1):
+        series = (series + 1 / math.factorial(power)) * near
+    return jnp.where(x > -0.25, series, jnp.exp(x) - 1)
+
+
 def _manhattan(A: Rows, B: Rows) -> np.ndarray:
     """Σ |a − b| for each pair of rows on the host."""
     if not sparse.issparse(A):
@@ -222,12 +248,3 @@ def _gammas(gamma: ArrayLike, features: int, rows: Rows) -> Values:
     if len(gammas) not in (1, features):
         raise ValueError(f"gamma has {len(gammas)} entries for {features} features.")
     return xp.where(gammas < 0, np.nan, gammas)
-
-
-@jax.custom_jvp
-def _floored(squared: Array) -> Array:
-    """max(squared, 0). It only removes rounding noise, so derivatives pass straight through."""
-    return jnp.maximum(squared, 0)
-
-
-_floored.defjvps(lambda tangent, _, __: tangent)

@@ -99,6 +99,14 @@ class HostRows:
         bucket = self.buckets[0]._replace(rows=take(self.buckets[0].rows, self.index))
         return replace(self, buckets=[bucket], index=np.arange(len(self)), in_order=True)
 
+    def lowered(self) -> Self:
+        """As columns, these rows give K less a constant if that keeps digits: see `_lowered`."""
+        if not self.kernel._runs_in_numpy:
+            return self
+        rows, live = self.buckets[0].rows, np.zeros(count(self.buckets[0].rows), bool)
+        live[self.index] = True
+        return replace(self, buckets=[Bucket(self.kernel._lowered(rows, live))])
+
     def diagonal(self) -> np.ndarray:
         """k(row, row) for each row."""
         found = np.empty(len(self), self.dtype)

@@ -100,6 +100,9 @@ class Linear(_DotProduct):
     def _profile(self, products: Values) -> Values:
         return products
 
+    def _features(self, A: Rows) -> Values | None:
+        return None if isinstance(A, SparseRows) else A
+
 
 class Polynomial(_DotProduct):
     """The polynomial kernel, k(a, b) = (gamma · a·b + coef0)^degree.

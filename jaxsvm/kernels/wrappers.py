@@ -112,6 +112,9 @@ class Transformed(Composite):
     def diagonal(self, A: Rows) -> Array:
         return self.kernel.diagonal(A)
 
+    def _lowered(self, A: Rows, live: Values) -> Rows:
+        return self.kernel._lowered(A, live)
+
     @property
     def shift_invariant(self) -> bool:
         return False
@@ -198,6 +201,13 @@ class Prepared(Composite):
 
     def diagonal(self, A: Rows) -> Array:
         return A[1]
+
+    def _lowered(self, A: Rows, live: Values) -> Rows:
+        rows = self.kernel._lowered(A[0], live)
+        return A if rows is A[0] else (rows, self.kernel.diagonal(rows))
+
+    def _features(self, A: Rows) -> Values | None:
+        return self.kernel._features(A[0])
 
 
 def prepared_rows(kernel: Kernel, X: Rows) -> tuple[Rows, Array]:

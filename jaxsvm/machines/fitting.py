@@ -20,13 +20,13 @@ from jaxsvm.dual.meshes import layout_of
 from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
 from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels.origin import SAMPLE, bulk_origin
 from jaxsvm.kernels.rows import Rows, as_array, cast, count, float_dtype, take
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
-from jaxsvm.runtime.arrays import Values, matmul, namespace
+from jaxsvm.runtime.arrays import Values, namespace
 
 CACHE_SIZE = 1000  # MB
-SAMPLE = 64  # rows on which a kernel is judged
 
 M = TypeVar("M", bound=Machine)
 BuildProblem = Callable[..., Problem]  # Of a kernel, rows, `weights` and the SVM's own arguments.
@@ -94,22 +94,28 @@ class Inputs:
 
 
 def origin_of(
-    kernel: Kernel, rows: Rows, weights: Values, machine_class: type[Machine] = Machine
+    kernel: Kernel, rows: Rows, sample: Values, machine_class: type[Machine] = Machine
 ) -> Values | None:
-    """The mean of the rows that have weight, if moving it to 0 leaves the model unchanged.
-
-    Far from the origin, a·b keeps few digits of what tells rows apart. NumPy in gives NumPy out.
-    """
+    """A point among the rows, if moving it to 0 leaves the model unchanged."""
     movable = kernel.shift_invariant or (type(kernel) is Linear and machine_class.moves_with_rows)
     if not movable or not isinstance(rows, jax.Array | np.ndarray):
         return None
-    kept = (weights > 0).astype(weights.dtype)
-    total = matmul(kept, rows.reshape(len(rows), -1))
-    return total.reshape(rows.shape[1:]) / kept.sum().clip(min=1)
+    return bulk_origin(rows.astype(float_dtype(rows)) if rows.dtype.kind != "f" else rows, sample)
+
+
+def traced_sample(weights: Array, layout: Layout) -> Array:
+    """`even_sample`, in compiled code."""
+    live = layout.by_shard(layout.shard.cumsum, 0, 0)(weights > 0)
+    ranks = jnp.linspace(1, live.max(), SAMPLE).astype(live.dtype)
+    return jnp.searchsorted(live, ranks, method="compare_all")
 
 
 def centred(
-    kernel: Kernel, rows: Rows, weights: Array, machine_class: type[Machine] = Machine
+    kernel: Kernel,
+    rows: Rows,
+    weights: Array,
+    layout: Layout,
+    machine_class: type[Machine] = Machine,
 ) -> tuple[Rows, Array | None]:
     """The rows to solve with, and their origin. A removed row may have held NaN."""
 
@@ -118,7 +124,8 @@ def centred(
         return jnp.where(removed & ~jnp.isfinite(leaf), take(leaf, weights.argmax()[None]), leaf)
 
     rows = jax.tree.map(filled, rows)
-    origin = lax.stop_gradient(origin_of(kernel, rows, weights, machine_class))
+    sample = traced_sample(weights, layout)
+    origin = origin_of(kernel, lax.stop_gradient(rows), sample, machine_class)
     return rows if origin is None else rows - origin, origin
 
 
@@ -176,14 +183,11 @@ def _fit(
     init: Init,
     budget: Budget,
 ) -> M:
-    rows, origin = centred(kernel, rows, arguments["weights"], machine_class)
+    rows, origin = centred(kernel, rows, arguments["weights"], layout, machine_class)
     problem = replace(build_problem(kernel, layout.split(rows), **arguments), layout=layout)
 
     def sample_gram() -> Array:
-        live = layout.by_shard(layout.shard.cumsum, 0, 0)(arguments["weights"] > 0)
-        ranks = jnp.linspace(1, live.max(), SAMPLE).astype(live.dtype)
-        index = jnp.searchsorted(live, ranks, method="compare_all")
-        sample = take(kernel.prepare(rows), index)
+        sample = take(kernel.prepare(rows), traced_sample(arguments["weights"], layout))
         return kernel.gram(sample, sample).astype(budget.tol.dtype)
 
     tol = lax.stop_gradient(machine_class.scaled_tol(budget.tol, problem, sample_gram))

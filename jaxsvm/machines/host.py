@@ -18,9 +18,10 @@ from jaxsvm.dual.sharing import keeps_busy
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.host import HostRows, OnHost
 from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.origin import even_sample
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import cast, take
-from jaxsvm.machines.fitting import SAMPLE, BuildProblem
+from jaxsvm.machines.fitting import BuildProblem
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne, Pair
 from jaxsvm.machines.svc import Classifier
@@ -148,8 +149,7 @@ class Solver:
 
     def sample_gram(self, weights: np.ndarray) -> np.ndarray:
         """K on an even sample of the rows that have weight."""
-        live = np.flatnonzero(weights)
-        sample = self._rows[live[np.linspace(0, len(live) - 1, SAMPLE).astype(int)]]
+        sample = self._rows[even_sample(weights)]
         return sample.gram(sample)
 
     def _batches(self, sizes: np.ndarray, small: np.ndarray) -> Iterator[_Batch]:

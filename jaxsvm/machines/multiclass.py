@@ -147,7 +147,7 @@ def _fit(
     start: Array,
     budget: Budget,
 ) -> Multiclass:
-    rows, origin = centred(kernel, rows, weights)
+    rows, origin = centred(kernel, rows, weights, layout)
     belongs = (y == jnp.arange(n_classes)[:, None]) & (weights != 0)
     sizes, prepared = belongs.sum(1), prepared_rows(kernel, rows)
     placed = (sizes.sum() == (weights != 0).sum()) & (sizes.max() <= (size or len(y)))
