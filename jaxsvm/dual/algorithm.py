@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsvm.dual import newton
 from jaxsvm.dual.feasible import project
+from jaxsvm.dual.features import FeatureSpace
 from jaxsvm.dual.gram import BLOCK, Cache, Gram, StoredGram, TiledGram
 from jaxsvm.dual.optimality import Violations, k_beta_noise, solution_of, violating, violations
-from jaxsvm.dual.problem import Budget, Problem, Solution, Status
+from jaxsvm.dual.problem import Budget, Problem, Solution, Status, failed
 from jaxsvm.dual.smo import Subproblem
 from jaxsvm.kernels.ordering import alternating, pieces
 from jaxsvm.runtime.arrays import Values, at, put
@@ -32,6 +34,9 @@ _UNSHRINKING_COST = 2**23  # The bookkeeping of making all rows active again.
 _STEPS_PER_ITERATION = 20 * BLOCK
 _WORTH_SHRINKING = 0.7  # The share of the rows that may stay active.
 _OVERSHOOT = 16  # How many times its best multiple a warm start may be.
+_MOST_FREE = 0.6  # Of the size of a working set, for Newton's method to be tried on it.
+_SETTLED = 1e-6  # The share of `tol` below which the free variables are taken to be known.
+_PROXIMAL_STEPS = 80  # In feature space. One that is not solved counts as several.
 
 
 class Decomposition(NamedTuple):
@@ -49,20 +54,36 @@ class Decomposition(NamedTuple):
     kept: Values  # The half of the last working set that stays for the next.
 
 
+class Primal(NamedTuple):
+    """What the solver has to remember in feature space."""
+
+    weights: Values  # w, from which Kβ is computed.
+    ridge: Values  # The most that the next proximal step may have.
+    spent: Values  # Of the proximal steps that may be taken.
+
+
 class State(NamedTuple):
     """All that is needed to resume the solver."""
 
     coef: Values  # (variables,) β
     k_beta: Values  # (rows,) Kβ
+    levels: Values  # (groups,) Estimates of the multipliers.
     status: Values
     steps: Values
+    stalled: Values  # SMO steps since a working set was last solved. A failed finish lowers it.
     gap: Values  # The maximal KKT violation among the active rows.
     attainable: Values  # A gap at which SMO was seen to make no progress.
     is_cone: Values  # Whether every multiple of β is feasible, as with a hard margin.
-    decomposition: Decomposition | Any  # None with a `StoredGram`, which mypy cannot follow.
+    # Each is None but for one kind of Gram matrix, which mypy cannot follow.
+    decomposition: Decomposition | Any = None
+    primal: Primal | Any = None
+
+    def negative_gradient(self, problem: Problem) -> Values:
+        return problem.negative_gradient(self.coef, self.k_beta, self.levels)
 
     def solution(self, problem: Problem) -> Solution:
-        return solution_of(problem, self.coef, self.k_beta, self.status, self.steps, self.gap)
+        found = solution_of(problem, *self[:5], self.gap)
+        return found._replace(weights=self.primal and self.primal.weights)
 
 
 def start(problem: Problem, gram: Gram, init: Values | None) -> State:
@@ -73,32 +94,89 @@ def start(problem: Problem, gram: Gram, init: Values | None) -> State:
     xp, lower, upper = problem.xp, problem.lower, problem.upper
     coef, reachable = (xp.zeros_like(lower), True) if init is None else project(problem, init)
     limited = xp.isfinite(lower) & (lower != 0) | xp.isfinite(upper) & (upper != 0)
-    limited |= False if problem.diagonal is None else problem.diagonal != 0
+    limited |= False if problem.diagonal is None else problem.live & (problem.diagonal != 0)
     unknown = xp.isnan(lower) | xp.isnan(upper)
     any_unknown, any_crossed, any_limited = problem.sum_each(unknown, lower > upper, limited) > 0
     status = xp.where(reachable & ~any_crossed, RUNNING, Status.INFEASIBLE)
     status = xp.where(any_unknown | xp.isnan(problem.totals).any(0), Status.NON_FINITE, status)
     is_cone = ~any_limited & (problem.totals == 0).all(0)
     zero, by_row = xp.zeros_like(coef[0]), problem.by_row(coef)
+    counts = status.astype(np.int32), zero.astype(np.int32), zero.astype(np.int32)
+    k_beta, levels = xp.zeros_like(by_row), xp.zeros_like(problem.totals)
+    state = State(coef, k_beta, levels, *counts, zero + np.inf, zero, is_cone)
+    if isinstance(gram, FeatureSpace):
+        return in_feature_space(gram, state)
     if isinstance(gram, StoredGram):
-        k_beta, decomposition = gram.times(by_row), None
-    else:
-        k_beta, kept = xp.zeros_like(by_row), xp.full(gram.size // 2, len(coef), np.int32)
-        decomposition = Decomposition(k_beta != 0, k_beta, by_row, xp.asarray(True), zero, kept)
-    numbers = status.astype(np.int32), zero.astype(np.int32), zero + np.inf, zero
-    return State(coef, k_beta, *numbers, is_cone, decomposition)
+        ops = problem.layout.operations
+        return state if init is None else state._replace(k_beta=gram.times(by_row, ops))
+    kept = xp.full(gram.size // 2, len(coef), np.int32)
+    own = Decomposition(k_beta != 0, k_beta, by_row, xp.asarray(True), zero, kept)
+    return state._replace(decomposition=own)
+
+
+def in_feature_space(space: FeatureSpace, state: State) -> State:
+    """Go on from a state's coefficients. What rounding in K made of them is judged anew."""
+    xp, weights = space.problem.xp, space.weights_of(state.coef)
+    unbounded = (state.status == Status.INFEASIBLE) & (state.steps > 0)
+    status = xp.where(failed(state.status) & ~unbounded, state.status, np.int32(RUNNING))
+    zero = xp.zeros_like(state.gap)
+    primal = Primal(weights, zero + np.inf, xp.zeros_like(state.steps))
+    return state._replace(
+        k_beta=space.times(weights), status=status, attainable=zero, primal=primal
+    )
 
 
 def iterate(
-    problem: Problem, gram: Gram[Cache], state: State, cache: Cache, budget: Budget
+    problem: Problem,
+    gram: Gram[Cache],
+    state: State,
+    cache: Cache,
+    budget: Budget,
+    finishes: bool = True,
 ) -> tuple[State, Cache]:
-    """Take one outer iteration. It leaves a state that has ended as it is."""
+    """Take one outer iteration. It leaves a state that has ended as it is.
+
+    Unless it `finishes` by Newton's method, a problem of one block ends when SMO stalls.
+    """
+    if isinstance(gram, FeatureSpace):
+        return _iterate_in_feature_space(problem, gram, state, budget), cache
     if not isinstance(gram, StoredGram):
         return _iterate_on_working_set(problem, gram, state, cache, budget)
     state, found, _ = _check(problem, gram, state, budget)
-    new = _optimise(problem, gram, state, found, None, budget)
-    k_beta = state.k_beta + gram.times(problem.by_row(new.coef - state.coef))
+    new = _optimise(problem, gram, state, found, None, budget, finishes)
+    change, error = problem.by_row(new.coef - state.coef), _goal(problem, state, budget) / 10
+    k_beta = state.k_beta + gram.times(change, problem.layout.operations, error)
     return new._replace(k_beta=k_beta), cache
+
+
+def _iterate_in_feature_space(
+    problem: Problem, space: FeatureSpace, state: State, budget: Budget
+) -> State:
+    """Take one proximal step on all variables."""
+    xp, doubt = problem.xp, space.doubt(state.primal.weights, state.coef)
+    state, *_ = _check(problem, space, state, budget, doubt)
+    own, curvature = state.primal, problem.layout.max(space.diagonal, problem.live_rows)
+    ridge = newton.first_ridge(problem, state.coef, state.gap, curvature)
+    # After a proximal step the gap is at most the ridge times its longest move.
+    least = ridge * _goal(problem, state, budget) / state.gap / newton.SHRINKING
+    ridge = xp.maximum(xp.minimum(ridge, own.ridge), least)
+    steps = xp.minimum(budget.max_steps - state.steps, newton.MOST_STEPS)
+    limit = state.steps + (state.status == RUNNING) * steps
+    centred = state.negative_gradient(problem)
+    first = newton.Proximal(own.weights, state.levels, centred, state.coef, state.steps, False)
+    coef, end = newton.proximal_step(problem, space, state.coef, ridge, first, limit)
+    ridge, spent = (
+        xp.where(end.solved, ridge / newton.SHRINKING, ridge),
+        own.spent + 8 - 7 * end.solved,
+    )
+    return state._replace(
+        coef=coef,
+        k_beta=space.times(end.weights),
+        levels=end.multipliers,
+        steps=end.steps,
+        attainable=xp.where(spent < _PROXIMAL_STEPS, state.attainable, np.inf),
+        primal=Primal(end.weights, ridge, spent.astype(np.int32)),
+    )
 
 
 def _iterate_on_working_set(
@@ -173,7 +251,7 @@ def _check_and_shrink(
 
 
 def _check(
-    problem: Problem, gram: Gram, state: State, budget: Budget
+    problem: Problem, gram: Gram, state: State, budget: Budget, doubt: Values = None
 ) -> tuple[State, Violations, Values]:
     """Set the gap and the status. Also return the violations, and a mask of their variables."""
     xp, layout, running = problem.xp, problem.layout, state.status == RUNNING
@@ -183,11 +261,14 @@ def _check(
         lambda: (state, xp.zeros_like(running)),
     )
     active = state.decomposition and state.decomposition.active
-    found = violations(problem, state.coef, state.k_beta, active)
+    found = violations(problem, state.coef, state.negative_gradient(problem), active, doubt)
     needed, gap = violating(problem, found), found.gap
+    if state.primal is None:
+        state = state._replace(levels=state.levels + found.middle)
     resolution = _resolution(problem, gram, state, needed)
     broken, floor = xp.isposinf(resolution), xp.maximum(state.attainable, resolution)
-    stopped = (gap <= xp.fmax(budget.tol, floor)) | (state.steps >= budget.max_steps)
+    goal = _goal(problem, state, budget)
+    stopped = (gap <= xp.fmax(goal, floor)) | (state.steps >= budget.max_steps)
     status = xp.where(gap <= budget.tol, Status.CONVERGED, Status.OUT_OF_STEPS)
     status = xp.where(unbounded, Status.INFEASIBLE, xp.where(stopped, status, RUNNING))
     status = xp.where(running, xp.where(broken, Status.NON_FINITE, status), state.status)
@@ -195,9 +276,16 @@ def _check(
     return state._replace(status=status.astype(np.int32), gap=gap), found, needed
 
 
-def failed(status: Values) -> Values:
-    """Whether the coefficients are no answer at all, rather than a rough one."""
-    return (status == Status.INFEASIBLE.value) | (status == Status.NON_FINITE.value)
+def _goal(problem: Problem, state: State, budget: Budget) -> Values:
+    """The gap at which to stop.
+
+    Among many free variables, one more or less hardly changes a derivative, and settling them all
+    would take as long as the fit.
+    """
+    if budget.settles is False:
+        return budget.tol
+    few = state.decomposition is None or problem.layout.sum(problem.free(state.coef)) <= BLOCK // 2
+    return problem.xp.where(budget.settles & few, _SETTLED, 1).astype(state.gap.dtype) * budget.tol
 
 
 def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> Values:
@@ -205,9 +293,11 @@ def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> V
 
     It is infinite if any variable's gradient is not finite.
     """
-    sizes = 2 * (abs(problem.linear) + abs(problem.by_variable(state.k_beta)))
-    sizes += problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
-    xp, eps = problem.xp, np.finfo(sizes.dtype).eps
+    xp, eps = problem.xp, np.finfo(state.coef.dtype).eps
+    linear = problem.linear - problem.spread(state.levels)
+    sizes = 2 * (abs(linear) + abs(problem.by_variable(state.k_beta)))
+    own_terms = problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
+    sizes += min(gram.rounding / eps, 1) * own_terms
     broken = problem.live & ~xp.isfinite(sizes)
     resolution = eps * problem.layout.max(xp.where(broken, np.inf, sizes), needed | broken)
     if gram.rounding > eps:
@@ -239,8 +329,9 @@ def _rescale(problem: Problem, gram: Gram, state: State) -> tuple[State, Values]
     scale = xp.where(too_small | too_large, linear / quadratic, 1)
     if own := state.decomposition:
         own = own._replace(last_k_beta=scale * own.last_k_beta, pending=scale * own.pending)
+    primal = state.primal and state.primal._replace(weights=scale * state.primal.weights)
     coef, k_beta = scale * state.coef, scale * state.k_beta
-    return state._replace(coef=coef, k_beta=k_beta, decomposition=own), unbounded
+    return state._replace(coef=coef, k_beta=k_beta, decomposition=own, primal=primal), unbounded
 
 
 def _improve(
@@ -280,32 +371,55 @@ def _optimise(
     found: Violations,
     index: Values | None,
     budget: Budget,
+    finishes: bool = True,
 ) -> State:
-    """Run SMO on the variables at `index`, or on all. Kβ is left as it was."""
+    """Optimise the variables at `index`, or all. Kβ is left as it was.
+
+    SMO does that, until it has spent as long on one tolerance as Newton's method would.
+    """
     xp, layout, movable = problem.xp, problem.layout, found.up | found.low
 
     def get(values: Values | None) -> Values | None:
         return values if index is None or values is None else layout.get(values, index)
 
     # Solving a working set much further than the rest of the problem is wasted. One that holds all
-    # the violators stops only to be centred again, and a few steps past `tol` settle which rows
-    # are free, on which the derivative depends.
-    needed = movable if index is None else violating(problem, found)
+    # the violators stops only to be centred again, and going past the goal leaves room for rounding.
+    needed, goal = (
+        movable if index is None else violating(problem, found),
+        _goal(problem, state, budget),
+    )
     holds_all = index is None or layout.sum(at(needed, index)) == layout.sum(needed)
     tol = xp.where(
-        holds_all,
-        xp.maximum(budget.tol / 10, state.gap / 200),
-        xp.maximum(budget.tol / 2, state.gap / 5),
+        holds_all, xp.maximum(goal / 10, state.gap / 200), xp.maximum(goal / 2, state.gap / 5)
     )
-    running = state.status == RUNNING
-    max_steps = running * xp.minimum(_STEPS_PER_ITERATION, budget.max_steps - state.steps)
     centred = found.negative_gradient - problem.spread(found.middle)
     block = gram.block(problem.row_map if index is None else problem.rows_of(index))
     diagonals = problem.by_variable(gram.diagonal), problem.diagonal
     vectors = [*map(get, (*diagonals, problem.lower, problem.upper, problem.members, state.coef))]
     negative_gradient = xp.where(get(movable), get(centred), 0)
-    subproblem = Subproblem._make((block, *vectors, negative_gradient, tol, max_steps))
-    coef, steps, progressed = layout.agreed(layout.optimise(subproblem))
+    left = (state.status == RUNNING) * (budget.max_steps - state.steps)
+    subproblem = Subproblem._make((block, *vectors, negative_gradient, tol, left))
+    n_free = ((subproblem.lower < subproblem.coef) & (subproblem.coef < subproblem.upper)).sum(0)
+    patience = layout.newton_cost(len(subproblem.coef), n_free) - state.stalled
+    if index is not None:
+        # Solving for some of the free variables exactly would be undone by the others.
+        crowded = layout.sum(problem.free(state.coef)) > _MOST_FREE * len(index)
+        patience = xp.where(crowded, _STEPS_PER_ITERATION, patience)
+
+    def by_smo() -> tuple[Values, ...]:
+        limit = xp.minimum(left, xp.clip(patience, 0, _STEPS_PER_ITERATION)).astype(np.int32)
+        coef, steps, progressed = layout.optimise(subproblem._replace(max_steps=limit))
+        return coef, steps, progressed & (patience > 0), state.stalled + steps
+
+    def by_newton() -> tuple[Values, ...]:
+        tol = xp.where(holds_all, goal / 10, subproblem.tol)
+        coef, steps, solved = newton.optimise(layout.of_one, subproblem._replace(tol=tol))
+        # After a failure, SMO takes as many steps again as it has so far before the next try.
+        return coef, steps, np.True_, xp.where(solved, 0, -state.steps)
+
+    stalls = finishes and (patience <= 0) & (left > 0)
+    outcome = layout.operations.cond(stalls, by_newton, by_smo) if finishes else by_smo()
+    coef, steps, progressed, stalled = layout.agreed(outcome)
     if index is not None:
         # NaN in K stalls the pairs that it touches, and would then never reach Kβ.
         live = subproblem.lower < subproblem.upper
@@ -316,5 +430,6 @@ def _optimise(
     return state._replace(
         coef=coef,
         steps=state.steps + steps,
+        stalled=stalled,
         attainable=xp.where(progressed, state.attainable, state.gap),
     )

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.dual.algorithm import failed
-from jaxsvm.dual.problem import Budget, Problem, default_max_steps
+from jaxsvm.dual.problem import Budget, Problem, default_max_steps, failed
 from jaxsvm.dual.semidefinite import solve_semidefinite
 from jaxsvm.dual.sharing import on_shards, one_at_a_time
 from jaxsvm.dual.traced import solve
@@ -109,7 +108,7 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
 
     At an optimum the centred Hessian is positive semi-definite, even if the kernel is not.
     """
-    layout, prepared = problem.layout, problem.kernel.prepare(problem.rows)
+    layout, prepared = problem.layout, problem.prepared()
     # If there is room for every variable, the free ones need not be gathered.
     whole = size == problem.size and layout.parts == 1
     index = jnp.arange(size) if whole else layout.queued(marked_first(free, size), len(free), size)
@@ -124,7 +123,7 @@ def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Ar
     hessian = jnp.where(used[:, None] & used, hessian, 0)
     diagonal = used * (0 if problem.diagonal is None else get(problem.diagonal))
     # In these units the diagonal is about 1, however much a small weight has raised one entry.
-    heights = abs(jnp.diag(hessian)).max() + diagonal
+    heights = abs(hessian).max() + diagonal
     units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
     hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
 

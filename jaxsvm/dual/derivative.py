@@ -6,12 +6,44 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsvm.dual.algorithm import failed
 from jaxsvm.dual.bordered import solve_bordered
-from jaxsvm.dual.problem import Problem, Solution
+from jaxsvm.dual.problem import Problem, Solution, Status, failed
+from jaxsvm.runtime.arrays import matmul
+
+
+@jax.custom_jvp
+def is_differentiated(values: Any) -> Array:
+    """Whether a derivative is being taken with respect to any of the values."""
+    return jnp.array(False)
+
+
+@partial(is_differentiated.defjvp, symbolic_zeros=True)
+def _is_differentiated_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Any]:
+    return jnp.array(bool(_moving(tangents))), np.zeros((), jax.dtypes.float0)
+
+
+def prepared_for_derivative(
+    problem: Problem, solution: Solution, differentiated: Array, entering: Array
+) -> Solution:
+    """The solution, blank if it is infeasible, and with the removed variables if `entering`.
+
+    A blank solution has NaN values. But a caller could not mask the gradient of those, so while
+    one is being taken they are 0, and it is the gradient that is NaN.
+    """
+    blank = solution.status == Status.INFEASIBLE
+    coef, weights = jax.tree.map(
+        lambda v: jnp.where(blank, 0, v), (solution.coef, solution.weights)
+    )
+    return solution._replace(
+        coef=coef,
+        weights=weights,
+        multipliers=jnp.where(blank, jnp.where(differentiated, 0, jnp.nan), solution.multipliers),
+        anchors=solution.anchors | blank & differentiated | entering & ~problem.live,
+        pinned=solution.pinned & ~blank,
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -32,13 +64,14 @@ def _implicit_jvp(
     """
     (problem, _, tol), d_problem = primals, tangents[0]
     solution = implicit(cache_size, *primals)
-    coef, anchors = solution.coef, solution.anchors
+    coef, anchors = solution.coef, solution.anchors & problem.live
     any_free = solution.pinned
     free = anchors & problem.spread(any_free)
     d_lower, d_upper, d_totals = map(_dense, (d_problem.lower, d_problem.upper, d_problem.totals))
-    d_bounded = jnp.where(
-        problem.live & ~free, jnp.where(coef == problem.upper, d_upper, d_lower), 0
-    )
+    rising, rates = coef == problem.upper, problem.live & ~free
+    if _moving((d_problem.lower, d_problem.upper)):
+        rising, rates = _with_entering(problem, solution, rising, rates)
+    d_bounded = jnp.where(rates != 0, rates * jnp.where(rising, d_upper, d_lower), 0)
 
     def negative_gradient(problem: Problem, coef: Array) -> Array:
         return problem.negative_gradient(coef, problem.k_beta(coef, anchors, solution.involved))
@@ -56,11 +89,48 @@ def _implicit_jvp(
 
     # A failed fit has no derivative. Every input has a part in this NaN, so reverse mode sees it.
     inputs = sum(tangent.sum() for tangent in _moving(d_problem).values())
-    flaw = jnp.where(failed(solution.status), jnp.nan, jnp.zeros_like(solution.gap)) * inputs
-    d_solution = jax.tree.map(_zero_tangent, solution)._replace(
-        coef=d_bounded + d_free + flaw, multipliers=d_multipliers + flaw
-    )
-    return solution, d_solution
+    changes = dict(coef=d_bounded + d_free, multipliers=d_multipliers)
+    if solution.weights is not None:
+        changes["weights"] = _tangent(_weights, (problem, coef), (d_problem, changes["coef"]))
+    flaws = {name: jnp.full_like(change, inputs) for name, change in changes.items()}
+    changes = jax.tree.map(jnp.add, changes, _nan_unless_zero(flaws, failed(solution.status)))
+    return solution, jax.tree.map(_zero_tangent, solution)._replace(**changes)
+
+
+def _with_entering(
+    problem: Problem, solution: Solution, rising: Array, rates: Array
+) -> tuple[Array, Array]:
+    """Which variables follow their upper bound, and how fast, with the removed ones among them.
+
+    As its box opens, a removed variable follows the bound toward which its gradient points. With a
+    term on the diagonal, it moves in proportion to that gradient.
+    """
+    entering = solution.anchors & ~problem.live
+    k_beta = problem.k_beta(solution.coef, entering, solution.involved & problem.live)
+    excess = problem.negative_gradient(solution.coef, k_beta, solution.multipliers)
+    own_rates = jnp.isfinite(excess)
+    if problem.diagonal is not None:
+        own_rates = jnp.where(own_rates & (problem.diagonal > 0), abs(excess), own_rates)
+    return jnp.where(entering, excess > 0, rising), jnp.where(entering, own_rates, rates)
+
+
+def _nan_unless_zero(tangents: Any, holds: Array) -> Any:
+    """Zeros, or if it `holds`, NaN wherever a tangent is not 0, in either mode.
+
+    A product with NaN would also spoil a gradient that the caller has masked. A linear solve is the
+    one operation that JAX transposes without looking inside.
+    """
+
+    def solve(_: Any, sides: Any) -> Any:
+        return jax.tree.map(
+            lambda v: jnp.where(holds & (v != 0), jnp.nan, jnp.zeros_like(v)), sides
+        )
+
+    return lax.custom_linear_solve(lambda same: same, tangents, solve, symmetric=True)
+
+
+def _weights(problem: Problem, coef: Array) -> Array:
+    return matmul(problem.by_row(coef), problem.kernel._features(problem.prepared()))
 
 
 def _tangent(function: Any, primals: tuple, tangents: tuple) -> Array:

@@ -5,6 +5,8 @@ from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from jaxsvm.dual.features import FeatureSpace
+from jaxsvm.dual.smo import Operations
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 
 BLOCK = 1024  # The most variables that are optimised together.
@@ -55,25 +57,53 @@ class StoredGram:
     def block(self, index: Values | None) -> Values:
         return self.matrix if index is None else self.matrix[index][:, index]
 
-    def times(self, vector: Values) -> Values:
+    def times(self, vector: Values, ops: Operations, error: Values = 0) -> Values:
+        """K @ vector. It is added up without rounding if a plain sum might have this `error`."""
         if isinstance(self.matrix, list):
             # These matrices are large, and few of their coefficients change at a time.
             pairs = zip(vector.T, self.matrix, strict=True)
             return np.transpose([np.einsum("i,ij->j", v[v != 0], K[v != 0]) for v, K in pairs])
         if vector.ndim > 1:
             return (self.matrix @ vector.T[..., None])[..., 0].T
-        return matmul(self.matrix, vector)
+        return ops.cond(
+            self.rounding * abs(vector).sum() * abs(self.diagonal).max() > error,
+            lambda: exact_sums(self.matrix * vector),
+            lambda: matmul(self.matrix, vector),
+        )
 
 
-Gram: TypeAlias = StoredGram | TiledGram[Cache]
+def exact_sums(terms: Values) -> Values:
+    """The sum of each row, without the rounding errors of partial sums that are far larger [1]_.
 
+    Adding and subtracting a large number splits each term into a part that adds up exactly, and a
+    tiny rest.
 
-def working_set_size(variables: int, n_free: int = 0, small_blocks: bool = True) -> int:
-    """A working set's matrix must not cost more than the products that its changes call for.
-
-    But working sets that lack many of the free variables undo each other's progress. A driver that
-    can change the size doubles it when they are too many.
+    References
+    ----------
+    .. [1] Rump, Ogita and Oishi (2008). Accurate floating-point summation part I: faithful
+       rounding. SIAM Journal on Scientific Computing 31(1), 189-224.
     """
+    large = 2 * abs(terms).sum(1, keepdims=True)
+    leading = (large + terms) - large
+    return leading.sum(1) + (terms - leading).sum(1)
+
+
+Gram: TypeAlias = StoredGram | FeatureSpace | TiledGram[Cache]
+
+
+def working_set_size(variables: int, small_blocks: bool = True) -> int:
+    """A working set's matrix must not cost more than the products that its changes call for."""
     if variables > SHORT or not small_blocks:
-        return BLOCK * (2 if n_free > 1.25 * BLOCK else 1)
+        return BLOCK
     return BLOCK // (4 if variables < 3 * BLOCK else 2)
+
+
+def grown_size(size: int, n_free: int, steps_per_variable: float) -> int:
+    """The next size, for a driver that can change it.
+
+    Working sets that lack many of the free variables undo each other's progress. That matters to
+    a short problem only if it is taking many steps.
+    """
+    if size < BLOCK:
+        return BLOCK if 2 * n_free > size and steps_per_variable > 4 else size
+    return 2 * BLOCK if n_free > 1.25 * BLOCK else size

@@ -8,6 +8,7 @@ the same call always gives the same result.
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -18,30 +19,38 @@ import jax
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
+from scipy.linalg import lapack
 
 from jaxsvm.dual import smo
-from jaxsvm.dual.algorithm import RUNNING, State, failed, iterate, start
-from jaxsvm.dual.certificate import gap_bound
-from jaxsvm.dual.gram import BLOCK, SHORT, Gram, working_set_size
+from jaxsvm.dual.algorithm import RUNNING, State, in_feature_space, iterate, start
+from jaxsvm.dual.certificate import certified
+from jaxsvm.dual.features import FeatureSpace
+from jaxsvm.dual.gram import BLOCK, SHORT, Gram, grown_size, working_set_size
 from jaxsvm.dual.host_gram import HostGram, stored_gram
 from jaxsvm.dual.layout import ONE_DEVICE, Function, Layout
-from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
+from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
+from jaxsvm.dual.recheck import rechecked
+from jaxsvm.dual.unfinished import usable_solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.host import HostRows
+from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.programs import program
 from jaxsvm.kernels.rows import Rows, take
 from jaxsvm.runtime.arrays import padded
+from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
 _NUMPY_STEPS = 2**14
+_NUMPY_STEP = 20  # Microseconds. A compiled one takes about 1.
 _BATCH_ENTRIES = 2**18  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
 _SMALLEST = 32  # The least size to which a compiled block is padded.
 _RECHECKS = 2
 
 Progress = Callable[[int, float], None]  # It is told the new steps and the present gap.
+_Ending = tuple[State, np.ndarray]  # A certified state, and the doubt about each row's Kβ.
 
 
 @jax.tree_util.register_static
@@ -67,6 +76,30 @@ class HostLayout(Layout):
         if len(index) > k:
             return index[scores[index].argpartition(-k)[-k:]]
         return np.append(index, np.full(k - len(index), len(scores)))
+
+    def selected(self, mask: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(mask)
+
+    def weighted_gram(self, features: Matrix, weights: np.ndarray) -> np.ndarray:
+        index, total = np.flatnonzero(weights), np.zeros((features.shape[1],) * 2)
+        for first in range(0, len(index), SHORT):
+            some = index[first : first + SHORT]
+            rows = dense(features[some]) * np.sqrt(weights[some, None])
+            total += rows.T @ rows
+        return total
+
+    def solve_positive(self, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+        if len(matrix) <= 1:
+            return right / matrix.diagonal()[:, None]
+        _, solution, failure = lapack.dposv(matrix.T, right, lower=True)
+        return solution * np.nan if failure else solution
+
+    def on_one_thread(self) -> AbstractContextManager:
+        return one_blas_thread()
+
+    def newton_cost(self, size: int, n_free: np.ndarray) -> np.ndarray:
+        microseconds = 30 * (150 + size * n_free // 1000 + n_free**2 // 200 + n_free**3 // 60_000)
+        return microseconds // (1 if self.compiled else _NUMPY_STEP)
 
     def map(self, function: Function, batch: Rows, *common: object) -> Rows:
         return np.stack([function(item, *common) for item in batch])
@@ -152,37 +185,74 @@ class HostDriver:
     progress: Progress
     devices: Sequence[jax.Device] = ()  # That share the kernel's products.
     stores: bool = True  # Whether a problem of one block has its whole matrix computed.
+    keeps_weights: bool = False  # Whether the solver ends in feature space.
 
     def solve(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
-        """Solve one problem, or a batch of one-block problems, to a gap that holds in float64.
+        """Solve one problem, or a batch of one-block problems, to a gap that holds in float64."""
+        if problem.linear.ndim > 1:
+            return self._solve_batch(problem, init, budget)
+        method = self._in_feature_space if self.keeps_weights else self._with_kernel
+        return usable_solution(problem, *method(problem, init, budget), budget)
 
-        Long problems of dense rows use float32 entries of K as far as those go. If the gap may
-        then be past 2 × `tol`, Kβ is recomputed and the solver goes on in float64.
+    def _with_kernel(self, problem: Problem, init: np.ndarray, budget: Budget) -> _Ending:
+        """Long problems of dense rows use float32 entries of K as far as those go.
+
+        If the gap may then be past 2 × `tol`, Kβ is recomputed and the solver goes on in float64.
         """
         gram = self._gram(problem, np.float32)
-        limit, rough = budget.max_steps, gram.rounding > np.finfo(float).eps
-        if rough:
-            # A problem that float32 makes wander must leave steps for float64.
-            limit = np.minimum(limit, default_max_steps(problem.size) // 10)
-        state = self._run(problem, gram, start(problem, gram, init), Budget(budget.tol, limit))
-        if rough and failed(state.status).any():
+        rough = gram.rounding > np.finfo(float).eps
+        # A problem that float32 makes wander must leave steps for float64.
+        first = budget.limited(default_max_steps(problem.size) // 10) if rough else budget
+        state = self._run(problem, gram, start(problem, gram, init), first)
+        if rough and failed(state.status):
             gram = self._gram(problem, np.float64)
             state = self._run(problem, gram, start(problem, gram, init), budget)
 
         for rechecks in range(_RECHECKS + 1):
-            worst = gap_bound(problem, gram, state, budget.tol)
-            doubted = (state.status == Status.CONVERGED) & ~(worst <= 2 * budget.tol)
-            again = doubted | (state.status == Status.OUT_OF_STEPS) & (rechecks == 0)
-            if rechecks == _RECHECKS or not again.any() or time.monotonic() > self.deadline:
+            again = state.status == Status.CONVERGED or rechecks == 0
+            state, doubt = rechecked(problem, gram, state, budget.tol)
+            again &= state.status == Status.OUT_OF_STEPS and rechecks < _RECHECKS
+            if not again or time.monotonic() > self.deadline:
                 break
             # A new start from the same coefficients computes Kβ from scratch.
             gram = self._gram(problem, np.float64)
-            fresh = start(problem, gram, state.coef)._replace(steps=state.steps, gap=state.gap)
-            fresh = fresh._replace(status=np.where(again, fresh.status, state.status))
+            fresh = start(problem, gram, state.coef)._replace(steps=state.steps)
             state = self._run(problem, gram, fresh, budget)
-        status = np.where(doubted, np.int32(Status.OUT_OF_STEPS), state.status)
-        solution = state.solution(problem)
-        return solution._replace(status=status, gap=np.where(doubted, worst, state.gap))
+        return state, doubt
+
+    def _in_feature_space(self, problem: Problem, init: np.ndarray, budget: Budget) -> _Ending:
+        """SMO goes first on a problem of one block, since it ends an easy one sooner."""
+        space = FeatureSpace.of(problem, problem.rows.features())
+        if problem.size <= BLOCK:
+            gram = self._gram(problem, np.float64)
+            brief = budget.limited(problem.layout.newton_cost(problem.size, space.width))
+            state = self._run(problem, gram, start(problem, gram, init), brief, finishes=False)
+            state = in_feature_space(space, state)
+        else:
+            state = start(problem, space, init)
+        with one_blas_thread():
+            state = self._run(problem, space, state, budget)
+        doubt = space.noise(state.primal.weights)
+        return certified(problem, state, doubt, budget.tol), doubt
+
+    def _solve_batch(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
+        """SMO takes the problems together. Any that it leaves unfinished are then solved alone."""
+        gram = self._gram(problem, np.float32)
+        state = self._run(problem, gram, start(problem, gram, init), budget, finishes=False)
+        found = rechecked(problem, gram, state, budget.tol)[0].solution(problem)
+        if self.keeps_weights:
+            columns = enumerate(found.coef.T)
+            weights = [coef @ problem.rows[:, k].features() for k, coef in columns]
+            found = found._replace(weights=np.transpose(weights))
+        for k in np.flatnonzero(found.status != Status.CONVERGED):
+            arrays = problem.with_rows(None, None), found, budget[:2]
+            own, begun, (tol, limit) = jax.tree.map(lambda leaf, k=k: leaf[..., k], arrays)
+            own = own.with_rows(problem.kernel, problem.rows[:, k])
+            alone = self.solve(own, begun.coef, Budget(tol, limit - begun.steps))
+            alone = alone._replace(steps=alone.steps + begun.steps)
+            for whole, part in zip(*map(jax.tree.leaves, (found, alone)), strict=True):
+                whole[..., k] = part
+        return found
 
     def _gram(self, problem: Problem, dtype: DTypeLike) -> Gram:
         """K in this dtype if there is enough work to accelerate it, and otherwise in float64."""
@@ -196,14 +266,17 @@ class HostDriver:
             return stored_gram(rows, problem.live_rows)
         return HostGram(rows, problem.rows.diagonal(), working_set_size(problem.size))
 
-    def _run(self, problem: Problem, gram: Gram, state: State, budget: Budget) -> State:
+    def _run(
+        self, problem: Problem, gram: Gram, state: State, budget: Budget, finishes: bool = True
+    ) -> State:
         cache = gram.cache(self.cache_size) if isinstance(gram, HostGram) else None
         while (state.status == RUNNING).any():
             if time.monotonic() > self.deadline:
                 budget = budget._replace(max_steps=0 * budget.max_steps)
-            if isinstance(gram, HostGram) and gram.size == BLOCK:
-                gram.size = working_set_size(problem.size, n_free=problem.free(state.coef).sum())
+            if isinstance(gram, HostGram):
+                n_free = problem.free(state.coef).sum()
+                gram.size = grown_size(gram.size, n_free, state.steps / problem.size)
             before = state.steps
-            state, cache = iterate(problem, gram, state, cache, budget)
+            state, cache = iterate(problem, gram, state, cache, budget, finishes)
             self.progress(int((state.steps - before).sum()), state.gap.max())
         return state

@@ -6,20 +6,26 @@
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import cho_solve
 
 from jaxsvm.dual import smo
 from jaxsvm.dual.pallas import THREADS, OneLaunch
 from jaxsvm.kernels import Kernel, hardware
+from jaxsvm.kernels.ordering import marked_first, pieces
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, take
-from jaxsvm.runtime.arrays import Values, at
+from jaxsvm.runtime.arrays import Values, at, matmul
+
+_GATHERED = 512  # Rows at a time.
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., Any]
@@ -81,6 +87,37 @@ class Layout:
         one_launch = hardware.current().one_launch and n + lacking >= THREADS
         coef, *rest = smo.optimise(OneLaunch() if one_launch else smo.Operations(), given)
         return coef[:n], *rest
+
+    def selected(self, mask: Values) -> slice | np.ndarray:
+        """An index of at least the masked places. Compiled code has no choice but to take all."""
+        return slice(None)
+
+    def weighted_gram(self, features: Values, weights: Values) -> Values:
+        """Zᵀ diag(weights) Z on the rows at hand, at the cost of the weights that are not 0."""
+        if len(weights) <= _GATHERED:
+            return matmul(features.T * weights, features)
+        index = marked_first(weights != 0, pieces(len(weights), _GATHERED) * _GATHERED)
+
+        def add(k: Array, total: Array) -> Array:
+            some = index.reshape(-1, _GATHERED)[k]
+            return total + self.weighted_gram(take(features, some), at(weights, some))
+
+        zeros = jnp.zeros((features.shape[1],) * 2, weights.dtype)
+        return lax.fori_loop(0, pieces((weights != 0).sum(), _GATHERED), add, zeros)
+
+    def solve_positive(self, matrix: Values, right: Values) -> Values:
+        """matrix⁻¹ @ right, or NaN if the matrix is not positive definite."""
+        if len(matrix) == 1:
+            return right / matrix
+        return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
+
+    def on_one_thread(self) -> AbstractContextManager:
+        """The context for a loop of small matrix operations."""
+        return nullcontext()
+
+    def newton_cost(self, size: int, n_free: Values) -> Values:
+        """How many SMO steps on a block take about as long as a Newton finish."""
+        return 1000 + size**3 // 1500
 
     def agreed(self, tree: T) -> T:
         """What each part has worked out for itself, made the same in all to the last bit."""

@@ -20,7 +20,7 @@ _WIDEST_TIE = 1e-8  # Relative. Past this, a loose `tol` would put ordinary rows
 
 
 class Violations(NamedTuple):
-    negative_gradient: Values  # p − Hβ
+    negative_gradient: Values  # p − Hβ, less any level in each group.
     up: Values  # A mask of I_up.
     low: Values  # A mask of I_low.
     highest: Values  # For each group, the largest negative gradient in I_up.
@@ -39,16 +39,24 @@ class Violations(NamedTuple):
 
 
 def violations(
-    problem: Problem, coef: Values, k_beta: Values, active: Values | None = None
+    problem: Problem,
+    coef: Values,
+    negative_gradient: Values,
+    active: Values = None,
+    doubt: Values = None,
 ) -> Violations:
-    """The violations among all variables, or among those of the `active` rows."""
-    negative_gradient = problem.negative_gradient(coef, k_beta)
+    """The violations among all variables, or among those of the `active` rows.
+
+    With a `doubt` about each row's Kβ, the gap is the worst that it may be.
+    """
     up, low = coef < problem.upper, coef > problem.lower
     if active is not None:
         active = problem.by_variable(active)
         up, low = up & active, low & active
-    highest = problem.maxima(negative_gradient, up)
-    lowest = -problem.maxima(-negative_gradient, low)
+    most, least = negative_gradient, negative_gradient
+    if doubt is not None:
+        most, least = most + problem.by_variable(doubt), least - problem.by_variable(doubt)
+    highest, lowest = problem.maxima(most, up), -problem.maxima(-least, low)
     return Violations(negative_gradient, up, low, highest, lowest)
 
 
@@ -64,26 +72,35 @@ def k_beta_noise(problem: Problem, coef: Values, diagonal: Values) -> Values:
 
 
 def solution_of(
-    problem: Problem, coef: Values, k_beta: Values, status: Values, steps: Values, gap: Values
+    problem: Problem,
+    coef: Values,
+    k_beta: Values,
+    levels: Values,
+    status: Values,
+    steps: Values,
+    gap: Values,
 ) -> Solution:
-    """Complete the coefficients with their multipliers.
+    """Complete the coefficients with their multipliers, which are near the `levels`.
 
     A multiplier is the mean negative gradient of its group's variables on the margin. With none,
     any value between two ends is optimal, and it is their midpoint, or the only end that there is.
     """
-    xp, free, values = problem.xp, problem.free(coef), problem.negative_gradient(coef, k_beta)
+    xp, free = problem.xp, problem.free(coef)
+    values = problem.negative_gradient(coef, k_beta, levels)
     ends = xp.zeros_like(free)
     for sign, room in (1, coef < problem.upper), (-1, coef > problem.lower):
         for own in problem.by_group(room):
             ends |= problem.layout.largest(sign * values, own)
     anchors = xp.where(problem.spread(problem.counts(free) > 0), free, ends)
-    multipliers = xp.where(status == Status.NON_FINITE, np.nan, problem.means(values, anchors))
+    means = problem.means(values, anchors)
+    multipliers = xp.where(status == Status.NON_FINITE, np.nan, levels + means)
 
     # Repeated or collinear rows make β one optimum of many, and the solver likes those that are at
     # the bounds. A variable that is free in another optimum ties with its multiplier in this one.
-    sizes = abs(problem.linear) + abs(problem.by_variable(k_beta))
-    band = xp.minimum(16 * gap, _WIDEST_TIE * sizes) + 2 * xp.finfo(sizes.dtype).eps * sizes
-    on_margin = free | problem.live & (abs(values - problem.spread(multipliers)) <= band)
+    sizes = abs(problem.by_variable(k_beta))
+    band = xp.minimum(16 * gap, _WIDEST_TIE * (abs(problem.linear) + sizes))
+    band += 4 * xp.finfo(sizes.dtype).eps * sizes
+    on_margin = free | problem.live & (abs(values - problem.spread(means)) <= band)
     pinned = problem.counts(on_margin) > 0
     anchors = xp.where(problem.spread(pinned), on_margin, ends)
     return Solution(coef, multipliers, anchors, status, steps, gap, pinned)

@@ -29,11 +29,16 @@ class Status(enum.IntEnum):
     CONVERGED = 0
     """The gap is within `tol`."""
     OUT_OF_STEPS = 1
-    """`max_steps` ran out, or rounding left no step that helps. Scale X, or use float64."""
+    """`max_steps` ran out, or rounding errors are as large as `tol`. Scale X, or use float64."""
     INFEASIBLE = 2
     """There is no solution: a hard margin on classes that overlap, or a negative C or weight."""
     NON_FINITE = 3
     """The input holds NaN or infinity, or the kernel overflowed."""
+
+
+def failed(status: Values) -> Values:
+    """Whether the coefficients are no answer at all, rather than a rough one."""
+    return (status == Status.INFEASIBLE.value) | (status == Status.NON_FINITE.value)
 
 
 @pytree
@@ -93,14 +98,23 @@ class Problem:
         own = {name: getattr(self, name) for name in PER_VARIABLE}
         return replace(self, **jax.tree.map(lambda values: values[variables], own))
 
-    def negative_gradient(self, coef: Values, k_beta: Values) -> Values:
-        """p − Hβ, the direction in which the objective falls, from Kβ by row."""
-        direction = self.linear - self.by_variable(k_beta)
+    def negative_gradient(self, coef: Values, k_beta: Values, levels: Values = None) -> Values:
+        """p − Hβ, the direction in which the objective falls, from Kβ by row.
+
+        A level for each group is subtracted first, which keeps the digits of a small Kβ.
+        """
+        linear = self.linear if levels is None else self.linear - self.spread(levels)
+        direction = linear - self.by_variable(k_beta)
         return direction if self.diagonal is None else direction - self.diagonal * coef
+
+    def prepared(self) -> Rows:
+        """The rows for `kernel.gram`, which may then give K less a constant if Σβ = 0."""
+        balanced = self.totals.sum(0) == 0
+        return self.kernel._lowered(self.kernel.prepare(self.rows), self.live_rows & balanced)
 
     def k_beta(self, coef: Values, wanted: Values, columns: Values) -> Values:
         """Kβ by row, differentiably, at the `wanted` variables, where β is 0 outside `columns`."""
-        rows = self.kernel.prepare(self.rows)
+        rows = self.prepared()
         weights, wanted, columns = map(self.by_row, (coef, wanted, columns))
         return self.layout.product(self.kernel, rows, rows, weights, wanted=wanted, columns=columns)
 
@@ -179,6 +193,7 @@ class Solution(NamedTuple):
     steps: Values
     gap: Values  # The maximal KKT violation.
     pinned: Values = None  # (groups,) Whether the anchors are on the margin, or an interval's ends.
+    weights: Values = None  # w = Σ β φ(row), if the solver kept it. It has digits that β lacks.
 
     @property
     def involved(self) -> Values:
@@ -191,6 +206,12 @@ class Budget(NamedTuple):
 
     tol: Values
     max_steps: Values
+    settles: Values = (
+        False  # Whether to go on past `tol`, until it is sure which variables are free.
+    )
+
+    def limited(self, steps: Values) -> "Budget":
+        return self._replace(max_steps=namespace(self.max_steps).minimum(self.max_steps, steps))
 
 
 def default_max_steps(n_variables: int) -> int:

@@ -37,7 +37,7 @@ def solve_semidefinite(matrix: Array, right: Array, magnitudes: Array, definite:
     x = lax.fori_loop(0, _REFINEMENTS, refine, jnp.zeros_like(right))
     allowed = jnp.finfo(matrix.dtype).eps ** 0.25 * magnitudes
     errors = jnp.linalg.norm(residual(x, factor.kept | definite), axis=1)
-    return jnp.where((errors <= allowed)[:, None], x, jnp.nan)
+    return jnp.where((errors <= allowed)[:, None], x, jnp.where(right == 0, right, jnp.nan))
 
 
 def _factorise(matrix: Array) -> _Factor:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.dual.layout import Layout, T
+from jaxsvm.dual.layout import ONE_DEVICE, Layout, T
 from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.runtime.arrays import at
 
@@ -25,6 +25,10 @@ class Shard(Layout):
     @property
     def parts(self) -> int:
         return self.count
+
+    @property
+    def of_one(self) -> Layout:
+        return ONE_DEVICE
 
     def rows(self, rows: Rows, index: Array) -> Rows:
         places = index.ravel()

@@ -38,6 +38,7 @@ def on_shards(
     # A precomputed row learns its position here, and must learn it among all rows.
     rows = prepared_rows(problem.kernel, problem.rows)
     problem = replace(problem, kernel=Prepared(problem.kernel), rows=rows)
+    problem = replace(problem, rows=problem.prepared())
     sharded = problem.layout.by_shard(of_part, (axes_of(problem), *axes), out_axes)
     return sharded(problem, *arguments)
 

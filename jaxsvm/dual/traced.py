@@ -8,18 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.dual.algorithm import RUNNING, iterate, start
+from jaxsvm.dual.algorithm import RUNNING, State, in_feature_space, iterate, start
 from jaxsvm.dual.cache import RowCache, empty_cache
-from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, StoredGram, working_set_size
+from jaxsvm.dual.certificate import certified, noise
+from jaxsvm.dual.features import FeatureSpace, are_few
+from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, Gram, StoredGram, working_set_size
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.dual.sharing import SOLUTION_AXES, on_shards, one_at_a_time
+from jaxsvm.dual.unfinished import usable_solution
 from jaxsvm.kernels import Kernel, hardware
+from jaxsvm.kernels.euclidean import cancellation
 from jaxsvm.kernels.ordering import alternating, marked_first, pieces
 from jaxsvm.kernels.product import chunked_sums
-from jaxsvm.kernels.rows import Rows, cast, take
+from jaxsvm.kernels.rows import Rows, cast, count, take
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.runtime.arrays import at, power_of_two
+
+_SAMPLE = 16  # Rows.
 
 
 def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: float) -> Solution:
@@ -27,12 +33,30 @@ def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: floa
 
     def run(problem: Problem, init: Array | None, budget: Budget) -> Solution:
         gram = gram_of(problem)
-        state, _ = lax.while_loop(
-            lambda carry: carry[0].status == RUNNING,
-            lambda carry: iterate(problem, gram, *carry, budget),
-            (start(problem, gram, init), cache_for(gram, cache_size)),
-        )
-        return state.solution(problem)
+
+        def ended(gram: Gram, state: State, budget: Budget, finishes: bool = True) -> State:
+            return lax.while_loop(
+                lambda carry: carry[0].status == RUNNING,
+                lambda carry: iterate(problem, gram, *carry, budget, finishes),
+                (state, cache_for(gram, cache_size)),
+            )[0]
+
+        features = problem.kernel._features(prepared := problem.prepared())
+        if are_few(features, count(prepared) * problem.layout.parts):
+            # SMO goes first on a problem of one block, since it ends an easy one sooner.
+            space = FeatureSpace.of(problem, features)
+            if isinstance(gram, StoredGram):
+                brief = budget.limited(problem.layout.newton_cost(problem.size, space.width))
+                state = ended(gram, start(problem, gram, init), brief, finishes=False)
+                state = in_feature_space(space, state)
+            else:
+                state = start(problem, space, init)
+            state = ended(space, state, budget)
+            doubt = space.noise(state.primal.weights)
+        else:
+            state = ended(gram, start(problem, gram, init), budget)
+            doubt = _doubt(problem, gram, state, cancellation(prepared))
+        return usable_solution(problem, certified(problem, state, doubt, budget.tol), doubt, budget)
 
     @jax.custom_batching.custom_vmap
     def sharded(problem: Problem, init: Array | None, budget: Budget) -> Solution:
@@ -40,6 +64,17 @@ def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: floa
 
     sharded.def_vmap(partial(one_at_a_time, sharded, cache_size))
     return sharded(*lax.stop_gradient((problem, init, budget)))
+
+
+def _doubt(problem: Problem, gram: "StoredGram | TracedGram", state: State, lost: Array) -> Array:
+    """The noise in each row's Kβ. If K is not stored, the rows nearest the margin stand for all."""
+    layout, coef = problem.layout, problem.by_row(state.coef)
+    if isinstance(gram, StoredGram):
+        return noise(gram.matrix * coef, lost)
+    nearness = -abs(state.negative_gradient(problem))
+    index = problem.rows_of(layout.top(nearness, problem.live, _SAMPLE))
+    own = noise(gram.whole_rows(index) * coef, layout.get(jnp.zeros_like(coef) + lost, index))
+    return jnp.full_like(coef, jnp.sqrt(layout.sum(own**2) / _SAMPLE))
 
 
 @dataclass(frozen=True)
@@ -67,7 +102,7 @@ class TracedGram:
         index, weights = at(index, moved, len(wanted)), at(weights, moved)
         if cache is None:
             return cache, self._computed_product(wanted, index, weights, n_moved)
-        cache = cache.load(index, self._whole_rows, self.layout)
+        cache = cache.load(index, self.whole_rows, self.layout)
         return cache, jnp.where(wanted, cache.product(index, weights, n_moved, self.layout), 0)
 
     def _entries(self, A: Rows, B: Rows) -> Array:
@@ -88,14 +123,14 @@ class TracedGram:
         n_tiles = jnp.where(used > 0, pieces(wanted.sum(), size), 0)
         return lax.fori_loop(0, n_tiles, fill_tile, jnp.zeros(n, weights.dtype))
 
-    def _whole_rows(self, index: Array) -> Array:
+    def whole_rows(self, index: Array) -> Array:
         return self._entries(self.layout.rows(self.rows, index), self.rows)
 
 
 def gram_of(problem: Problem) -> StoredGram | TracedGram:
     """The problem's K, in the problem's dtype."""
     dtype = problem.linear.dtype
-    kernel, rows = cast((problem.kernel, problem.kernel.prepare(problem.rows)), dtype)
+    kernel, rows = cast((problem.kernel, problem.prepared()), dtype)
     diagonal = kernel.diagonal(rows).astype(dtype)
     if problem.size <= BLOCK and problem.layout.parts == 1:
         return StoredGram(kernel.gram(rows, rows).astype(dtype), diagonal)
@@ -103,9 +138,9 @@ def gram_of(problem: Problem) -> StoredGram | TracedGram:
     return TracedGram(kernel, rows, diagonal, problem.layout, size)
 
 
-def cache_for(gram: StoredGram | TracedGram, cache_size: float) -> RowCache | None:
+def cache_for(gram: Gram, cache_size: float) -> RowCache | None:
     """An empty cache of at most `cache_size` MB on all devices together, where one pays."""
-    if isinstance(gram, StoredGram):
+    if not isinstance(gram, TracedGram):
         return None
 
     def is_sparse(node: object) -> bool:

@@ -109,7 +109,8 @@ class DualEstimator(KernelMethod, MeshEstimator):
         if not outcome.known_definite(task.kernel):
             outcome.warn_if_indefinite(solver.sample_gram(weights))
         if not self.converged_:
-            outcome.warn_of_gap(self.gap_, task.tol, solver.limit_reached, has_C=hasattr(self, "C"))
+            limit, has_C = solver.limit_reached, hasattr(self, "C")
+            outcome.warn_of_gap(self.gap_, task.tol, limit, used=solver.missed_tol, has_C=has_C)
 
     def _support(self) -> tuple[np.ndarray, np.ndarray]:
         """The support vectors' rows and their coefficients, as scikit-learn lays them out."""

@@ -90,11 +90,16 @@ def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
     warnings.warn(message, category, stacklevel=len(list(frames)) + 1)
 
 
-def warn_of_gap(gap: float, tol: float, limit: str | None, *, has_C: bool = True) -> None:
-    """`limit` is the parameter that stopped the solver, if any did."""
+def warn_of_gap(
+    gap: float, tol: float, limit: str | None, *, used: float | None = None, has_C: bool = True
+) -> None:
+    """`limit` is the parameter that stopped the solver, if any did. `used` is a scaled `tol`."""
+    goal = f"tol={tol:g}"
+    if used not in (None, tol):
+        goal = f"{used:.3g}, which is {goal} on the scale of this problem"
     cause = f"it reached its {limit}" if limit else "rounding errors are as large as that"
     warn(
-        f"The solver stopped with a gap of {gap:.3g}, above tol={tol:g}: {cause}. "
+        f"The solver stopped with a gap of {gap:.3g}, above {goal}: {cause}. "
         f"Try scaling X (for example with StandardScaler), {has_C * 'lower C, '}"
         f"or raise {limit or 'tol'}."
     )

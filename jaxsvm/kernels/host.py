@@ -107,6 +107,16 @@ class HostRows:
         live[self.index] = True
         return replace(self, buckets=[Bucket(self.kernel._lowered(rows, live))])
 
+    def by_row(self, function: Callable[[Rows], Values]) -> np.ndarray:
+        """A number for each row, from a function of prepared rows."""
+        parts = [np.broadcast_to(function(rows), count(rows)) for rows, _ in self.buckets]
+        return np.concatenate(parts)[self.index]
+
+    def features(self) -> Matrix | None:
+        """φ(row) for each row, if the kernel has them at hand."""
+        found = self.kernel._features(self.buckets[0].rows)
+        return found if found is None or self.in_order else found[self.index]
+
     def diagonal(self) -> np.ndarray:
         """k(row, row) for each row."""
         found = np.empty(len(self), self.dtype)
@@ -194,6 +204,12 @@ class OnHost(Composite):
 
     def diagonal(self, A: HostRows) -> np.ndarray:
         return A.diagonal()
+
+    def _lowered(self, A: HostRows, live: np.ndarray) -> HostRows:
+        return A.lowered() if live.any() else A
+
+    def _features(self, A: HostRows) -> Matrix | None:
+        return A.features()
 
 
 def unpadded(rows: Matrix | SparseRows) -> Matrix:

@@ -61,6 +61,15 @@ def dots(A: Rows, B: Rows) -> Values:
     return A.dots(B) if isinstance(A, SparseRows) else matmul(A, B.T)
 
 
+def times(A: Rows, weights: Values) -> Values:
+    """A @ weights, for a vector or a matrix of weights."""
+    if isinstance(A, SparseRows):
+        return jnp.einsum(
+            "nk,nk...->n...", A.values, jnp.asarray(weights)[A.indices], precision="highest"
+        )
+    return matmul(A, weights)
+
+
 class _DotProduct(Kernel):
     """A function of a·b."""
 
@@ -101,7 +110,7 @@ class Linear(_DotProduct):
         return products
 
     def _features(self, A: Rows) -> Values | None:
-        return None if isinstance(A, SparseRows) else A
+        return A
 
 
 class Polynomial(_DotProduct):

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.rows import Rows, count
+from jaxsvm.kernels.vectors import times
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines.machine import Outcome, linear_coef, per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.svc import Classifier
@@ -90,6 +91,8 @@ class Multiclass(Outcome):
 
     @property
     def coef(self) -> Values:
+        if self._primal_coef is not None:
+            return self._primal_coef
         return linear_coef(self.kernel, self.rows, self.dual_coef)
 
     @property
@@ -121,9 +124,16 @@ class Multiclass(Outcome):
         lowest = scores.min(1, keepdims=True, where=self.present, initial=jnp.inf)
         return jnp.where(self.present, scores, lowest - 1)
 
+    @property
+    def _primal_coef(self) -> Values:
+        return self.binaries._primal_coef
+
     def _raw_scores(self, new: Rows) -> Values:
-        old, wanted = self.kernel.prepare(self.rows), jnp.ones(count(new), bool)
+        if self._primal_coef is not None:
+            return self._from_sums(times(self.kernel._features(new), self._primal_coef.T))
         weights, columns = self.dual_coef.T, self.binaries.solution.involved.any(0)
+        old = self.kernel._lowered(self.kernel.prepare(self.rows), columns)
+        wanted = jnp.ones(count(new), bool)
         sums = self.layout.product(self.kernel, new, old, weights, wanted=wanted, columns=columns)
         return self._from_sums(sums)
 

@@ -15,7 +15,7 @@ from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.host import HostRows, OnHost, unpadded
-from jaxsvm.kernels.matrix import Matrix, dense, without_empty_columns
+from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form, without_empty_columns
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
@@ -101,9 +101,10 @@ def linear_weights(machine: Machine | OneAgainstOne) -> Matrix:
     rows, weights = unpadded(machine.rows), machine._weights()
     if type(machine.kernel) is not Linear:
         raise AttributeError("Only a machine with the Linear kernel has a coef.")
-    if not sparse.issparse(rows):
-        single = isinstance(machine, Machine)
-        return machine.coef[None] if single else weights @ rows.reshape(len(rows), -1)
+    if machine._primal_coef is not None or (isinstance(machine, Machine) and not is_sparse(rows)):
+        return np.atleast_2d(machine.coef)
+    if not is_sparse(rows):
+        return weights @ rows.reshape(len(rows), -1)
     narrow, columns = without_empty_columns(rows)
     found = sparse.csr_array(weights.reshape(-1, rows.shape[0])) @ narrow
     parts = found.data, columns[found.indices], found.indptr
@@ -152,17 +153,35 @@ def _tiles(
 
 def _expansion(model: Summed) -> _Expansion:
     if (found := _expansions.get(model)) is None:
-        rows, weights = unpadded(model.rows), model._weights()
-        used = weights != 0 if weights.ndim == 1 else (weights != 0).sum(0)
-        support = np.flatnonzero(used) if used.any() else np.arange(1)
-        if isinstance(model, OneAgainstOne):
-            # In the order of their classes, neighbours belong to the same few pairs.
-            support = support[model.labels[support].argsort(kind="stable")]
-        if holds_precomputed(model.kernel):
-            # A precomputed row is known by its position among all rows.
-            prepared = HostRows.of(model.kernel, rows)[support].gathered()
-        else:
-            prepared = HostRows.of(model.kernel, rows[support])
-        own = weights[support] if weights.ndim == 1 else weights[:, support]
-        found = _expansions[model] = _Expansion(prepared, own)
+        kept = getattr(model, "_primal_coef", None)
+        found = _of_support(model) if kept is None else _of_primal(model, kept)
+        _expansions[model] = found
     return found
+
+
+def _of_primal(model: Summed, coef: np.ndarray) -> _Expansion:
+    """Each w is the one support vector of its own function."""
+    rows = (
+        np.atleast_2d(coef)
+        if isinstance(model.rows, np.ndarray)
+        else sparse.csr_array(np.atleast_2d(coef))
+    )
+    weights = (
+        np.ones(1) if coef.ndim == 1 else quickest_form(sparse.eye_array(len(coef), format="csr"))
+    )
+    return _Expansion(HostRows.of(model.kernel, rows), weights)
+
+
+def _of_support(model: Summed) -> _Expansion:
+    rows, weights = unpadded(model.rows), model._weights()
+    used = weights != 0 if weights.ndim == 1 else (weights != 0).sum(0)
+    support = np.flatnonzero(used) if used.any() else np.arange(1)
+    if isinstance(model, OneAgainstOne):
+        # In the order of their classes, neighbours belong to the same few pairs.
+        support = support[model.labels[support].argsort(kind="stable")]
+    if holds_precomputed(model.kernel):
+        # A precomputed row is known by its position among all rows.
+        prepared = HostRows.of(model.kernel, rows)[support].gathered()
+    else:
+        prepared = HostRows.of(model.kernel, rows[support])
+    return _Expansion(prepared, weights[support] if weights.ndim == 1 else weights[:, support])

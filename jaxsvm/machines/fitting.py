@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.axes import with_inner_type
-from jaxsvm.dual.derivative import implicit
+from jaxsvm.dual.derivative import implicit, is_differentiated, prepared_for_derivative
 from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.meshes import layout_of
@@ -130,9 +130,14 @@ def centred(
 
 
 def solved(
-    machine_class: type[Machine], problem: Problem, init: Init, budget: Budget, cache_size: float
+    machine_class: type[Machine],
+    problem: Problem,
+    init: Init,
+    budget: Budget,
+    cache_size: float,
+    entering: Array,
 ) -> Solution:
-    """The problem's solution, with its derivative."""
+    """The problem's solution, with its derivative, in which removed rows may be `entering`."""
     earlier, coef = init
     if budget.max_steps is None:
         budget = budget._replace(max_steps=jnp.int32(default_max_steps(problem.size)))
@@ -143,7 +148,10 @@ def solved(
     elif not isinstance(problem.totals, np.ndarray) or problem.totals.any():
         # Sums that are known to be 0 before tracing are met by β = 0 as it is.
         coef = jnp.zeros_like(problem.linear)
-    return implicit(cache_size, problem, solve(problem, coef, budget, cache_size), budget.tol)
+    budget = budget._replace(settles=is_differentiated(problem))
+    found = solve(problem, coef, budget, cache_size)
+    found = prepared_for_derivative(problem, found, budget.settles, entering)
+    return implicit(cache_size, problem, found, budget.tol)
 
 
 def fit(
@@ -192,7 +200,8 @@ def _fit(
 
     tol = lax.stop_gradient(machine_class.scaled_tol(budget.tol, problem, sample_gram))
     budget = budget._replace(tol=tol)
-    solution = solved(machine_class, problem, init, budget, cache_size)
+    entering = is_differentiated(arguments["weights"])
+    solution = solved(machine_class, problem, init, budget, cache_size, entering)
     return machine_class.of(problem, solution, origin, tol)
 
 
@@ -200,6 +209,5 @@ def costs_of(C: Values, weights: Values) -> Values:
     """C · weight. An infinite C must not meet a weight of 0, in the value or in the derivative."""
     xp = namespace(C, weights)
     hard = xp.isposinf(C)
-    return xp.where(
-        weights == 0, 0, xp.where(hard & (weights > 0), xp.inf, xp.where(hard, 1, C) * weights)
-    )
+    costs = xp.where(xp.isfinite(C) | (weights != 0) & ~hard, C, 0) * weights
+    return xp.where(hard & (weights != 0), xp.where(weights > 0, xp.inf, weights), costs)

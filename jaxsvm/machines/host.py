@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.dual.feasible import carry_over
+from jaxsvm.dual.features import are_few
 from jaxsvm.dual.gram import BLOCK, SHORT
 from jaxsvm.dual.host import HostDriver, HostLayout, Progress, padded_block
 from jaxsvm.dual.layout import Layout
@@ -62,6 +63,7 @@ class Solver:
         self.task, self.kernel = task, cast(task.kernel, np.float64)
         self.limit_reached: str | None = None  # The parameter that has cut a solve short.
         self.unresolved = False  # Whether a machine's own scale was lost in the gap.
+        self.missed_tol = task.tol  # The lowest tolerance that a solve was held to, and missed.
         self._rows, self._host = HostRows.of(self.kernel, task.rows), HostLayout()
         self._driver = HostDriver(task.cache_size, task.deadline, progress)
         n = len(self._rows)
@@ -90,7 +92,12 @@ class Solver:
         tol = machine_class.scaled_tol(tol, problem, lambda: self.sample_gram(problem.live_rows))
         if type(earlier) is machine_class and earlier.problem.linear.shape == problem.linear.shape:
             init = carry_over(earlier.problem, earlier.solution.coef, problem)
-        driver = replace(self._driver, devices=self.task.layout.device_list)
+        driver = replace(
+            self._driver,
+            devices=self.task.layout.device_list,
+            keeps_weights=are_few(self._rows.features(), len(self._rows)),
+        )
+        problem = replace(problem, rows=problem.prepared())
         solution, used = self._presolved(driver, machine_class, problem, init, tol)
         problem = built.with_rows(self.kernel, self.task.rows)
         return machine_class.of(problem, solution, self.task.origin, used)
@@ -129,11 +136,13 @@ class Solver:
             self._driver,
             cache_size=task.cache_size / threads,
             devices=() if whole else task.layout.device_list,
+            keeps_weights=are_few(self._rows.features(), sizes.mean()),
         )
+        rows = self._rows.lowered()
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
             pair = machine.pair(members, *item)
-            built = machine.pair_problem(pair, OnHost(self.kernel), take(self._rows, pair.rows))
+            built = machine.pair_problem(pair, OnHost(self.kernel), take(rows, pair.rows))
             problem, init = replace(built, layout=self._host), np.zeros(pair.rows.shape)
             if last is not None:
                 before = last.pair_problem(pair, self.kernel, None)
@@ -208,4 +217,6 @@ class Solver:
             self.limit_reached = "max_time"
         enough = (found.status == Status.OUT_OF_STEPS) & (found.gap <= tol) & (tols < tol)
         status = np.where(enough, np.int32(Status.CONVERGED), found.status)
+        if (status != Status.CONVERGED).any():
+            self.missed_tol = min(self.missed_tol, tol)
         return found._replace(steps=np.asarray(steps), status=status), tols

@@ -17,7 +17,8 @@ from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count, float_dtype, unseen
 from jaxsvm.kernels.sparse import SparseRows, in_form_of
-from jaxsvm.runtime.arrays import Values, matmul
+from jaxsvm.kernels.vectors import times
+from jaxsvm.runtime.arrays import Values, matmul, namespace
 from jaxsvm.runtime.pytrees import pytree
 
 M = TypeVar("M", bound=Any)
@@ -75,10 +76,12 @@ class Outcome:
         return sums + self.offset
 
     def __repr__(self) -> str:
-        shown = (
-            f"{name}={getattr(self, name)}" for name in ("kernel", "converged", "steps", "gap")
-        )
-        return f"{type(self).__name__}({', '.join(shown)})"
+        shown = {
+            name: getattr(self, name) for name in ("kernel", "converged", "status", "steps", "gap")
+        }
+        if not isinstance(self.status, jax.core.Tracer) and not self.status.shape:
+            shown["status"] = Status(int(self.status)).name
+        return f"{type(self).__name__}({', '.join(f'{key}={shown[key]}' for key in shown)})"
 
 
 @pytree
@@ -143,6 +146,11 @@ class Machine(Outcome):
         return self.solution.coef
 
     @property
+    def unit(self) -> Values:
+        """The factor by which the solver's β exceeds `dual_coef`."""
+        return namespace(self.gap).ones_like(self.gap)
+
+    @property
     def offset(self) -> Values:
         return self.solution.multipliers[..., 0]
 
@@ -157,6 +165,8 @@ class Machine(Outcome):
     @property
     def coef(self) -> Values:
         """w in f(x) = w·x + b, for the `Linear` kernel."""
+        if type(self.kernel) is Linear and self._primal_coef is not None:
+            return self._primal_coef
         return linear_coef(self.kernel, self.rows, self.dual_coef[..., None, :])[..., 0, :]
 
     @property
@@ -193,14 +203,24 @@ class Machine(Outcome):
     @per_machine
     def dual_objective(self) -> Values:
         """The objective that the solver maximised, pᵀβ − ½ βᵀHβ."""
-        problem, coef, involved = self.problem, self.solution.coef, self.solution.involved
-        k_beta = problem.k_beta(coef, involved, involved)
-        return (coef * (problem.linear + problem.negative_gradient(coef, k_beta))).sum() / 2
+        problem, coef = self.problem, self.solution.coef
+        linear = (
+            problem.linear
+            if problem.diagonal is None
+            else problem.linear - problem.diagonal * coef / 2
+        )
+        return (coef * linear).sum() - self._squared_norm() / 2
 
     @classmethod
     def variables(cls, dual_coef: Array, problem: Problem) -> Values:
         """The inverse of `dual_coef`: a start for the solver."""
         return dual_coef
+
+    @property
+    def _primal_coef(self) -> Values:
+        """Σ β φ(row), if the solver kept it."""
+        weights = self.solution.weights
+        return None if weights is None else weights / self.unit[..., None]
 
     @property
     def _involved(self) -> Values:
@@ -212,6 +232,8 @@ class Machine(Outcome):
         return self._sums(self.kernel.prepare(self.rows), wanted)
 
     def _squared_norm(self) -> Values:
+        if self._primal_coef is not None:
+            return (self._primal_coef**2).sum()
         return self.layout.xp.maximum((self.dual_coef * self._k_beta(self._involved)).sum(), 0)
 
     @per_machine
@@ -227,10 +249,12 @@ class Machine(Outcome):
         return replace(self, problem=replace(self.problem, kernel=kernel, rows=rows, layout=layout))
 
     def _sums(self, new: Rows, wanted: Array | None = None) -> Values:
+        if self._primal_coef is not None:
+            return times(self.kernel._features(new), self._primal_coef)
         return self.layout.product(
             self.kernel,
             new,
-            self.kernel.prepare(self.rows),
+            self.problem.prepared(),
             self.dual_coef,
             wanted=jnp.ones(count(new), bool) if wanted is None else wanted,
             columns=self._involved,

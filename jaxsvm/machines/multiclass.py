@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxsvm.dual.axes import with_inner_type
+from jaxsvm.dual.derivative import is_differentiated
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import Budget, Problem, Solution
@@ -148,15 +149,19 @@ def _fit(
     budget: Budget,
 ) -> Multiclass:
     rows, origin = centred(kernel, rows, weights, layout)
-    belongs = (y == jnp.arange(n_classes)[:, None]) & (weights != 0)
+    labelled = y == jnp.arange(n_classes)[:, None]
+    belongs = labelled & (weights != 0)
     sizes, prepared = belongs.sum(1), prepared_rows(kernel, rows)
     placed = (sizes.sum() == (weights != 0).sum()) & (sizes.max() <= (size or len(y)))
     # A negative weight makes a QP infeasible, and its derivative NaN.
     weights = jnp.where(placed, weights, -1)
     across, within = shared_out(layout, len(start), prepared, cache_size)
 
+    entering = is_differentiated(weights)
+
     def solution_of(problem: Problem, coef: Array) -> Solution:
-        return solved(Classifier, replace(problem, layout=within), (None, coef), budget, cache_size)
+        problem = replace(problem, layout=within)
+        return solved(Classifier, problem, (None, coef), budget, cache_size, entering)
 
     def of_class(item: tuple[Array, Array], prepared: Rows, weights: Array) -> Classifier:
         own_kernel, own_C = with_inner_type((Prepared(kernel), C))
@@ -165,9 +170,11 @@ def _fit(
         return Classifier(bare, solution_of(problem, item[1]), None)
 
     if size is None:
-        binaries = across.map(of_class, (belongs, start), prepared, weights)
+        binaries = across.map(of_class, (labelled, start), prepared, weights)
         return Multiclass(kernel, rows, origin, binaries, sizes > 0, layout=layout)
 
+    # A row without weight has a gradient in it only as a part of its pairs, if they have room.
+    belongs |= labelled & ((sizes > 0) & (labelled.sum(1) <= size))[:, None] & entering
     labels = jnp.where(belongs.any(0), belongs.argmax(0), n_classes)
     labels = jnp.where(placed, labels, jnp.arange(len(y)) % n_classes).astype(jnp.int32)
     shape: dict[str, Any] = dict(n_classes=n_classes, class_size=size, layout=layout)

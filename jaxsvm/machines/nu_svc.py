@@ -14,7 +14,7 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import per_machine
-from jaxsvm.machines.svc import Classifier, svc_problem
+from jaxsvm.machines.svc import Classifier, svc_problem, warn_if_one_sided
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
 
@@ -178,6 +178,7 @@ def fit_nu_svc(
     >>> machine.predict([[2.5]]).tolist()
     [1]
     """
+    warn_if_one_sided(y)
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(NuClassifier, nu_svc_problem, kernel, X, dict(y=y, nu=nu), *options)
 

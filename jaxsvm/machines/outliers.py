@@ -110,7 +110,7 @@ class OneClass(Machine):
 
     def _shortfall(self) -> Values:
         problem, (coef, multipliers, *_) = self.problem, self.solution
-        k_beta = problem.k_beta(coef, problem.live, self.solution.involved)
+        k_beta = self.unit * self._k_beta(problem.live)
         excess = problem.negative_gradient(coef, k_beta) - multipliers[0]
         return problem.xp.where(problem.live, problem.xp.maximum(excess, 0), 0)
 
@@ -164,6 +164,10 @@ class Ball(OneClass):
         machine, rows = with_new_rows(self, X)
         given = None if diagonal is None else as_array(diagonal, "diagonal")
         return machine._decision_function(rows, given)
+
+    @property
+    def unit(self) -> Values:
+        return self.problem.totals[..., 0]
 
     @property
     def dual_coef(self) -> Values:
@@ -386,8 +390,7 @@ def one_class_problem(kernel: Kernel, rows: Rows, nu: Values, weights: Values) -
     """p = 0, β between 0 and the weight, and Σβ = nu Σ weight."""
     xp = namespace(nu, weights)
     zero, total = xp.zeros_like(weights), nu * weights.sum()
-    limits = xp.where(weights == 0, 0, weights)
-    return Problem(kernel, rows, zero, zero, limits, xp.where(total == 0, -1.0, total)[None])
+    return Problem(kernel, rows, zero, zero, weights, xp.where(total == 0, -1.0, total)[None])
 
 
 def svdd_problem(kernel: Kernel, rows: Rows, nu: Values, weights: Values) -> Problem:

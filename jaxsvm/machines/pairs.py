@@ -173,6 +173,8 @@ class OneAgainstOne(Multiclass):
             if name in ("coef", "anchors"):
                 zeros = xp.zeros(blank.size, blank.dtype)
                 fields[name] = put(zeros, variables, joined(parts)).reshape(blank.shape)
+            elif name == "weights":
+                fields[name] = None if parts[0] is None else joined(parts, len(parts[0]))[order]
             else:
                 fields[name] = joined(parts, *blank.shape[1:])[order].astype(blank.dtype)
         return replace(self, binaries=replace(self.binaries, solution=Solution(**fields)))
@@ -231,9 +233,12 @@ class OneAgainstOne(Multiclass):
         return self._pair_values(prepare_new(self.kernel, X, self.rows, self.origin))
 
     def _pair_values(self, new: Rows) -> Values:
+        if self._primal_coef is not None:
+            return super()._raw_scores(new)
         xp, (first, second) = self.layout.xp, class_pairs(self.n_classes)
-        old, wanted = self.kernel.prepare(self.rows), xp.ones(count(new), bool)
         weights, involved = self.by_rival.T, self.binaries.solution.involved.any(0)
+        old = self.kernel._lowered(self.kernel.prepare(self.rows), involved)
+        wanted = xp.ones(count(new), bool)
 
         @jax.checkpoint
         def of_class(label: Values) -> Values:

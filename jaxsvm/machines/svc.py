@@ -1,17 +1,20 @@
 """C-support vector classification."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.rows import Rows, on_host
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
@@ -51,11 +54,6 @@ class Classifier(Machine):
     def problem_of(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
         """The QP of one pair of classes."""
         return svc_problem(kernel, rows, y, C, weights)
-
-    @property
-    def unit(self) -> Values:
-        """The factor by which the solver's β exceeds `dual_coef`."""
-        return namespace(self.gap).ones_like(self.gap)
 
     def predict(self, X: Any) -> Array:
         """Predict the class of each row.
@@ -175,9 +173,24 @@ def fit_svc(
     """
     if loss not in ("hinge", "squared_hinge"):
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
+    warn_if_one_sided(y)
     build_problem = svc_problem if loss == "hinge" else squared_hinge_problem
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Classifier, build_problem, kernel, X, dict(y=y, C=C), *options)
+
+
+def warn_if_one_sided(y: Any) -> None:
+    """Warn of known labels, such as 1 and 2, that differ and yet all stand for one class."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(y)):
+        return
+    labels = np.unique(on_host(fetched(y), "y"))
+    labels = labels[~np.isnan(labels)]
+    if len(labels) > 1 and (labels[0] > 0) == (labels[-1] > 0):
+        warnings.warn(
+            f"y has the labels {labels[0]:g} to {labels[-1]:g}, which are all one class here: only "
+            "y > 0 tells the classes apart. Use ±1, or 0 and 1, or fit_multiclass.",
+            stacklevel=3,
+        )
 
 
 def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
@@ -192,11 +205,15 @@ def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Value
 def squared_hinge_problem(
     kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values
 ) -> Problem:
-    """No upper bound, and 1 / (2 C · weight) on the diagonal instead."""
+    """No upper bound, and 1 / (2 C · weight) on the diagonal instead.
+
+    A row without weight keeps the bound 2 C · weight, which is the rate at which it would enter.
+    """
     costs = costs_of(C, weights)
     xp = namespace(costs)
-    unbounded = svc_problem(kernel, rows, y, xp.array(xp.inf, costs.dtype), costs)
-    return replace(unbounded, diagonal=_half_reciprocal(xp.where(xp.isinf(costs), 0, costs)))
+    limits = xp.where(costs > 0, xp.inf, 2 * costs)
+    diagonal = _half_reciprocal(xp.where(xp.isinf(costs), 0, costs)) + (costs == 0)
+    return replace(svc_problem(kernel, rows, y, xp.ones_like(C), limits), diagonal=diagonal)
 
 
 def _half_reciprocal(values: Values) -> Values:

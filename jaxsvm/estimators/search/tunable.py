@@ -123,7 +123,7 @@ def _dual_slopes(
         class_size, solution, y = None, machine.solution, padded(y, size)
         variables = len(solution.coef) // n * size
     coef, anchors = padded(solution.coef, variables), padded(solution.anchors, variables)
-    solution = solution._replace(coef=coef, anchors=anchors)
+    solution = solution._replace(coef=coef, anchors=anchors, weights=None)
     arguments = {name: np.float64(getattr(model, name)) for name in NUMBERS if hasattr(model, name)}
     statement = model._kind.problem_of if hasattr(model, "classes_") else type(model)._statement
     found = slopes(

@@ -1,0 +1,243 @@
+"""Proximal steps, each solved by Newton's method: the finish for problems on which SMO stalls [1]_.
+
+A proximal step minimises the QP plus ridge · ‖β − centre‖² / 2. For a function f and multipliers
+b, the best coefficients are then
+
+    β(f, b) = clip(centre + (p − f − b − d · centre) / (d + ridge), lower, upper)
+
+and it remains to find the f and b at which f = Kβ and the sums hold. That is the minimum of a
+convex, piecewise quadratic function, the SVM's primal objective with its kinks rounded off. Its
+Newton system has only the free variables, and the ridge keeps it regular where K is singular.
+
+f is held either as coefficients of the kernel (`KernelSpace`) or as weights of the features
+(`features.FeatureSpace`). Like `algorithm.py`, this runs in NumPy or in JAX.
+
+References
+----------
+.. [1] Niu, Wang, Tang, Wang and Chen (2019). A sparse semismooth Newton based augmented Lagrangian
+   method for large-scale support vector machines. arXiv:1910.01312.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.optimality import violations
+from jaxsvm.dual.problem import Problem
+from jaxsvm.dual.smo import Subproblem
+from jaxsvm.runtime.arrays import Values, matmul, namespace, put
+
+SHRINKING = 4  # The factor by which the ridge falls from one proximal step to the next.
+MOST_STEPS = 100  # Newton steps in one proximal step.
+_MOST_BLOCK_STEPS = 400
+_NEARLY_FLAT = 0.1  # The share of its first slope at which a line search ends.
+_BISECTIONS = 60
+_CAUTION = 8  # On a block, the first proximal step is this much shorter, and far easier.
+
+
+class Direction(NamedTuple):
+    """A Newton step."""
+
+    weights: Values  # The change in what holds f.
+    multipliers: Values
+    values: Values  # The change in f + b, for each variable.
+    squared_norm: Values  # Of the change in f, in the kernel's feature space.
+    descent: Values  # The rate at which the objective falls at the start of the step.
+
+
+class Space(Protocol):
+    def direction(
+        self, weights: Values, coef: Values, responses: Values, excess: Values, damping: Values
+    ) -> Direction:
+        """The Newton step from the function that `weights` give, at which β is `coef`.
+
+        `responses` is how fast β falls as f + b rises, which is 0 at the bounds. `excess` is how
+        far each sum is past its total, and `damping` a curvature that its multiplier is given.
+        """
+
+
+class Proximal(NamedTuple):
+    """A proximal step, or the part of it that has been taken."""
+
+    weights: Values
+    multipliers: Values
+    negative_gradient: Values  # p − f − b − d · centre
+    unclipped: Values  # Updating this keeps digits that dividing by a small ridge would lose.
+    steps: Values
+    solved: Values
+
+
+def proximal_step(
+    problem: Problem, space: Space, centre: Values, ridge: Values, start: Proximal, limit: Values
+) -> tuple[Values, Proximal]:
+    """Take Newton steps until one stays on its quadratic piece, or `limit` have been counted.
+
+    The new coefficients come first. If the step was not solved, they are the centre.
+    """
+    xp, layout, lower, upper = problem.xp, problem.layout, problem.lower, problem.upper
+    rates = problem.live / (ridge if problem.diagonal is None else ridge + problem.diagonal)
+    rates, eps = xp.where(problem.live, rates, 0), np.finfo(centre.dtype).eps
+
+    def clipped(unclipped: Values) -> Values:
+        return xp.minimum(xp.maximum(unclipped, lower), upper)
+
+    def excess_of(coef: Values) -> Values:
+        excess = problem.sums(coef) - problem.totals
+        return xp.where(abs(excess) > 4 * eps * problem.sums(abs(coef)), excess, 0)
+
+    def newton_step(old: Proximal) -> Proximal:
+        coef = clipped(old.unclipped)
+        free, excess = problem.live & (coef == old.unclipped), excess_of(coef)
+        # With no free variable a multiplier has no curvature. It is sent past every kink.
+        reach = 2 * layout.max(abs(old.negative_gradient) + ridge * abs(centre), problem.live)
+        damping = xp.where(excess == 0, 1, abs(excess) / reach) * (problem.counts(free) == 0)
+        step = space.direction(old.weights, coef, free * rates, excess, damping)
+        move = rates * step.values
+
+        def slope(length: Values) -> Values:
+            by_variables = step.values * (coef - clipped(old.unclipped - length * move))
+            return length * step.squared_norm + layout.sum(by_variables) - step.descent
+
+        after = clipped(old.unclipped - move)
+        same_piece = layout.sum(after != xp.where(free, old.unclipped - move, coef)) == 0
+        length = _line_search(layout, slope, step.descent, same_piece)
+        return Proximal(
+            old.weights + length * step.weights,
+            old.multipliers + length * step.multipliers,
+            old.negative_gradient - length * step.values,
+            old.unclipped - length * move,
+            xp.where(xp.isfinite(step.descent), old.steps + 1, limit).astype(np.int32),
+            same_piece & (excess_of(after) == 0).all(),
+        )
+
+    first = start._replace(unclipped=centre + rates * start.negative_gradient, solved=np.False_)
+    end = layout.operations.while_loop(lambda s: ~s.solved & (s.steps < limit), newton_step, first)
+    coef = xp.where(end.solved, clipped(end.unclipped), centre)
+    if problem.diagonal is not None:
+        moved = problem.diagonal * (coef - centre)
+        end = end._replace(negative_gradient=end.negative_gradient - moved)
+    return coef, end
+
+
+def _line_search(layout: Layout, slope: Values, descent: Values, whole: Values) -> Values:
+    """A length in (0, 1] at which a rising slope has nearly reached 0.
+
+    It may be any order of magnitude, so until a lower end is known the length falls ever faster.
+    """
+    choose, one = layout.operations.choose, layout.xp.ones_like(descent)[()]
+
+    def bisect(state: tuple) -> tuple:
+        length, low, high, turn, _ = state
+        found = slope(length)
+        done = (abs(found) <= _NEARLY_FLAT * descent) | (length == 1) & (found < 0)
+        low, high = choose(found < 0, length, low), choose(found < 0, high, length)
+        middle = choose(low > 0, low**0.5 * high**0.5, high * layout.operations.smaller(high, 0.5))
+        done |= (turn == _BISECTIONS) | (middle <= low) | (middle >= high)
+        return choose(done, length, middle), low, high, turn + 1, done
+
+    start = one, 0 * one, one, 0, whole | ~(descent > 0)
+    return layout.operations.while_loop(lambda state: ~state[-1], bisect, start)[0]
+
+
+def first_ridge(problem: Problem, coef: Values, gap: Values, curvature: Values) -> Values:
+    """The ridge with which the worst violator could just cross its box.
+
+    Without bounds, it could move as far as the largest coefficient, or as one SMO step.
+    """
+    xp, widths = problem.xp, problem.upper - problem.lower
+    sizes = xp.where(xp.isfinite(widths), widths, abs(coef) + gap / curvature)
+    return gap / problem.layout.max(sizes, problem.live)
+
+
+@dataclass(frozen=True)
+class KernelSpace:
+    """f = K · weights, on a block. The Newton system has a row for each free variable."""
+
+    problem: Problem
+    gram: Values
+
+    def direction(
+        self, weights: Values, coef: Values, responses: Values, excess: Values, damping: Values
+    ) -> Direction:
+        problem, layout, xp = self.problem, self.problem.layout, self.problem.xp
+        mismatch, free = coef - weights, responses > 0
+        # The weights of the bounded variables go straight to their coefficients.
+        bounded = xp.where(free, 0, mismatch)
+        moving = layout.selected(bounded != 0)
+        by_bounded = matmul(bounded[moving], self.gram[moving])
+
+        index = layout.selected(free)
+        rows, used = self.gram[index], free[index]
+        ridges = 1 / xp.where(used, responses[index], 1)
+        system = rows.take(index, 1) if xp is np else xp.where(used[:, None] & used, rows, 0)
+        system += xp.diag(ridges)
+        members = (problem.members[:, index] & used).astype(coef.dtype)
+        right = used * (ridges * mismatch[index] - by_bounded[index])
+        solved = layout.solve_positive(system, xp.concatenate([right[None], members]).T)
+        # The sums are eliminated through their Schur complement.
+        sums = matmul(members, solved)
+        lacking = sums[:, :1] + (excess - matmul(members, mismatch[index]))[:, None]
+        multipliers = layout.solve_positive(sums[:, 1:] + xp.diag(damping), lacking)[:, 0]
+        of_free = solved[:, 0] - matmul(solved[:, 1:], multipliers)
+
+        change = put(bounded, index, bounded[index] + of_free)
+        values = by_bounded + matmul(of_free, rows)
+        squared_norm = xp.maximum(matmul(change, values), 0)
+        values += problem.spread(multipliers)
+        descent = squared_norm + matmul(responses, values**2) + matmul(damping, multipliers**2)
+        return Direction(change, multipliers, values, squared_norm, descent)
+
+
+def optimise(layout: Layout, given: Subproblem) -> tuple[Values, Values, Values]:
+    """Return a block's new coefficients, the number of steps, and whether `tol` was reached.
+
+    Each proximal step lowers the objective, so one that fails leaves those before it in place.
+    """
+    xp, dtype, whole = layout.xp, given.coef.dtype, given
+    kept = layout.selected(given.lower < given.upper)
+    vectors = (None if vector is None else vector[..., kept] for vector in given[1:-2])
+    given = Subproblem._make((xp.asarray(given.gram)[kept][:, kept], *vectors, *given[-2:]))
+    live = given.lower < given.upper
+    group = None if len(given.members) == 1 else given.members.argmax(0)
+    totals = (given.members * given.coef).sum(1)
+    box = given.lower, given.upper, totals, given.diagonal
+    problem = Problem(None, None, given.coef, *box, group=group, layout=layout)  # type: ignore[arg-type]
+    gram, sizes = _about_central_row(xp.asarray(given.gram, dtype), live)
+    space, limit = KernelSpace(problem, gram), xp.minimum(given.max_steps, _MOST_BLOCK_STEPS)
+    # Rounding errors in K must not make the Newton system indefinite.
+    least = np.finfo(given.gram.dtype).eps * len(gram) ** 0.5 * sizes
+
+    def gap_of(coef: Values, negative_gradient: Values) -> Values:
+        return violations(problem, coef, negative_gradient).gap
+
+    def advance(state: tuple) -> tuple:
+        centre, ridge, _, old = state
+        own_limit = xp.minimum(old.steps + MOST_STEPS, limit)
+        coef, new = proximal_step(problem, space, centre, ridge + least, old, own_limit)
+        return coef, ridge / SHRINKING, gap_of(coef, new.negative_gradient), new
+
+    def going(state: tuple) -> Values:
+        return (state[2] > given.tol) & state[3].solved & (state[3].steps < limit)
+
+    gap = gap_of(given.coef, given.negative_gradient)
+    ridge = _CAUTION * first_ridge(problem, given.coef, gap, sizes.mean())
+    numbers = xp.zeros_like(totals), given.negative_gradient, given.coef, np.int32(0), np.True_
+    start = given.coef, ridge, gap, Proximal(given.coef, *numbers)
+    with layout.on_one_thread():
+        coef, _, gap, end = layout.operations.while_loop(going, advance, start)
+    return put(whole.coef, kept, coef), end.steps, end.solved & (gap <= given.tol)
+
+
+def _about_central_row(gram: Values, live: Values) -> tuple[Values, Values]:
+    """K with the origin of the feature space moved to one row, and the size of each row's entries.
+
+    Moves that keep the sums do not feel that. It makes K positive semi-definite if it was so only
+    up to a constant.
+    """
+    xp = namespace(gram)
+    gram = xp.where(live[:, None] & live, gram + gram.T, 0) / 2
+    k = xp.where(live, abs(gram).sum(0), np.inf).argmin()
+    half = gram[k] - gram[k, k] / 2
+    return gram - half - half[:, None], abs(gram.diagonal()) + 2 * abs(half)

@@ -1,0 +1,127 @@
+"""A usable model from an unfinished fit.
+
+SMO improves the dual objective. Until it is nearly done, the function that its coefficients give
+can be far worse in the primal objective than a constant is.
+"""
+
+from typing import NamedTuple
+
+from jaxsvm.dual.algorithm import State
+from jaxsvm.dual.certificate import certified
+from jaxsvm.dual.problem import Budget, Problem, Solution, Status
+from jaxsvm.runtime.arrays import Values
+
+_SHRINKING = 4  # The factor between one multiple of f and the next that is tried.
+_TRIALS = 32
+_BISECTIONS = 64
+
+
+class _Trial(NamedTuple):
+    number: Values
+    scale: Values  # The multiple of f.
+    multipliers: Values  # The best ones for it.
+    objective: Values
+
+
+def usable_solution(problem: Problem, state: State, doubt: Values, budget: Budget) -> Solution:
+    """The state's solution. If it is unfinished, f is scaled down until no constant is better.
+
+    That needs feasible coefficients with Kβ = 0, which nu-SVC and the one-class machines lack, and
+    a finite cost for every error. A derivative is taken where the solver stopped.
+    """
+    xp, cond, solution = problem.xp, problem.layout.operations.cond, state.solution(problem)
+
+    def if_possible() -> Solution:
+        widths = xp.where(problem.spread(problem.totals) == 0, 0, problem.upper - problem.lower)
+        resting = widths * problem.spread(problem.totals / problem.sums(widths).clip(min=1e-30))
+        softened = False if problem.diagonal is None else problem.diagonal > 0
+        hard = xp.isinf(problem.upper - problem.lower) & ~xp.asarray(softened)
+        outside = (resting < problem.lower) | (resting > problem.upper)
+        obstacles = problem.layout.sum(
+            hard | outside | problem.by_variable(problem.by_row(resting) != 0)
+        )
+        return cond(obstacles == 0, lambda: no_worse(resting), lambda: solution)
+
+    def no_worse(resting: Values) -> Solution:
+        found = _best_trial(problem, state, doubt, solution.multipliers, problem.totals.any())
+        scale = found.scale
+        scaled = state._replace(
+            coef=xp.where(scale == 1, state.coef, scale * state.coef + (1 - scale) * resting),
+            k_beta=scale * state.k_beta,
+            primal=state.primal and state.primal._replace(weights=scale * state.primal.weights),
+        )
+        scaled = certified(problem, scaled, scale * doubt, budget.tol)
+        return scaled.solution(problem)._replace(multipliers=found.multipliers)
+
+    unfinished = (state.status == Status.OUT_OF_STEPS) & ~xp.asarray(budget.settles)
+    return cond(unfinished, if_possible, lambda: solution)
+
+
+def _best_trial(
+    problem: Problem, state: State, doubt: Values, multipliers: Values, mixes: Values
+) -> _Trial:
+    """The largest multiple of f that is tried and is no worse than 0, in spite of the doubt."""
+    xp, layout = problem.xp, problem.layout
+    f, doubt = (xp.where(problem.live, problem.by_variable(v), 0) for v in (state.k_beta, doubt))
+    if state.primal is None:
+        squared_norm = layout.sum(state.coef * f + abs(state.coef) * doubt).clip(min=0)
+    else:
+        squared_norm = (state.primal.weights**2).sum()
+
+    def objective(scale: Values, multipliers: Values) -> Values:
+        residuals = problem.linear - scale * f - problem.spread(multipliers)
+        errors = xp.where(mixes, scale > 0, scale) * doubt
+        losses = xp.maximum(*(_loss(problem, residuals + sign * errors)[0] for sign in (-1, 1)))
+        return (
+            scale**2 * squared_norm / 2 + layout.sum(losses) + (multipliers * problem.totals).sum()
+        )
+
+    def trial(number: Values, scale: Values) -> _Trial:
+        best = _best_multipliers(problem, problem.linear - scale * f)
+        return _Trial(number, scale, best, objective(scale, best))
+
+    def smaller(last: _Trial) -> _Trial:
+        return trial(
+            last.number + 1, last.scale / xp.where(last.number == 0, 1, _SHRINKING).astype(f.dtype)
+        )
+
+    one = xp.ones_like(squared_norm)
+    constant = trial(0, 0 * one)
+    found = layout.operations.while_loop(
+        lambda last: ~(last.objective <= constant.objective) & (last.number < _TRIALS),
+        smaller,
+        _Trial(0, one, multipliers, objective(one, multipliers)),
+    )
+    better = found.objective <= constant.objective
+    return _Trial._make(xp.where(better, *pair) for pair in zip(found, constant, strict=True))
+
+
+def _loss(problem: Problem, residuals: Values) -> tuple[Values, Values]:
+    """The primal loss max (residual · β − d β² / 2) of each variable, and the β that gives it."""
+    xp = problem.xp
+    coef = xp.where(residuals > 0, problem.upper, problem.lower)
+    if problem.diagonal is None:
+        return residuals * coef, coef
+    inside = xp.clip(residuals / problem.diagonal, problem.lower, problem.upper)
+    coef = xp.where(problem.diagonal > 0, inside, coef)
+    return (residuals - problem.diagonal * coef / 2) * coef, coef
+
+
+def _best_multipliers(problem: Problem, residuals: Values) -> Values:
+    """Those at which the losses' own coefficients have the right sums, found by bisection."""
+
+    def bisect(state: tuple) -> tuple:
+        turn, low, high = state
+        middle = (low + high) / 2
+        too_low = (
+            problem.sums(_loss(problem, residuals - problem.spread(middle))[1]) > problem.totals
+        )
+        return (
+            turn + 1,
+            problem.xp.where(too_low, middle, low),
+            problem.xp.where(too_low, high, middle),
+        )
+
+    ends = -problem.maxima(-residuals, problem.live), problem.maxima(residuals, problem.live)
+    loop = problem.layout.operations.while_loop
+    return loop(lambda state: state[0] < _BISECTIONS, bisect, (0, *ends))[2]
