@@ -89,15 +89,15 @@ def search_at_one_c(model):
 @pytest.mark.parametrize(("wrap", "classes"), [(clone, 2), (clone, 3), (search_at_one_c, 2)])
 def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, classes, interruptible):
     # With three classes, two pairs are quick and the last is not.
-    labels = np.arange(60) % classes
-    rows = X + (classes > 2) * 9 * (labels == 0)[:, None]
-    model = wrap(SVC(kernel="linear", max_iter=2 * 10**8)).fit(X, labels)
+    labels = np.arange(300_000) % classes
+    rows = blobs(len(labels), distance=0)[0] + (classes > 2) * 9 * (labels == 0)[:, None]
+    model = wrap(SVC(gamma=1)).fit(X, labels[:60])
     before = model.decision_function(X)
     interrupt = threading.Timer(1, signal.raise_signal, [signal.SIGINT])
     began = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
         interrupt.start()
-        model.fit(1e6 * rows, labels)
+        model.fit(rows, labels)
     assert_array_equal(model.decision_function(X), before)
     assert time.monotonic() - began < 20
 

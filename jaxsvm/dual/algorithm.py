@@ -36,7 +36,8 @@ _WORTH_SHRINKING = 0.7  # The share of the rows that may stay active.
 _OVERSHOOT = 16  # How many times its best multiple a warm start may be.
 _MOST_FREE = 0.6  # Of the size of a working set, for Newton's method to be tried on it.
 _SETTLED = 1e-6  # The share of `tol` below which the free variables are taken to be known.
-_PROXIMAL_STEPS = 80  # In feature space. One that is not solved counts as several.
+_PROXIMAL_STEPS = 80  # The most that are taken in feature space.
+_UNSOLVED = 8  # One that is not solved counts as this many.
 
 
 class Decomposition(NamedTuple):
@@ -165,10 +166,8 @@ def _iterate_in_feature_space(
     centred = state.negative_gradient(problem)
     first = newton.Proximal(own.weights, state.levels, centred, state.coef, state.steps, False)
     coef, end = newton.proximal_step(problem, space, state.coef, ridge, first, limit)
-    ridge, spent = (
-        xp.where(end.solved, ridge / newton.SHRINKING, ridge),
-        own.spent + 8 - 7 * end.solved,
-    )
+    ridge = xp.where(end.solved, ridge / newton.SHRINKING, ridge)
+    spent = own.spent + xp.where(end.solved, 1, _UNSOLVED)
     return state._replace(
         coef=coef,
         k_beta=space.times(end.weights),
@@ -383,11 +382,9 @@ def _optimise(
         return values if index is None or values is None else layout.get(values, index)
 
     # Solving a working set much further than the rest of the problem is wasted. One that holds all
-    # the violators stops only to be centred again, and going past the goal leaves room for rounding.
-    needed, goal = (
-        movable if index is None else violating(problem, found),
-        _goal(problem, state, budget),
-    )
+    # the violators stops only to be centred again. Going past the goal leaves room for rounding.
+    needed = movable if index is None else violating(problem, found)
+    goal = _goal(problem, state, budget)
     holds_all = index is None or layout.sum(at(needed, index)) == layout.sum(needed)
     tol = xp.where(
         holds_all, xp.maximum(goal / 10, state.gap / 200), xp.maximum(goal / 2, state.gap / 5)

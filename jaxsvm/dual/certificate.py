@@ -19,7 +19,7 @@ def noise(terms: Values, cancellation: Values) -> Values:
 
 
 def certified(problem: Problem, state: State, doubt: Values, tol: Values) -> State:
-    """The state, which has converged only if its gap is within 2 × `tol` in spite of each row's doubt.
+    """The state, converged only if its gap is within 2 × `tol` in spite of each row's doubt.
 
     If it has not, its gap is the worst that it may be.
     """
@@ -27,6 +27,5 @@ def certified(problem: Problem, state: State, doubt: Values, tol: Values) -> Sta
     worst = violations(problem, state.coef, state.negative_gradient(problem), doubt=doubt).gap
     doubted = (state.status == Status.CONVERGED) & ~(worst <= 2 * tol)
     status = xp.where(doubted, np.int32(Status.OUT_OF_STEPS), state.status)
-    return state._replace(
-        status=status, gap=xp.where(status == Status.OUT_OF_STEPS, worst, state.gap)
-    )
+    gap = xp.where(status == Status.OUT_OF_STEPS, worst, state.gap)
+    return state._replace(status=status, gap=gap)

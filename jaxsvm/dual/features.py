@@ -21,7 +21,7 @@ _SUM_ROUNDING = 4  # In units of eps, the error of a long sum beside the sizes o
 
 
 def are_few(features: Values | None, n_rows: float) -> bool:
-    """Whether there is a matrix of features, and a system in them is no larger than one in the rows."""
+    """Whether there is a matrix of features, whose system is no larger than that of the rows."""
     if features is None or isinstance(features, SparseRows):
         return False
     return 0 < features.shape[1] <= min(n_rows, _MOST_FEATURES)
@@ -72,19 +72,17 @@ class FeatureSpace:
     def direction(
         self, weights: Values, coef: Values, responses: Values, excess: Values, damping: Values
     ) -> Direction:
-        problem, xp, n = self.problem, self.problem.xp, len(weights)
+        problem, layout, xp, n = self.problem, self.problem.layout, self.problem.xp, len(weights)
         by_row = [problem.by_row(own) for own in (coef, *(problem.members * responses))]
         sums = self._total(matmul(xp.stack(by_row), self.features))
-        gram = problem.layout.weighted_gram(self.features, sum(by_row[1:]))
+        gram = layout.weighted_gram(self.features, sum(by_row[1:]))
         gram = self._total(gram) + xp.eye(n, dtype=gram.dtype)
         corner = xp.diag(problem.sums(responses) + damping)
         hessian = xp.block([[gram, sums[1:].T], [sums[1:], corner]])
         # Where few variables are free, rounding may hide the identity beside their large rows.
         hessian += 4 * len(hessian) ** 0.5 * self.eps * xp.diag(hessian.diagonal())
         downhill = xp.concatenate([sums[0] - weights, excess])
-        step = problem.layout.agreed(problem.layout.solve_positive(hessian, downhill[:, None]))[
-            :, 0
-        ]
+        step = layout.agreed(layout.solve_positive(hessian, downhill[:, None])[:, 0])
         values = problem.by_variable(self.times(step[:n])) + problem.spread(step[n:])
         squared_norm = matmul(step[:n], step[:n])
         return Direction(step[:n], step[n:], values, squared_norm, matmul(downhill, step))

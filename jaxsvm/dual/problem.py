@@ -206,9 +206,7 @@ class Budget(NamedTuple):
 
     tol: Values
     max_steps: Values
-    settles: Values = (
-        False  # Whether to go on past `tol`, until it is sure which variables are free.
-    )
+    settles: Values = False  # Whether to go on past `tol`, until the free variables are known.
 
     def limited(self, steps: Values) -> "Budget":
         return self._replace(max_steps=namespace(self.max_steps).minimum(self.max_steps, steps))

@@ -37,9 +37,8 @@ def usable_solution(problem: Problem, state: State, doubt: Values, budget: Budge
         softened = False if problem.diagonal is None else problem.diagonal > 0
         hard = xp.isinf(problem.upper - problem.lower) & ~xp.asarray(softened)
         outside = (resting < problem.lower) | (resting > problem.upper)
-        obstacles = problem.layout.sum(
-            hard | outside | problem.by_variable(problem.by_row(resting) != 0)
-        )
+        felt = problem.by_variable(problem.by_row(resting) != 0)
+        obstacles = problem.layout.sum(hard | outside | felt)
         return cond(obstacles == 0, lambda: no_worse(resting), lambda: solution)
 
     def no_worse(resting: Values) -> Solution:
@@ -72,18 +71,16 @@ def _best_trial(
         residuals = problem.linear - scale * f - problem.spread(multipliers)
         errors = xp.where(mixes, scale > 0, scale) * doubt
         losses = xp.maximum(*(_loss(problem, residuals + sign * errors)[0] for sign in (-1, 1)))
-        return (
-            scale**2 * squared_norm / 2 + layout.sum(losses) + (multipliers * problem.totals).sum()
-        )
+        tied = (multipliers * problem.totals).sum()
+        return scale**2 * squared_norm / 2 + layout.sum(losses) + tied
 
     def trial(number: Values, scale: Values) -> _Trial:
         best = _best_multipliers(problem, problem.linear - scale * f)
         return _Trial(number, scale, best, objective(scale, best))
 
     def smaller(last: _Trial) -> _Trial:
-        return trial(
-            last.number + 1, last.scale / xp.where(last.number == 0, 1, _SHRINKING).astype(f.dtype)
-        )
+        divisor = xp.where(last.number == 0, 1, _SHRINKING).astype(f.dtype)
+        return trial(last.number + 1, last.scale / divisor)
 
     one = xp.ones_like(squared_norm)
     constant = trial(0, 0 * one)
@@ -113,14 +110,9 @@ def _best_multipliers(problem: Problem, residuals: Values) -> Values:
     def bisect(state: tuple) -> tuple:
         turn, low, high = state
         middle = (low + high) / 2
-        too_low = (
-            problem.sums(_loss(problem, residuals - problem.spread(middle))[1]) > problem.totals
-        )
-        return (
-            turn + 1,
-            problem.xp.where(too_low, middle, low),
-            problem.xp.where(too_low, high, middle),
-        )
+        _, coef = _loss(problem, residuals - problem.spread(middle))
+        too_low, where = problem.sums(coef) > problem.totals, problem.xp.where
+        return turn + 1, where(too_low, middle, low), where(too_low, high, middle)
 
     ends = -problem.maxima(-residuals, problem.live), problem.maxima(residuals, problem.live)
     loop = problem.layout.operations.while_loop

@@ -161,15 +161,11 @@ def _expansion(model: Summed) -> _Expansion:
 
 def _of_primal(model: Summed, coef: np.ndarray) -> _Expansion:
     """Each w is the one support vector of its own function."""
-    rows = (
-        np.atleast_2d(coef)
-        if isinstance(model.rows, np.ndarray)
-        else sparse.csr_array(np.atleast_2d(coef))
-    )
-    weights = (
-        np.ones(1) if coef.ndim == 1 else quickest_form(sparse.eye_array(len(coef), format="csr"))
-    )
-    return _Expansion(HostRows.of(model.kernel, rows), weights)
+    form = np.asarray if isinstance(model.rows, np.ndarray) else sparse.csr_array
+    rows = HostRows.of(model.kernel, form(np.atleast_2d(coef)))
+    if coef.ndim == 1:
+        return _Expansion(rows, np.ones(1))
+    return _Expansion(rows, quickest_form(sparse.eye_array(len(coef), format="csr")))
 
 
 def _of_support(model: Summed) -> _Expansion:

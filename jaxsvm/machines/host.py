@@ -35,7 +35,7 @@ _Batch = tuple[np.ndarray | np.intp, int]
 _NUMPY_PAIR_ROWS = 2**14
 
 _RESOLVED = 20  # How many gaps a machine's own scale must span.
-_REFINEMENTS = 3
+_REFINEMENTS = 5
 _AT_ONCE = 2**21  # Entries in the matrices of one batch of problems.
 
 
