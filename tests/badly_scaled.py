@@ -95,7 +95,7 @@ def by_estimator(problem):
         model = kind(kernel=kernel_of(problem), tol=TOL, **arguments(problem))
         model.fit(problem.X, problem.y)
     assert all(warning.category is ConvergenceWarning for warning in caught), caught[0].message
-    # A nu that is too small for the classes' overlap has the true optimum w = 0, and its own warning.
+    # With a nu that is too small for the classes' overlap, w = 0 is optimal, and gets a warning.
     assert model.converged_ == all("no margin" in str(warning.message) for warning in caught)
     return model.machine_
 

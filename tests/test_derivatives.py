@@ -214,3 +214,46 @@ def test_weights_of_any_size_leave_the_squared_hinge_its_gradient():
         return loss_of(inputs | dict(kernel=RBF(gamma)), loss="squared_hinge")
 
     assert_allclose(jax.grad(loss)(0.5), slope(loss, 0.5, 1), rtol=1e-4)
+
+
+def of_a_smooth_kernel(logs, tol):
+    rows, labels = blobs(400, 2)
+    machine = fit_svc(RBF(jnp.exp(logs[0])), rows, labels, C=jnp.exp(logs[1]), tol=tol)
+    return held_out_loss(machine, NEW[:, :2]), machine.converged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precise", "error"), [(True, 1e-3), (False, 0.1)], ids=["f64", "f32"])
+def test_the_gradient_does_not_depend_on_where_smo_stopped(precise, error):
+    points = np.random.default_rng(0).uniform(np.log([1e-4, 1]), np.log([1, 1e3]), (30, 2))
+    gradient = jax.jit(jax.grad(of_a_smooth_kernel, has_aux=True))
+    exact = np.array([gradient(point, 1e-9)[0] for point in points])
+    with jax.enable_x64(precise):
+        found, converged = map(np.array, zip(*(gradient(p, 1e-3) for p in points), strict=True))
+    errors = np.linalg.norm(found - exact, axis=1) / np.linalg.norm(exact, axis=1)
+    assert converged.sum() >= 25 and errors[converged].max() < error
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_a_weight_of_zero_has_its_one_sided_derivative(loss):
+    removed = np.arange(60) < 12
+    inputs = inputs_with(sample_weight=1.0 - removed)
+    found = gradient_of(inputs, loss=loss)["sample_weight"][removed]
+    at_zero = loss_of(inputs, loss=loss)
+    nudged = (inputs | dict(sample_weight=1.0 - removed + 1e-6 * row) for row in np.eye(60)[:12])
+    expected = [(loss_of(own, loss=loss) - at_zero) / 1e-6 for own in nudged]
+    assert np.count_nonzero(found) >= 3
+    assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_masked_lane_leaves_a_shared_parameter_its_gradient():
+    def loss(scale, C):
+        machine = fit_svc(Linear(), scale * X, y, C=C, tol=1e-11)
+        return jnp.where(machine.converged, held_out_loss(machine), 0)
+
+    def total(scale):
+        return jax.vmap(loss, (None, 0))(scale, np.array([1, np.inf])).sum()
+
+    assert_allclose(jax.grad(total)(0.5), slope(lambda scale: loss(scale, 1.0), 0.5, 1), rtol=1e-4)

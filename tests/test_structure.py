@@ -49,7 +49,18 @@ def test_imports_point_up_the_layers(part):
             assert not private, f"{path} imports from a private module: {name}"
 
 
-@pytest.mark.parametrize("name", ["algorithm", "optimality", "feasible"])
+NUMPY_OR_JAX = (
+    "algorithm",
+    "optimality",
+    "feasible",
+    "newton",
+    "features",
+    "certificate",
+    "unfinished",
+)
+
+
+@pytest.mark.parametrize("name", NUMPY_OR_JAX)
 def test_the_algorithm_never_calls_jax_itself(name):
     """On the host, one such call would compile anew for every length."""
     found = imports(ROOT / f"jaxsvm/dual/{name}.py")

@@ -1,9 +1,12 @@
 """The solver: a decomposition method that optimises one working set after another [1]_.
 
 An outer iteration checks the optimality conditions, picks the worst violators as the working set,
-improves them by SMO, and adds their changes to Kβ. This file holds every choice of variables and
-every stopping rule. It runs in NumPy or in JAX, as the problem's layout has it, and two drivers
-repeat `iterate`: `host.py` in a Python loop and `traced.py` in a compiled one.
+improves them by SMO, or by Newton's method once SMO stalls, and adds their changes to Kβ. With a
+linear kernel of few features, it takes one proximal step on all variables instead.
+
+This file holds every choice of variables and every stopping rule. It runs in NumPy or in JAX, as
+the problem's layout has it, and two drivers repeat `iterate`: `host.py` in a Python loop and
+`traced.py` in a compiled one.
 
 References
 ----------
