@@ -2,19 +2,24 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.kernels.matrix import Matrix, quickest_form
-from jaxsvm.primal.exact.newton import LinearProblem
+from jaxsvm.kernels.matrix import Matrix, dense, quickest_form
+from jaxsvm.kernels.origin import bulk_origin, even_sample
+from jaxsvm.primal.exact.newton import LinearProblem, stretches
 from jaxsvm.primal.exact.system import column_squares
 from jaxsvm.primal.exact.terms import CrammerSinger, Lasso, Margins, Penalty, Ridge, RowTerm
 from jaxsvm.primal.losses import Loss
 
 # From gradients in `coef` and `intercept`, those in each row's log cost and in epsilon.
 Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
+
+_WILD_TARGET = 100  # in median deviations from the median target
+_TIGHT = 1e-12  # the `tol` of the best constant
 
 
 class Settings(NamedTuple):
@@ -44,25 +49,35 @@ class LinearSolver:
             self._origin = np.zeros(features)
             self._matrix = sparse.hstack([X, sparse.csr_array(np.ones((n, ones)))], format="csr")
         else:
-            self._origin = ones * (weights @ X) / weights.sum()
+            self._origin = ones * bulk_origin(X, even_sample(weights))
             self._matrix = np.ones((n, features + ones))
+            np.subtract(X, self._origin, out=self._matrix[:, :features])
+        self._stretch = stretches(self._matrix)
+        if ones and not sparse.issparse(X):
+            # The mean keeps the intercept apart from w, as long as wild rows do not drag it away.
+            shares = weights / np.ravel(self._stretch)
+            self._origin += (shares @ self._matrix)[:features] / shares.sum()
             np.subtract(X, self._origin, out=self._matrix[:, :features])
 
     def margins(
         self, loss: Loss, targets: np.ndarray, costs: np.ndarray, epsilon: float = 0
     ) -> LinearFit:
         """One score for each row, against a target of ±1 or a regression target."""
-        intercept, level, unit = self._settings.intercept, 0.0, 1.0
+        intercept, level, unit, cap = self._settings.intercept, 0.0, 1.0, np.inf
         if loss.regression and intercept:
-            level = np.average(targets, weights=costs)
             if np.ptp(targets) <= 2 * epsilon:
                 level = (targets.min() + targets.max()) / 2
                 coef = np.zeros((1, self._features))
                 return LinearFit(coef, np.array([level]), 0, 0, lambda *_: (0 * costs, 0))
-        if loss.regression:
-            unit = np.average(abs(targets - level), weights=costs) or 1.0
+            level = _median(targets, costs)
+        if loss.regression and (off := targets != level).any():
+            deviations = abs(targets - level)
+            if not loss.squared:
+                # A wild target pulls no harder than any other, so it must not set the scale.
+                cap = _WILD_TARGET * _median(deviations[off], costs[off])
+            unit = np.average(np.minimum(deviations, cap), weights=costs)
         term = Margins(loss, (targets - level)[:, None], epsilon, unit)
-        weights, *rest = self._solve(term, costs)
+        weights, *rest = self._solve(term, costs, level, cap)
         if intercept and not loss.squared:
             weights[-1] += term.best_shift(self._matrix @ weights, costs)
         return self._fit(weights, level, *rest)
@@ -72,28 +87,54 @@ class LinearSolver:
         # Only the differences between the intercepts matter.
         return self._fit(weights - weights.mean(1, keepdims=True), 0, *rest)
 
-    def _solve(self, term: RowTerm, costs: np.ndarray) -> tuple[np.ndarray, float, int, Slopes]:
+    def _solve(
+        self, term: RowTerm, costs: np.ndarray, level: float = 0, cap: float = np.inf
+    ) -> tuple[np.ndarray, float, int, Slopes]:
         l1, _, tol, max_steps, progress = self._settings
+        matrix, n, costs, stretch = self._matrix, self._features, costs[:, None], self._stretch
         penalty: Penalty = Ridge()
         if l1:
-            squares = column_squares(self._matrix, costs[:, None])[: self._features] / costs.sum()
+            squares = column_squares(matrix, costs)[:n] / costs.sum()
             penalty = Lasso(term.unit / np.sqrt(np.where(squares > 0, squares, 1)))
-        problem = LinearProblem(self._matrix, self._features, costs[:, None], term, penalty)
-        for steps, (weights, gap, spread, alpha) in enumerate(problem.iterates()):  # noqa: B007
+        problem = LinearProblem(matrix, n, costs, term, penalty, stretch, self._origin, level, cap)
+        for steps, best in enumerate(problem.iterates(tol)):
+            weights, gap = best.weights, best.gap
             if progress:
                 progress(next(self._steps), gap)
             # With a tiny C or tiny rows, the scores move the objective too little for `tol`
             # alone to settle them.
-            enough = min(tol, max(10 * tol * spread, 1e-13))
+            enough = min(tol, max(10 * tol * best.spread, 1e-13))
             if (steps and gap <= enough) or steps == max_steps:
                 break
+        if not gap <= tol:
+            weights = min(weights, _best_constant(problem), key=problem.objective)
+            gap += max(problem.objective(weights) - best.objective, 0) / best.scale
 
         def slopes(by_coef: np.ndarray, by_intercept: np.ndarray) -> tuple[np.ndarray, float]:
             gradient = np.c_[by_coef - np.outer(by_intercept, self._origin), by_intercept].T
-            return problem.slopes(alpha, gradient[: len(weights)])
+            return problem.slopes(best.alpha, gradient[: len(weights)])
 
         return weights, gap, steps, slopes
 
     def _fit(self, weights: np.ndarray, level: float, *rest: Any) -> LinearFit:
         coef, offset = weights[: self._features].T, weights[self._features :].sum(0)
         return LinearFit(coef, level + offset - coef @ self._origin, *rest)
+
+
+def _best_constant(problem: LinearProblem) -> np.ndarray:
+    """The optimal weights among those with w = 0."""
+    n, outputs = problem.features, problem.loss.targets.shape[1]
+    weights, ones = np.zeros((problem.matrix.shape[1], outputs)), dense(problem.matrix[:, n:])
+    if ones.size:
+        flat = replace(
+            problem, matrix=ones, features=0, penalty=Ridge(), stretch=1.0, origin=np.zeros(0)
+        )
+        for found in itertools.islice(flat.iterates(_TIGHT), 200):
+            weights[n:] = found.weights
+            if found.gap <= _TIGHT:
+                break
+    return weights
+
+
+def _median(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))

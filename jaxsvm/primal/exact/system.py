@@ -22,10 +22,20 @@ _SPARSE_GRAM = 0.05  # the share of entries below which a sparse XᵀX is quicke
 def column_squares(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
     """Σ weight · x² over the rows, for each column of `weights`."""
     if is_sparse(matrix):
-        # SciPy's own power, and a slab of rows, would each copy the indices too.
-        parts = matrix.data**2, matrix.indices, matrix.indptr
-        return sparse.csr_array(parts, matrix.shape).T @ weights
+        return _squared(matrix).T @ weights
     return reduce(np.add, ((matrix[slab] ** 2).T @ weights[slab] for slab in slabs(matrix)))
+
+
+def row_squares(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
+    """Σ weight · x² over the columns, for each column of `weights`."""
+    if is_sparse(matrix):
+        return _squared(matrix) @ weights
+    return np.concatenate([matrix[slab] ** 2 @ weights for slab in slabs(matrix)])
+
+
+def _squared(matrix: sparse.csr_array) -> sparse.csr_array:
+    """SciPy's own power, and a slab of rows, would each copy the indices too."""
+    return sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
 
 
 def newton_step(

@@ -2,9 +2,11 @@
 
 A row's loss is max α·(target − score) − c(α), and the penalty is max u·w − c(u). Charging the
 multipliers for leaving an `anchor` rounds off the kinks, over a width in proportion to `blur`.
-`multipliers` gives the maximisers then, and the curvature of what is left.
+`multipliers` gives the maximisers then, and the curvature of what is left. `gap` is by how much
+given multipliers fall short of the maximum, and the terms' gaps add up to the duality gap.
 
-Scores are (rows, outputs) and weights are (features, outputs).
+Scores are (rows, outputs) and weights are (features, outputs). Each row may have its own `stretch`,
+which is a factor on its width.
 """
 
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from functools import cached_property
 import numpy as np
 
 from jaxsvm.primal.losses import Loss
+
+Each = np.ndarray | float  # a number for each row or weight, or one for all
 
 
 @dataclass(frozen=True)
@@ -27,24 +31,25 @@ class Margins:
     def value(self, scores: np.ndarray) -> np.ndarray:
         return self.loss(scores, self.targets, self.epsilon)
 
-    def dual_value(self, alpha: np.ndarray) -> np.ndarray:
-        value = alpha * self.targets
+    def gap(self, scores: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+        reached = alpha * (self.targets - scores)
         if self.epsilon:
-            value -= self.epsilon * abs(alpha)
-        return value - alpha**2 / 4 if self.loss.squared else value
+            reached -= self.epsilon * abs(alpha)
+        return self.value(scores) - (reached - alpha**2 / 4 if self.loss.squared else reached)
 
-    def width(self, blur: float) -> float:
-        return 0 if self.loss.squared else blur * self.unit
+    def width(self, blur: float, stretch: Each) -> Each:
+        """A squared loss has no kink, so only its stretched rows get a width."""
+        return blur * (stretch - 1 if self.loss.squared else stretch * self.unit)
 
-    def curvature(self, blur: float) -> float:
-        return 2 if self.loss.squared else 1 / self.width(blur)
+    def curvature(self, width: Each) -> Each:
+        return 1 / (width + self.loss.squared / 2)
 
-    def multipliers(self, scores: np.ndarray, anchor: np.ndarray, blur: float) -> np.ndarray:
-        pull = self.targets - scores + self.width(blur) * anchor
+    def multipliers(self, scores: np.ndarray, anchor: np.ndarray, width: Each) -> np.ndarray:
+        pull = self.targets - scores + width * anchor
         if self.epsilon:
             pull -= pull.clip(-self.epsilon, self.epsilon)
         lower, upper = self._bounds
-        return np.minimum(np.maximum(pull * self.curvature(blur), lower), upper)
+        return np.minimum(np.maximum(pull * self.curvature(width), lower), upper)
 
     def free(self, alpha: np.ndarray) -> np.ndarray:
         """Where α responds to the score."""
@@ -82,25 +87,29 @@ class CrammerSinger:
     unit: float = 1.0
 
     def value(self, scores: np.ndarray) -> np.ndarray:
-        shifted = scores - self.targets
-        return shifted.max(1, keepdims=True) - (self.targets * shifted).sum(1, keepdims=True)
+        return self._shortfalls(scores).max(1, keepdims=True)
 
-    def dual_value(self, alpha: np.ndarray) -> np.ndarray:
-        return (alpha * self.targets).sum(1, keepdims=True)
+    def gap(self, scores: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+        shortfalls = self._shortfalls(scores)
+        return shortfalls.max(1, keepdims=True) + (alpha * shortfalls).sum(1, keepdims=True)
 
-    def width(self, blur: float) -> float:
-        return blur
+    def width(self, blur: float, stretch: Each) -> Each:
+        return blur * stretch
 
-    def curvature(self, blur: float) -> float:
-        return 1 / blur
+    def curvature(self, width: Each) -> Each:
+        return 1 / width
 
-    def multipliers(self, scores: np.ndarray, anchor: np.ndarray, blur: float) -> np.ndarray:
-        """targets − α is a projection onto the simplex."""
-        point = self.targets - anchor + (scores - self.targets) / blur
+    def multipliers(self, scores: np.ndarray, anchor: np.ndarray, width: Each) -> np.ndarray:
+        """targets − α is a projection onto the simplex.
+
+        The 1 of a row's own class is kept out of the sums, where it would round off a tiny α.
+        """
+        point = self._shortfalls(scores) / width - anchor
         point -= point.max(1, keepdims=True)
-        running = np.sort(point)[:, ::-1].cumsum(1)
-        level = ((running - 1) / np.arange(1, point.shape[1] + 1)).max(1, keepdims=True)
-        return self.targets - np.maximum(point - level, 0)
+        own, sizes = self._own(point), np.arange(1, point.shape[1])
+        running = np.sort(np.where(self.targets, -np.inf, point))[:, :0:-1].cumsum(1)
+        levels = np.maximum((running + own) / (sizes + 1), (running - 1) / sizes)
+        return np.minimum(np.maximum(levels.max(1, keepdims=True), own) - point, self.targets)
 
     def free(self, alpha: np.ndarray) -> np.ndarray:
         below = alpha < self.targets
@@ -110,6 +119,13 @@ class CrammerSinger:
         change = free * change
         return change - free * (change.sum(1, keepdims=True) / free.sum(1, keepdims=True).clip(1))
 
+    def _own(self, table: np.ndarray) -> np.ndarray:
+        return np.einsum("ik,ik->i", self.targets, table)[:, None]
+
+    def _shortfalls(self, scores: np.ndarray) -> np.ndarray:
+        """Of a row's own score, from a margin of 1 over each other one."""
+        return scores - self._own(scores) + (1 - self.targets)
+
 
 class Ridge:
     """½‖w‖², which has no kink to round off."""
@@ -117,9 +133,9 @@ class Ridge:
     def value(self, weights: np.ndarray) -> float:
         return np.vdot(weights, weights) / 2
 
-    def dual_value(self, pull: np.ndarray) -> tuple[float, float]:
-        """The factor that makes α feasible, and c(u) at u = Xᵀα times that factor."""
-        return 1, self.value(pull)
+    def gap(self, weights: np.ndarray, pull: np.ndarray, error: Each) -> tuple[float, float]:
+        """The factor that makes α feasible, and the gap then, if Xᵀα is `pull` ± `error`."""
+        return 1, self.value(abs(weights - pull) + error)
 
     def width(self, blur: float) -> float:
         return 0
@@ -143,8 +159,9 @@ class Lasso:
     def value(self, weights: np.ndarray) -> float:
         return abs(weights).sum()
 
-    def dual_value(self, pull: np.ndarray) -> tuple[float, float]:
-        return 1 / abs(pull).max(initial=1), 0
+    def gap(self, weights: np.ndarray, pull: np.ndarray, error: Each) -> tuple[float, float]:
+        factor = 1 / (abs(pull) + error).max(initial=1)
+        return factor, (abs(weights) * (1 + factor * error) - factor * pull * weights).sum()
 
     def width(self, blur: float) -> np.ndarray:
         return blur * self.units
