@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -11,11 +12,14 @@ from jax import lax
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.host import HostRows
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows
+from jaxsvm.machines import expansion
 
 State = TypeVar("State", bound=Any)
 
 _NUMPY_ROWS = 2048  # Past this many, a matrix that is not stored is recomputed by a program.
+_FLAT = 1e-3  # A kernel is nearly flat if taking out a constant leaves this share of it or less.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +34,39 @@ class Sums:
     def _weights(self) -> np.ndarray:
         return self.dual_coef.T
 
+    def at(self, X: Matrix) -> np.ndarray:
+        """The functions' values, with k less a constant if it is nearly flat."""
+        if self not in _flat_rows:
+            in_numpy = self.kernel._runs_in_numpy
+            _flat_rows[self] = _if_flat(HostRows.of(self.kernel, self.rows)) if in_numpy else None
+        if (rows := _flat_rows[self]) is not None:
+            with np.errstate(all="ignore"):
+                sums = expansion.new_rows(self, X).sums(rows, self._weights())
+            if np.isfinite(sums).all():
+                return sums
+        return expansion.kernel_sums(self, X)
+
+
+# Preparing the training rows takes far longer than the sums of a few new ones do.
+_flat_rows: WeakKeyDictionary[Sums, HostRows | None] = WeakKeyDictionary()
+
+
+def _if_flat(rows: HostRows) -> HostRows | None:
+    """The rows against which a nearly flat kernel gives k less a constant, and keeps its digits."""
+    if not rows.kernel._runs_in_numpy:
+        return None
+    lowered = rows.lowered()
+    return lowered if (abs(lowered.diagonal()) < _FLAT * rows.diagonal()).all() else None
+
 
 class GramMatrix:
-    """K on the host. It is stored if it fits in so many MB, and is otherwise recomputed."""
+    """K on the host. It is stored if it fits in so many MB, and is otherwise recomputed.
+
+    A nearly flat K is less a constant, which changes neither distances nor the centred matrix.
+    """
 
     def __init__(self, rows: HostRows, megabytes: float) -> None:
+        self._plain, rows = rows, _if_flat(rows) or rows
         self.rows, self._stored = rows, None
         if type(rows.kernel) is Precomputed:
             self._stored = rows.buckets[0].rows.matrix
@@ -50,6 +82,12 @@ class GramMatrix:
     def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
         """Some whole rows."""
         return self.rows[index].gram(self.rows) if self._stored is None else self._stored[index]
+
+    def diagonal_of(self, others: HostRows) -> np.ndarray:
+        """k(x, x) for other rows, less the same constant."""
+        if self.rows is self._plain:
+            return others.diagonal()
+        return (others.diagonal() - self._plain[:1].diagonal()) + self.rows[:1].diagonal()
 
     def __matmul__(self, matrix: np.ndarray) -> np.ndarray:
         if self._stored is None:

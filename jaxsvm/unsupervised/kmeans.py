@@ -14,7 +14,7 @@ _TIE = 1e-9  # A relative difference in inertia that is only rounding.
 class Partition(NamedTuple):
     labels: np.ndarray  # Of each row's nearest centre.
     distances: np.ndarray  # Squared, to that centre.
-    norms: np.ndarray  # ‖centre‖², or infinity for an empty cluster.
+    norms: np.ndarray  # ‖centre‖² less the Gram matrix's constant, or infinity if it is empty.
     centres: np.ndarray = np.empty((0, 0))  # (rows, clusters) Each row's share. Empty in a start.
     steps: int = 0
 
@@ -75,8 +75,8 @@ def plus_plus(
     return [start() for _ in range(n_starts)]
 
 
-def from_centres(rows: HostRows, centres: HostRows) -> Partition:
-    distances = _distances(centres.diagonal(), centres.gram(rows), rows.diagonal())
+def from_centres(gram: GramMatrix, centres: HostRows) -> Partition:
+    distances = _distances(gram.diagonal_of(centres), centres.gram(gram.rows), gram.rows.diagonal())
     return Partition(distances.argmin(0), distances.min(0), np.zeros(len(centres)))
 
 
@@ -96,7 +96,7 @@ def _refilled(run: Partition, weights: np.ndarray) -> np.ndarray:
         return run.labels
     labels, distances = run.labels.copy(), np.where(weights > 0, run.distances, 0)
     furthest = np.argsort(-distances, kind="stable")[: len(empty)]
-    moves = distances[furthest] > _TIE * (distances.max() + run.norms.min())
+    moves = distances[furthest] > _TIE * (distances.max() + abs(run.norms).min())
     labels[furthest[moves]] = empty[moves]
     return labels
 

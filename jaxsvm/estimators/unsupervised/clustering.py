@@ -12,11 +12,13 @@ from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.outliers import SVDD
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.origin import bulk_origin, even_sample
 from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised import clusters
 
 _DISTINCT = 16  # rows, among which neighbours say something of the density
+_RESOLVED = 1e-5  # Dot products give a distance that is at least this share of the largest entry.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -158,7 +160,7 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
 
     def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
         if isinstance(self.gamma, str) and self.gamma == "neighbors":
-            return _local_gamma(X - X[0])
+            return _local_gamma(X - bulk_origin(X, even_sample(weights)))
         return super()._gamma(X, weights)
 
 
@@ -167,6 +169,16 @@ def _local_gamma(X: np.ndarray) -> float:
     rows = np.unique(X, axis=0)
     reach = np.ptp(X, axis=0).max() / 10 or 1  # for a few points that are repeated
     if len(rows) > 1 and len(rows) >= min(len(X), _DISTINCT):
-        finder = NearestNeighbors(n_neighbors=min(len(rows), 2 + int(np.sqrt(len(rows)) / 2)))
-        reach = np.quantile(finder.fit(rows).kneighbors(rows)[0][:, -1], 0.9) or reach
+        found = _neighbourhood(rows, "auto")
+        if found < _RESOLVED * abs(rows).max():
+            # A tree subtracts the rows themselves, which is slower on many features.
+            found = _neighbourhood(rows, "ball_tree")
+        reach = found or reach
     return float(0.6 / reach**2)
+
+
+def _neighbourhood(rows: np.ndarray, algorithm: str) -> float:
+    """The distance within which nine rows in ten have about √rows / 2 others."""
+    size = min(len(rows), 2 + int(np.sqrt(len(rows)) / 2))
+    finder = NearestNeighbors(n_neighbors=size, algorithm=algorithm).fit(rows)
+    return np.quantile(finder.kneighbors(rows)[0][:, -1], 0.9)

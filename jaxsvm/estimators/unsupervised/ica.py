@@ -16,7 +16,7 @@ from jaxsvm.runtime.settings import own_settings
 from jaxsvm.unsupervised.ica import Signals, unmixing
 
 _MOST_FEATURES = 1024  # components times their rank; the time of a step grows with its cube
-_NULL = 1e-7  # of the largest, a standard deviation that is only rounding
+_NULL = 1e-7  # A spread that is this share of a column's usual deviation is only rounding.
 
 
 @dataclass(eq=False, repr=False)
@@ -188,7 +188,7 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     def _whitened(self, X: np.ndarray, rounding: float) -> np.ndarray:
         self.mean_ = X.mean(0)
         _, spreads, axes = np.linalg.svd((X - self.mean_) / np.sqrt(len(X)), full_matrices=False)
-        rank = int((spreads > max(_NULL * spreads[0], rounding * abs(X).max())).sum())
+        rank = min(_rank(X, rounding), int((spreads > np.finfo(float).eps * spreads[0]).sum()))
         m = rank if self.n_components is None else inputs.count("n_components", self.n_components)
         if not 0 < m <= rank:
             raise ValueError(
@@ -197,3 +197,14 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
             )
         self.whitening_ = axes[:m] / spreads[:m, None]
         return (X - self.mean_) @ self.whitening_.T
+
+
+def _rank(X: np.ndarray, rounding: float) -> int:
+    """The rank of the centred rows, with each column measured against its own rounding.
+
+    Beside the largest spread, one wild cell would make all others look like rounding.
+    """
+    deviations = X - np.median(X, axis=0)
+    noise = np.maximum(_NULL * np.quantile(abs(deviations), 0.9, axis=0), rounding * abs(X).max(0))
+    scaled = (deviations - deviations.mean(0)) / np.where(noise > 0, noise, 1)
+    return int(np.linalg.matrix_rank(scaled, tol=np.sqrt(X.size)))

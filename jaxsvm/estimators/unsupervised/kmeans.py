@@ -148,7 +148,7 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
             Each row's cluster.
         """
         rows = self._new_rows(X)
-        return (self._norms - 2 * expansion.kernel_sums(self._sums, rows)).argmin(1).astype("i4")
+        return (self._norms - 2 * self._sums.at(rows)).argmin(1).astype("i4")
 
     def _starts(self, sums: Sums, gram: GramMatrix, weights: np.ndarray, k: int) -> list[Partition]:
         if isinstance(self.init, str):
@@ -166,4 +166,4 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
                 f"of X if the kernel is not precomputed or a function, got shape {given.shape}."
             )
         rows = self._new_rows(given) if text else check_array(given, dtype=float, allow_nd=True)
-        return [from_centres(gram.rows, expansion.new_rows(sums, rows))]
+        return [from_centres(gram, expansion.new_rows(sums, rows))]

@@ -16,7 +16,6 @@ from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
 from jaxsvm.kernels import Kernel, Linear, Normalized
 from jaxsvm.kernels.host import HostRows
-from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised.pca import principal_components
 
@@ -83,7 +82,7 @@ class View(SummingEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         rows = self._new_rows(X)
-        return expansion.kernel_sums(self._sums, rows) + self._offset
+        return self._sums.at(rows) + self._offset
 
 
 @dataclass(eq=False, repr=False)
