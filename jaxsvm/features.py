@@ -10,7 +10,7 @@ from jax import Array
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import Inputs
-from jaxsvm.primal.maps import Fourier, Nystroem
+from jaxsvm.primal.maps import Fourier, whitened
 
 __all__ = ["fourier", "nystroem", "similarity"]
 
@@ -80,7 +80,8 @@ def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     >>> round(float(a @ b), 4)
     0.3012
     """
-    return Nystroem.smooth(*_checked(kernel, landmarks)).features(X)
+    kernel, landmarks = _checked(kernel, landmarks)
+    return whitened(kernel(X, landmarks), kernel(landmarks))
 
 
 def fourier(kernel: Kernel, X: Any, key: Array, n_components: int = 100) -> Array:

@@ -90,3 +90,10 @@ def test_nystroem_survives_rounding_on_a_long_line(x64, dtype):
     rows = np.linspace(0, 100, 400, dtype=dtype)[:, None]
     mapped = features.nystroem(RBF(1.0), rows, rows)
     assert_allclose(mapped @ mapped.T, rbf_kernel(rows, gamma=1), atol=1e5 * np.finfo(dtype).eps)
+
+
+def test_a_wild_landmark_leaves_the_other_rows_their_nystroem_features():
+    landmarks = X[:8].copy()
+    landmarks[0, 1] = 1e10
+    mapped = features.nystroem(Linear(), X, landmarks)
+    assert_allclose(mapped @ mapped.T, X @ X.T, atol=1e-3)

@@ -190,3 +190,9 @@ def test_a_problem_without_a_solution_counts_as_diverged(options):
 def test_shapes_and_settings_are_checked(rows, options, cause):
     with pytest.raises(ValueError, match=cause):
         fit_primal(rows, y, **options)
+
+
+def test_labels_on_one_side_of_zero_bring_a_warning():
+    with pytest.warns(UserWarning, match="labels 1 to 2") as caught:
+        fit_primal(X, y + 1)
+    assert caught[0].filename == __file__

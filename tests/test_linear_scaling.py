@@ -3,6 +3,7 @@
 import warnings
 from decimal import Decimal, localcontext
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -10,7 +11,7 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
-from jaxsvm import LinearSVC, LinearSVR
+from jaxsvm import LinearSVC, LinearSVR, PrimalSVC, PrimalSVR, fit_primal
 
 from reference import blobs, line
 
@@ -70,10 +71,8 @@ class Programme:
             v, xi = 0 * self.ridge, b.max(1) + abs(b).max() + 1
             slack = xi[:, None] - b
             alpha = (self.costs + curvature * xi)[:, None] + 0 * b
-            left = 1
-            while left > 1e-60 or (slack * alpha).sum() > xi @ self.costs / 10**20 + Decimal(
-                "1e-40"
-            ):
+            left, floor = 1, Decimal("1e-40")
+            while left > 1e-60 or (slack * alpha).sum() > xi @ self.costs / 10**20 + floor:
                 ratio, aim = alpha / slack, (slack * alpha).mean() / 20 / slack
                 total, mixed = curvature + ratio.sum(1), (ratio[..., None] * A).sum(1)
                 by_xi = aim.sum(1) - np.where(self.squared, curvature * xi, self.costs)
@@ -226,3 +225,46 @@ def test_an_unfinished_fit_is_no_worse_than_the_best_constant(model, steps):
     y = y if getattr(model, "multi_class", "ovr") != "ovr" else y.clip(max=1)
     model = clone(model).set_params(max_iter=steps, C=100)
     assert fitted(model, X, y, weights)[1] <= best_constant(model, X, y, weights) * (1 + 1e-9)
+
+
+def with_wild_cell(side):
+    """Row 1 is positive, and so is the weight of each column."""
+    X, y = blobs()
+    X[1, 0] = side * 1e10
+    return X, y
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_descent_passes_over_a_wild_cell_on_its_own_side(form):
+    X, y = with_wild_cell(1)
+    exact, model = LinearSVC(loss="hinge").fit(X, y), PrimalSVC().fit(form(X), y)
+    assert_allclose(model.coef_, exact.coef_, atol=0.05)
+    assert_allclose(model.partial_fit(form(X), y).coef_, exact.coef_, atol=0.2)
+
+
+def test_descent_counts_a_wild_cell_on_the_wrong_side_and_warns():
+    X, y = with_wild_cell(-1)
+    with pytest.warns(ConvergenceWarning, match="1,000 times as large"):
+        model = PrimalSVC().fit(X, y)
+    assert_allclose(model.coef_, LinearSVC(loss="hinge").fit(X, y).coef_, atol=0.05)
+    with pytest.warns(ConvergenceWarning, match="1,000 times as large"):
+        PrimalSVC().partial_fit(X, y, classes=[0, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_fit_primal_finds_the_optimum_with_a_wild_cell_on_either_side(loss):
+    tables, y = np.stack([with_wild_cell(side)[0] for side in (1, -1)]), blobs()[1]
+    found = jax.vmap(lambda X: fit_primal(X, y, loss=loss).coef)(tables)
+    assert_allclose(found, [LinearSVC(loss=loss).fit(X, y).coef_[0] for X in tables], atol=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1e6, 1e15])
+def test_a_wild_target_does_not_set_the_steps_of_descent(size):
+    X, y = line()
+    y[0] = size
+    exact, machine = LinearSVR(epsilon=0.1).fit(X, y), fit_primal(X, y, loss="epsilon_insensitive")
+    assert not machine.diverged
+    assert_allclose(machine.coef, exact.coef_, atol=0.05)
+    assert_allclose(PrimalSVR().fit(X, y).coef_, exact.coef_, atol=0.05)

@@ -89,7 +89,7 @@ def test_the_default_width_of_contours(flaw, features):
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_contours_do_not_depend_on_how_far_the_distant_rows_are(flaw):
     X, near = moons(flaw, noise=0.05), moons(noise=0.05)
-    moved = (X != near).any(1)
+    moved = (near != X).any(1)
     near[moved, 0] += 20 if flaw == "far clusters" else 10 * np.arange(1, moved.sum() + 1)
     found, expected = (SupportVectorClustering(gamma=15).fit(rows).labels_ for rows in (X, near))
     assert adjusted_rand_score(found, expected) == 1

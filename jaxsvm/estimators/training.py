@@ -35,10 +35,15 @@ from jaxsvm.primal.descent import (
 from jaxsvm.primal.frame import Weights
 from jaxsvm.primal.losses import loss_named
 from jaxsvm.primal.maps import FeatureMap, Fourier, Nystroem
+from jaxsvm.primal.wild import tamed_targets
 from jaxsvm.runtime.settings import own_settings
 
 _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
 _FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0
+_WILD_ROWS = (
+    "Some rows of X are over 1,000 times as large as most, so the steps may be too short to reach "
+    "the optimum. Clip or impute such values. LinearSVC and LinearSVR solve exactly."
+)
 
 
 class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
@@ -54,6 +59,8 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     verbose: bool
 
     _regression: bool
+    _state: Any
+    _survey: Any
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "history_")
@@ -67,8 +74,21 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
     @own_settings()
     def _fit(self, data: Data) -> None:
+        """Train without the wild rows. If they then have no loss, they would change nothing."""
         data = _weighted_rows(data)
         self._begin(data)
+        wild = self._wild_rows(data)
+        history, complaint = self._train(data.without(wild))
+        if self._with_loss(data, wild).any():
+            self._state = self._survey = None
+            history, complaint = self._train(data)[0], _WILD_ROWS
+        if complaint:
+            outcome.warn(complaint)
+        self._survey = self._survey._replace(highest=data.targets.max(0))
+        self._finish(history)
+
+    def _train(self, data: Data) -> tuple[list[float], str | None]:
+        """The objective after each epoch, and a warning's text if it has not settled."""
         tol = self._tol()
         trainer, state = self._prepare(data, None)
         batches = pieces(len(data.weights), self._batch_size(data))
@@ -85,10 +105,8 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
                 ends.append(history[-1])
                 change = stream.unsettled(ends, floor)
                 if tol is None or change <= tol:
-                    break
-            else:
-                _warn(change, max_iter)
-        self._finish(history)
+                    return history, None
+        return history, _unsettled(change, max_iter)
 
     @own_settings()
     def _partial_fit(self, data: Data) -> None:
@@ -100,6 +118,11 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         data = _weighted_rows(data)
         if not fitted:
             self._begin(data)
+        wild = self._wild_rows(data)
+        costly = self._with_loss(data, wild) if fitted else wild
+        if costly.any():
+            outcome.warn(_WILD_ROWS)
+        data = data.without(wild & ~costly)
         total = None if self.n_samples is None else inputs.number("n_samples", self.n_samples)
         trainer, _ = self._prepare(data, total)
         self._finish(
@@ -129,9 +152,22 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
             )
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         self.kernel_ = self._make_kernel(data.X, data.weights)
-        self._map = jax.device_get(self._draw_map(data.X, data.weights))
-        self._state: Any = None
-        self._survey: Any = None
+        tame = data.without(self._wild_rows(data))
+        self._map = jax.device_get(self._draw_map(tame.X, tame.weights))
+        self._state = self._survey = None
+
+    def _wild_rows(self, data: Data) -> np.ndarray:
+        """A kernel of distances has bounded features, and encoded text has no size."""
+        bounded = self.kernel_.shift_invariant or self.kernel_._has_encode
+        return np.zeros(len(data.weights), bool) if bounded else stream.swamping_rows(data)
+
+    def _with_loss(self, data: Data, rows: np.ndarray) -> np.ndarray:
+        """A mask of those among the masked rows that have a loss under the present weights."""
+        found = rows.copy()
+        if rows.any() and not self._regression:
+            scores = stream.scores(self._map, self._state.weights, data.X[rows], self._layout())
+            found[rows] = ~(data.targets[rows] * scores >= 1).all(1)
+        return found
 
     def _draw_map(self, X: Matrix, weights: np.ndarray) -> FeatureMap | None:
         size = inputs.count("n_components", self.n_components)
@@ -157,7 +193,8 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         epsilon = inputs.number("epsilon", getattr(self, "epsilon", 0), strict=False)
         given = self.optimizer
         optimizer = ADAM if given is None else Optimizer(*make_optimizer(given, 1.0))
-        self._survey = stream.surveyed(self._survey, data, self._map, self._seed)
+        tamed = data._replace(targets=tamed_targets(loss, *data))
+        self._survey = stream.surveyed(self._survey, tamed, self._map, self._seed)
         rows, features, targets, _ = self._survey
         if not np.isfinite([features.variance.sum(), targets.variance.sum()]).all():
             raise ValueError("X or y is so large that its squares overflow. Scale it first.")
@@ -165,6 +202,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         trainer, self._state = prepared(
             optimizer, loss, cost, epsilon, features, targets, self._map, self._state
         )
+        trainer = trainer.allowing(data.targets - tamed.targets)
         return replace(trainer, layout=self._layout()), self._state
 
     def _run(
@@ -205,13 +243,13 @@ def _weighted_rows(data: Data) -> Data:
     return Data(quickest_form(X), targets, weights)
 
 
-def _warn(change: float, max_iter: int) -> None:
+def _unsettled(change: float, max_iter: int) -> str:
     state = (
         "too few to judge"
         if math.isinf(change)
         else f"and the objective still moved by {change:.2g}"
     )
-    outcome.warn(
+    return (
         f"Training stopped at max_iter={max_iter} epochs, {state}, so tol is not met. Try scaling "
         "X, lower C, or raise max_iter. LinearSVC and LinearSVR solve exactly."
     )

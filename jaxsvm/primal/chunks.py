@@ -20,6 +20,10 @@ class Data(NamedTuple):
     targets: np.ndarray  # (rows, outputs)
     weights: np.ndarray
 
+    def without(self, rows: np.ndarray) -> "Data":
+        """The data less the rows in this mask."""
+        return Data(*(part[~rows] for part in self)) if rows.any() else self
+
 
 def chunks(
     data: Data, order: np.ndarray, rates: np.ndarray, batch_size: int, mapped: int

@@ -1,6 +1,6 @@
 """Mini-batch subgradient descent on ½‖w‖² + C Σ weight · loss, one optax step at a time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -90,6 +90,10 @@ class Trainer:
     ceiling: Array  # a mean objective past this means that the descent has diverged
     stiffness: Array | float = 0.0  # DAMPED_ADAM moves no further than the gradient over this
     layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})  # of a host's batches
+
+    def allowing(self, excess: Values) -> "Trainer":
+        """With room under the ceiling for the targets' excess over those that set the frame."""
+        return replace(self, ceiling=self.ceiling + _BLOWN_UP * abs(excess).max())
 
     def enter(self, state: State) -> State:
         """The state with its weights in the frame, as `step` takes it."""

@@ -14,8 +14,10 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels import Linear, static
 from jaxsvm.kernels.ordering import pieces
+from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import as_array
 from jaxsvm.machines.fitting import Inputs
+from jaxsvm.machines.svc import warn_if_one_sided
 from jaxsvm.primal.descent import (
     ADAM,
     DAMPED_ADAM,
@@ -28,6 +30,7 @@ from jaxsvm.primal.descent import (
 )
 from jaxsvm.primal.frame import Moments, Weights, stiffness
 from jaxsvm.primal.losses import Loss, loss_named
+from jaxsvm.primal.wild import tamed_targets, wild_rows
 from jaxsvm.runtime.arrays import matmul
 from jaxsvm.runtime.pytrees import pytree
 
@@ -174,6 +177,8 @@ def fit_primal(
     ([-1, 1], 0.5)
     """
     kind, given = loss_named(loss), Inputs(Linear(), as_array(X), mesh)
+    if not kind.regression:
+        warn_if_one_sided(y)
     X, y = given.rows.astype(given.dtype), given.per_row("y", y)
     if X.ndim != 2:
         raise ValueError(f"X must be a matrix of rows and features, got shape {X.shape}.")
@@ -231,16 +236,52 @@ def _fit(
     init: PrimalMachine | None,
     key: Array,
 ) -> PrimalMachine:
+    """Train without the wild rows. If they then have no loss, they would have changed nothing."""
+    descend = partial(
+        _descend, optimizer, loss, batches, epochs, layout, X, y, C, epsilon, init, key
+    )
+    if loss.regression:
+        return descend(weights)
+    wild = wild_rows(jnp.where((weights != 0)[:, None], lax.stop_gradient(X), 0))
+
+    # As a loop over two attempts, the training is compiled only once.
+    def attempt(last: PrimalMachine, first: Array) -> tuple[PrimalMachine, None]:
+        spared = (weights > 0) & (y * last.decision_function(X) >= 1)
+        wanted = first | (wild & ~spared).any()
+        found = lax.cond(batch_max(wanted), descend, lambda _: last, weights * ~(wild & first))
+        return optax.tree.where(wanted, found, last), None
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, weights))
+    return lax.scan(attempt, blank, jnp.array([True, False]))[0]
+
+
+@partial(jax.jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
+def _descend(
+    optimizer: Optimizer,
+    loss: Loss,
+    batches: int,
+    epochs: int,
+    layout: Layout,
+    X: Array,
+    y: Array,
+    C: Array,
+    epsilon: Array,
+    init: PrimalMachine | None,
+    key: Array,
+    weights: Array,
+) -> PrimalMachine:
     # A removed row may have held NaN.
     X, targets = (jnp.where((weights != 0)[:, None], part, 0) for part in (X, y[:, None]))
     total, size = weights.sum(), pieces(len(X), batches)
-    moments = Moments.of(X, weights), Moments.of(targets, weights)
+    tamed = tamed_targets(loss, X, targets, weights)
+    moments = Moments.of(X, weights), Moments.of(tamed, weights)
     solvable = (C > 0) & jnp.isfinite(C) & (weights >= 0).all() & (epsilon >= 0)
     cost, earlier = jnp.where(solvable, C * total, jnp.nan), None
     if init is not None:
         resumed = Weights(init.coef[:, None], init.intercept[None])
         earlier = State(resumed, init.opt_state, init.steps, init.diverged)
     trainer, start = prepared(optimizer, loss, cost, epsilon, *moments, None, earlier)
+    trainer = trainer.allowing(targets - tamed)
     if optimizer == DAMPED_ADAM:
         trainer = replace(trainer, stiffness=stiffness(trainer.frame, X, weights / total, size))
 

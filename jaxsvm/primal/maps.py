@@ -24,19 +24,6 @@ class Nystroem(NamedTuple):
     basis: Array
 
     @classmethod
-    def smooth(cls, kernel: Kernel, landmarks: Rows) -> Self:
-        """From a Cholesky factor, which has a derivative even where eigenvalues repeat."""
-        gram = kernel(landmarks)
-        identity = jnp.eye(len(gram), dtype=gram.dtype)
-        limits = jnp.finfo(gram.dtype)
-        # Rounding leaves eigenvalues below 0, by more than the entries' size would suggest.
-        weakest = jnp.linalg.eigh(jax.lax.stop_gradient(gram))[1][:, 0]
-        deficit = jnp.maximum(-matmul(weakest, matmul(gram, weakest)), 0)
-        jitter = 2 * deficit + 4 * limits.eps * abs(jnp.trace(gram)) + limits.tiny
-        factor = jnp.linalg.cholesky(gram + jitter * identity)
-        return cls(kernel, landmarks, solve_triangular(factor, identity, lower=True).T)
-
-    @classmethod
     def principal(cls, kernel: Kernel, landmarks: Rows) -> Self:
         """Along the principal axes, whose features are nearly uncorrelated and so train quickly."""
         gram = np.asarray(whole_gram(kernel, landmarks))
@@ -56,6 +43,21 @@ class Nystroem(NamedTuple):
     def scores(self, rows: Rows, coef: Array) -> Array:
         """φ(rows) · coef, without a product by the basis for each row."""
         return matmul(self.kernel(rows, self.landmarks), matmul(self.basis, coef))
+
+
+def whitened(similarities: Array, gram: Array) -> Array:
+    """Nyström's features by a Cholesky factor, which has a derivative where eigenvalues repeat."""
+    # With a diagonal near 1, one long landmark cannot set a jitter that drowns the others.
+    # Powers of two add no rounding.
+    exponents = jnp.frexp(jax.lax.stop_gradient(gram.diagonal()))[1]
+    units = jnp.ldexp(jnp.ones(len(gram), gram.dtype), -(exponents // 2))
+    gram, limits = units[:, None] * gram * units, jnp.finfo(gram.dtype)
+    # Rounding leaves eigenvalues below 0, by more than the entries' size would suggest.
+    weakest = jnp.linalg.eigh(jax.lax.stop_gradient(gram))[1][:, 0]
+    deficit = jnp.maximum(-matmul(weakest, matmul(gram, weakest)), 0)
+    jitter = 2 * deficit + 4 * limits.eps * abs(jnp.trace(gram)) + limits.tiny
+    factor = jnp.linalg.cholesky(gram + jitter * jnp.eye(len(gram), dtype=gram.dtype))
+    return solve_triangular(factor, (similarities * units).T, lower=True).T
 
 
 class Fourier(NamedTuple):

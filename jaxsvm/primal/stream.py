@@ -15,12 +15,14 @@ from jaxsvm.primal.chunks import Data, chunks
 from jaxsvm.primal.descent import Batch, State, Trainer
 from jaxsvm.primal.frame import Moments, Weights
 from jaxsvm.primal.maps import FeatureMap
+from jaxsvm.primal.wild import wild_rows
 
 Schedule = Callable[[np.ndarray, int, int], np.ndarray]  # `descent.annealed` or `streaming`
 
 _FIRST_ROUND = 200  # steps
 _TILE = 256  # rows that a feature map takes at once
 _SAMPLE = 2048  # rows that are enough to measure a feature map
+_SWAMPED = 1e4  # A column is swamped if wild rows multiply its variance by this.
 
 
 class Survey(NamedTuple):
@@ -52,6 +54,15 @@ def surveyed(
         earlier.targets.joined(of_targets),
         np.maximum(earlier.highest, highest),
     )
+
+
+@np.errstate(all="ignore")
+def swamping_rows(data: Data) -> np.ndarray:
+    """A mask of the wild rows, if steps in their units would be too short for some column."""
+    if (wild := wild_rows(data.X)).any():
+        tame, whole = (surveyed(None, d, None, 0).features for d in (data.without(wild), data))
+        wild &= ((tame.variance > 0) & (whole.variance > _SWAMPED * tame.variance)).any()
+    return wild
 
 
 def scores(

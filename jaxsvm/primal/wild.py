@@ -1,0 +1,36 @@
+"""Rows and targets so large that a mean or a variance with them in it would hide all the others."""
+
+from scipy import sparse
+
+from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.primal.losses import Loss
+from jaxsvm.runtime.arrays import Values, namespace
+
+_WILD_ROW, _WILD_TARGET = 1e3, 1e2  # These are multiples of the upper quartile.
+
+
+def wild_rows(X: Values | Matrix) -> Values:
+    """A mask of the rows whose largest entry dwarfs 1, and that of most other rows."""
+    if sparse.issparse(X):
+        sizes = abs(X).max(1).toarray().ravel()
+    else:
+        sizes = namespace(X).maximum(X.max(1, initial=0), -X.min(1, initial=0))
+    return sizes > _WILD_ROW * _upper_quartile(sizes).clip(min=1)
+
+
+def tamed_targets(loss: Loss, X: Values | Matrix, targets: Values, weights: Values) -> Values:
+    """The targets that set the scale. Unless its loss is squared, a far one pulls like any other.
+
+    A wild row may explain its own target, which therefore stays.
+    """
+    if loss.squared or not loss.regression:
+        return targets
+    xp, live = namespace(targets, weights), weights > 0
+    median = xp.nanmedian(xp.where(live, targets[:, 0], xp.nan))
+    reach = _WILD_TARGET * _upper_quartile(live * abs(targets[:, 0] - median))
+    return xp.where(wild_rows(X)[:, None], targets, targets.clip(median - reach, median + reach))
+
+
+def _upper_quartile(sizes: Values) -> Values:
+    """That of the sizes which are not 0."""
+    return namespace(sizes).sort(sizes)[len(sizes) - 1 - (sizes > 0).sum() // 4]
