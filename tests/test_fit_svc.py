@@ -126,7 +126,7 @@ def test_a_warm_start_saves_steps_and_changes_no_result():
         (dict(max_steps=5), Status.OUT_OF_STEPS),
         (dict(tol=np.nan), Status.OUT_OF_STEPS),
         (dict(tol=1e-30), Status.OUT_OF_STEPS),
-        (dict(kernel=Linear(), X=1000 * X), Status.OUT_OF_STEPS),
+        (dict(kernel=Polynomial(2, 1.0, 1.0), X=1000 * X), Status.OUT_OF_STEPS),
         (dict(kernel=Linear(), C=np.inf), Status.INFEASIBLE),
         (dict(X=X[np.arange(60) // 2], C=np.inf), Status.INFEASIBLE),
         (dict(C=-1), Status.INFEASIBLE),

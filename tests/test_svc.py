@@ -95,8 +95,9 @@ def test_badly_scaled_rows_end_at_the_optimum_or_with_advice():
         SVC(kernel="poly", degree=2, gamma=0.5).fit(rows, [0, 0, 1, 1]).score(rows, [0, 0, 1, 1])
         == 1
     )
+    assert SVC(kernel="linear").fit(1000 * X, y).converged_
     with pytest.warns(ConvergenceWarning, match=r"gap of \d.*scaling X"):
-        assert not SVC(kernel="linear").fit(1000 * X, y).converged_
+        assert not SVC(kernel="poly", degree=2, gamma=1).fit(1e4 * X, y).converged_
 
 
 def test_max_iter_and_an_unreachable_tol_warn():

@@ -158,7 +158,7 @@ def _iterate_in_feature_space(
 ) -> State:
     """Take one proximal step on all variables."""
     xp, doubt = problem.xp, space.doubt(state.primal.weights, state.coef)
-    state, *_ = _check(problem, space, state, budget, doubt)
+    state, *_ = _check(problem, space, state, budget, problem.by_variable(doubt))
     own, curvature = state.primal, problem.layout.max(space.diagonal, problem.live_rows)
     ridge = newton.first_ridge(problem, state.coef, state.gap, curvature)
     # After a proximal step the gap is at most the ridge times its longest move.

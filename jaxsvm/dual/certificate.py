@@ -21,9 +21,10 @@ def noise(terms: Values, cancellation: Values) -> Values:
 def certified(problem: Problem, state: State, doubt: Values, tol: Values) -> State:
     """The state, converged only if its gap is within 2 × `tol` in spite of each row's doubt.
 
-    If it has not, its gap is the worst that it may be.
+    The linear term has been rounded too. If it has not converged, its gap is the worst possible.
     """
-    xp = problem.xp
+    xp, eps = problem.xp, np.finfo(state.coef.dtype).eps
+    doubt = problem.by_variable(doubt) + eps / 2 * abs(problem.linear)
     worst = violations(problem, state.coef, state.negative_gradient(problem), doubt=doubt).gap
     doubted = (state.status == Status.CONVERGED) & ~(worst <= 2 * tol)
     status = xp.where(doubted, np.int32(Status.OUT_OF_STEPS), state.status)

@@ -47,7 +47,7 @@ def violations(
 ) -> Violations:
     """The violations among all variables, or among those of the `active` rows.
 
-    With a `doubt` about each row's Kβ, the gap is the worst that it may be.
+    With a `doubt` about each variable's gradient, the gap is the worst that it may be.
     """
     up, low = coef < problem.upper, coef > problem.lower
     if active is not None:
@@ -55,7 +55,7 @@ def violations(
         up, low = up & active, low & active
     most, least = negative_gradient, negative_gradient
     if doubt is not None:
-        most, least = most + problem.by_variable(doubt), least - problem.by_variable(doubt)
+        most, least = most + doubt, least - doubt
     highest, lowest = problem.maxima(most, up), -problem.maxima(-least, low)
     return Violations(negative_gradient, up, low, highest, lowest)
 

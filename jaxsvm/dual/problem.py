@@ -86,6 +86,11 @@ class Problem:
     def live_rows(self) -> Values:
         return self.by_row(self.live)
 
+    @property
+    def balanced(self) -> Values:
+        """Whether Σβ = 0, so that a constant in K changes nothing."""
+        return self.totals.sum(0) == 0
+
     def free(self, coef: Values) -> Values:
         return (self.lower < coef) & (coef < self.upper)
 
@@ -109,8 +114,7 @@ class Problem:
 
     def prepared(self) -> Rows:
         """The rows for `kernel.gram`, which may then give K less a constant if Σβ = 0."""
-        balanced = self.totals.sum(0) == 0
-        return self.kernel._lowered(self.kernel.prepare(self.rows), self.live_rows & balanced)
+        return self.kernel._lowered(self.kernel.prepare(self.rows), self.live_rows & self.balanced)
 
     def k_beta(self, coef: Values, wanted: Values, columns: Values) -> Values:
         """Kβ by row, differentiably, at the `wanted` variables, where β is 0 outside `columns`."""

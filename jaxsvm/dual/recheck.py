@@ -47,8 +47,9 @@ def rechecked(
         return found, doubt
 
     # That bound may be all that is in the way, so look closely at the rows that it leaves in doubt.
-    seen = violations(problem, state.coef, found.negative_gradient(problem), doubt=doubt)
-    decisive = problem.by_row(violating(problem, seen, problem.by_variable(doubt)))
+    band = problem.by_variable(doubt)
+    seen = violations(problem, state.coef, found.negative_gradient(problem), doubt=band)
+    decisive = problem.by_row(violating(problem, seen, band))
     index, support = np.flatnonzero(decisive & (doubt > tol / 10)), rows[coef != 0].gathered()
     for some in np.array_split(index, len(index) * len(support) // _TERMS + 1):
         terms = rows[some].gram(support) * coef[coef != 0]

@@ -33,6 +33,7 @@ _TILE_WORK = 2**28  # Products of two numbers in one compiled call, so that Ctrl
 _NUMPY_ENTRIES = 2**17  # In a block that NumPy evaluates, which then stays in the CPU's cache.
 _SHARE = 4096  # The rows that one thread takes at a time.
 _PREPARED = 64  # The most rows that are prepared at once, since a network may run on each.
+_FLAT = 1e-3  # A kernel is nearly flat if taking out a constant leaves this share of it or less.
 _SHORTEST = 64  # The width of the narrowest bucket.
 
 T = TypeVar("T")
@@ -106,6 +107,13 @@ class HostRows:
         rows, live = self.buckets[0].rows, np.zeros(count(self.buckets[0].rows), bool)
         live[self.index] = True
         return replace(self, buckets=[Bucket(self.kernel._lowered(rows, live))])
+
+    def lowered_if_flat(self) -> Self:
+        """The lowered rows if the kernel is nearly flat on them, and otherwise the same rows."""
+        lowered = self.lowered()
+        if lowered is self or not (abs(lowered.diagonal()) < _FLAT * self.diagonal()).all():
+            return self
+        return lowered
 
     def by_row(self, function: Callable[[Rows], Values]) -> np.ndarray:
         """A number for each row, from a function of prepared rows."""

@@ -180,4 +180,6 @@ def _of_support(model: Summed) -> _Expansion:
         prepared = HostRows.of(model.kernel, rows)[support].gathered()
     else:
         prepared = HostRows.of(model.kernel, rows[support])
+    if isinstance(model, OneAgainstOne) or (isinstance(model, Machine) and model.problem.balanced):
+        prepared = prepared.lowered_if_flat()
     return _Expansion(prepared, weights[support] if weights.ndim == 1 else weights[:, support])

@@ -19,7 +19,6 @@ from jaxsvm.machines import expansion
 State = TypeVar("State", bound=Any)
 
 _NUMPY_ROWS = 2048  # Past this many, a matrix that is not stored is recomputed by a program.
-_FLAT = 1e-3  # A kernel is nearly flat if taking out a constant leaves this share of it or less.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +52,7 @@ _flat_rows: WeakKeyDictionary[Sums, HostRows | None] = WeakKeyDictionary()
 
 def _if_flat(rows: HostRows) -> HostRows | None:
     """The rows against which a nearly flat kernel gives k less a constant, and keeps its digits."""
-    if not rows.kernel._runs_in_numpy:
-        return None
-    lowered = rows.lowered()
-    return lowered if (abs(lowered.diagonal()) < _FLAT * rows.diagonal()).all() else None
+    return None if (lowered := rows.lowered_if_flat()) is rows else lowered
 
 
 class GramMatrix:
