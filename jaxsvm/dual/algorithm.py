@@ -37,7 +37,7 @@ _UNSHRINKING_COST = 2**23  # The bookkeeping of making all rows active again.
 _STEPS_PER_ITERATION = 20 * BLOCK
 _WORTH_SHRINKING = 0.7  # The share of the rows that may stay active.
 _OVERSHOOT = 16  # How many times its best multiple a warm start may be.
-_MOST_FREE = 0.6  # Of the size of a working set, for Newton's method to be tried on it.
+_MOST_FREE = 0.6  # Of the size of a working set, for it to hold the free variables.
 _SETTLED = 1e-6  # The share of `tol` below which the free variables are taken to be known.
 _PROXIMAL_STEPS = 80  # The most that are taken in feature space.
 _UNSOLVED = 8  # One that is not solved counts as this many.
@@ -401,18 +401,18 @@ def _optimise(
     subproblem = Subproblem._make((block, *vectors, negative_gradient, tol, left))
     n_free = ((subproblem.lower < subproblem.coef) & (subproblem.coef < subproblem.upper)).sum(0)
     patience = layout.newton_cost(len(subproblem.coef), n_free) - state.stalled
-    if index is not None:
-        # Solving for some of the free variables exactly would be undone by the others.
-        crowded = layout.sum(problem.free(state.coef)) > _MOST_FREE * len(index)
-        patience = xp.where(crowded, _STEPS_PER_ITERATION, patience)
+    # Solving for some of many free variables exactly would be undone by the others, so SMO's steps
+    # on them count as a stall only if it cannot solve even the working set.
+    crowded = index is not None and layout.sum(problem.free(state.coef)) > _MOST_FREE * len(index)
 
     def by_smo() -> tuple[Values, ...]:
         limit = xp.minimum(left, xp.clip(patience, 0, _STEPS_PER_ITERATION)).astype(np.int32)
         coef, steps, progressed = layout.optimise(subproblem._replace(max_steps=limit))
-        return coef, steps, progressed & (patience > 0), state.stalled + steps
+        stalled = state.stalled + xp.where(crowded & (steps < limit), 0, steps)
+        return coef, steps, progressed & (patience > 0), stalled
 
     def by_newton() -> tuple[Values, ...]:
-        tol = xp.where(holds_all, goal / 10, subproblem.tol)
+        tol = xp.where(holds_all | crowded, goal / 10, subproblem.tol)
         coef, steps, solved = newton.optimise(layout.of_one, subproblem._replace(tol=tol))
         # After a failure, SMO takes as many steps again as it has so far before the next try.
         return coef, steps, np.True_, xp.where(solved, 0, -state.steps)
