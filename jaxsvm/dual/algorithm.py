@@ -368,7 +368,7 @@ def _working_set(problem: Problem, found: Violations, kept: Values, size: int) -
 
 def _optimise(
     problem: Problem,
-    gram: Gram,
+    gram: StoredGram | TiledGram,
     state: State,
     found: Violations,
     index: Values | None,

@@ -91,7 +91,7 @@ class LinearProblem:
             scores = self.matrix @ weights if np.ndim(stretch) else scores + length * change
             alpha, u = self._multipliers(blurred, weights, scores)
             moved = self._moved(blurred, alpha, u)
-            still = max(-length * slope, moved) < _EPS * best.scale
+            still = bool(max(-length * slope, moved) < _EPS * best.scale)
             if -slope < _SETTLED * moved or still:
                 # The round is over. The next has new anchors, and less stretch or less blur.
                 blur, before = blurred.blur, violations
