@@ -98,12 +98,12 @@ def working_set_size(variables: int, small_blocks: bool = True) -> int:
     return BLOCK // (4 if variables < 3 * BLOCK else 2)
 
 
-def grown_size(size: int, n_free: int, steps_per_variable: float) -> int:
+def grown_size(size: int, n_free: int, slow: bool) -> int:
     """The next size, for a driver that can change it.
 
     Working sets that lack many of the free variables undo each other's progress. That matters to
     a short problem only if it is taking many steps.
     """
     if size < BLOCK:
-        return BLOCK if 2 * n_free > size and steps_per_variable > 4 else size
+        return 2 * size if 2 * n_free > size and slow else size
     return 2 * BLOCK if n_free > 1.25 * BLOCK else size

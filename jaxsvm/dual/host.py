@@ -43,6 +43,7 @@ from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
 _NUMPY_STEPS = 2**14
+_TRIAL_STEPS = _NUMPY_STEPS // 8
 _NUMPY_STEP = 20  # Microseconds. A compiled one takes about 1.
 _BATCH_ENTRIES = 2**18  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
@@ -270,12 +271,18 @@ class HostDriver:
         self, problem: Problem, gram: Gram, state: State, budget: Budget, finishes: bool = True
     ) -> State:
         cache = gram.cache(self.cache_size) if isinstance(gram, HostGram) else None
+        first_gap = np.inf
+        assert isinstance(problem.layout, HostLayout)
         while (state.status == RUNNING).any():
             if time.monotonic() > self.deadline:
                 budget = budget._replace(max_steps=0 * budget.max_steps)
             if isinstance(gram, HostGram):
-                n_free = problem.free(state.coef).sum()
-                gram.size = grown_size(gram.size, n_free, state.steps / problem.size)
+                # A gap that has not begun to fall foretells many more steps.
+                first_gap = first_gap if np.isfinite(first_gap) else state.gap
+                slow = state.steps > (_TRIAL_STEPS if state.gap > first_gap else 4 * problem.size)
+                gram.size = grown_size(gram.size, problem.free(state.coef).sum(), slow)
+                if slow and gram.size >= BLOCK:
+                    problem.layout.compile()
             before = state.steps
             state, cache = iterate(problem, gram, state, cache, budget, finishes)
             self.progress(int((state.steps - before).sum()), state.gap.max())
