@@ -298,8 +298,8 @@ def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> V
     xp, eps = problem.xp, np.finfo(state.coef.dtype).eps
     linear = problem.linear - problem.spread(state.levels)
     sizes = 2 * (abs(linear) + abs(problem.by_variable(state.k_beta)))
-    own_terms = problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
-    sizes += min(gram.rounding / eps, 1) * own_terms
+    if state.primal is None:
+        sizes += problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
     broken = problem.live & ~xp.isfinite(sizes)
     resolution = eps * problem.layout.max(xp.where(broken, np.inf, sizes), needed | broken)
     if gram.rounding > eps:

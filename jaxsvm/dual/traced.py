@@ -12,7 +12,7 @@ from jaxsvm.dual.algorithm import RUNNING, State, in_feature_space, iterate, sta
 from jaxsvm.dual.cache import RowCache, empty_cache
 from jaxsvm.dual.certificate import certified, noise
 from jaxsvm.dual.features import FeatureSpace, are_few
-from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, Gram, StoredGram, working_set_size
+from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, Gram, StoredGram, exact_sums, working_set_size
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.dual.sharing import SOLUTION_AXES, on_shards, one_at_a_time
@@ -55,7 +55,7 @@ def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: floa
             doubt = space.noise(state.primal.weights)
         else:
             state = ended(gram, start(problem, gram, init), budget)
-            doubt = _doubt(problem, gram, state, cancellation(prepared))
+            state, doubt = _rechecked(problem, gram, state, cancellation(prepared))
         return usable_solution(problem, certified(problem, state, doubt, budget.tol), doubt, budget)
 
     @jax.custom_batching.custom_vmap
@@ -66,15 +66,21 @@ def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: floa
     return sharded(*lax.stop_gradient((problem, init, budget)))
 
 
-def _doubt(problem: Problem, gram: "StoredGram | TracedGram", state: State, lost: Array) -> Array:
-    """The noise in each row's Kβ. If K is not stored, the rows nearest the margin stand for all."""
+def _rechecked(
+    problem: Problem, gram: "StoredGram | TracedGram", state: State, lost: Array
+) -> tuple[State, Array]:
+    """The state, and the doubt about each row's Kβ, which has the rounding of all its updates.
+
+    With a stored K it is computed anew. Otherwise the rows nearest the margin stand for all.
+    """
     layout, coef = problem.layout, problem.by_row(state.coef)
     if isinstance(gram, StoredGram):
-        return noise(gram.matrix * coef, lost)
+        terms = gram.matrix * coef
+        return state._replace(k_beta=exact_sums(terms)), noise(terms, lost)
     nearness = -abs(state.negative_gradient(problem))
     index = problem.rows_of(layout.top(nearness, problem.live, _SAMPLE))
     own = noise(gram.whole_rows(index) * coef, layout.get(jnp.zeros_like(coef) + lost, index))
-    return jnp.full_like(coef, jnp.sqrt(layout.sum(own**2) / _SAMPLE))
+    return state, jnp.full_like(coef, jnp.sqrt(layout.sum(own**2) / _SAMPLE))
 
 
 @dataclass(frozen=True)
