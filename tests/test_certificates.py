@@ -152,3 +152,9 @@ def test_sparse_rows_with_a_fill_value_give_the_dense_result():
         SVC(gamma=1, tol=1e-6).fit(form(rows), SIDES) for form in (np.array, sparse.csr_array)
     )
     assert_allclose(thin.decision_function(rows), dense.decision_function(rows), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_rounding_that_the_updates_of_k_beta_have_gathered_is_seen():
+    verdict = badly_scaled.check_float64(1597)
+    assert not verdict.certified or verdict.violation <= 2 * badly_scaled.TOL

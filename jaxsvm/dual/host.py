@@ -44,7 +44,8 @@ from jaxsvm.runtime.workers import on_all_cores
 # NumPy takes this many SMO steps in about the time that compiling them takes.
 _NUMPY_STEPS = 2**14
 _TRIAL_STEPS = _NUMPY_STEPS // 8
-_NUMPY_STEP = 20  # Microseconds. A compiled one takes about 1.
+# Microseconds: a step in NumPy, and a compiled one on a whole block.
+_NUMPY_STEP, _COMPILED_STEP = 20, 4 if jax.__version_info__ < (0, 11) else 1
 _BATCH_ENTRIES = 2**18  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
 _SMALLEST = 32  # The least size to which a compiled block is padded.
@@ -100,7 +101,8 @@ class HostLayout(Layout):
 
     def newton_cost(self, size: int, n_free: np.ndarray) -> np.ndarray:
         microseconds = 30 * (150 + size * n_free // 1000 + n_free**2 // 200 + n_free**3 // 60_000)
-        return microseconds // (1 if self.compiled else _NUMPY_STEP)
+        compiled = _COMPILED_STEP * max(size // BLOCK, 1)
+        return microseconds // (compiled if self.compiled else _NUMPY_STEP)
 
     def map(self, function: Function, batch: Rows, *common: object) -> Rows:
         return np.stack([function(item, *common) for item in batch])
