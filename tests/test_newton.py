@@ -104,7 +104,7 @@ def test_a_smooth_kernel_with_a_huge_C(formulation):
 @pytest.mark.slow
 @pytest.mark.parametrize("formulation", ["svc", "svr", "nu_svr"])
 def test_the_same_on_working_sets(formulation):
-    """SMO alone runs out of its steps, which are over 10,000 for each row."""
+    """SMO alone takes over ten million steps."""
     problem = ill_conditioned(formulation, 1500)
     machine = badly_scaled.by_estimator(problem)
     assert badly_scaled.judge(problem, machine).violation <= 2e-3
