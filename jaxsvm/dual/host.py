@@ -36,7 +36,7 @@ from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.programs import program
-from jaxsvm.kernels.rows import Rows, take
+from jaxsvm.kernels.rows import Rows
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.runtime.workers import on_all_cores
@@ -46,7 +46,7 @@ _NUMPY_STEPS = 2**14
 _TRIAL_STEPS = _NUMPY_STEPS // 8
 # Microseconds: a step in NumPy, and a compiled one on a whole block.
 _NUMPY_STEP, _COMPILED_STEP = 20, 4 if jax.__version_info__ < (0, 11) else 1
-_BATCH_ENTRIES = 2**18  # In the matrices of the small problems that one compiled call optimises.
+_BATCH_ENTRIES = 2**19  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
 _SMALLEST = 32  # The least size to which a compiled block is padded.
 _RECHECKS = 2
@@ -135,7 +135,10 @@ class HostLayout(Layout):
             found[0][k], found[1][k], found[2][k] = self._optimise_one(own)
 
         def together(some: np.ndarray) -> None:
-            own = take(batch._replace(gram=given.gram), np.resize(some, places))
+            # A run of neighbours needs no copy of its matrices.
+            whole = some[-1] - some[0] + 1 == len(some) == places
+            index = slice(some[0], some[-1] + 1) if whole else np.resize(some, places)
+            own = jax.tree.map(itemgetter(index), batch._replace(gram=given.gram))
             own.max_steps[len(some) :] = 0
             coef, steps, fell = (np.asarray(a)[: len(some)] for a in _compiled_batch(_padded(own)))
             found[0][some], found[1][some], found[2][some] = coef[:, :size], steps, fell

@@ -126,8 +126,12 @@ class NumPyOperations(Operations):
 
 
 def block_length(size: int) -> int:
-    """The length to which a compiled block is padded: a power of two, or 1,536."""
-    return 1536 if 1024 < size <= 1536 else power_of_two(size)
+    """The length to which a compiled block is padded: a power of two, or 192 or 1,536.
+
+    Each length is compiled, so there are few. Those two serve the pairs of many classes.
+    """
+    whole = power_of_two(size)
+    return 3 * whole // 4 if whole in (256, 2048) and 4 * size <= 3 * whole else whole
 
 
 def optimise(ops: Operations, given: Subproblem) -> tuple[Values, Values, Values]:
