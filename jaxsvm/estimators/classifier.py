@@ -67,7 +67,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             machine = self._solve(solver, codes, setting, costs, self._earlier())
             self._adopt(machine, solver, X, costs)
             self._calibration = (
-                self._calibrate(solver, X, codes, setting, weights, costs) if calibrates else None
+                self._calibrate(solver, X, codes, setting, costs) if calibrates else None
             )
         counts = np.bincount(codes[self.support_], minlength=len(self.classes_))
         self.n_support_ = counts.astype(np.int32)
@@ -186,15 +186,12 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return support, coef[:, support]
 
     def _calibrate(
-        self,
-        solver: Solver,
-        X: Any,
-        codes: np.ndarray,
-        setting: float,
-        weights: np.ndarray,
-        costs: np.ndarray,
+        self, solver: Solver, X: Any, codes: np.ndarray, setting: float, costs: np.ndarray
     ) -> Calibration:
-        """From each row's values under the machines that were fitted without its fold."""
+        """From each row's values under the machines that were fitted without its fold.
+
+        The class weights count here too, or the calibration would undo them.
+        """
         task = solver.task
         rows = task.rows if task.is_text or is_precomputed(task.kernel) else X
         seed = 0 if self.random_state is None else self.random_state
@@ -219,7 +216,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
                 f"predictions may be off. Raise {solver.limit_reached or 'tol'}."
             )
         dense_codes = np.unique(codes[live], return_inverse=True)[1]
-        return Calibration.fitted(values[:, self._present_pairs()], dense_codes, weights[live])
+        return Calibration.fitted(values[:, self._present_pairs()], dense_codes, costs[live])
 
     def _labels(self, values: np.ndarray) -> np.ndarray:
         scores = self._class_scores(values)
