@@ -1,4 +1,4 @@
-"""Tune C and gamma by gradient on handwritten digits, and draw the descent.
+"""Learn a kernel for a real table, compare it with boosted trees, and draw what was learned.
 
 python experiments/demo.py [PICTURE]
 """
@@ -6,30 +6,30 @@ python experiments/demo.py [PICTURE]
 import argparse
 
 from matplotlib.figure import Figure
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
+from sklearn.datasets import load_diabetes
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.model_selection import cross_val_score
 
-from jaxsvm import SVC, GradientSearchCV, plot
+from jaxsvm import SVR, AutoSVR, plot
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("picture", nargs="?", default="descent.png")
+    parser.add_argument("picture", nargs="?", default="kernel.png")
     picture = parser.parse_args().picture
 
-    X, digit = load_digits(return_X_y=True)
-    X, X_test, y, y_test = train_test_split(X, digit % 2, test_size=0.5, random_state=0)
-    print(f"Odd or even? {len(X)} handwritten digits to train on. The first step compiles.")
-    search = GradientSearchCV(SVC(), verbose=1).fit(X, y)
-    chosen = ", ".join(f"{name} = {value:.3g}" for name, value in search.best_params_.items())
-    print(f"Default test accuracy: {SVC().fit(X, y).score(X_test, y_test):.2%}")
-    print(f"Tuned test accuracy:   {search.score(X_test, y_test):.2%} ({chosen})")
-    print(f"Evaluations:           {search.n_evaluations_}")
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
-    plot.surface(search, X, y, resolution=6, ax=left)
-    plot.convergence(search, ax=right)
-    figure.savefig(picture, dpi=110)
+    patients = load_diabetes(scaled=False)
+    X, y = patients.data, patients.target
+    print(f"How far does diabetes advance in a year? {len(X)} patients, {X.shape[1]} raw columns.")
+    model = AutoSVR(verbose=1).fit(X, y)
+    print("R² on held-out patients, in five folds:")
+    for rival in SVR(), HistGradientBoostingRegressor(), AutoSVR():
+        print(f"{cross_val_score(rival, X, y).mean():8.3f}  {rival}")
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    plot.convergence(model, ax=left)
+    plot.relevances(model, names=patients.feature_names, ax=right)
+    figure.savefig(picture, dpi=90)
     print(f"Saved {picture}")
 
 

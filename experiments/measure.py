@@ -17,6 +17,10 @@ import jax
 import numpy as np
 from scipy import sparse
 from sklearn import svm
+from sklearn.base import clone
+from sklearn.model_selection import ParameterGrid, train_test_split
+
+from suite import GRID
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -86,3 +90,22 @@ def print_header(*cells: str) -> None:
     print()
     print_row(*cells)
     print_row(*["---"] * len(cells))
+
+
+def grid_seconds(estimator: Any, X: np.ndarray, y: np.ndarray, cap: float) -> tuple[float, bool]:
+    """The time of the reference grid on all cores, as five times that of one of its five folds.
+
+    The fold is stopped after `cap` seconds. The flag tells whether it finished, or the time is only
+    a lower bound.
+    """
+    split = train_test_split(X, y, test_size=0.2, random_state=0)
+    jobs = [(clone(estimator).set_params(**point), *split) for point in ParameterGrid(GRID)]
+    with multiprocessing.get_context("forkserver").Pool() as pool:
+        pool.starmap(_fold_score, jobs[: 2 * (os.cpu_count() or 1)], 1)
+        began, result = time.perf_counter(), pool.starmap_async(_fold_score, jobs[::-1], 1)
+        result.wait(cap)
+        return 5 * (time.perf_counter() - began), result.ready()
+
+
+def _fold_score(model: Any, X: Any, X_test: Any, y: np.ndarray, y_test: np.ndarray) -> float:
+    return model.fit(X, y).score(X_test, y_test)

@@ -1,4 +1,4 @@
-"""`GradientSearchCV` beside a grid and Optuna's TPE: quality, cost, ARD and scale.
+"""`GradientSearchCV` beside a grid: quality, cost, ARD and scale.
 
     python experiments/tuning.py --data DIR [--only NAME ...] [--without-peers]
 
@@ -6,19 +6,20 @@ Every choice is made by five-fold cross-validation on the training part.
 """
 
 import argparse
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
+import first_answer
 import numpy as np
 from sklearn import svm
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.utils import shuffle
 
-from jaxsvm import SVC, SVR, GradientSearchCV
+from jaxsvm import SVC, SVR, AutoSVC, GradientSearchCV
 
 import measure
 import suite
@@ -26,12 +27,22 @@ import suite
 Split = tuple[np.ndarray, ...]  # X, y, X_test, y_test
 
 IDA = "banana", "breast_cancer", "german", "heart", "image", "ringnorm", "titanic", "waveform"
-# The whole reference grid would take hours on these.
-NARROW_GRIDS = {
-    "letter": {"C": 2.0 ** np.arange(1, 10, 2), "gamma": 2.0 ** np.arange(-7, 0, 2)},
-    "cpusmall": {"C": 2.0 ** np.arange(-1, 8, 2), "gamma": 2.0 ** np.arange(-9, 0, 2)},
-    "kin8nm": {"C": 2.0 ** np.arange(-1, 8, 2), "gamma": 2.0 ** np.arange(-7, 0, 2)},
-}
+COST_ROWS = dict(svmguide1=5000, spambase=5000, magic=5000, letter=2500, cadata=2500)
+
+SCRIPT = """
+import numpy as np
+{}
+data = np.load(PATH)
+search.fit(data["X"], data["y"])
+np.savetxt(PATH + ".txt", [search.score(data["X_test"], data["y_test"])])
+"""
+OURS = "from jaxsvm import KIND, GradientSearchCV\nsearch = GradientSearchCV(KIND())"
+THEIRS = """
+from sklearn.model_selection import GridSearchCV
+from sklearn.svm import KIND
+points = dict(C=np.geomspace(0.1, 1000 if "KIND" == "SVC" else 100, 5), gamma=[0.001, 0.01, 0.1, 1])
+search = GridSearchCV(KIND(), points, n_jobs=-1)
+"""
 
 
 def ida_splits(folder: Path, name: str) -> Iterator[Split]:
@@ -59,28 +70,8 @@ def grid(estimator: Any, points: dict[str, np.ndarray] = suite.GRID) -> GridSear
     return GridSearchCV(estimator, points, n_jobs=-1)
 
 
-class Optuna:
-    """Forty trials of TPE in the grid's ranges, with the folds of a trial on every core."""
-
-    def fit(self, X: np.ndarray, y: np.ndarray) -> svm.SVC:
-        import optuna
-
-        def objective(trial: optuna.Trial) -> float:
-            ranges = {name: values[[0, -1]] for name, values in suite.GRID.items()}
-            params = {k: trial.suggest_float(k, *ends, log=True) for k, ends in ranges.items()}
-            return cross_val_score(svm.SVC(**params), X, y, n_jobs=-1).mean()
-
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        study = optuna.create_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(seed=0)
-        )
-        study.optimize(objective, n_trials=40)
-        self.score = (model := svm.SVC(**study.best_params).fit(X, y)).score
-        return model
-
-
 def ida(folder: Path, peers: bool) -> None:
-    searches = {"One gamma": GradientSearchCV(SVC()), "ARD": GradientSearchCV(SVC(), ard=True)}
+    searches = {"One gamma": GradientSearchCV(SVC()), "AutoSVC": AutoSVC()}
     searches |= {"Grid": grid(svm.SVC())} if peers else {}
     measure.print_header("Test error", "Splits", *searches)
     means = []
@@ -92,47 +83,56 @@ def ida(folder: Path, peers: bool) -> None:
     measure.print_row("Mean", "", *(f"{error:.2%}" for error in np.mean(means, 0)))
 
 
-def wider(folder: Path, peers: bool) -> None:
-    measure.print_header("Accuracy or R²", "Gradient", *["Grid"] * peers)
-    for name, rows, kind in ("letter", 4000, SVC), ("cpusmall", 3000, SVR), ("kin8nm", 3000, SVR):
-        split = scaled(folder, name, rows, regression=kind is SVR)
-        peer = grid(getattr(svm, kind.__name__)(), NARROW_GRIDS[name])
-        cells = []
-        for search in [GradientSearchCV(kind()), *[peer] * peers]:
-            seconds = measure.fit_seconds(search, *split[:2])
-            cells.append(f"{search.score(*split[2:]):.4f} in {seconds:.0f} s")
-        measure.print_row(f"{name}, {rows:,} rows", *cells)
+def script(folder: Path, peers: bool) -> None:
+    """Whole scripts in new processes, on 2,500 rows, against a grid of 20 points."""
+    measure.print_header("Set", "Search", *["Grid"] * peers)
+    for name in "svmguide1", "spambase", "letter", "cadata":
+        kind, cells = "SVR" if name == "cadata" else "SVC", []
+        parts = scaled(folder, name, 2500, regression=kind == "SVR")
+        with tempfile.TemporaryDirectory() as scratch:
+            path = f"{scratch}/data.npz"
+            np.savez(path, **dict(zip(("X", "y", "X_test", "y_test"), parts, strict=True)))
+            for search in [OURS, *[THEIRS] * peers]:
+                text = SCRIPT.format(search).replace("KIND", kind).replace("PATH", repr(path))
+                seconds = first_answer.run(text)[0]
+                cells.append(f"{np.loadtxt(f'{path}.txt'):.4f} in {seconds:.1f} s")
+        measure.print_row(name, *cells)
 
 
 def cost(folder: Path, peers: bool) -> None:
-    rivals = {"Grid": grid(svm.SVC()), "Optuna": Optuna()} if peers else {}
-    measure.print_header("Set", "Evaluations", "First call", "Warm", *rivals)
-    ratios = []
-    for name in "svmguide1", "spambase", "magic":
-        X, y, *test = scaled(folder, name, 5000)
-        search = GradientSearchCV(SVC())
-        first, warm = measure.fit_seconds(search, X, y), measure.median_seconds(search, X, y)
-        ratios.append([measure.fit_seconds(rival, X, y) / warm for rival in rivals.values()])
-        cells = (
-            f"{rival.score(*test):.2%} in {ratio * warm:.0f} s ({ratio:.1f} ×)"
-            for rival, ratio in zip(rivals.values(), ratios[-1], strict=True)
-        )
-        ours = f"{search.score(*test):.2%} in {warm:.1f} s"
-        measure.print_row(name, str(search.n_evaluations_), f"{first:.1f} s", ours, *cells)
-    means = (f"{geometric_mean(column):.1f} ×" for column in zip(*ratios, strict=True))
-    measure.print_row("Geometric mean", "", "", "", *means)
+    """The warm search beside the reference grid, which is stopped if it would take five minutes."""
+    measure.print_header("Set", "Evaluations", "First call", "Warm", *["Grid"] * peers)
+    for name, rows in COST_ROWS.items():
+        kind = SVR if name == "cadata" else SVC
+        X, y, *test = scaled(folder, name, rows, regression=kind is SVR)
+        search = GradientSearchCV(kind())
+        first, warm = measure.fit_seconds(search, X, y), measure.fit_seconds(search, X, y)
+        cells = [str(search.n_evaluations_), f"{first:.1f} s"]
+        cells.append(f"{search.score(*test):.4f} in {warm:.1f} s")
+        if peers:
+            seconds, finished = measure.grid_seconds(getattr(svm, kind.__name__)(), X, y, 60)
+            cells.append(f"{'' if finished else 'over '}{seconds:.0f} s ({seconds / warm:.0f} ×)")
+        measure.print_row(name, *cells)
+
+
+def noise(folder: Path, peers: bool) -> None:
+    """Five of magic's features, and then with forty columns of noise."""
+    measure.print_header("Test error", "One gamma", "ARD")
+    X, y, X_test, y_test = scaled(folder, "magic", 2000)
+    for width in 0, 40:
+        random = np.random.default_rng(0)
+        A, B = (np.c_[Z[:, ::2], random.normal(size=(len(Z), width))] for Z in (X, X_test))
+        searches = (GradientSearchCV(SVC(), ard=on) for on in (False, True))
+        errors = (f"{1 - test_score(search, (A, y, B, y_test)):.2%}" for search in searches)
+        measure.print_row(f"{width} columns of noise", *errors)
 
 
 def ard(folder: Path, peers: bool) -> None:
-    measure.print_header("Set", "ARD", "Evaluations", "Cross-validated error", "Test error")
+    measure.print_header("Test error", "One gamma", "ARD", "AutoSVC")
     for name in "madelon", "splice_scaled":
+        models = GradientSearchCV(SVC()), GradientSearchCV(SVC(), ard=True), AutoSVC()
         split = scaled(folder, name)
-        for on in False, True:
-            search = GradientSearchCV(SVC(), ard=on, max_evaluations=60)
-            errors = (
-                f"{1 - score:.2%}" for score in (test_score(search, split), search.best_score_)
-            )
-            measure.print_row(name, str(on), str(search.n_evaluations_), *reversed(list(errors)))
+        measure.print_row(name, *(f"{1 - test_score(model, split):.2%}" for model in models))
 
 
 def scale(folder: Path, peers: bool) -> None:
@@ -148,7 +148,9 @@ def scale(folder: Path, peers: bool) -> None:
 
 
 def main() -> None:
-    parts: dict[str, Callable[..., None]] = {f.__name__: f for f in (ida, wider, cost, ard, scale)}
+    parts: dict[str, Callable[..., None]] = {
+        f.__name__: f for f in (ida, script, cost, noise, ard, scale)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jaxsvm import datasets, features, kernels, plot, tuning
     from jaxsvm.dual.problem import Status
+    from jaxsvm.estimators.auto import AutoSVC, AutoSVR
     from jaxsvm.estimators.files import load, save
     from jaxsvm.estimators.linear import LinearSVC, LinearSVR
     from jaxsvm.estimators.outliers import SVDD, OneClassSVM
@@ -30,6 +31,8 @@ __all__ = [
     "SVC",
     "SVDD",
     "SVR",
+    "AutoSVC",
+    "AutoSVR",
     "GradientSearchCV",
     "KernelCCA",
     "KernelICA",
@@ -65,6 +68,7 @@ __all__ = [
 # A name is imported when it is first used, so that a script loads only what it needs.
 _NAMES_BY_MODULE = {
     "dual.problem": ["Status"],
+    "estimators.auto": ["AutoSVC", "AutoSVR"],
     "estimators.files": ["load", "save"],
     "estimators.linear": ["LinearSVC", "LinearSVR"],
     "estimators.outliers": ["SVDD", "OneClassSVM"],

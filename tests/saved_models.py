@@ -26,6 +26,7 @@ NAMES = np.array(["a", "é", "漢"])[np.arange(12) % 3]
 UNEVEN = np.array([3, 0, 3, 2, 3, 1, 3, 0, 2, 3, 1, 2])
 WIDE = sparse.hstack([sparse.csr_array(X), sparse.csr_array((12, 2000))], "csr")
 WORDS = [k * "ab" + name for k, name in enumerate(NAMES.tolist())]
+TABLE = np.c_[np.where(X > 2, np.nan, X).astype(object), NAMES[::-1], y]
 MIXED = 2.0 * kernels.RBF(0.5) + kernels.Normalized(kernels.Polynomial(2)) * kernels.Matern()
 SPLITTER = RepeatedStratifiedKFold(n_splits=2, n_repeats=1, random_state=0)
 
@@ -77,6 +78,9 @@ MODELS = {
         X,
         NAMES,
     ),
+    "AutoSVC": (jaxsvm.AutoSVC(probability=True), TABLE, NAMES),
+    "AutoSVR": (jaxsvm.AutoSVR(), X, X[:, 0]),
+    "SVC_powered": (jaxsvm.SVC(kernel=kernels.PoweredExponential(0.5, 1.5, X[:3, :2])), X, y),
 }
 
 RBF = kernels.RBF(0.5)

@@ -33,6 +33,8 @@ class Rational(kernels.Kernel):
 
 
 RATIONAL = (1 + pairwise.euclidean_distances(A, B, squared=True) / 2) ** -2 + 0.25
+MAP = np.array([[1, 0], [0.5, -1], [0, 2]])
+MAPPED = ((A[:, None] - B) @ MAP) ** 2 @ GAMMAS[:2]
 CASES = [
     (Linear(), A @ B.T),
     (Polynomial(3, 0.5, 1.0), pairwise.polynomial_kernel(A, B, 3, 0.5, 1.0)),
@@ -41,6 +43,8 @@ CASES = [
     (RBF.from_sigma(2.0), pairwise.rbf_kernel(A, B, 1 / 8)),
     (RBF(GAMMAS), pairwise.rbf_kernel(A * GAMMAS**0.5, B * GAMMAS**0.5, 1.0)),
     (Rational(), RATIONAL),
+    (kernels.PoweredExponential(0.7, 2.0), pairwise.rbf_kernel(A, B, 0.7)),
+    (kernels.PoweredExponential(GAMMAS[:2], 1.2, MAP), np.exp(1e-4**0.6 - (MAPPED + 1e-4) ** 0.6)),
     (2 * RBF(0.7) + Linear() * Rational(), 2 * pairwise.rbf_kernel(A, B, 0.7) + A @ B.T * RATIONAL),
 ]
 

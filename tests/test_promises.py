@@ -99,7 +99,7 @@ def test_ctrl_c_stops_a_fit_that_would_run_for_minutes(wrap, classes, interrupti
         interrupt.start()
         model.fit(rows, labels)
     assert_array_equal(model.decision_function(X), before)
-    assert time.monotonic() - began < 20
+    assert time.monotonic() - began < 5
 
 
 @pytest.mark.slow

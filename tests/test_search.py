@@ -8,13 +8,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import svm
 from sklearn.base import clone, is_classifier
-from sklearn.datasets import make_moons
+from sklearn.datasets import make_classification, make_moons
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from sklearn.metrics import get_scorer
+from sklearn.metrics import f1_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold, cross_val_score
+from sklearn.utils import shuffle
 
-from jaxsvm import SVC, GradientSearchCV, LinearSVC, NuSVC
-from jaxsvm.estimators.search import evidence
+from jaxsvm import SVC, SVR, GradientSearchCV, NuSVC
 from jaxsvm.kernels import RBF
 
 from reference import compilations
@@ -61,7 +61,6 @@ def test_a_kernel_far_more_local_than_the_datas_scale_is_found():
     assert GradientSearchCV(SVC()).fit(rows, (20 * rows[:, 0]).astype(int) % 2).best_score_ > 0.85
 
 
-@pytest.mark.slow
 def test_ard_switches_off_a_feature_of_noise():
     rows = np.c_[X, np.random.default_rng(0).normal(scale=4, size=250)]
     one, each = (GradientSearchCV(SVC(), ard=ard).fit(rows, y) for ard in (False, True))
@@ -72,19 +71,37 @@ def test_ard_switches_off_a_feature_of_noise():
     assert len(pd.DataFrame(each.cv_results_)) == len(pd.DataFrame(each.history_))
 
 
+@pytest.mark.slow
+def test_ard_is_hardly_hurt_by_forty_columns_of_noise():
+    rows, labels = make_classification(
+        4600,
+        45,
+        n_informative=5,
+        n_redundant=0,
+        n_clusters_per_class=4,
+        shuffle=False,
+        random_state=0,
+    )
+    rows, labels = shuffle(rows, labels, random_state=0)
+
+    def accuracy(width, ard):
+        search = GradientSearchCV(SVC(), ard=ard).fit(rows[:600, :width], labels[:600])
+        return search.score(rows[600:, :width], labels[600:])
+
+    assert accuracy(5, True) - 0.02 < accuracy(45, True) > accuracy(45, False) + 0.05
+
+
 def test_ard_keeps_together_the_features_that_matter_alike():
     rows = np.random.default_rng(0).normal(size=(250, 8))
     search = GradientSearchCV(SVC(), ard=True).fit(rows, (rows**2).sum(1) + X[::-1, 1] > 7.6)
     assert np.ptp(np.log(search.best_params_["gamma"] * rows.var(0))) < 0.5
 
 
-def test_a_feature_stands_out_only_past_the_noise_of_the_folds():
-    slopes = np.random.default_rng(0).normal(size=(5, 40))
-    slopes[:, 7] += 4
-    shares = np.r_[0, np.geomspace(1e-3, 1e3, 39)]
-    assert np.flatnonzero(evidence.outstanding(slopes * shares, shares, 500)).tolist() == [7]
-    assert_array_equal(evidence.outstanding(slopes[:1], shares, 500), shares > 0)
-    assert_array_equal(evidence.outstanding(slopes, shares, 2000), shares > 0)
+def test_the_descent_finds_what_no_start_does():
+    """Only the held-out loss knows that these values should be a fifth of the targets."""
+    search = GradientSearchCV(SVR(), scoring=lambda f, y: (f - y / 5) ** 2)
+    history = pd.DataFrame(search.fit(X, X[:, 0] - 0.5).history_)
+    assert history.loss[~history.start].min() < history.loss[history.start].min() / 10
 
 
 @pytest.mark.slow
@@ -191,11 +208,14 @@ def test_an_unconverged_fold_is_reported_and_does_not_steer():
         (dict(bounds={"C": (2, 1)}), {}, "bounds for C"),
         (dict(optimizer="adamant"), {}, "adamant"),
         (dict(bounds={"C": 2}), {}, "bounds for C"),
-        (dict(scoring="r2"), {}, "one of .*'balanced_accuracy'.*'neg_mean_absolute_error'"),
-        (dict(scoring=get_scorer("f1")), {}, "scorer has no gradient"),
+        (dict(scoring="acuracy"), {}, "acuracy"),
+        (dict(scoring=f1_score), {}, "make_scorer"),
+        (dict(scoring=["f1", "accuracy"]), {}, "refit must be one of"),
         (dict(scoring=lambda f, y: f[:2]), {}, "one for each row"),
         (dict(scoring="roc_auc"), dict(y=np.arange(250) % 3), "is for 2 classes"),
-        (dict(estimator=LinearSVC("l1")), {}, "Only penalty='l2'"),
+        (dict(choices={"degree": [2, 3]}), {}, "2 combinations"),
+        (dict(choices={"colour": [2]}), {}, "colour"),
+        (dict(n_jobs=0), {}, "n_jobs"),
         (dict(optimizer=0.1), {}, "optimizer must be"),
         (dict(cv=[(np.flatnonzero(y), np.arange(9))]), {}, "training fold has only 1 class"),
         (dict(max_evaluations=0), {}, "max_evaluations"),

@@ -3,13 +3,16 @@
 import subprocess
 import sys
 from copy import deepcopy
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn import svm
 from sklearn.base import clone, is_classifier
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -20,14 +23,31 @@ from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
-from jaxsvm import SVC, SVR, GradientSearchCV, LinearSVC, LinearSVR, NuSVC, NuSVR, kernels
+from jaxsvm import (
+    SVC,
+    SVDD,
+    SVR,
+    GradientSearchCV,
+    LinearSVC,
+    LinearSVR,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
+    fit_svc,
+    kernels,
+    tuning,
+)
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.search.strategy import Strategy
+from jaxsvm.tuning import adjoint
 
 from reference import blobs, differences
 
 X, y = blobs()
 THREE, TARGET = np.array(["a", "b", "c"])[np.digitize(X[:, 0], [0, 1])], np.sin(2 * X[:, 0]) + y
 SUM_PATHS = "left__weight", "left__kernel__gamma", "right__width", "right__stretch"
+EACH = ["nu", "gamma", "class_weight"]
+POWERED = kernels.PoweredExponential(np.array([0.5, 1]), 1.2, np.array([[1, 0], [0.5, 1], [0, 1]]))
 FOLDS = KFold(3, shuffle=True, random_state=0)
 
 
@@ -61,7 +81,36 @@ def search_of(estimator, **options):
         ),
         (LinearSVC(), THREE, dict(params=["C", "class_weight"]), ["C", "class_weight"]),
         (LinearSVC(loss="hinge"), y, dict(params=["C", "class_weight"]), ["C", "class_weight"]),
-        (LinearSVC(multi_class="crammer_singer"), THREE, dict(scoring="f1_macro"), ["C"]),
+        (
+            LinearSVC(multi_class="crammer_singer"),
+            THREE,
+            dict(scoring="f1_macro"),
+            ["C", "class_weight"],
+        ),
+        (LinearSVC("l1"), THREE, dict(params=["C", "class_weight"]), ["C", "class_weight"]),
+        (NuSVC(), THREE, dict(params=EACH), EACH),
+        (NuSVC(), y, dict(params=EACH), EACH),
+        (OneClassSVM(), y, {}, ["nu", "gamma"]),
+        (
+            SVDD(kernel="poly", coef0=1),
+            y,
+            dict(scoring=lambda f, y: jnp.tanh(y * f)),
+            ["nu", "gamma", "coef0"],
+        ),
+        (
+            SVC(kernel=POWERED),
+            y,
+            {},
+            ["C", *(f"kernel__{k}" for k in ("gamma", "power", "projection"))],
+        ),
+        (
+            SVR(kernel=kernels.Matern() * kernels.Laplacian()),
+            TARGET,
+            dict(ard=True),
+            ["C", "epsilon", "kernel__left__gamma", "kernel__right__gamma"],
+        ),
+        (SVC(kernel="linear"), THREE, {}, ["C"]),
+        (SVC(), y, dict(bounds={"C": (1e-4, 1e-2)}), ["C", "gamma"]),
         (LinearSVC(multi_class="crammer_singer", fit_intercept=False), y, {}, ["C"]),
         (LinearSVR(), TARGET, {}, ["C", "epsilon"]),
         (LinearSVR(loss="squared_epsilon_insensitive"), TARGET, {}, ["C", "epsilon"]),
@@ -70,12 +119,12 @@ def search_of(estimator, **options):
 def test_each_parameters_gradient_matches_differences(
     estimator, targets, options, names, monkeypatch
 ):
-    def check(strategy, given):
+    def check(strategy, *starts):
         trials, x = strategy._trials, strategy._space.point({}) + 0.1
-        trials.limit = 1000
-        gradient = trials.gradients(trials.run(x, None, False)).mean(0)
+        x = x.clip(strategy._space.limits[0] + 0.1, strategy._space.limits[1] - 0.1)
+        gradient = trials.gradient(trials.run(x, None, False))
         expected = differences(lambda at: trials.run(at, None, False).loss, x)
-        assert_allclose(gradient, expected, rtol=1e-3, atol=1e-6)
+        assert_allclose(gradient, expected, rtol=1e-4, atol=1e-8)
         assert abs(gradient).max() > 1e-4
 
     monkeypatch.setattr(Strategy, "run", check)
@@ -130,7 +179,10 @@ def test_a_precomputed_or_called_kernel_has_only_c_to_tune():
 
 
 def test_earlier_steps_are_fitted_in_each_fold_and_ard_follows_their_columns():
-    rows = pd.DataFrame(np.c_[np.random.default_rng(1).normal(size=(60, 9)), X[:, 0]])
+    y = np.arange(90) % 2
+    rows = pd.DataFrame(
+        np.random.default_rng(1).normal(size=(90, 10)) + 2 * np.outer(y, np.eye(10)[9])
+    )
     rows = rows.add_prefix("x")
     pipeline = make_pipeline(
         FunctionTransformer(), StandardScaler(), SelectKBest(k=3), SVC(tol=1e-8)
@@ -203,3 +255,38 @@ def test_a_numpy_loss_and_bounds_of_another_length_are_explained():
         search_of(SVC(), scoring=lambda f, y: np.square(np.asarray(f) - y)).fit(X, y)
     with pytest.raises(ValueError, match="bounds for gamma must have 1"):
         search_of(SVC(), bounds={"gamma": ([1, 1], [2, 2])}).fit(X, y)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_tiles_and_a_system_too_large_to_factor_give_the_same_gradient(form, monkeypatch):
+    monkeypatch.setattr(inputs, "dense_if_narrow", lambda rows: rows)
+    model = NuSVR(gamma=np.array([0.3, 0.5, 1]), C=10, tol=1e-9).fit(form(X[:40]), TARGET[:40])
+    given = model._machine, X[40:], model.predict(X[40:]), TARGET[40:]
+    expected = adjoint.hypergradient(*given, in_kernel=True, cache_size=10)
+    for name, value in dict(_FACTORED=0, _TILE=7, _RESIDUAL=1e-9).items():
+        monkeypatch.setattr(adjoint, name, value)
+    found = adjoint.hypergradient(*given, in_kernel=True, cache_size=10)
+    assert_allclose(found.log_weights, expected.log_weights, atol=1e-5)
+    assert_allclose(found.kernel.gamma, expected.kernel.gamma, rtol=1e-4)
+
+    def loss(gamma):
+        other = NuSVR(gamma=gamma, C=10, tol=1e-11).fit(X[:40], TARGET[:40])
+        return other.predict(X[40:]) @ TARGET[40:]
+
+    assert_allclose(found.kernel.gamma, differences(loss, model.gamma), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_search_descends_the_objective_of_cv_loss(x64, monkeypatch):
+    def loss(logs):
+        C, gamma = jnp.exp(logs)
+        fit = partial(fit_svc, kernels.RBF(gamma), C=C, tol=1e-10)
+        return tuning.cv_loss(fit, X, y, cv=list(FOLDS.split(X)))
+
+    def check(strategy, *starts):
+        trial = strategy._trials.run(np.array([1.0, -1.0]), None, False)
+        value, gradient = jax.value_and_grad(loss)(trial.x)
+        assert_allclose([trial.loss, *strategy._trials.gradient(trial)], [value, *gradient], 1e-6)
+
+    monkeypatch.setattr(Strategy, "run", check)
+    assert search_of(SVC(tol=1e-10)).fit(X, y).n_evaluations_ == 1

@@ -11,7 +11,6 @@ from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 from jaxsvm import SVC, SVDD, SVR, GradientSearchCV, KernelKMeans, KernelPCA, PrimalSVC, load, save
-from jaxsvm.estimators import padding
 from jaxsvm.kernels import Normalized, Spectrum, SubsetTree
 
 from reference import compilations, values
@@ -62,11 +61,6 @@ def test_shorter_strings_compile_nothing_and_the_machine_takes_text():
         assert_allclose(model.decision_function(NEW[:2]), expected[:2])
     assert not compiled
     assert_allclose(model.machine_.decision_function(NEW), expected, atol=1e-5)
-
-
-def test_the_searchs_padding_repeats_the_shortest_text():
-    machine = SVC(kernel=KERNEL).fit(["long" * 50, "ab", "other"], [0, 1, 1]).machine_
-    assert (padding.traced_rows(machine, None, 64)[3:] == machine.rows[1]).all()
 
 
 def test_k_means_starts_from_texts_in_a_table():

@@ -36,6 +36,10 @@ class Status(enum.IntEnum):
     """The input holds NaN or infinity, or the kernel overflowed."""
 
 
+class NoSolution(ValueError):
+    """An estimator's parameters are valid, and yet give no model on these rows."""
+
+
 def failed(status: Values) -> Values:
     """Whether the coefficients are no answer at all, rather than a rough one."""
     return (status == Status.INFEASIBLE.value) | (status == Status.NON_FINITE.value)

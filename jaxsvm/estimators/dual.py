@@ -41,6 +41,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
     warm_start: bool
 
     _if_infeasible = "The problem has no solution."
+    _repeats = 1  # A search raises this on the copies that it fits again and again.
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Before format 4 the machine was stored under its public name."""
@@ -76,7 +77,8 @@ class DualEstimator(KernelMethod, MeshEstimator):
         max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)
         max_steps = None if max_iter == -1 else min(max_iter, 2**31 - 1)
         layout, (kernel, rows, origin) = self._layout(), self._kernel_and_rows(X, weights)
-        return Task(kernel, rows, origin, tol, max_steps, cache_size, deadline, layout)
+        settings = tol, max_steps, cache_size, deadline, layout, self._repeats
+        return Task(kernel, rows, origin, *settings)
 
     @contextmanager
     def _solver(self, X: Any, weights: np.ndarray) -> Iterator[Solver]:

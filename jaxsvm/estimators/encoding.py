@@ -17,6 +17,8 @@ from sklearn import model_selection
 from jaxsvm import kernels
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
+from jaxsvm.estimators.auto import AutoSVC, AutoSVR
+from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
 from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.unsupervised.cca import KernelCCA
 from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
@@ -42,16 +44,16 @@ from jaxsvm.unsupervised.base import Sums
 ESTIMATORS = (
     *(svc.SVC, svc.NuSVC, svr.SVR, svr.NuSVR, outliers.OneClassSVM, outliers.SVDD),
     *(linear.LinearSVC, linear.LinearSVR, primal.PrimalSVC, primal.PrimalSVR),
-    search.GradientSearchCV,
+    *(search.GradientSearchCV, AutoSVC, AutoSVR),
     *(SupportVectorClustering, KernelPCA, KernelKMeans, KernelCCA, KernelICA),
 )
 _RECORDS = (
     *(kernels.Linear, kernels.Polynomial, kernels.Sigmoid, kernels.RBF, kernels.Laplacian),
     *(kernels.Matern, kernels.Precomputed, kernels.Normalized, Scaled, Sum, Product, Densified),
-    *(kernels.Spectrum, kernels.Subsequence, kernels.SubsetTree),
+    *(kernels.Spectrum, kernels.Subsequence, kernels.SubsetTree, kernels.PoweredExponential),
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
-    *(Sums, View),
+    *(Sums, View, Columns, Numbers, Categories, Curve),
 )
 _SPLITTERS = [
     getattr(model_selection, name)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignKernel
 
-FORMAT = 5
+FORMAT = 6
 
 _DAMAGE = (
     zipfile.BadZipFile,

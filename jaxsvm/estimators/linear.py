@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
+from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.primal.exact.solver import LinearFit, LinearSolver, Settings
@@ -42,7 +43,7 @@ class _LinearEstimator(BaseEstimator):
             with outcome.progress_bar(self.verbose) as bar, np.errstate(over="raise"):
                 yield LinearSolver(X, weights, Settings(l1, intercept, tol, steps, bar))
         except FloatingPointError as error:
-            raise ValueError(
+            raise NoSolution(
                 "The objective overflowed. Scale X, for example with StandardScaler, or lower C."
             ) from error
 

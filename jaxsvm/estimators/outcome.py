@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning, PositiveSpectrumWarning
 
 from jaxsvm.dual.host import Progress
-from jaxsvm.dual.problem import Status
+from jaxsvm.dual.problem import NoSolution, Status
 from jaxsvm.kernels import (
     RBF,
     Kernel,
@@ -21,6 +21,7 @@ from jaxsvm.kernels import (
     Linear,
     Matern,
     Polynomial,
+    PoweredExponential,
     Spectrum,
     Subsequence,
     SubsetTree,
@@ -69,14 +70,14 @@ def silence() -> Iterator[None]:
 
 def raise_if_failed(status: Any, if_infeasible: str) -> None:
     if np.any(status == Status.INFEASIBLE):
-        raise ValueError(if_infeasible)
+        raise NoSolution(if_infeasible)
     if np.any(status == Status.NON_FINITE):
-        raise ValueError(_NON_FINITE)
+        raise NoSolution(_NON_FINITE)
 
 
 def raise_unless_finite(*results: Any) -> None:
     if not all(np.isfinite(result).all() for result in results):
-        raise ValueError(_NON_FINITE)
+        raise NoSolution(_NON_FINITE)
 
 
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
@@ -108,6 +109,8 @@ def warn_of_gap(
 def known_definite(kernel: Kernel) -> bool:
     if type(kernel) is Polynomial:
         return bool(np.greater_equal(kernel.coef0, 0))
+    if type(kernel) is PoweredExponential:
+        return bool(np.less_equal(kernel.power, 2))
     return type(kernel) in (Linear, RBF, Laplacian, Matern, Spectrum, Subsequence, SubsetTree)
 
 

@@ -1,21 +1,29 @@
 """An estimator taken apart into its last step, which is the SVM, and the steps before it."""
 
-from typing import Any
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.utils import get_tags
+from sklearn.utils import Tags, get_tags
 
 
 class Steps:
-    """The parts are those of `whole` itself, so fitting them fits it."""
+    """The parts of any nest of Pipelines and TransformedTargetRegressors, fitted or not."""
 
     def __init__(self, whole: Any) -> None:
         self.whole, self.last, self.prefix, earlier = whole, whole, "", []
-        while isinstance(self.last, Pipeline):
-            *others, (name, self.last) = self.last.steps
-            earlier += [step for _, step in others if step not in (None, "passthrough")]
+        self.of_targets: list[TransformedTargetRegressor] = []
+        while isinstance(self.last, Pipeline | TransformedTargetRegressor):
+            if isinstance(self.last, Pipeline):
+                *others, (name, self.last) = self.last.steps
+                earlier += [step for _, step in others if step not in (None, "passthrough")]
+            else:
+                self.of_targets.append(self.last)
+                name, self.last = "regressor", getattr(self.last, "regressor_", self.last.regressor)
             self.prefix += f"{name}__"
         self._earlier = make_pipeline(*earlier) if earlier else None
 
@@ -23,14 +31,25 @@ class Steps:
     def transforms(self) -> bool:
         return self._earlier is not None
 
-    def unfitted(self) -> "Steps":
-        return Steps(clone(self.whole))
+    def with_last(self, last: Any) -> Any:
+        """The whole with another last step. It shares the earlier ones."""
+        return _with_last(self.whole, last)
 
-    def fit_transform(self, X: Any, y: np.ndarray) -> Any:
-        return X if self._earlier is None else self._earlier.fit_transform(X, y)
+    def fit_earlier(self, X: Any, y: Any, params: Mapping[str, Any]) -> tuple["Steps", tuple]:
+        """A copy whose earlier steps are fitted, and the X, y and weights that reach its last.
+
+        The whole is fitted with a recorder for its SVM, so that scikit-learn routes `params`.
+        """
+        recorded = Steps(clone(self.with_last(_Recorder(self.last))).fit(X, y, **params))
+        return Steps(recorded.with_last(recorded.last.model)), recorded.last.arguments_
 
     def transform(self, X: Any) -> Any:
         return X if self._earlier is None else self._earlier.transform(X)
+
+    def transform_targets(self, y: np.ndarray) -> np.ndarray:
+        for regressor in self.of_targets:
+            y = np.ravel(regressor.transformer_.transform(y[:, None]))
+        return y
 
     def column_names(self, width: int) -> list[Any]:
         """Names by which the columns that the last step sees can be matched between folds."""
@@ -50,3 +69,41 @@ class Steps:
         if len(set(names)) < len(names):
             raise ValueError("One gamma per feature needs a different name for each column.")
         return list(names)
+
+
+class _Recorder(BaseEstimator):
+    """It asks for the same metadata as its model, and keeps what it is fitted on."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **others: Any) -> Self:
+        if others:
+            raise TypeError(f"{type(self.model).__name__}.fit does not take {list(others)}.")
+        self.arguments_ = X, y, sample_weight
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """A `TransformedTargetRegressor` checks that its regressor has this method."""
+        raise NotImplementedError
+
+    def get_metadata_routing(self) -> Any:
+        return self.model.get_metadata_routing()
+
+    def __sklearn_tags__(self) -> Tags:
+        return get_tags(self.model)
+
+
+def _with_last(whole: Any, last: Any) -> Any:
+    if not isinstance(whole, Pipeline | TransformedTargetRegressor):
+        return last
+    whole = copy(whole)
+    if isinstance(whole, Pipeline):
+        *earlier, (name, inner) = whole.steps
+        whole.steps = [*earlier, (name, _with_last(inner, last))]
+    elif hasattr(whole, "regressor_"):
+        whole.regressor_ = _with_last(whole.regressor_, last)
+        whole.regressor = clone(whole.regressor_)
+    else:
+        whole.regressor = _with_last(whole.regressor, last)
+    return whole

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import Fitted
@@ -324,7 +325,7 @@ class NuSVC(DualClassifier):
     def _setting(self, class_totals: np.ndarray) -> float:
         largest = largest_nu(class_totals)
         if inputs.share("nu", self.nu) > largest * (1 + 1e-12):
-            raise ValueError(
+            raise NoSolution(
                 f"The specified nu is infeasible: nu={self.nu}, and for classes of these weights "
                 f"the largest feasible nu is {largest:.6g}."
             )

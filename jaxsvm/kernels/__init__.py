@@ -4,7 +4,7 @@
 """
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.distances import RBF, Laplacian, Matern
+from jaxsvm.kernels.distances import RBF, Laplacian, Matern, PoweredExponential
 from jaxsvm.kernels.parameters import constrain, unconstrain
 from jaxsvm.kernels.precomputed import Precomputed
 from jaxsvm.kernels.text.strings import Spectrum, Subsequence
@@ -20,6 +20,7 @@ __all__ = [
     "Matern",
     "Normalized",
     "Polynomial",
+    "PoweredExponential",
     "Precomputed",
     "Sigmoid",
     "Spectrum",

@@ -1,5 +1,6 @@
 """Kernels of distances, with one gamma or one per feature."""
 
+import dataclasses
 import math
 from typing import Self
 
@@ -15,10 +16,11 @@ from jaxsvm.kernels.base import Kernel, positive, static
 from jaxsvm.kernels.euclidean import Normed, squared_distances
 from jaxsvm.kernels.matrix import narrowed, row_sums
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.kernels.vectors import scaled, vectors, width_of
+from jaxsvm.kernels.vectors import scaled, times, vectors, width_of
 from jaxsvm.runtime.arrays import Values, namespace
 
 _FLAT = 0.35  # The norm at which two typical rows are half as similar as equal ones.
+_CUSP = 1e-4  # The squared distance within which a power below 2 has its cusp rounded off.
 
 
 class _Radial(Kernel):
@@ -30,8 +32,15 @@ class _Radial(Kernel):
         """The excess, if there is any, and the decay."""
         return None, squared
 
+    def _slope(self, squared: np.ndarray, decay: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The derivative of the values in the squared distances."""
+        return -values
+
     def pair(self, a: Array, b: Array) -> Array:
-        return self._profile(jnp.sum(_gammas(self.gamma, jnp.size(a), a) * jnp.ravel(a - b) ** 2))
+        return self._profile(self._pair_squared(a, b))
+
+    def _pair_squared(self, a: Array, b: Array) -> Array:
+        return jnp.sum(_gammas(self.gamma, jnp.size(a), a) * jnp.ravel(a - b) ** 2)
 
     def prepare(self, X: Rows) -> Normed:
         flat = vectors(X)
@@ -159,11 +168,78 @@ class Matern(_Radial):
         s = xp.where(squared == 0, 0, xp.sqrt(4 * self.nu * xp.where(squared == 0, 1, squared)))
         return (self.nu > 1) * s + (self.nu > 2) * s**2 / 3, s
 
+    def _slope(self, squared: np.ndarray, decay: np.ndarray, values: np.ndarray) -> np.ndarray:
+        if self.nu == math.inf:
+            return -values
+        if self.nu == 0.5:
+            return -values / np.where(decay > 0, decay, np.inf)
+        return -np.exp(-decay) * (3 if self.nu == 1.5 else 5 / 3 * (1 + decay))
+
     def _squared(self, A: Normed, B: Normed) -> Values:
         # The root would turn what noise is left into a distance.
         squared, a, b = squared_distances(A, B, namespace(A.norms).asarray(self.gamma).ravel())
         noise = 8 * jnp.finfo(squared.dtype).eps * (a[:, None] + b)
         return namespace(squared).where(squared <= noise, 0, squared)
+
+
+class PoweredExponential(_Radial):
+    """The kernel exp(−d^power) of the distance d² = Σ gamma ((a − b) @ projection)².
+
+    It is the kernel that `AutoSVC` and `AutoSVR` learn. A power of 2 gives `RBF`, and a lower one
+    gives rougher functions. Its cusp is rounded off, so that rounding a row hardly changes a value:
+    in place of d^power stands (d² + δ)^(power / 2) − δ^(power / 2), with δ = 10⁻⁴.
+
+    Parameters
+    ----------
+    gamma : float or array-like, default=1.0
+        The positive factor on the squared differences, as one number or one per projected feature.
+    power : float, default=1.0
+        The exponent, which is above 0. Past 2 the kernel is indefinite.
+    projection : array-like of shape (n_features, n_projected), default=None
+        A linear map that is applied to the rows first.
+
+    References
+    ----------
+    - Rasmussen and Williams (2006). Gaussian Processes for Machine Learning, section 4.2. MIT
+      Press.
+
+    Examples
+    --------
+    >>> round(PoweredExponential(projection=np.ones((2, 1)))([[0, 0]], [[1, 2]]).item(), 2)
+    0.05
+    """
+
+    power: ArrayLike = dataclasses.field(default=1.0, metadata={"positive": True, "highest": 2.0})
+    projection: ArrayLike | None = None
+
+    def prepare(self, X: Rows) -> Normed:
+        if self.projection is None:
+            return super().prepare(X)
+        flat = vectors(X)
+        projection = namespace(*jax.tree.leaves((self, flat))).asarray(self.projection)
+        if projection.ndim != 2 or len(projection) != width_of(flat):
+            raise ValueError(
+                f"projection must have a row for each of {width_of(flat)} features, got shape "
+                f"{projection.shape}."
+            )
+        return super().prepare(times(flat, projection))
+
+    def _pair_squared(self, a: Array, b: Array) -> Array:
+        if self.projection is not None:
+            a, b = (times(jnp.ravel(row), jnp.asarray(self.projection)) for row in (a, b))
+        return super()._pair_squared(a, b)
+
+    def _terms(self, squared: Values) -> tuple[Values | None, Values]:
+        xp, half = namespace(squared, self.power), self.power / 2
+        return None, xp.exp(half * xp.log(squared + _CUSP)) - xp.exp(half * math.log(_CUSP))
+
+    def _slope(self, squared: np.ndarray, decay: np.ndarray, values: np.ndarray) -> np.ndarray:
+        half = np.divide(self.power, 2)
+        return -half * values * (decay + _CUSP**half) / (squared + _CUSP)
+
+    def _decay_by_power(self, squared: np.ndarray, decay: np.ndarray) -> np.ndarray:
+        floor = _CUSP ** np.divide(self.power, 2)
+        return ((decay + floor) * np.log(squared + _CUSP) - floor * math.log(_CUSP)) / 2
 
 
 class Laplacian(Kernel):

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from jaxsvm.dual.host import HostLayout
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
+from jaxsvm.dual.problem import NoSolution
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.base import is_encoded
@@ -91,9 +92,13 @@ def kernel_sums(model: Summed, X: Matrix) -> np.ndarray:
 
 def new_rows(model: Summed, X: Matrix) -> HostRows:
     """X in the form of the model's rows, prepared."""
+    return HostRows.of(model.kernel, like_own_rows(model, X))
+
+
+def like_own_rows(model: Summed, X: Matrix) -> Matrix:
     if not isinstance(model.rows, np.ndarray) or is_encoded(model.rows):
-        return HostRows.of(model.kernel, sparse.csr_array(X))
-    return HostRows.of(model.kernel, dense(X) if model.origin is None else dense(X) - model.origin)
+        return sparse.csr_array(X)
+    return dense(X) if model.origin is None else dense(X) - model.origin
 
 
 def linear_weights(machine: Machine | OneAgainstOne) -> Matrix:
@@ -145,7 +150,7 @@ def _tiles(
             else:
                 sums = new.sums(support, weights)
         if not np.isfinite(sums).all():
-            raise ValueError(
+            raise NoSolution(
                 "The kernel gave NaN or infinity on X. Scale it as the training rows were."
             )
         yield tile, new, sums

@@ -31,9 +31,10 @@ from jaxsvm.runtime import workers
 M = TypeVar("M", bound=Machine)
 _Batch = tuple[np.ndarray | np.intp, int]
 
-# With more rows than this in all its pairs, a fit compiles SMO at once.
-_NUMPY_PAIR_ROWS = 2**14
+# With more rows than this in all its pairs or repeats, a fit compiles SMO at once.
+_NUMPY_ROWS = 2**14
 
+_SHARING = 8  # The most repeats that share the steps which one fit may take in NumPy.
 _RESOLVED = 20  # How many gaps a machine's own scale must span.
 _REFINEMENTS = 5
 _AT_ONCE = 2**21  # Entries in the matrices of one batch of problems.
@@ -50,6 +51,7 @@ class Task(NamedTuple):
     cache_size: float
     deadline: float  # On the clock of `time.monotonic`.
     layout: Layout  # The devices to use.
+    repeats: int = 1  # About how many such fits the caller will make, which may repay compiling.
 
     @property
     def is_text(self) -> bool:
@@ -67,6 +69,9 @@ class Solver:
         self._rows, self._host = HostRows.of(self.kernel, task.rows), HostLayout()
         self._driver = HostDriver(task.cache_size, task.deadline, progress)
         n = len(self._rows)
+        if task.repeats > 1 and task.repeats * n > _NUMPY_ROWS:
+            self._host.compile()
+        self._host.numpy_steps //= min(task.repeats, _SHARING)
         # An entry costs so much on text that the whole matrix is quicker than its parts.
         if task.is_text and (n <= BLOCK or 8 * n**2 <= task.cache_size * 2**20):
             try:
@@ -122,7 +127,7 @@ class Solver:
         machine = OneAgainstOne.unsolved(machine_class, *given, n_classes=k, class_size=largest)
         last = earlier if isinstance(earlier, OneAgainstOne) and earlier.is_like(machine) else None
         members, sizes = machine.class_members(), machine.pair_sizes()
-        many = sizes.sum() > _NUMPY_PAIR_ROWS
+        many = sizes.sum() > _NUMPY_ROWS
         if many or sizes.max() > SHORT:
             self._host.compile()
         # Up to two blocks, a problem by itself would spend most of its time in Python.

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxsvm.dual.problem import Budget
 from jaxsvm.dual.traced import solve
+from jaxsvm.estimators.auto.estimator import AutoEstimator
 from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE
@@ -62,6 +63,9 @@ def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     if isinstance(given, GradientSearchCV) and hasattr(given, "history_"):
         losses = np.array([row["loss"] if row["converged"] else np.nan for row in given.history_])
         return _counted(losses, xlabel="Evaluation", ylabel="Cross-validated loss")
+    if isinstance(given, AutoEstimator) and hasattr(given, "history_"):
+        losses = np.array([row["loss"] for row in given.history_ if row["stage"] != "validation"])
+        return _counted(losses, xlabel="Step", ylabel="Leave-one-out loss")
     model = Model(given)
     history = getattr(model.last, "history" if model.functional else "history_", None)
     if history is not None:

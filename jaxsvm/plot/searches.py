@@ -7,11 +7,12 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import inputs, outcome
-from jaxsvm.estimators.search import GradientSearchCV
+from jaxsvm.estimators.auto.estimator import AutoEstimator
+from jaxsvm.estimators.search import GradientSearchCV, scorers
 from jaxsvm.kernels.parameters import fields
 from jaxsvm.plot import style
 from jaxsvm.plot.style import Axes
@@ -75,11 +76,18 @@ def surface(
             f"A surface needs two of the tuned numbers, which are {numbers}, got {names}. "
             "plot.convergence draws any search, and plot.relevances one gamma per feature."
         )
-    path = np.array([[row[name] for name in names] for row in search.history_])
+    # Other combinations of the choices have other surfaces.
+    chosen = {name for one in search._grid() for name in one} & search.best_params_.keys()
+    history = [
+        row
+        for row in search.history_
+        if all(repr(row.get(name)) == repr(search.best_params_[name]) for name in chosen - {*names})
+    ]
+    path = np.array([[row[name] for name in names] for row in history])
     size, positive = inputs.count("resolution", resolution, minimum=2), path.min(0) > 0
     ticks = list(map(_ticks, names, path.T, positive, [size, size]))
     # A splitter without a seed would give each point other folds.
-    folds = list(search._splitter(np.ravel(y), is_classifier(search)).split(X, np.ravel(y), groups))
+    folds = search._splits(X, np.ravel(y), groups=groups)
     fixed, data = copy(search).set_params(cv=folds), dict(X=X, y=y, sample_weight=sample_weight)
     losses = [_loss(fixed, dict(zip(names, at, strict=True)), data) for at in product(*ticks)]
 
@@ -87,7 +95,7 @@ def surface(
     for setter, logarithmic in zip((ax.set_xscale, ax.set_yscale), positive, strict=True):
         setter("log" if logarithmic else "linear")
     _draw_heights(ax, ticks, heights)
-    _draw_path(ax, search, path)
+    _draw_path(ax, history, path, [search.best_params_[name] for name in names])
     ax.set(xlabel=style.literal(names[0]), ylabel=style.literal(names[1]))
     if legend:
         ax.legend(fontsize="small", framealpha=0.85)
@@ -140,11 +148,14 @@ def _ticks(name: str, values: np.ndarray, positive: bool, size: int) -> np.ndarr
 
 def _loss(search: GradientSearchCV, point: dict[str, float], data: dict[str, Any]) -> float:
     """From the same search, with no room to move."""
+    several = scorers.by_name(search.scoring, search.estimator)
+    scoring = several.get(search.refit, next(iter(several.values())))
     pinned = clone(search).set_params(
         estimator=clone(search.estimator).set_params(**search.best_params_),
         params=list(point),
         bounds={name: (value, value) for name, value in point.items()},
-        **dict(ard=False, optimizer=None, max_evaluations=1, refit=False, verbose=0),
+        **dict(choices=None, ard=False, optimizer=None, max_evaluations=1, verbose=0),
+        **dict(scoring=scoring, refit=False),
     )
     with outcome.silence():
         (found,) = pinned.fit(**data).history_
@@ -164,16 +175,15 @@ def _draw_heights(ax: Axes, ticks: list[np.ndarray], heights: np.ma.MaskedArray)
         ax.figure.colorbar(filled, ax=ax, label="Cross-validated loss", format="%.3g")
 
 
-def _draw_path(ax: Axes, search: GradientSearchCV, path: np.ndarray) -> None:
-    history = search.history_
+def _draw_path(ax: Axes, history: list[dict], path: np.ndarray, best: list[float]) -> None:
     starts = np.array([row.get("start", k == 0) for k, row in enumerate(history)])
     losses = np.array([row["loss"] if row["converged"] else np.inf for row in history])
-    first = np.where(starts, losses, np.inf).argmin()
+    first = np.where(starts.cumprod(), losses, np.inf).argmin()
     look: dict[str, Any] = dict(markeredgecolor="black", markerfacecolor="white", color="black")
     ax.plot(*path[starts].T, "s", label="starts", **look)
     ax.plot(*np.r_[path[[first]], path[~starts]].T, "o-", markersize=4, label="descent", **look)
     look["markerfacecolor"] = style.VERMILION
-    ax.plot(*path[search.best_index_], "*", markersize=15, label="best score", **look)
+    ax.plot(*best, "*", markersize=15, label="best score", **look)
 
 
 def _shares(model: Model) -> np.ndarray:
@@ -193,7 +203,7 @@ def _shares(model: Model) -> np.ndarray:
 
 
 def _feature_names(model: Any, count: int) -> list[Any]:
-    if getattr(model, "refit", True) is not False:
+    if getattr(model, "refit", True) is not False and not isinstance(model, AutoEstimator):
         steps = Model(model).steps
         if steps.transforms and (names := steps.column_names(count)) != list(range(count)):
             return names

@@ -44,7 +44,8 @@ class Model:
         if getattr(given, "refit", True) is False:
             raise ValueError("With refit=False the search has no best_estimator_ to draw.")
         self.steps = Steps(getattr(given, "best_estimator_", given))
-        self.last = last = self.steps.last
+        # The margins of an SVM on transformed targets are not in the units of the picture.
+        self.last = last = [*self.steps.of_targets, self.steps.last][0]
         self.clusters, self.ball = isinstance(last, ClusterMixin), getattr(last, "svdd_", None)
         fitted = getattr(self.ball or last, "machine_", None)
         self.machine: Any = last if isinstance(last, Outcome) else fitted

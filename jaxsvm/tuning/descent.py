@@ -1,12 +1,24 @@
-"""Gradient descent where each evaluation is costly, and may fail."""
+"""Gradient descent where each evaluation is costly, and may fail.
+
+The rules are written once, for NumPy and for JAX. `descend` repeats them in a compiled loop, and
+`descend_on_host` in a Python loop, where the objective may fit estimators.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
+
+from jaxsvm.runtime.arrays import Values, namespace
+
+Optimizer: TypeAlias = optax.GradientTransformation
+Limits = tuple[Any, ...]  # The lowest and the highest point.
+# From a point to its loss, and a function that computes the gradient there if it is wanted.
+Objective = Callable[[np.ndarray], tuple[float, Callable[[], np.ndarray]]]
 
 LEARNING_RATE = 1.0  # in log units: a step multiplies a parameter by about e
 _PATIENCE, _WORTHWHILE = 4, 2e-3
@@ -36,12 +48,12 @@ class Descent(NamedTuple):
 class State(NamedTuple):
     point: Any  # to evaluate next
     best: Any
-    best_loss: Array
-    idle: Array  # evaluations since the last worthwhile one
+    best_loss: Values
+    idle: Values  # evaluations since the last worthwhile one
     opt_state: Any
 
     @property
-    def going(self) -> Array:
+    def going(self) -> Values:
         return self.idle < _PATIENCE
 
 
@@ -99,61 +111,125 @@ def descend(
     def evaluate(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
         state, history, n = carry
         value, gradient = jax.value_and_grad(loss)(state.point)
-        state = step(state, value, gradient, loss, limits, optimizer)
+        state = _moved(_judged(state, value), value, gradient, loss, limits, optimizer)
         return state, history.at[n].set(value), n + 1
 
     state, history, n = lax.while_loop(
         lambda carry: carry[0].going & (carry[2] < max_evaluations),
         evaluate,
-        (begin(params, limits, optimizer), jnp.full(max_evaluations, jnp.nan), jnp.array(0)),
+        (_begun(params, limits, optimizer), jnp.full(max_evaluations, jnp.nan), jnp.array(0)),
     )
     return Descent(state.best, jnp.nanmin(history), history, n)
 
 
-def default_optimizer(rate: float = LEARNING_RATE) -> optax.GradientTransformation:
+def descend_on_host(
+    objective: Objective,
+    start: np.ndarray,
+    limits: Limits,
+    optimizer: Optimizer,
+    allowed: Callable[[], bool],
+) -> np.ndarray:
+    """The best point that is found while further evaluations are `allowed`, but for the first."""
+
+    def evaluated(point: Array) -> tuple[Array, np.ndarray]:
+        with jax.disable_jit(False):
+            value, gradient = objective(np.asarray(point)) if allowed() else (np.nan, None)
+            return jnp.asarray(value), gradient() if gradient else 0 * start
+
+    # Only a line search calls this. With `jit` disabled, it does so at known points.
+    loss = jax.custom_jvp(lambda point: evaluated(point)[0])
+
+    @loss.defjvp
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        value, gradient = evaluated(*primals)
+        return value, gradient @ tangents[0]
+
+    state = _begun(start, limits, optimizer)
+    while True:
+        value, gradient = objective(np.asarray(state.point))
+        state = _judged(state, np.array(value))
+        if not (state.going and allowed()):
+            return np.asarray(state.best)
+        slopes = gradient()
+        with jax.disable_jit():
+            state = _moved(state, np.array(value), slopes, loss, limits, optimizer)
+        if not allowed():
+            return np.asarray(state.best)
+
+
+def default_optimizer(rate: float = LEARNING_RATE) -> Optimizer:
     """Adam with short memories, whose steps do not depend on the scale of the loss.
 
     The surface is only piecewise smooth, and line searches give up on it.
     """
-    return optax.adam(optax.exponential_decay(rate, 1, 0.92), b1=0.5, b2=0.7, eps=1e-12)
+    return adam(lambda count: rate * 0.92**count, b1=0.5, b2=0.7, eps=1e-12)
 
 
-def begin(point: Any, limits: tuple[Any, ...], optimizer: optax.GradientTransformation) -> State:
+def adam(rate: Callable[[Values], Values], b1: float, b2: float, eps: float) -> Optimizer:
+    """`optax.adam` in plain arithmetic, so that on NumPy arrays it compiles nothing."""
+
+    def init(point: Any) -> Any:
+        zeros = jax.tree.map(lambda leaf: 0 * leaf, point)
+        return 0, zeros, zeros
+
+    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        count, means, squares = state
+        means = jax.tree.map(lambda old, new: b1 * old + (1 - b1) * new, means, gradient)
+        squares = jax.tree.map(lambda old, new: b2 * old + (1 - b2) * new**2, squares, gradient)
+
+        def move(mean: Values, square: Values) -> Values:
+            size = (square / (1 - b2 ** (count + 1))) ** 0.5 + eps
+            return -rate(count) * mean / (1 - b1 ** (count + 1)) / size
+
+        return jax.tree.map(move, means, squares), (count + 1, means, squares)
+
+    return Optimizer(init, update)
+
+
+def _begun(point: Any, limits: Limits, optimizer: Optimizer) -> State:
     point = _within(point, limits)
-    return State(point, point, jnp.array(jnp.inf), jnp.array(0), optimizer.init(point))
+    return State(point, point, np.inf, 0, optimizer.init(point))
 
 
-def step(
+def _judged(state: State, value: Values) -> State:
+    """The state once the loss at its point is known."""
+    xp, better = namespace(value), value < state.best_loss
+    best = jax.tree.map(lambda new, old: xp.where(better, new, old), state.point, state.best)
+    worthwhile = value + _WORTHWHILE * abs(value) < state.best_loss
+    idle = xp.where(worthwhile, 0, state.idle + 1)
+    return state._replace(best=best, best_loss=xp.fmin(value, state.best_loss), idle=idle)
+
+
+def _moved(
     state: State,
-    value: Array,
+    value: Values,
     gradient: Any,
     loss: Callable[[Any], Array],
-    limits: tuple[Any, ...],
-    optimizer: optax.GradientTransformation,
+    limits: Limits,
+    optimizer: Optimizer,
 ) -> State:
-    """The state after an evaluation of its point. Only a line search calls `loss`."""
-    best = optax.tree.where(value < state.best_loss, state.point, state.best)
+    """The state with its next point. Only a line search calls `loss`."""
 
     def advance() -> tuple[Any, Any]:
         extras = dict(value=value, grad=gradient, value_fn=lambda p: loss(_within(p, limits)))
         update = optax.with_extra_args_support(optimizer).update
         moves, opt_state = update(gradient, state.opt_state, state.point, **extras)
-        return _within(optax.apply_updates(state.point, moves), limits), opt_state
+        point = jax.tree.map(lambda x, move: (x + move).astype(x.dtype), state.point, moves)
+        return _within(point, limits), opt_state
 
     def retreat() -> tuple[Any, Any]:
-        return jax.tree.map(lambda a, b: (a + b) / 2, state.point, best), state.opt_state
+        return jax.tree.map(lambda a, b: (a + b) / 2, state.point, state.best), state.opt_state
 
-    usable = jnp.isfinite(value + optax.tree.sum(gradient))
-    point, opt_state = lax.cond(usable, advance, retreat)
-    worthwhile = value + _WORTHWHILE * abs(value) < state.best_loss
-    idle = jnp.where(worthwhile, 0, state.idle + 1)
-    return State(point, best, jnp.fmin(value, state.best_loss), idle, opt_state)
+    total = value + sum(leaf.sum() for leaf in jax.tree.leaves(gradient))
+    point, opt_state = lax.cond(namespace(total).isfinite(total), advance, retreat)
+    return state._replace(point=point, opt_state=opt_state)
 
 
-def _within(point: Any, limits: tuple[Any, ...]) -> Any:
+def _within(point: Any, limits: Limits) -> Any:
     """Clipped, with the whole gradient kept on the bound itself, where `jnp.clip` halves it."""
 
-    def clip(x: Array, low: Any, high: Any) -> Array:
-        return jnp.where(x < low, low, jnp.where(x > high, high, x)).astype(x.dtype)
+    def clip(x: Values, low: Any, high: Any) -> Values:
+        xp = namespace(x)
+        return xp.where(x < low, low, xp.where(x > high, high, x)).astype(x.dtype)
 
     return jax.tree.map(clip, point, *limits)

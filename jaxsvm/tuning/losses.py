@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 StandIn = Callable[[Array, Array, Array], Array]
@@ -74,7 +75,7 @@ def unexplained(f: Array, y: Array, weights: Array) -> Array:
     return _ratio(squared_error(f, y, weights), _variance(y, weights))
 
 
-def averaged(losses: Any, weights: Array) -> Array:
+def averaged(losses: Any, weights: Array | np.ndarray) -> Array:
     """A user's losses as one number: they may have one for each row, or be that number already."""
     if jnp.shape(losses) not in ((), weights.shape):
         raise ValueError(
@@ -82,6 +83,11 @@ def averaged(losses: Any, weights: Array) -> Array:
             f"got {jnp.shape(losses)}."
         )
     return jnp.average(jnp.broadcast_to(losses, weights.shape), weights=weights)
+
+
+def standardised(f: Array, weights: Array) -> Array:
+    """f in its own standard deviations, for a machine whose values have no margin to go by."""
+    return f / jnp.sqrt(_variance(f, weights) + jnp.finfo(f.dtype).tiny)
 
 
 def _by_class(f: Array, y: Array) -> tuple[Array, Array]:

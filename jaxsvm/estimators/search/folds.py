@@ -7,30 +7,33 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 from sklearn import config_context
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import _safe_indexing, get_tags
 
 from jaxsvm.estimators import inputs, labels, outcome
+from jaxsvm.estimators.search.metadata import Metadata, of_rows
 from jaxsvm.estimators.search.scoring import Judged, Scoring
-from jaxsvm.estimators.search.tunable import Data, Fitted, checked_rows, outputs
+from jaxsvm.estimators.search.tunable import Data, Fitted, checked_rows, values_of
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.kernels.matrix import Matrix
 
 
 class Tested(NamedTuple):
     fitted: Fitted
-    rows: Matrix  # the held-out ones, checked
+    rows: Matrix  # The held-out ones, checked.
+    values: np.ndarray
     judged: Judged
 
 
 @dataclass(frozen=True)
 class Fold:
-    template: Any
-    training: Data
+    steps: Steps  # With the earlier ones fitted on this fold.
+    template: Any  # Of the last step.
+    training: Data  # As the last step sees it, like the next.
     held_out: Data
-    names: list[Any]  # of its columns, if they are needed
+    scored: tuple[Any, np.ndarray, dict[str, Any]]  # The scorer's X, y and keyword arguments.
+    names: list[Any]  # Of the last step's columns, if they are needed.
 
     def test(self, params: dict[str, Any], scoring: Scoring, near: Tested | None) -> Tested:
         """Fit with these parameters, starting from an earlier solution, and judge the result."""
@@ -40,8 +43,10 @@ class Fold:
         with outcome.silence(), config_context(skip_parameter_validation=True):
             fitted = Fitted.of(model, self.training)
             rows = checked_rows(model, self.held_out.X) if near is None else near.rows
-            judged = scoring.judge(model, outputs(model, rows), *self.held_out[1:])
-        return Tested(fitted, rows, judged)
+            values = values_of(model, rows)
+            loss, by_values = scoring.loss(model, values, *self.held_out[1:])
+            scores = scoring.scores(self.steps.with_last(model), *self.scored, loss)
+        return Tested(fitted, rows, values, Judged(scores, loss, by_values))
 
     def class_weight(self, stated: Any) -> Any:
         """Without the classes that this fold lacks."""
@@ -51,15 +56,32 @@ class Fold:
         return {label: weight for label, weight in stated.items() if label in seen}
 
 
+def seen_by_last(
+    steps: Steps, X: Any, y: np.ndarray, params: dict[str, Any], weights: np.ndarray | None
+) -> tuple[Steps, Data]:
+    """The steps with the earlier ones fitted, and what they hand to the last."""
+    steps, (X, y, routed) = steps.fit_earlier(X, y, params)
+    # The estimator's own check has the better message for data without rows.
+    own = inputs.row_weights(routed, len(y)) if len(y) else np.ones(0)
+    return steps, Data(X, np.ravel(y), own if weights is None else own * weights)
+
+
 def make_folds(
-    steps: Steps, data: Data, splits: Iterable[tuple[Any, Any]], named: bool
+    steps: Steps,
+    X: Any,
+    y: np.ndarray,
+    metadata: Metadata,
+    splits: Iterable[tuple[Any, Any]],
+    *,
+    template: Any,
+    named: bool,
 ) -> list[Fold]:
     """Fit the earlier steps on each training part. Rows without weight are left out."""
-    X, y, weights = data
-    template, costs = _template(steps.last, data), weights * _stated_weights(steps.last, y)
-    folds = []
+    n, folds = len(y), []
+    weights = np.ones(n) if metadata.weights is None else metadata.weights
+    costs = weights * _stated_weights(steps.last, y)
     for split in splits:
-        train, test = (np.arange(len(y))[part] for part in split)
+        train, test = (np.arange(n)[part] for part in split)
         train, test = train[costs[train] > 0], test[weights[test] > 0]
         if is_classifier(template) and len(np.unique(y[train])) < 2:
             raise ValueError(
@@ -67,38 +89,32 @@ def make_folds(
             )
         if not len(test):
             raise ValueError("Each fold of cv must validate on a row with weight above zero.")
-        parts = [_safe_indexing(X, index) for index in (train, test)]
+        X_train, X_test = (_safe_indexing(X, index) for index in (train, test))
         if get_tags(steps.whole).input_tags.pairwise:
-            parts = [_safe_indexing(part, train, axis=1) for part in parts]
-        own = steps.unfitted()
-        parts = [own.fit_transform(parts[0], y[train]), own.transform(parts[1])]
-        names = own.column_names(math.prod(inputs.shape_of(parts[0])[1:])) if named else []
-        training, held_out = (
-            Data(part, y[index], weights[index])
-            for part, index in zip(parts, (train, test), strict=True)
+            X_train, X_test = (inputs.any_rows(part) for part in (X_train, X_test))
+            X_train, X_test = (_safe_indexing(part, train, axis=1) for part in (X_train, X_test))
+        given = (
+            of_rows(metadata.fit, train, n),
+            None if metadata.weights is None else weights[train],
         )
-        folds.append(Fold(template, training, held_out, names))
-    if not folds:
-        raise ValueError("cv gave no folds. A generator is spent after one use: make it a list.")
+        own, training = seen_by_last(steps, X_train, y[train], *given)
+        scored = X_test, y[test], of_rows(metadata.score, test, n)
+        held_weights = inputs.row_weights(scored[2].get("sample_weight"), len(test))
+        held_out = Data(own.transform(X_test), own.transform_targets(y[test]), held_weights)
+        names = own.column_names(math.prod(inputs.shape_of(training.X)[1:])) if named else []
+        folds.append(Fold(own, template, training, held_out, scored, names))
     return folds
 
 
-def widen(folds: list[Fold]) -> None:
-    """Give sparse folds one width, in columns of zeros. Each vocabulary would compile anew."""
-    parts = [data.X for fold in folds for data in (fold.training, fold.held_out)]
-    if all(sparse.issparse(part) and part.format == "csr" for part in parts):
-        width = max(part.shape[1] for part in parts)
-        for part in parts:
-            part.resize(part.shape[0], width)
-
-
-def _template(model: Any, data: Data) -> Any:
-    """The estimator as a fold fits it: quietly, warm, on one device, and with no calibration."""
-    settings: dict[str, Any] = dict(verbose=0, warm_start=True, probability=False, mesh=None)
-    if hasattr(model, "kernel") and not is_classifier(model):
+def template_of(model: Any, y: np.ndarray, repeats: int) -> Any:
+    """The SVM as a fold fits it: quietly, warm, and on one device."""
+    settings: dict[str, Any] = dict(verbose=0, warm_start=True, mesh=None)
+    if hasattr(model, "kernel") and is_regressor(model):
         # `tol` is in the units of y, and the search's cost should not depend on those.
-        settings["tol"] = inputs.number("tol", model.tol) * max(data.y.std(), 1)
-    return clone(model).set_params(**{k: v for k, v in settings.items() if hasattr(model, k)})
+        settings["tol"] = inputs.number("tol", model.tol) * max(y.std(), 1)
+    template = clone(model).set_params(**{k: v for k, v in settings.items() if hasattr(model, k)})
+    template._repeats = repeats
+    return template
 
 
 def _stated_weights(model: Any, y: np.ndarray) -> Any:

@@ -1,7 +1,6 @@
-"""`scoring`: the true metric that a search reports, beside the smooth loss that it descends."""
+"""The true scores that a search reports, beside the smooth loss that it descends."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,136 +8,114 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from sklearn import metrics
+from sklearn.base import is_outlier_detector
 
-from jaxsvm.estimators import padding
-from jaxsvm.estimators.search.tunable import Outputs
-from jaxsvm.machines.pairs import least_values
+from jaxsvm.estimators import outcome
+from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.search import scorers
+from jaxsvm.machines.pairs import class_pairs, least_values
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.tuning import losses
 
+_ROWS = 4096  # Held-out rows are padded to this times a power of 4, so that few sizes compile.
 _NOT_A_LOSS = (
-    "A function as scoring must be a JAX loss(f, y), where lower is better. NumPy code has no "
-    "gradient. A scikit-learn metric or scorer has no gradient either: give its name instead."
+    "A function of two arguments as scoring must be a JAX loss(f, y), where lower is better. NumPy "
+    "code has no gradient: wrap such a metric in sklearn.metrics.make_scorer."
 )
 
 
-class _Named(NamedTuple):
-    metric: Callable[..., float]
-    stand_in: losses.StandIn
-    binary: bool = False
-    ranks: bool = False  # whether the metric takes f instead of the predictions
-    sign: int = 1
-
-
-_f1 = partial(metrics.f1_score, zero_division=0)
-_CLASSIFICATION = {
-    "accuracy": _Named(metrics.accuracy_score, losses.error),
-    "balanced_accuracy": _Named(metrics.balanced_accuracy_score, losses.balanced_error),
-    "f1": _Named(_f1, losses.f1, binary=True),
-    "f1_macro": _Named(partial(_f1, average="macro"), losses.f1_macro),
-    "f1_weighted": _Named(partial(_f1, average="weighted"), losses.f1_weighted),
-    "roc_auc": _Named(metrics.roc_auc_score, losses.roc_auc, binary=True, ranks=True),
-    "average_precision": _Named(
-        metrics.average_precision_score, losses.average_precision, binary=True, ranks=True
-    ),
-}
-_REGRESSION = {
-    "r2": _Named(metrics.r2_score, losses.unexplained),
-    "neg_mean_squared_error": _Named(metrics.mean_squared_error, losses.squared_error, sign=-1),
-    "neg_root_mean_squared_error": _Named(
-        metrics.root_mean_squared_error, losses.root_squared_error, sign=-1
-    ),
-    "neg_mean_absolute_error": _Named(metrics.mean_absolute_error, losses.absolute_error, sign=-1),
-}
-
-
 class Judged(NamedTuple):
-    score: float
+    scores: dict[str, float]
     loss: float
-    factors: np.ndarray  # the gradient of the loss in the values
+    by_values: np.ndarray  # The gradient of the loss.
 
 
 class Scoring:
-    def __init__(self, scoring: Any, classes: np.ndarray | None) -> None:
-        """`classes` is None for regression."""
-        table = _REGRESSION if classes is None else _CLASSIFICATION
-        self.name = "score" if callable(scoring) else scoring or next(iter(table))
-        self._own, self._named = None, None
-        if callable(scoring):
-            self._own = _checked_loss(scoring)
-        elif isinstance(self.name, str) and self.name in table:
-            self._named = table[self.name]
-        else:
+    def __init__(self, scoring: Any, refit: Any, estimator: Any, classes: Any) -> None:
+        """`classes` is None for regression. Of several scores, `refit` names the one to raise."""
+        several = scorers.by_name(scoring, estimator)
+        self.key = refit if isinstance(refit, str) else next(iter(several), "score")
+        if len(several) > 1 and (refit is True or self.key not in several):
             raise ValueError(
-                f"scoring must be one of {list(_CLASSIFICATION)} for a classifier, one of "
-                f"{list(_REGRESSION)} for a regressor, or a JAX function loss(f, y), "
-                f"got {scoring!r}."
+                f"With several scores, refit must be one of {list(several)}, a function or False, "
+                f"got {refit!r}."
             )
-        self._positive, self._sign = None, 1
-        if self._named and self._named.binary and classes is not None:
-            if len(classes) > 2:
-                raise ValueError(f"scoring={scoring!r} is for 2 classes, and y has {len(classes)}.")
-            # As in scikit-learn, the label 1 is the positive one if there is such a label.
-            self._sign = -1 if classes.tolist()[0] == 1 else 1
-            self._positive = classes[int(self._sign > 0)]
+        self.key = self.key if self.key in several or callable(scoring) else next(iter(several))
+        main = several.get(self.key, scoring)
+        default = "r2" if classes is None else "accuracy"
+        self.name = default if main is None else main if isinstance(main, str) else self.key
+        self._own_loss = scoring if scorers.is_loss(scoring) else None
+        self._scorer = None if self._own_loss else scorers.scorer_of(scoring, estimator, classes)
+        self._classes, self._nearest = classes, scorers.nearest(main, estimator, classes)
+        self.thresholded = self._nearest.thresholded and classes is not None and not self._own_loss
+        # A scorer takes the greater of a detector's labels for the inliers.
+        flips = self._nearest.binary and not self._own_loss and not is_outlier_detector(estimator)
+        self._sign = -1 if flips and scorers.first_is_positive(main, classes) else 1
 
-    def judge(self, model: Any, found: Outputs, y: np.ndarray, weights: np.ndarray) -> Judged:
-        loss, factors = self._loss(model, found, y, weights)
-        return Judged(self.score(model, found, y, weights) if self._named else -loss, loss, factors)
+    def scores(
+        self, estimator: Any, X: Any, y: Any, params: dict[str, Any], loss: float
+    ) -> dict[str, float]:
+        if self._scorer is None:
+            return {self.key: -loss}
+        found = self._scorer(estimator, X, y, **params)
+        if not isinstance(found, dict):
+            return {self.key: found}
+        if self.key not in found and self.key != "score":
+            raise ValueError(f"refit must name one of the scores, which are {list(found)}.")
+        return {self.key: next(iter(found.values()))} | found
 
-    def score(self, model: Any, found: Outputs, y: np.ndarray, weights: np.ndarray) -> float:
-        if self._named is None:
-            return -self._loss(model, found, y, weights)[0]
-        guesses = self._sign * found.values if self._named.ranks else found.predictions
-        if self._positive is not None:
-            y = y == self._positive
-            guesses = guesses if self._named.ranks else guesses == self._positive
-        return self._named.sign * float(self._named.metric(y, guesses, sample_weight=weights))
+    def accepted(self, params: dict[str, Any]) -> dict[str, Any]:
+        """The scorer's keyword arguments, without weights if it is a function that takes none."""
+        known = inspect.signature(self._scorer).parameters if self._scorer else {}
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
+        if "sample_weight" not in params or not known or takes_any or "sample_weight" in known:
+            return params
+        outcome.warn("The scorer takes no sample_weight, so the scores ignore it.", UserWarning)
+        return {name: value for name, value in params.items() if name != "sample_weight"}
 
-    def _loss(
-        self, model: Any, found: Outputs, y: np.ndarray, weights: np.ndarray
+    def loss(
+        self, model: Any, values: np.ndarray, y: np.ndarray, weights: np.ndarray
     ) -> tuple[float, np.ndarray]:
-        classes = getattr(model, "classes_", ())
-        if len(classes):
+        """The smooth loss of the last step's values, and its gradient in them."""
+        classes = getattr(model, "classes_", self._classes)
+        if classes is not None:
             # No parameter can make up for a class that the fold never saw.
             weights = weights * np.isin(y, classes)
             y = np.searchsorted(classes, y).clip(max=len(classes) - 1)
-            y = y if len(classes) > 2 else 2.0 * y - 1
+            y = y if len(classes) > 2 else 2 * y - 1.0
+        else:
+            y = y.astype(float)
         if not weights.any():
-            return 0.0, np.zeros_like(found.values)
-        paired, values = len(classes) * found.paired, found.values
-        if self._named is None:
-            loss, factors = _with_gradient(values, y, weights, self._own_loss, paired)
-            return float(loss), np.asarray(factors)
-        size = padding.padded_size(len(y))
-        parts = self._sign * values, self._sign * y, weights
-        f, y_padded, weights = (padded(part.T, size).T for part in parts)
-        loss, factors = _compiled(f, y_padded, weights, self._named.stand_in, paired)
-        return float(loss), self._sign * np.asarray(factors)[: len(y)]
+            return 0.0, np.zeros_like(values)
+        if values.ndim == 1 or not isinstance(model, DualEstimator):
+            return self._with_gradient(values, y, weights, is_outlier_detector(model))
+        f, (first, second) = (
+            least_values(values, np.ones(len(classes), bool)),
+            class_pairs(len(classes)),
+        )
+        loss, by_f = self._with_gradient(f, y, weights, False)
+        by_first = by_f[:, first] * (f[:, first] == values)
+        return loss, by_first - by_f[:, second] * (f[:, second] == -values)
 
-    def _own_loss(self, f: Array, y: Array, weights: Array) -> Array:
-        assert self._own
-        try:
-            return losses.averaged(self._own(f, jnp.asarray(y)), weights)
-        except jax.errors.JAXTypeError as error:
-            raise ValueError(_NOT_A_LOSS) from error
+    def _with_gradient(
+        self, f: np.ndarray, y: np.ndarray, weights: np.ndarray, standardises: bool
+    ) -> tuple[float, np.ndarray]:
+        if own := self._own_loss:
+            averaged = jax.value_and_grad(lambda f: losses.averaged(own(f, jnp.array(y)), weights))
+            try:
+                loss, gradient = averaged(f)
+            except (jax.errors.JAXTypeError, TypeError) as error:
+                raise ValueError(f"{_NOT_A_LOSS} It raised: {error}") from error
+            return float(loss), np.asarray(gradient)
+        size = next(_ROWS * 4**k for k in range(16) if _ROWS * 4**k >= len(y))
+        parts = (padded(part.T, size).T for part in (self._sign * f, self._sign * y, weights))
+        loss, gradient = _compiled(*parts, self._nearest.stand_in, standardises)
+        return float(loss), self._sign * np.asarray(gradient)[: len(y)]
 
 
-def _checked_loss(loss: Callable[..., Array]) -> Callable[..., Array]:
-    try:
-        inspect.signature(loss).bind("f", "y")
-    except TypeError as error:
-        raise ValueError(_NOT_A_LOSS) from error
-    return loss
-
-
+@partial(jax.jit, static_argnums=(3, 4))
 @jax.value_and_grad
-def _with_gradient(
-    values: Array, y: Array, weights: Array, loss: losses.StandIn, paired_classes: int
+def _compiled(
+    f: Array, y: Array, weights: Array, stand_in: losses.StandIn, standardises: bool
 ) -> Array:
-    f = least_values(values, jnp.ones(paired_classes, bool)) if paired_classes else values
-    return loss(f, y, weights)
-
-
-_compiled = jax.jit(_with_gradient, static_argnums=(3, 4))
+    return stand_in(losses.standardised(f, weights) if standardises else f, y, weights)

@@ -1,5 +1,6 @@
 """The parameters that a search tunes, as one vector whose entries all move at about one pace."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxsvm.kernels import Kernel, parameters
+from jaxsvm.tuning.directions import STILL
 
 REACH = 1e4  # how far a positive parameter without bounds may move from its start
 
@@ -26,6 +28,7 @@ class Parameter:
     low: Any = None
     high: Any = None
     per_feature: bool = False
+    descends: bool = True  # If not, the true score chooses among a few values.
 
     @cached_property
     def range(self) -> tuple[np.ndarray, np.ndarray]:
@@ -51,7 +54,7 @@ class Parameter:
         """The continuous entries of a value or a gradient that is shaped like this one."""
         pairs = zip(jax.tree.leaves(self.value), jax.tree.leaves(value), strict=True)
         parts = (np.broadcast_to(leaf, np.shape(own)) for own, leaf in pairs if self._moves(own))
-        return np.concatenate([np.zeros(0), *map(np.ravel, parts)], dtype=float)
+        return _joined(map(np.ravel, parts))
 
     def encoded(self, numbers: np.ndarray) -> np.ndarray:
         with np.errstate(divide="ignore"):
@@ -70,17 +73,17 @@ class Parameter:
             own, rest = np.split(rest, [np.size(leaf)])
             if isinstance(leaf, Real):
                 return own.item()
-            return own.reshape(leaf.shape).astype(leaf.dtype)
+            return own.reshape(leaf.shape).astype(leaf.dtype if leaf.dtype.kind == "f" else float)
 
         return jax.tree.map(refilled, self.value)
 
-    def chained(self, x: np.ndarray, slopes: Any) -> np.ndarray:
-        """Slopes in the parameter's own units as slopes in x."""
-        return self.flat(slopes) * (self.numbers(x) if self.positive else self._unit)
+    def chained(self, x: np.ndarray, gradient: Any) -> np.ndarray:
+        """A gradient in the parameter's own units, as one in x."""
+        return self.flat(gradient) * (self.numbers(x) if self.positive else self._unit)
 
     def _moves(self, leaf: Any) -> bool:
         """Numbers inside a network's parameters are its settings, but for those in arrays."""
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind == "f":
+        if isinstance(leaf, np.ndarray | np.generic) and (leaf.dtype.kind == "f" or self.positive):
             return True
         return isinstance(leaf, Real) and (self.positive or leaf is self.value)
 
@@ -96,35 +99,44 @@ class Space:
     def __init__(self, tuned: list[Parameter]) -> None:
         self.tuned = tuned
         sizes = [len(parameter.flat(parameter.value)) for parameter in tuned]
-        self._ends = np.cumsum(sizes)[:-1]
-        self.limits = tuple(
-            np.concatenate([p.encoded(p.range[end]) for p in tuned]) for end in (0, 1)
-        )
-        # Which entries are one parameter's values for each feature, and which parameter's.
+        self._ends = np.cumsum([0, *sizes])
+        self.limits = tuple(_joined(p.encoded(p.range[end]) for p in tuned) for end in (0, 1))
+        # For an entry that is one feature's value, its parameter's place from 1, and otherwise 0.
         self.families = np.repeat([(k + 1) * p.per_feature for k, p in enumerate(tuned)], sizes)
+        self._descends = np.repeat([p.descends for p in tuned], sizes)
+
+    def groups(self, tied: bool) -> np.ndarray:
+        """For `Directions.of`. If `tied`, a parameter's values for the features move as one."""
+        own = len(self.tuned) + 1 + np.arange(len(self.families))
+        groups = np.where(tied & (self.families > 0), self.families, own)
+        return np.where(self._descends, groups, STILL).astype(int)
 
     def point(self, values: dict[str, Any]) -> np.ndarray:
         """Where the parameters have these values, or else their starts. It is not clipped."""
-        return np.concatenate([p.encoded(p.flat(values.get(p.name, p.value))) for p in self.tuned])
+        return _joined(p.encoded(p.flat(values.get(p.name, p.value))) for p in self.tuned)
 
     def params(self, x: np.ndarray) -> dict[str, Any]:
         return {p.name: p.decoded(part) for p, part in self._parts(x)}
 
-    def gradient(self, x: np.ndarray, slopes: dict[str, Any]) -> np.ndarray:
-        return np.concatenate([p.chained(part, slopes[p.name]) for p, part in self._parts(x)])
+    def gradient(self, x: np.ndarray, gradient: dict[str, Any]) -> np.ndarray:
+        return _joined(p.chained(part, gradient[p.name]) for p, part in self._parts(x))
 
-    def named(self, slopes: dict[str, Any]) -> dict[str, Any]:
-        """A fit's slopes by the names of the tuned parameters."""
-        kernel: Kernel | None = slopes.get("kernel")
+    def named(self, gradient: dict[str, Any]) -> dict[str, Any]:
+        """A fit's hypergradient by the names of the tuned parameters."""
+        kernel: Kernel | None = gradient.get("kernel")
         by_path = {field.path: field.value for field in parameters.fields(kernel)} if kernel else {}
-        found = {p.name: by_path[p.path] if p.path else slopes[p.name] for p in self.tuned}
+        found = {p.name: by_path[p.path] if p.path else gradient[p.name] for p in self.tuned}
         for p in self.tuned:
             if p.name == "class_weight":
                 found[p.name] = {label: found[p.name].get(label, 0) for label in p.value}
         return found
 
     def _parts(self, x: np.ndarray) -> zip:
-        return zip(self.tuned, np.split(x, self._ends), strict=True)
+        return zip(self.tuned, np.split(x, self._ends)[1:-1], strict=True)
+
+
+def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *parts], dtype=float)
 
 
 def bounded(parameter: Parameter, bounds: Any) -> Parameter:

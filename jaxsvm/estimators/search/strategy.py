@@ -1,174 +1,119 @@
-"""The order of a search: a few starts, a descent, and then one that tells the features apart."""
+"""The order of a search: a few starts, a descent from the best, and then the class weights."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
-import optax
-from jax import Array
 
-from jaxsvm.estimators.search import evidence
+from jaxsvm.dual.gram import BLOCK
+from jaxsvm.estimators.search.starts import STIFF, Rough
 from jaxsvm.estimators.search.survey import Survey
-from jaxsvm.estimators.search.trials import Spent, Trial, Trials
-from jaxsvm.tuning import descent
+from jaxsvm.estimators.search.trials import Trial, Trials
+from jaxsvm.tuning.descent import Optimizer
+from jaxsvm.tuning.directions import Directions
+from jaxsvm.tuning.learner import climb
 
-_STIFF = 20  # the factor in C of a start that trusts the labels
-_RUNGS = 4  # the most that are climbed
-_LEVEL = 1.03  # a rung whose loss is within this factor of the best is no reason to stop climbing
-_DISTINCT = 0.5  # in log units, a difference that is worth an evaluation
-_SHRINKAGE = 1.0  # over the rows, the cost of a feature's log value leaving the others'
-
-Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+_STARTS, _CLASS_WEIGHTS = 1 / 3, 1 / 4  # The shares of the evaluations that are kept for these.
+_CLEAR = 0.02  # A fall in the loss that matters, even if the score has yet to follow.
+# The limits on the steps in a row that may gain nothing, which are one for each direction.
+# The score of few rows moves in coarse steps, and so takes longer to show a gain.
+_PATIENCE, _WITH_FEW_ROWS = (2, 8), (4, 8)
+_DISTINCT = 0.1  # In log units, the least difference between two starts that are both evaluated.
 
 
 class Strategy:
-    def __init__(
-        self, trials: Trials, survey: Survey, optimizer: optax.GradientTransformation | None
-    ) -> None:
+    def __init__(self, trials: Trials, survey: Survey, optimizer: Optimizer) -> None:
         self._trials, self._space, self._survey = trials, trials.space, survey
-        self._optimizer = optimizer
-        self._best: Trial | None = None
+        self._optimizer, self._few_rows = optimizer, len(trials.folds[0].training.y) <= BLOCK
+        self._starts: list[tuple[np.ndarray, float]] = []
+        self._best: Trial | None = None  # It has the lowest loss.
+        self._top: Trial | None = None  # It has the highest score.
         self._last: Trial | None = None
 
-    def run(self, given: dict[str, Any] | None) -> None:
-        """Search until nothing more is gained, or allowed. `given` is the user's own start."""
-        limit, by_feature = self._trials.limit, self._space.families.any()
-        with self._until(limit // 3):
-            self._try_starts(given)
-        with self._until(limit // 2 if by_feature else limit):
-            self._tied()
-        with self._until(limit):
-            self._untied()
+    def run(self, given: dict[str, Any] | None, rough: Rough | None) -> None:
+        """Search until nothing more is gained, or allowed.
 
-    def _until(self, evaluations: int) -> contextlib.suppress:
-        self._trials.limit = evaluations
-        return contextlib.suppress(Spent)
+        `given` is the user's own start, and `rough` the optimum of the leave-one-out loss.
+        """
+        self._try_starts(given, rough)
+        weighs = not all(p.descends for p in self._space.tuned)
+        # Values for each feature that have been learned already keep their proportions.
+        directions = Directions.of(self._space.groups(tied=rough is not None))
+        self._descend(1 - _CLASS_WEIGHTS * weighs, directions)
+        self._weigh_classes()
 
-    def _try_starts(self, given: dict[str, Any] | None) -> None:
-        """The descent is local, so it begins at the best of a few points that are far apart."""
-        space, (low, high), seen = self._space, self._space.limits, {}
+    def _start(self, values: dict[str, Any]) -> float:
+        """The loss at these values, or NaN if the starts have had their share."""
+        x = self._space.point(values).clip(*self._space.limits)
+        for known, loss in self._starts:
+            if abs(x - known).max(initial=0) < _DISTINCT:
+                return loss
+        if not self._trials.allowed(_STARTS):
+            return np.nan
+        self._starts.append((x, self._trial(x, start=True).loss))
+        return self._starts[-1][1]
 
-        def start(values: dict[str, Any]) -> float:
-            x = space.point(values).clip(low, high)
-            if x.tobytes() not in seen:
-                seen[x.tobytes()] = self._trial(x, start=True).loss
-            return seen[x.tobytes()]
-
-        def guess(rung: int, stiffness: float = 1) -> dict[str, Any]:
-            return self._survey.guess(space.tuned, rung, stiffness)
-
-        if given is not None:
-            start(given)
-        start(guess(0))
-        start(guess(0) | self._survey.balanced())
-        start(guess(0, _STIFF))
-        start(guess(-1))
-        for rung in range(1, _RUNGS + 1):
-            loss = start(guess(rung))
-            if self._best is None or not loss < self._best.loss + (_LEVEL - 1) * abs(loss):
-                break
-
-    def _tied(self) -> None:
-        """One step for all of a parameter's values by feature."""
+    def _descend(self, share: float, directions: Directions) -> None:
+        """Besides the descent's own rule, stop once steps no longer matter to the true score."""
         if self._best is None:
             return
-        origin, families = self._best.x, self._space.families
-        groups = np.unique(
-            np.where(families > 0, -families, np.arange(len(origin))), return_inverse=True
-        )[1]
-        low, high = (np.full(groups.max() + 1, end) for end in (np.inf, -np.inf))
-        np.minimum.at(low, groups, self._space.limits[0] - origin)
-        np.maximum.at(high, groups, self._space.limits[1] - origin)
+        patience = np.clip(len(directions), *_WITH_FEW_ROWS if self._few_rows else _PATIENCE)
+        unit, idle = abs(self._best.loss) or 1, 0
 
-        def objective(shift: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, gradients = self._evaluated(origin + shift[groups])
-            return loss, np.bincount(groups, gradients.mean(0))
+        def objective(x: np.ndarray) -> tuple[float, Callable[[], np.ndarray]]:
+            nonlocal idle
+            known = (t for t in (self._best, self._last) if t and np.array_equal(t.x, x))
+            if (trial := next(known, None)) is None:
+                lowest, trial = self._best.loss if self._best else np.inf, self._trial(x)
+                gains = trial is self._top or trial.loss + _CLEAR * abs(trial.loss) < lowest
+                idle = 0 if gains else idle + 1
+            return trial.loss / unit, lambda: self._trials.gradient(trial) / unit
 
-        _descend(objective, np.zeros_like(low), (low, high), self._optimizer)
+        def allowed() -> bool:
+            return idle < patience and self._trials.allowed(share)
 
-    def _untied(self) -> None:
-        """Features that stand out move on their own, on a leash, and the others move as one."""
-        if self._best is None or not self._space.families.any():
+        directions.descend(objective, self._best.x, self._space.limits, self._optimizer, allowed)
+
+    def _try_starts(self, given: dict[str, Any] | None, rough: Rough | None) -> None:
+        """The descent is local, so it begins at the best of a few points that are far apart."""
+
+        def guess(level: int, stiffness: float = 1) -> dict[str, Any]:
+            return self._survey.guess(self._space.tuned, level, stiffness)
+
+        for values in given, rough and rough.values:
+            if values is not None:
+                self._start(values)
+        # With few rows the leave-one-out loss is noisy, and evaluations are cheap.
+        if rough is None or not rough.informative or self._few_rows:
+            self._start(guess(0))
+            self._start(guess(0, STIFF))
+            climb(lambda level: self._start(guess(level)))
+        if self._best is not None:
+            best = self._space.params(self._best.x)
+            for power in 1, 0.5:
+                self._start(best | self._survey.balanced(power))
+
+    def _weigh_classes(self) -> None:
+        """Double or halve the ratio of the class weights for as long as the true score rises."""
+        tuned = [p for p in self._space.tuned if not p.descends]
+        if self._top is None or not tuned:
             return
-        # One gamma may have been the wrong thing to be near, if the features differ in their units.
-        space = self._space
-        even = space.point(self._survey.evened(space.tuned, space.params(self._best.x)))
-        if abs(even - self._best.x).max() > _DISTINCT:
-            self._trial(even.clip(*space.limits), start=True)
-        origin, variances = self._best.x, self._survey.variances()
-        families = [np.flatnonzero(space.families == k) for k in set(space.families) - {0}]
-        rows = sum(len(fold.held_out.y) for fold in self._trials.folds)
-        strength, freed = _SHRINKAGE / rows, np.zeros(len(origin), bool)
-
-        def objective(shift: np.ndarray) -> tuple[float, np.ndarray]:
-            loss, gradients = self._evaluated(origin + shift)
-            gradient = gradients.mean(0)
-            for own in families:
-                shares = np.exp(origin + shift)[own] * variances
-                freed[own] |= evidence.outstanding(gradients[:, own], shares, rows)
-                apart = shift[own] - shift[own].mean()
-                loss += strength * (apart @ apart) / 2
-                gradient[own] += strength * apart
-                if len(tied := own[~freed[own]]):
-                    gradient[tied] = gradient[tied].mean()
-            if not freed.any():
-                raise Spent
-            return loss, gradient
-
-        limits = tuple(end - origin for end in self._space.limits)
-        _descend(objective, np.zeros_like(origin), limits, self._optimizer)
-
-    def _evaluated(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """The loss and each fold's gradient, in units of the first loss."""
-        known = (t for t in (self._best, self._last) if t and np.array_equal(t.x, x))
-        trial = self._last = next(known, None) or self._trial(x)
-        unit = abs(self._trials.records[0].loss) or 1
-        return trial.loss / unit, self._trials.gradients(trial) / unit
+        origin = self._top
+        tilt = self._space.point(self._survey.tilt()) - self._space.point({})
+        for step in (tilt, -tilt) if tilt.any() else ():
+            while self._trials.allowed():
+                trial = self._trial((self._top.x + step).clip(*self._space.limits), start=True)
+                if trial is not self._top:
+                    break
+            if self._top is not origin:
+                return
 
     def _trial(self, x: np.ndarray, start: bool = False) -> Trial:
-        near = self._last if self._last and np.isfinite(self._last.loss) else self._best
-        trial = self._trials.run(x, near, start)
+        trial = self._trials.run(x, self._best if start else self._last or self._best, start)
         if trial.loss < (self._best.loss if self._best else np.inf):
             self._best = trial
+        if trial.score > (self._top.score if self._top else -np.inf):
+            self._top = trial
+        if trial.tested and not start:
+            self._last = trial
         return trial
-
-
-class _Unknown(Exception):
-    """A line search wants the objective at this point."""
-
-
-def _descend(
-    objective: Objective,
-    start: np.ndarray,
-    limits: tuple[np.ndarray, ...],
-    optimizer: optax.GradientTransformation | None,
-) -> None:
-    """`tuning.descend`, driven from Python.
-
-    A line search cannot trace the objective. So the step runs eagerly, is abandoned when it asks
-    for a new point, and is run again once that is known.
-    """
-    optimizer = optimizer or descent.default_optimizer()
-    known: dict[bytes, tuple[Any, Any]] = {}
-
-    def recalled(point: Array) -> tuple[Any, Any]:
-        if np.asarray(point).tobytes() not in known:
-            raise _Unknown(np.asarray(point))
-        return known[np.asarray(point).tobytes()]
-
-    @jax.custom_jvp
-    def loss(point: Array) -> Array:
-        return jax.numpy.asarray(recalled(point)[0])
-
-    loss.defjvps(lambda tangent, _, point: recalled(point)[1] @ tangent)
-
-    state = descent.begin(start, limits, optimizer)
-    while state.going:
-        try:
-            with jax.disable_jit():
-                state = descent.step(state, *recalled(state.point), loss, limits, optimizer)
-        except _Unknown as unknown:
-            (point,) = unknown.args
-            known[point.tobytes()] = objective(point)

@@ -2,36 +2,40 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxsvm.dual.gram import SHORT
+from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators.search.folds import Fold, Tested
+from jaxsvm.estimators.search.results import Record
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.search.space import Space
 from jaxsvm.runtime import workers
+from jaxsvm.runtime.blas import one_blas_thread
+
+T = TypeVar("T")
 
 
-class Spent(Exception):
-    """No evaluation is left, or none is worth making."""
+class Allowance(NamedTuple):
+    """What the evaluations may use."""
 
-
-class Record(NamedTuple):
-    params: dict[str, Any]
-    loss: float
-    scores: np.ndarray  # by fold
-    converged: bool
-    start: bool  # whether the point was a guess, and not a step of the descent
+    evaluations: int
+    deadline: float  # On the clock of `time.monotonic`.
+    threads: int
+    needs_one: bool  # Whether the search has no evaluation yet, so that the first must end.
 
 
 @dataclass(eq=False)
 class Trial:
     x: np.ndarray
-    loss: float  # NaN if a fold did not converge, so that it cannot steer
-    tested: list[Tested]
-    gradients: np.ndarray | None = None
+    loss: float = np.nan  # It is NaN if a fold did not converge, so that it cannot steer.
+    score: float = np.nan
+    tested: list[Tested] | None = None
+    gradient: np.ndarray | None = None
 
 
 @dataclass
@@ -39,28 +43,29 @@ class Trials:
     space: Space
     folds: list[Fold]
     scoring: Scoring
-    names: list[Any]  # of the columns, if a parameter has a value for each
-    limit: int
-    deadline: float
-    records: list[Record]
-    on_record: Callable[[], object]
-    devices: list[Any]  # to which the folds are dealt, if any
+    names: list[Any]  # Of the columns, if a parameter has a value for each.
+    allowance: Allowance
+    devices: list[Any]  # To which the folds are assigned, if any.
+    on_record: Callable[[Record], object]
+    count: int = 0
 
     def __post_init__(self) -> None:
-        labelled = hasattr(self.folds[0].template, "class_weight")
-        sizes = (np.unique(fold.training.y, return_counts=True)[1] for fold in self.folds)
-        self._largest_class = max(map(max, sizes)) if labelled else 0
         places = {name: j for j, name in enumerate(self.names)}
         # Where each fold's columns are among the whole's. One past the end is for the others.
         self._columns = [
             np.array([places.get(name, len(places)) for name in fold.names]) for fold in self.folds
         ]
 
+    def allowed(self, share: float = 1) -> bool:
+        """Whether there is time for another evaluation, within this share of them."""
+        in_time = time.monotonic() < self.allowance.deadline
+        return self._is_first or (
+            in_time and self.count < max(int(share * self.allowance.evaluations), 1)
+        )
+
     def run(self, x: np.ndarray, near: Trial | None, start: bool) -> Trial:
         """Fit and judge every fold, starting from the solutions of a trial that is near."""
-        if self.records and (len(self.records) >= self.limit or time.monotonic() > self.deadline):
-            raise Spent
-        params = self.space.params(x)
+        params, is_first = self.space.params(x), self._is_first
 
         def test(k: int) -> Tested:
             earlier = near.tested[k] if near and near.tested else None
@@ -68,51 +73,58 @@ class Trials:
 
         try:
             tested = self._each_fold(test)
-        except ValueError:
-            # At first this is the user's input. Later it is a point without a solution.
-            if not self.records:
+        except NoSolution:
+            if is_first:
                 raise
-            self._record(Record(params, np.nan, np.full(len(self.folds), np.nan), False, start))
-            return Trial(x, np.nan, [])
-        scores, losses = np.array([fold.judged[:2] for fold in tested]).T
-        if not self.records and not np.isfinite(scores + losses).all():
+            self._record(Record(params, np.nan, {}, False, start))
+            return Trial(x)
+        if tested is None:
+            return Trial(x)
+        judged = [fold.judged for fold in tested]
+        scores = {name: np.array([one.scores[name] for one in judged]) for name in judged[0].scores}
+        loss, score = float(np.mean([one.loss for one in judged])), scores[self.scoring.key].mean()
+        if is_first and not np.isfinite(score + loss):
             raise ValueError(
                 f"scoring={self.scoring.name!r} is not finite on every fold. A fold may be too "
                 "small for it, or lack a class."
             )
         converged = all(fold.fitted.model.converged_ for fold in tested)
-        self._record(Record(params, float(losses.mean()), scores, converged, start))
-        return Trial(x, losses.mean() if converged else np.nan, tested)
+        self._record(Record(params, loss, scores, converged, start))
+        return Trial(x, loss, score, tested) if converged else Trial(x)
 
-    def gradients(self, trial: Trial) -> np.ndarray:
-        """With a row for each fold."""
+    def gradient(self, trial: Trial) -> np.ndarray:
+        """Of the loss in x. It is NaN where the loss is, or if time runs out."""
+        in_kernel = any(parameter.path for parameter in self.space.tuned)
 
         def of_fold(k: int) -> np.ndarray:
-            fitted, rows, judged = trial.tested[k]
-            slopes = self.space.named(fitted.slopes(rows, judged.factors, self._largest_class))
+            assert trial.tested
+            fitted, rows, values, judged = trial.tested[k]
+            found = fitted.hypergradient(rows, values, judged.by_values, in_kernel)
+            named = self.space.named(found)
             for name in self._per_feature():
                 width = len(self.names)
-                slopes[name] = np.bincount(self._columns[k], slopes[name], width + 1)[:width]
-            return self.space.gradient(trial.x, slopes)
+                named[name] = np.bincount(self._columns[k], named[name], width + 1)[:width]
+            return self.space.gradient(trial.x, named)
 
-        if not np.isfinite(trial.loss):
-            return np.full((len(self.folds), len(trial.x)), np.nan)
-        if len(self.records) >= self.limit:
-            raise Spent
-        if trial.gradients is None:
-            trial.gradients = np.array(self._each_fold(of_fold))
-        return trial.gradients
+        if trial.gradient is None:
+            by_fold = self._each_fold(of_fold) if trial.tested else None
+            trial.gradient = np.mean(by_fold, 0) if by_fold else np.nan * trial.x
+        return trial.gradient
 
-    def _each_fold(self, work: Callable[[int], Any]) -> list[Any]:
-        """Long folds keep every core busy by themselves, and need the memory."""
+    @property
+    def _is_first(self) -> bool:
+        return self.allowance.needs_one and not self.count
+
+    def _each_fold(self, work: Callable[[int], T]) -> list[T] | None:
+        """The results, unless time runs out. Long folds keep every core busy by themselves."""
         short = max(len(fold.training.y) for fold in self.folds) <= SHORT
-        threads = workers.THREADS if short else 1
-        deadline = self.deadline if self.records else np.inf
+        deadline = np.inf if self._is_first else self.allowance.deadline
+        settings = self.allowance.threads if short else 1, deadline, self.devices
         try:
-            folds = range(len(self.folds))
-            return workers.side_by_side(work, folds, threads, deadline, self.devices)
+            with one_blas_thread() if short else nullcontext():
+                return workers.side_by_side(work, range(len(self.folds)), *settings)
         except workers.OutOfTime:
-            raise Spent from None
+            return None
 
     def _for_fold(self, params: dict[str, Any], k: int) -> dict[str, Any]:
         """A column that only this fold has gets the geometric mean of the others' values."""
@@ -125,5 +137,5 @@ class Trials:
         return [parameter.name for parameter in self.space.tuned if parameter.per_feature]
 
     def _record(self, record: Record) -> None:
-        self.records.append(record)
-        self.on_record()
+        self.count += 1
+        self.on_record(record)

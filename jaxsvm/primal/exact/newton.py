@@ -110,19 +110,22 @@ class LinearProblem:
         losses = np.maximum(self.loss.value(scores + errors), self.loss.value(scores - errors))
         return self.penalty.value(weights[: self.features]) + np.vdot(self.costs, losses)
 
-    def slopes(self, alpha: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, float]:
+    def slopes(self, point: Iterate, gradient: np.ndarray, tol: float) -> tuple[np.ndarray, float]:
         """From a gradient in the optimal weights, those in each row's log cost and in epsilon.
 
-        The ridge's optimum has w = Xᵀ(cost · α). Differentiating that gives Newton's own system,
-        with a blur so slight that the free rows stay on their kinks.
+        At the optimum the penalty's gradient is Xᵀ(cost · α). Differentiating that gives Newton's
+        own system, with a blur so slight that free rows and zero weights stay on their kinks. A gap
+        of `tol` leaves errors of about its root in the weights, so that is residual enough.
         """
+        alpha = point.alpha
         free, n = self.loss.free(alpha), self.features
         if not free.any():
             # Nothing holds the intercept in place, and it is taken to stay.
             gradient = np.r_[gradient[:n], 0 * gradient[n:]]
         blur = _SHARP * self._squares[:n].mean() * n / len(alpha) / self.loss.unit
-        sharp = _Blurred(alpha, gradient[:n], blur, self.loss.width(blur, 1))
-        pushes = self._newton_step(sharp, alpha, sharp.u, -gradient, _SHARP)
+        sharp = _Blurred(alpha, np.sign(point.weights[:n]), _SHARP, self.loss.width(blur, 1))
+        residual = np.clip(tol**0.5, _SHARP, _RESIDUAL)
+        pushes = self._newton_step(sharp, alpha, sharp.u, -gradient, residual, _EPS)
         pushes = self.costs * (self.matrix @ pushes)
         by_epsilon = -np.vdot(self.loss.curvature(sharp.width) * pushes, free * np.sign(alpha))
         return (pushes * alpha).sum(1), by_epsilon
@@ -165,6 +168,7 @@ class LinearProblem:
         u: np.ndarray,
         gradient: np.ndarray,
         residual: float = _RESIDUAL,
+        damping: float = _DAMPING,
     ) -> np.ndarray:
         free, curvature = self.loss.free(alpha), self.loss.curvature(blurred.width)
         responds = np.asarray(free.any(1))
@@ -174,7 +178,7 @@ class LinearProblem:
         free, heights = free[rows], (curvature * self.costs * responds[:, None])[rows]
         diagonal = np.zeros_like(gradient)
         diagonal[: self.features] = self.penalty.curvature(u, blurred.blur)
-        diagonal = np.where(diagonal > 0, diagonal, _DAMPING * np.max(curvature) * self._squares)
+        diagonal = np.where(diagonal > 0, diagonal, damping * np.max(curvature) * self._squares)
 
         def response(change: np.ndarray) -> np.ndarray:
             return heights * self.loss.response(free, change)

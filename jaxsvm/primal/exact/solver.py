@@ -112,7 +112,7 @@ class LinearSolver:
 
         def slopes(by_coef: np.ndarray, by_intercept: np.ndarray) -> tuple[np.ndarray, float]:
             gradient = np.c_[by_coef - np.outer(by_intercept, self._origin), by_intercept].T
-            return problem.slopes(best.alpha, gradient[: len(weights)])
+            return problem.slopes(best, gradient[: len(weights)], tol)
 
         return weights, gap, steps, slopes
 

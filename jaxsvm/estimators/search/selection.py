@@ -1,14 +1,15 @@
 """From the user's `params`, `bounds` and `ard` to the space that is searched."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import is_classifier
 
 from jaxsvm.estimators import labels
 from jaxsvm.estimators.search.folds import Fold
-from jaxsvm.estimators.search.space import REACH, Space, bounded
+from jaxsvm.estimators.search.space import REACH, Parameter, Space, bounded
 from jaxsvm.estimators.search.survey import Survey
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.estimators.svc import largest_nu
@@ -17,36 +18,33 @@ from jaxsvm.kernels import Kernel
 _ROOM = 0.99  # of the largest feasible nu, at which one class has no free rows left
 
 
-class Choice:
-    def __init__(self, survey: Survey, steps: Steps, names: Any, bounds: Any, ard: bool) -> None:
+class Wishes(NamedTuple):
+    """The user's arguments, for one combination of the `choices`."""
+
+    params: Any
+    bounds: Any
+    ard: bool
+    chosen: Collection[str]  # The names that this combination sets.
+    elsewhere: Collection[str]  # The names that other combinations may have to tune.
+    thresholded: bool  # Whether weighting the classes can raise the score.
+
+
+class Selection:
+    def __init__(self, survey: Survey, steps: Steps, wishes: Wishes) -> None:
         self._model, self._survey = steps.last, survey
         available = {steps.prefix + name: p for name, p in survey.available().items()}
-        if names is None:
-            names = [
-                name
-                for name, p in available.items()
-                if p.name != "class_weight" and np.isfinite(p.flat(p.value)).all()
-            ]
-        names = list(dict.fromkeys([names] if isinstance(names, str) else names))
-        if not names or not set(names) <= available.keys():
-            raise ValueError(f"params must be some of {list(available)}, got {names}.")
-        bounds = {} if bounds is None else bounds
-        if not isinstance(bounds, dict) or not bounds.keys() <= set(names):
+        names = self._names(available, wishes)
+        bounds = {} if wishes.bounds is None else wishes.bounds
+        if not isinstance(bounds, dict) or not bounds.keys() <= {*names, *wishes.elsewhere}:
             raise ValueError(f"bounds must be a dict for some of {names}, got {bounds!r}.")
         self._given = [bounded(available[name], bounds.get(name)) for name in names]
         for p in self._given:
             if p.positive and p.name != "epsilon" and not (p.flat(p.value) > 0).all():
                 raise ValueError(f"To be tuned, {p.name} must start above 0, got {p.value}.")
-        self._tuned = survey.centre(self._given, ard)
+        self._tuned = survey.centre(self._given, wishes.ard, strict=not wishes.chosen)
+        if wishes.params is None:
+            self._tuned = [replace(p, descends=p.name != "class_weight") for p in self._tuned]
         self.per_feature = any(p.per_feature for p in self._tuned)
-
-    @property
-    def ignores_empty_columns(self) -> bool:
-        """A named gamma, a vector of them and a user's own kernel may all depend on the width."""
-        kernel, names = getattr(self._model, "kernel", None), [p.name for p in self._tuned]
-        if not isinstance(kernel, str) or kernel == "precomputed" or self.per_feature:
-            return False
-        return kernel == "linear" or "gamma" in names or isinstance(self._model.gamma, float)
 
     def space(self, folds: list[Fold]) -> Space:
         """A nu for classes must be feasible in every fold."""
@@ -57,21 +55,44 @@ class Choice:
             [replace(p, high=min(p.high, most)) if p.name == "nu" else p for p in self._tuned]
         )
 
+    def own_values(self) -> dict[str, Any]:
+        return {p.name: p.value for p in self._given}
+
     def given(self, space: Space) -> dict[str, Any] | None:
         """The estimator's own values, if the user has set any, and they suit the data at all."""
         own, defaults = self._model.get_params(), type(self._model)().get_params()
         is_set = isinstance(own.get("kernel"), Kernel) or any(
-            repr(own[p.name]) != repr(defaults[p.name]) for p in self._given
+            not np.array_equal(own[p.name], defaults[p.name]) for p in self._given
         )
-        values = {p.name: p.value for p in self._given}
+        values = self.own_values()
         logarithms = space.point(values) - space.point({})
-        return values if is_set and abs(logarithms).max() < np.log(REACH) else None
+        return values if is_set and abs(logarithms).max(initial=0) < np.log(REACH) else None
 
     def relevances(self, params: dict[str, Any]) -> np.ndarray | None:
         if not self.per_feature:
             return None
         found = sum(params[p.name] for p in self._tuned if p.per_feature) * self._survey.variances()
         return found / (found.sum() or 1)
+
+    def _names(self, available: dict[str, Parameter], wishes: Wishes) -> list[str]:
+        if wishes.params is None:
+            # A nu that suits some class weights may be infeasible with others.
+            unset = getattr(self._model, "class_weight", "") is None and hasattr(self._model, "C")
+            return [
+                name
+                for name, p in available.items()
+                if name not in wishes.chosen
+                and (p.name != "class_weight" or (unset and wishes.thresholded))
+                and np.isfinite(p.flat(p.value)).all()
+            ]
+        given = [wishes.params] if isinstance(wishes.params, str) else wishes.params
+        names = list(dict.fromkeys(given))
+        if not (names or wishes.chosen) or not set(names) <= {*available, *wishes.elsewhere}:
+            raise ValueError(
+                f"params must be some of {list(available)}, got {names}. Discrete values go in "
+                "choices."
+            )
+        return [name for name in names if name in available and name not in wishes.chosen]
 
     def _largest_nu(self, fold: Fold) -> float:
         _, y, weights = fold.training
