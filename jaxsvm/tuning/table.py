@@ -26,6 +26,7 @@ class Learned(NamedTuple):
     kernel: PoweredExponential
     C: float
     epsilon: float
+    flexible: bool  # Whether more than one gamma was learned, which also fits some noise.
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,8 @@ def learn(
     with one_blas_thread():
         start = learner.best_of([family.start])
         assert start is not None, "These kernels are positive definite."
-        point = learner.refined(learner.fitted(start, first), later)
+        plain = learner.fitted(start, first)
+        point = learner.refined(plain, later)
         rms = learner.left_out(point).rms
-    return Learned(family.simplest(point[:-1]), *like_least_squares(np.exp(point[-1]), rms))
+    C, epsilon = like_least_squares(np.exp(point[-1]), rms)
+    return Learned(family.simplest(point[:-1]), C, epsilon, not np.array_equal(point, plain))

@@ -24,6 +24,7 @@ from jaxsvm.tuning.left_out import Examples, tamed
 from jaxsvm.tuning.table import Learned, TableKernels, learn
 
 _LEARNING, _VALIDATION = 0.4, 0.7  # The shares of `max_time` by which these have ended.
+_CAUTION = 4  # The factor by which a classifier's C may start below its limit.
 _LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
 
 
@@ -73,11 +74,14 @@ class AutoEstimator(BaseEstimator):
         family = TableKernels(examples.rows, self._columns.columns_, kinds)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
         self.history_: list[dict[str, Any]] = []
-        svm = self._svm(
-            self._learned(family, examples, random, began + _LEARNING * limit), y, weights
-        )
+        learned = self._learned(family, examples, random, began + _LEARNING * limit)
+        svm = self._svm(learned, y, weights)
 
-        options = dict(scoring=self.scoring, verbose=self.verbose)
+        options: dict[str, Any] = dict(scoring=self.scoring, verbose=self.verbose)
+        if learned.flexible and is_classifier(self):
+            # The classes look more separable on the rows that the kernel was learned from, so its
+            # C is only an upper limit, which validation on the same rows must not raise.
+            options["bounds"], svm.C = {"C": (None, svm.C)}, svm.C / _CAUTION
         svm, steps = refined(
             svm, examples, y[live], random, began + _VALIDATION * limit, thresholded, options
         )
@@ -315,5 +319,5 @@ class AutoSVR(RegressorMixin, AutoEstimator):
 
     def _svm(self, learned: Learned, y: np.ndarray, weights: np.ndarray) -> SVR:
         unit = float(tamed(y).std()) or 1.0
-        C, epsilon = (float(unit * size) for size in learned[1:])
+        C, epsilon = (float(unit * size) for size in (learned.C, learned.epsilon))
         return SVR(kernel=learned.kernel, C=C, epsilon=epsilon, tol=1e-3 * max(unit, 1))
