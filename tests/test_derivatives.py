@@ -81,7 +81,10 @@ def test_hard_margin_and_zero_weights_have_finite_gradients():
 def test_only_bounded_rows_have_a_gradient_in_their_weight():
     inputs = inputs_with(sample_weight=np.arange(60) % 3.0)
     moves = gradient_of(inputs, loss="hinge")["sample_weight"] != 0
-    assert np.array_equal(moves, fit_svc(y=y, tol=1e-11, **inputs).bounded)
+    machine = fit_svc(y=y, tol=1e-11, **inputs)
+    # A row without weight would be bounded as soon as it had any, if it is inside the margin.
+    inside = (2 * y - 1) * machine.decision_function(inputs["X"]) < 1
+    assert np.array_equal(moves, machine.bounded | inside & (inputs["sample_weight"] == 0))
 
 
 @pytest.mark.slow

@@ -155,6 +155,8 @@ def test_the_number_of_classes_compiles_nothing():
 def test_a_hard_small_fit_changes_to_the_compiled_step(monkeypatch):
     calls, compiled = [], host._compiled_one
     monkeypatch.setattr(host, "_compiled_one", lambda given: calls.append(1) or compiled(given))
+    # Newton's method would finish so small a problem before the usual number of steps.
+    monkeypatch.setattr(host, "_NUMPY_STEPS", 250)
     assert SVC().fit(X, y).steps_ < host._NUMPY_STEPS and not calls
     assert SVC(C=1e4).fit(X, y).steps_ > host._NUMPY_STEPS and calls
 

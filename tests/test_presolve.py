@@ -45,12 +45,19 @@ def test_weighted_duplicates_are_optimal_and_start_a_later_fit(mesh, spread):
     assert model.fit(X, y, WEIGHTS).steps_ == 0
 
 
-def test_merging_many_blocks_changes_only_the_steps(monkeypatch):
+def test_merging_many_blocks_changes_only_the_size(monkeypatch):
     rows, labels = (np.concatenate([part, part[:400]]) for part in blobs(1100))
+    sizes, solve = [], host.HostDriver.solve
+
+    def spied(driver, problem, *rest):
+        sizes.append(problem.size)
+        return solve(driver, problem, *rest)
+
+    monkeypatch.setattr(host.HostDriver, "solve", spied)
     merged = jaxsvm.SVC(tol=1e-8).fit(rows, labels)
     monkeypatch.setattr(host, "first_equal", lambda rows: np.arange(len(rows)))
     plain = jaxsvm.SVC(tol=1e-8).fit(rows, labels)
-    assert merged.steps_ != plain.steps_
+    assert sizes == [1100, 1500]
     assert_allclose(merged.decision_function(rows), plain.decision_function(rows), atol=1e-6)
 
 

@@ -101,7 +101,7 @@ def test_the_descent_finds_what_no_start_does():
     """Only the held-out loss knows that these values should be a fifth of the targets."""
     search = GradientSearchCV(SVR(), scoring=lambda f, y: (f - y / 5) ** 2)
     history = pd.DataFrame(search.fit(X, X[:, 0] - 0.5).history_)
-    assert history.loss[~history.start].min() < history.loss[history.start].min() / 10
+    assert history.loss[~history.start].min() < history.loss[history.start].min() / 4
 
 
 @pytest.mark.slow

@@ -179,10 +179,7 @@ def test_a_precomputed_or_called_kernel_has_only_c_to_tune():
 
 
 def test_earlier_steps_are_fitted_in_each_fold_and_ard_follows_their_columns():
-    y = np.arange(90) % 2
-    rows = pd.DataFrame(
-        np.random.default_rng(1).normal(size=(90, 10)) + 2 * np.outer(y, np.eye(10)[9])
-    )
+    rows = pd.DataFrame(np.c_[np.random.default_rng(1).normal(size=(60, 9)), X[:, 0]])
     rows = rows.add_prefix("x")
     pipeline = make_pipeline(
         FunctionTransformer(), StandardScaler(), SelectKBest(k=3), SVC(tol=1e-8)

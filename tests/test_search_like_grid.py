@@ -51,7 +51,6 @@ def cost_of_misses(estimator, X, y):
         metrics.make_scorer(metrics.fbeta_score, beta=2, pos_label=0),
         cost_of_misses,
     ],
-    ids=str,
 )
 def test_any_scorer_gives_the_models_own_score(scoring):
     model = SVC(tol=1e-8, probability=scoring == "neg_log_loss")
@@ -61,7 +60,7 @@ def test_any_scorer_gives_the_models_own_score(scoring):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("scoring", ["f1", "balanced_accuracy", cost_of_misses], ids=str)
+@pytest.mark.parametrize("scoring", ["f1", "balanced_accuracy", cost_of_misses])
 def test_class_weights_are_chosen_where_the_threshold_matters(scoring):
     search = search_of(SVC(), scoring=scoring, max_evaluations=30).fit(SKEWED, RARE)
     unweighted = clone(search).set_params(params=["C", "gamma"]).fit(SKEWED, RARE)

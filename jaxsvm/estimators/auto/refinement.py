@@ -28,7 +28,7 @@ class _Refinement(GradientSearchCV):
         """A second start is narrower, since more rows than a sample has can resolve more."""
         values, samples = candidate.selection.own_values(), len(candidate.y) / SAMPLE
         gamma = values["kernel__gamma"] * max(samples, 1) ** 0.5
-        return Rough(values | {"kernel__gamma": gamma}, informative=True)
+        return Rough(values | {"kernel__gamma": gamma}, informative=True, pace=0)
 
 
 def refined(

@@ -111,6 +111,10 @@ class Space:
         groups = np.where(tied & (self.families > 0), self.families, own)
         return np.where(self._descends, groups, STILL).astype(int)
 
+    def features(self) -> np.ndarray:
+        """The groups in which each feature's value moves by itself, and nothing else moves."""
+        return np.where(self.families > 0, np.arange(len(self.families)), STILL)
+
     def point(self, values: dict[str, Any]) -> np.ndarray:
         """Where the parameters have these values, or else their starts. It is not clipped."""
         return _joined(p.encoded(p.flat(values.get(p.name, p.value))) for p in self.tuned)

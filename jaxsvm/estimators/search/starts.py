@@ -22,6 +22,8 @@ _INFORMATIVE = 0.9  # A loss above this share of a constant's says little about 
 class Rough(NamedTuple):
     values: dict[str, Any]
     informative: bool
+    # The features' values have been learned already, and move apart only at this pace.
+    pace: float = 0.1
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def rough_optimum(survey: Survey, tuned: list[Parameter], deadline: float) -> Ro
         ladders.append(partial(at_level, evened=True))
     ridge = Directions.of(np.r_[np.full(len(space.families), STILL), 0])
     tied = Directions.of(np.r_[space.groups(tied=True), STILL]) + ridge
-    each = np.r_[np.where(space.families > 0, np.arange(len(space.families)), STILL), STILL]
+    each = np.r_[space.features(), STILL]
     with one_blas_thread():
         point = learner.best_of(ladders)
         if point is None:

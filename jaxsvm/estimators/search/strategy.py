@@ -37,8 +37,9 @@ class Strategy:
         """
         self._try_starts(given, rough)
         weighs = not all(p.descends for p in self._space.tuned)
-        # Values for each feature that have been learned already keep their proportions.
         directions = Directions.of(self._space.groups(tied=rough is not None))
+        if rough is not None and rough.pace:
+            directions += Directions.of(self._space.features(), rough.pace)
         self._descend(1 - _CLASS_WEIGHTS * weighs, directions)
         self._weigh_classes()
 
@@ -86,7 +87,8 @@ class Strategy:
         # With few rows the leave-one-out loss is noisy, and evaluations are cheap.
         if rough is None or not rough.informative or self._few_rows:
             self._start(guess(0))
-            self._start(guess(0, STIFF))
+            if self._best is not None:  # A larger C would not converge either.
+                self._start(guess(0, STIFF))
             climb(lambda level: self._start(guess(level)))
         if self._best is not None:
             best = self._space.params(self._best.x)
