@@ -49,9 +49,12 @@ def test_the_files_of_every_format_open_whole(file):
     if hasattr(loaded, "partial_fit"):
         assert loaded.steps_ < loaded.partial_fit(rows, targets).steps_
     elif "warm_start" in loaded.get_params():
-        saved = values(loaded, rows)
+        # Before format 6 the calibration ignored class weights, which a new fit corrects.
+        corrected = file.stem == "SVC" and int(file.parent.name.removeprefix("format_")) < 6
+        read = (lambda model, rows: model._values(rows)) if corrected else values
+        saved = read(loaded, rows)
         again = loaded.set_params(warm_start=True).fit(rows, targets)
-        assert_allclose(values(again, rows), saved, atol=1e-2)
+        assert_allclose(read(again, rows), saved, atol=1e-2)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -134,7 +134,7 @@ def descend_on_host(
     def evaluated(point: Array) -> tuple[Array, np.ndarray]:
         with jax.disable_jit(False):
             value, gradient = objective(np.asarray(point)) if allowed() else (np.nan, None)
-            return jnp.asarray(value), gradient() if gradient else 0 * start
+            return jnp.asarray(np.array(value)), gradient() if gradient else 0 * start
 
     # Only a line search calls this. With `jit` disabled, it does so at known points.
     loss = jax.custom_jvp(lambda point: evaluated(point)[0])
