@@ -100,7 +100,7 @@ def script(folder: Path, peers: bool) -> None:
 
 
 def cost(folder: Path, peers: bool) -> None:
-    """The warm search beside the reference grid, which is stopped if it would take five minutes."""
+    """The warm search beside the reference grid, which is stopped if it would take over 225 s."""
     measure.print_header("Set", "Evaluations", "First call", "Warm", *["Grid"] * peers)
     for name, rows in COST_ROWS.items():
         kind = SVR if name == "cadata" else SVC
@@ -110,7 +110,7 @@ def cost(folder: Path, peers: bool) -> None:
         cells = [str(search.n_evaluations_), f"{first:.1f} s"]
         cells.append(f"{search.score(*test):.4f} in {warm:.1f} s")
         if peers:
-            seconds, finished = measure.grid_seconds(getattr(svm, kind.__name__)(), X, y, 60)
+            seconds, finished = measure.grid_seconds(getattr(svm, kind.__name__)(), X, y, 45)
             cells.append(f"{'' if finished else 'over '}{seconds:.0f} s ({seconds / warm:.0f} ×)")
         measure.print_row(name, *cells)
 

@@ -125,7 +125,8 @@ def judge(problem, machine):
     )
     cost = problem.C if "C" in arguments(problem) else 1
     cost = machine.gap.dtype.type(cost)
-    resolvable = eps * cost * n * gram_less_constant(problem, X)[1] < TOL
+    # In float32 the last digit of a large target is itself past the tolerance.
+    resolvable = eps * max(cost * n * gram_less_constant(problem, X)[1], abs(y).max()) < TOL
     if not machine.converged:
         return Verdict(False, np.nan, resolvable)
 
