@@ -154,9 +154,10 @@ def test_and_differentiates_on_raw_columns(x64):
     X = X * [0.1, 10, 1e5]
 
     def loss(scales):
-        machine = fit_svr(Linear(), X * scales, y, tol=1e-9)
-        return ((machine.predict(X * scales) - y) ** 2).mean()
+        # The fit follows the columns' scales almost exactly, so the targets have one too.
+        rows, targets = X * scales[:3], y * scales[3]
+        return ((fit_svr(Linear(), rows, targets, tol=1e-9).predict(rows) - y / 2) ** 2).mean()
 
-    direction = np.array([1.0, -2.0, 0.5])
-    found = jax.grad(loss)(np.ones(3)) @ direction
-    assert_allclose(found, slope(loss, np.ones(3), direction), rtol=1e-4)
+    direction = np.array([1.0, -2.0, 0.5, 1.0])
+    found = jax.grad(loss)(np.ones(4)) @ direction
+    assert_allclose(found, slope(loss, np.ones(4), direction), rtol=1e-4)

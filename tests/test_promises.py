@@ -142,7 +142,9 @@ def test_estimators_give_float64_and_leave_x64_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize(("rows", "labels"), [(X, y), (LONG_X, LONG_Y)], ids=["short", "long"])
 def test_an_estimator_compiles_once(rows, labels):
-    SVC(C=1e3, gamma=0.01, tol=1e-8).fit(rows, labels)  # which needs the programs for hard fits too
+    # A tight fit has programs in float64, and a nearly flat kernel has its own.
+    for gamma in 0.01, 0.8:
+        SVC(C=10 / gamma, gamma=gamma, tol=1e-8).fit(rows, labels)
     SVC().fit(rows, labels).predict(rows)
     changes = [
         (0.01, "scale", 1e-3),
