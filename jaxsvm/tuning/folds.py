@@ -116,7 +116,7 @@ def _refuse_explicit_axes(data: Any, mesh: Mesh | None) -> None:
         )
 
 
-def _default_loss(machine: Any) -> losses.StandIn:
+def _default_loss(machine: Any) -> losses.Surrogate:
     if isinstance(machine, Classifier | Multiclass):
         return losses.error
     if isinstance(machine, Regressor):

@@ -1,4 +1,4 @@
-"""Smooth stand-ins for the scores that tuning cares about. Each is a loss, to be lowered.
+"""Smooth surrogates for the scores that tuning cares about. Each is a loss, to be lowered.
 
 They take f, the targets and the rows' weights. With two classes f is a vector and the targets are
 ±1; with more, f has a column for each class and the targets are their positions.
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-StandIn = Callable[[Array, Array, Array], Array]
+Surrogate = Callable[[Array, Array, Array], Array]
 
 _SHARPNESS = 4
 _THRESHOLDS, _BLUR = 64, 0.1  # of a ranking; in standard deviations of f

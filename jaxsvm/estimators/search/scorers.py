@@ -15,8 +15,8 @@ _OF_COUNTS = "f1", "precision", "recall", "jaccard"
 
 class Nearest(NamedTuple):
     pattern: str  # To find in a scorer's name or repr.
-    stand_in: losses.StandIn
-    binary: bool = False  # Whether the stand-in needs two classes.
+    surrogate: losses.Surrogate
+    binary: bool = False  # Whether the surrogate needs two classes.
     thresholded: bool = True  # Whether weighting the classes can raise the score.
 
 

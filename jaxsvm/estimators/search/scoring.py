@@ -109,13 +109,13 @@ class Scoring:
             return float(loss), np.asarray(gradient)
         size = next(_ROWS * 4**k for k in range(16) if _ROWS * 4**k >= len(y))
         parts = (padded(part.T, size).T for part in (self._sign * f, self._sign * y, weights))
-        loss, gradient = _compiled(*parts, self._nearest.stand_in, standardises)
+        loss, gradient = _compiled(*parts, self._nearest.surrogate, standardises)
         return float(loss), self._sign * np.asarray(gradient)[: len(y)]
 
 
 @partial(jax.jit, static_argnums=(3, 4))
 @jax.value_and_grad
 def _compiled(
-    f: Array, y: Array, weights: Array, stand_in: losses.StandIn, standardises: bool
+    f: Array, y: Array, weights: Array, surrogate: losses.Surrogate, standardises: bool
 ) -> Array:
-    return stand_in(losses.standardised(f, weights) if standardises else f, y, weights)
+    return surrogate(losses.standardised(f, weights) if standardises else f, y, weights)
