@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from jaxsvm.estimators.unsupervised.ica import KernelICA
     from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
     from jaxsvm.estimators.unsupervised.pca import KernelPCA
+    from jaxsvm.machines.dual import fit_dual
     from jaxsvm.machines.multiclass import fit_multiclass
     from jaxsvm.machines.nu_svc import fit_nu_svc
     from jaxsvm.machines.outliers import fit_one_class, fit_svdd
     from jaxsvm.machines.placement import shard_rows
+    from jaxsvm.machines.quantile import fit_quantile
     from jaxsvm.machines.svc import fit_svc
     from jaxsvm.machines.svr import fit_nu_svr, fit_svr
     from jaxsvm.primal.fit import fit_primal
@@ -49,11 +51,13 @@ __all__ = [
     "SupportVectorClustering",
     "datasets",
     "features",
+    "fit_dual",
     "fit_multiclass",
     "fit_nu_svc",
     "fit_nu_svr",
     "fit_one_class",
     "fit_primal",
+    "fit_quantile",
     "fit_svc",
     "fit_svdd",
     "fit_svr",
@@ -81,10 +85,12 @@ _NAMES_BY_MODULE = {
     "estimators.unsupervised.ica": ["KernelICA"],
     "estimators.unsupervised.kmeans": ["KernelKMeans"],
     "estimators.unsupervised.pca": ["KernelPCA"],
+    "machines.dual": ["fit_dual"],
     "machines.multiclass": ["fit_multiclass"],
     "machines.nu_svc": ["fit_nu_svc"],
     "machines.outliers": ["fit_one_class", "fit_svdd"],
     "machines.placement": ["shard_rows"],
+    "machines.quantile": ["fit_quantile"],
     "machines.svc": ["fit_svc"],
     "machines.svr": ["fit_nu_svr", "fit_svr"],
     "primal.fit": ["fit_primal"],

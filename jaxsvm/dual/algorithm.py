@@ -357,10 +357,14 @@ def _working_set(problem: Problem, found: Violations, kept: Values, size: int) -
     # Measured from the middle, the gradient keeps its digits in float32 however small the gap.
     scores = found.negative_gradient - problem.spread(found.middle)
     kept = xp.where(at(found.up | found.low, kept), kept, n)
-    share = (size - len(kept)) // (2 * len(problem.totals))
+    groups = problem.members if len(problem.totals) else [True]
+    if len(groups) > 2:
+        # The worst group makes sure of progress, and all others compete for the remaining places.
+        groups = groups[(found.highest - found.lowest).argmax()], True
+    share = (size - len(kept)) // (2 * len(groups))
     unused, picks = put(xp.ones(n, bool), kept, False), []
-    for up, low in zip(problem.by_group(found.up), problem.by_group(found.low), strict=True):
-        for sign, eligible in (1, up), (-1, low):
+    for members in groups:
+        for sign, eligible in (1, found.up & members), (-1, found.low & members):
             picks.append(problem.layout.top(sign * scores, eligible & unused, share))
             unused = put(unused, picks[-1], False)
     return xp.concatenate([*picks, kept]).astype(np.int32)

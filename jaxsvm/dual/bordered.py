@@ -158,7 +158,7 @@ def _by_block_solver(
 
     def solve_one(sides: Sides) -> Sides:
         top, sums = sides
-        scale = jnp.maximum(problem.layout.max(abs(top), free), abs(sums / counts).max())
+        scale = jnp.maximum(problem.layout.max(abs(top), free), abs(sums / counts).max(initial=0))
         scale = jnp.where(scale == 0, 1, scale)
         system = replace(
             problem, linear=top / scale, lower=-unbounded, upper=unbounded, totals=sums / scale

@@ -33,14 +33,16 @@ def prepared_for_derivative(
     A blank solution has NaN values. But a caller could not mask the gradient of those, so while
     one is being taken they are 0, and it is the gradient that is NaN.
     """
-    blank = solution.status == Status.INFEASIBLE
+    blank, missing = solution.status == Status.INFEASIBLE, jnp.where(differentiated, 0, jnp.nan)
+    # Without a multiplier to be NaN, the coefficients have to be.
+    blank, filler = (blank, 0) if len(problem.totals) else (failed(solution.status), missing)
     coef, weights = jax.tree.map(
-        lambda v: jnp.where(blank, 0, v), (solution.coef, solution.weights)
+        lambda v: jnp.where(blank, filler, v), (solution.coef, solution.weights)
     )
     return solution._replace(
         coef=coef,
         weights=weights,
-        multipliers=jnp.where(blank, jnp.where(differentiated, 0, jnp.nan), solution.multipliers),
+        multipliers=jnp.where(blank, missing, solution.multipliers),
         anchors=solution.anchors | blank & differentiated | entering & ~problem.live,
         pinned=solution.pinned & ~blank,
     )
@@ -66,7 +68,7 @@ def _implicit_jvp(
     solution = implicit(cache_size, *primals)
     coef, anchors = solution.coef, solution.anchors & problem.live
     any_free = solution.pinned
-    free = anchors & problem.spread(any_free)
+    free = anchors & problem.spread(any_free, ~failed(solution.status))
     d_lower, d_upper, d_totals = map(_dense, (d_problem.lower, d_problem.upper, d_problem.totals))
     rising, rates = coef == problem.upper, problem.live & ~free
     if _moving((d_problem.lower, d_problem.upper)):
@@ -106,11 +108,13 @@ def _with_entering(
     term on the diagonal, it moves in proportion to that gradient.
     """
     entering = solution.anchors & ~problem.live
-    k_beta = problem.k_beta(solution.coef, entering, solution.involved & problem.live)
+    columns = solution.involved & problem.live | (solution.coef != 0)
+    k_beta = problem.k_beta(solution.coef, entering, columns)
     excess = problem.negative_gradient(solution.coef, k_beta, solution.multipliers)
     own_rates = jnp.isfinite(excess)
     if problem.diagonal is not None:
-        own_rates = jnp.where(own_rates & (problem.diagonal > 0), abs(excess), own_rates)
+        softened = own_rates & (problem.diagonal > 0) & (solution.coef == 0)
+        own_rates = jnp.where(softened, abs(excess), own_rates)
     return jnp.where(entering, excess > 0, rising), jnp.where(entering, own_rates, rates)
 
 

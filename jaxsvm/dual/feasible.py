@@ -3,6 +3,8 @@
 from jaxsvm.dual.problem import Problem
 from jaxsvm.runtime.arrays import Values
 
+_ROUNDING = 64  # In units of eps, the relative error that is taken for rounding.
+
 
 def carry_over(earlier: Problem, coef: Values, problem: Problem) -> Values:
     """An earlier problem's coefficients, stretched as much as the bounds that held them were.
@@ -10,7 +12,7 @@ def carry_over(earlier: Problem, coef: Values, problem: Problem) -> Values:
     After a change in C, this keeps the bounded variables bounded and the sums balanced.
     """
     xp = problem.xp
-    bound = xp.where(coef > 0, problem.upper, problem.lower)
+    bound = xp.where(coef == earlier.upper, problem.upper, problem.lower)
     held = (coef != 0) & ~earlier.free(coef) & problem.live & xp.isfinite(bound)
     old, new = (xp.where(held, abs(values), 0).sum(0) for values in (coef, bound))
     return xp.where(held, bound, coef * xp.where(old > 0, new / old, 1))
@@ -23,7 +25,7 @@ def project(problem: Problem, coef: Values) -> tuple[Values, Values]:
     projection would move them all, and make every row a support vector.
     """
     xp = problem.xp
-    rounding = 64 * xp.finfo(coef.dtype).eps
+    rounding = _ROUNDING * xp.finfo(coef.dtype).eps
     coef = xp.clip(xp.where(xp.isfinite(coef), coef, 0), problem.lower, problem.upper)
     for bound in problem.lower, problem.upper:
         # Rescaling leaves a bounded variable a rounding error short, where it would count as free.
@@ -37,10 +39,14 @@ def project(problem: Problem, coef: Values) -> tuple[Values, Values]:
         return (state[0] < 2) & (problem.sums(state[1]) != problem.totals).any()
 
     coef = problem.layout.operations.while_loop(lacks, mend, (0, coef))[1]
+    return coef, reachable(problem).all(0)
+
+
+def reachable(problem: Problem) -> Values:
+    """For each group, whether its bounds allow its total."""
     lowest, highest = problem.sums(problem.lower), problem.sums(problem.upper)
-    slack = rounding * abs(problem.totals)
-    reachable = (lowest <= problem.totals + slack) & (problem.totals - slack <= highest)
-    return coef, reachable.all(0)
+    slack = _ROUNDING * problem.xp.finfo(lowest.dtype).eps * abs(problem.totals)
+    return (lowest <= problem.totals + slack) & (problem.totals - slack <= highest)
 
 
 def _fill(problem: Problem, coef: Values, movable: Values) -> Values:
@@ -51,6 +57,7 @@ def _fill(problem: Problem, coef: Values, movable: Values) -> Values:
     bound = xp.where(lacking > 0, problem.upper, problem.lower)
     room = xp.where(movable, abs(bound - coef), 0)
     offered = xp.minimum(room, abs(lacking))
-    running = sum(own * problem.layout.cumsum(own * offered) for own in problem.by_group(movable))
+    own = problem.by_group(movable)
+    running = (own * problem.layout.cumsum(own * offered[:, None])).sum(1)
     given = xp.clip(abs(lacking) - (running - offered), 0, offered)
     return xp.where(movable & (given == room), bound, coef + xp.sign(lacking) * given)

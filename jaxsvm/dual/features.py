@@ -73,9 +73,9 @@ class FeatureSpace:
         self, weights: Values, coef: Values, responses: Values, excess: Values, damping: Values
     ) -> Direction:
         problem, layout, xp, n = self.problem, self.problem.layout, self.problem.xp, len(weights)
-        by_row = [problem.by_row(own) for own in (coef, *(problem.members * responses))]
-        sums = self._total(matmul(xp.stack(by_row), self.features))
-        gram = layout.weighted_gram(self.features, sum(by_row[1:]))
+        by_row = problem.by_row(xp.concatenate([coef[None], problem.members * responses]).T)
+        sums = self._total(matmul(by_row.T, self.features))
+        gram = layout.weighted_gram(self.features, problem.by_row(responses))
         gram = self._total(gram) + xp.eye(n, dtype=gram.dtype)
         corner = xp.diag(problem.sums(responses) + damping)
         hessian = xp.block([[gram, sums[1:].T], [sums[1:], corner]])

@@ -85,6 +85,7 @@ class Layout:
         )
         given = smo.Subproblem._make((jnp.pad(given.gram, (0, lacking)), *vectors, *given[-2:]))
         one_launch = hardware.current().one_launch and n + lacking >= THREADS
+        one_launch &= len(given.members) <= smo.UNROLLED
         coef, *rest = smo.optimise(OneLaunch() if one_launch else smo.Operations(), given)
         return coef[:n], *rest
 
@@ -107,8 +108,8 @@ class Layout:
 
     def solve_positive(self, matrix: Values, right: Values) -> Values:
         """matrix⁻¹ @ right, or NaN if the matrix is not positive definite."""
-        if len(matrix) == 1:
-            return right / matrix
+        if len(matrix) <= 1:
+            return right / matrix.diagonal()[:, None]
         return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
 
     def on_one_thread(self) -> AbstractContextManager:

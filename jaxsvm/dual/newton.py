@@ -200,11 +200,13 @@ def optimise(layout: Layout, given: Subproblem) -> tuple[Values, Values, Values]
     vectors = (None if vector is None else vector[..., kept] for vector in given[1:-2])
     given = Subproblem._make((xp.asarray(given.gram)[kept][:, kept], *vectors, *given[-2:]))
     live = given.lower < given.upper
-    group = None if len(given.members) == 1 else given.members.argmax(0)
+    group = None if len(given.members) <= 1 else given.members.argmax(0)
     totals = (given.members * given.coef).sum(1)
     box = given.lower, given.upper, totals, given.diagonal
     problem = Problem(None, None, given.coef, *box, group=group, layout=layout)  # type: ignore[arg-type]
-    gram, sizes = _about_central_row(xp.asarray(given.gram, dtype), live)
+    gram = xp.asarray(given.gram, dtype)
+    gram = xp.where(live[:, None] & live, gram + gram.T, 0) / 2
+    gram, sizes = _about_central_row(gram, live) if len(totals) else (gram, abs(gram.diagonal()))
     space, limit = KernelSpace(problem, gram), xp.minimum(given.max_steps, _MOST_BLOCK_STEPS)
     # Rounding errors in K must not make the Newton system indefinite.
     least = np.finfo(given.gram.dtype).eps * len(gram) ** 0.5 * sizes
@@ -236,8 +238,6 @@ def _about_central_row(gram: Values, live: Values) -> tuple[Values, Values]:
     Moves that keep the sums do not feel that. It makes K positive semi-definite if it was so only
     up to a constant.
     """
-    xp = namespace(gram)
-    gram = xp.where(live[:, None] & live, gram + gram.T, 0) / 2
-    k = xp.where(live, abs(gram).sum(0), np.inf).argmin()
+    k = namespace(gram).where(live, abs(gram).sum(0), np.inf).argmin()
     half = gram[k] - gram[k, k] / 2
     return gram - half - half[:, None], abs(gram.diagonal()) + 2 * abs(half)

@@ -1,7 +1,8 @@
 """The optimality (KKT) conditions: how far coefficients are from them, and their multipliers.
 
 A variable is in I_up if it can rise, and in I_low if it can fall. At the optimum, no variable in
-I_up has a larger negative gradient than one of its group in I_low [1]_.
+I_up has a larger negative gradient than one of its group in I_low [1]_. Without groups, 0 is
+in both sets, since a variable can then move by itself.
 
 References
 ----------
@@ -25,17 +26,12 @@ class Violations(NamedTuple):
     low: Values  # A mask of I_low.
     highest: Values  # For each group, the largest negative gradient in I_up.
     lowest: Values  # For each group, the smallest in I_low.
+    middle: Values  # For each group, a level that tends to its multiplier.
 
     @property
     def gap(self) -> Values:
         """The maximal KKT violation."""
         return namespace(self.highest).maximum((self.highest - self.lowest).max(0), 0)
-
-    @property
-    def middle(self) -> Values:
-        """For each group, a level that tends to its multiplier."""
-        middle, xp = (self.highest + self.lowest) / 2, namespace(self.highest)
-        return xp.where(xp.isfinite(middle), middle, 0)
 
 
 def violations(
@@ -56,8 +52,14 @@ def violations(
     most, least = negative_gradient, negative_gradient
     if doubt is not None:
         most, least = most + doubt, least - doubt
+    xp, largest = problem.xp, problem.layout.max
+    if not len(problem.totals):
+        highest, lowest = largest(most, up).clip(min=0), -largest(-least, low).clip(min=0)
+        return Violations(negative_gradient, up, low, highest[None], lowest[None], problem.totals)
     highest, lowest = problem.maxima(most, up), -problem.maxima(-least, low)
-    return Violations(negative_gradient, up, low, highest, lowest)
+    middle = (highest + lowest) / 2
+    middle = xp.where(xp.isfinite(middle), middle, 0)
+    return Violations(negative_gradient, up, low, highest, lowest, middle)
 
 
 def violating(problem: Problem, found: Violations, band: float = 0) -> Values:
@@ -89,8 +91,7 @@ def solution_of(
     values = problem.negative_gradient(coef, k_beta, levels)
     ends = xp.zeros_like(free)
     for sign, room in (1, coef < problem.upper), (-1, coef > problem.lower):
-        for own in problem.by_group(room):
-            ends |= problem.layout.largest(sign * values, own)
+        ends |= problem.layout.largest(sign * values[:, None], problem.by_group(room)).any(1)
     anchors = xp.where(problem.spread(problem.counts(free) > 0), free, ends)
     means = problem.means(values, anchors)
     multipliers = xp.where(status == Status.NON_FINITE, np.nan, levels + means)
@@ -102,5 +103,5 @@ def solution_of(
     band += 4 * xp.finfo(sizes.dtype).eps * sizes
     on_margin = free | problem.live & (abs(values - problem.spread(means)) <= band)
     pinned = problem.counts(on_margin) > 0
-    anchors = xp.where(problem.spread(pinned), on_margin, ends)
+    anchors = xp.where(problem.spread(pinned, True), on_margin, ends)
     return Solution(coef, multipliers, anchors, status, steps, gap, pinned)

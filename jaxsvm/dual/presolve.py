@@ -17,7 +17,7 @@ class Presolve(NamedTuple):
     """Variables that differ only in the size of their bounds are seen only through their sum.
 
     So the first can stand for all, with the sum of their bounds. A variable with a term on the
-    diagonal is seen by itself, and stays apart.
+    diagonal is seen by itself, and stays apart, as does one that cannot be 0.
     """
 
     kept: np.ndarray  # The variables of the smaller problem.
@@ -35,7 +35,8 @@ class Presolve(NamedTuple):
         if len(first_rows) == len(row_ids):
             return cls(used, used, np.arange(len(used)), rows)
         rows, own = first_rows[inverse[rows]], problem.take(used)
-        apart = None if own.diagonal is None else np.where(own.diagonal != 0, used, -1)
+        apart = (own.lower > 0) | (own.upper < 0) | (own.diagonal is not None and own.diagonal != 0)
+        apart = np.where(apart, used, -1) if apart.any() else None
         traits = rows, own.linear, own.lower == 0, own.upper == 0, own.group, apart
         first = first_equal(np.column_stack([trait for trait in traits if trait is not None]))
         is_first = first == np.arange(len(used))

@@ -50,7 +50,8 @@ def failed(status: Values) -> Values:
 class Problem:
     """min ½ βᵀHβ − pᵀβ with H = K[r, r] + diag d, in a box, with a fixed sum in each group.
 
-    A variable whose bounds are both 0 is removed, which serves padding, folds and weights.
+    A variable whose bounds are both 0 is removed, which serves padding, folds and weights. There
+    may be no group at all, and then no sum is fixed and f has no intercept.
 
     The host solves many small problems as a batch. Every array then has a last axis over the
     problems, so that the same formulas broadcast, and there is no row map.
@@ -64,7 +65,7 @@ class Problem:
     totals: Values  # (groups,) Σβ in each.
     diagonal: Values | None = None  # d. None is 0.
     row_map: Values | None = None  # r, the row of each variable. None is the identity.
-    group: Values | None = None  # The group of each variable. None is a single group.
+    group: Values | None = None  # The group of each variable. None is one group, or none.
     layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})
 
     @property
@@ -79,7 +80,10 @@ class Problem:
     @property
     def members(self) -> Values:
         """A (groups, variables) mask of the variables in each group."""
-        return self.xp.asarray(self.by_group(self.xp.ones(self.linear.shape, bool)))
+        xp, n_groups = self.xp, len(self.totals)
+        if self.group is None:
+            return xp.ones((n_groups, *self.linear.shape), bool)
+        return self.group == xp.arange(n_groups).reshape(-1, *[1] * self.linear.ndim)
 
     @property
     def live(self) -> Values:
@@ -93,7 +97,7 @@ class Problem:
     @property
     def balanced(self) -> Values:
         """Whether Σβ = 0, so that a constant in K changes nothing."""
-        return self.totals.sum(0) == 0
+        return (self.totals.sum(0) == 0) & (len(self.totals) > 0)
 
     def free(self, coef: Values) -> Values:
         return (self.lower < coef) & (coef < self.upper)
@@ -116,6 +120,25 @@ class Problem:
         direction = linear - self.by_variable(k_beta)
         return direction if self.diagonal is None else direction - self.diagonal * coef
 
+    def best_response(self, residuals: Values) -> Values:
+        """For each residual p − f, the β in its box that maximises residual · β − d β² / 2.
+
+        That maximum is the variable's loss in the primal objective.
+        """
+        xp = self.xp
+        coef = xp.where(residuals > 0, self.upper, self.lower)
+        if self.diagonal is None:
+            return coef
+        curved = self.diagonal > 0
+        inside = xp.clip(residuals / xp.where(curved, self.diagonal, 1), self.lower, self.upper)
+        return xp.where(curved, inside, coef)
+
+    def losses(self, residuals: Values) -> Values:
+        """Each variable's loss in the primal objective. A hard constraint counts as 0."""
+        coef = self.best_response(residuals)
+        coef = self.xp.where(self.xp.isinf(coef), 0, coef)
+        return coef * (residuals if self.diagonal is None else residuals - self.diagonal * coef / 2)
+
     def prepared(self) -> Rows:
         """The rows for `kernel.gram`, which may then give K less a constant if Σβ = 0."""
         return self.kernel._lowered(self.kernel.prepare(self.rows), self.live_rows & self.balanced)
@@ -134,45 +157,36 @@ class Problem:
 
     def by_variable(self, per_row: Values) -> Values:
         """The value of each variable's row."""
-        if self.row_map is None:
-            return per_row
-
-        def looked_up(per_row: Values, row_map: Values) -> Values:
-            return per_row[self.layout.own(row_map, len(per_row))]
-
-        return self.layout.by_shard(looked_up, 0, 0)(per_row, self.row_map)
+        return per_row if self.row_map is None else per_row[self.row_map]
 
     def by_row(self, per_variable: Values) -> Values:
         """The sum over each row's variables, or for a mask, whether any is set."""
         if self.row_map is None:
             return per_variable
-        n = count(self.rows) // self.layout.devices
+        n, dtype = count(self.rows), per_variable.dtype
+        if (xp := namespace(per_variable, self.row_map)) is not np:
+            zeros = xp.zeros((n, *per_variable.shape[1:]), dtype).at[self.row_map]
+            return zeros.max(per_variable) if dtype.kind == "b" else zeros.add(per_variable)
+        if per_variable.ndim > 1:
+            return np.array([self.by_row(column) for column in per_variable.T]).T
+        return np.bincount(self.row_map, per_variable, n).astype(dtype)
 
-        def gathered(values: Values, row_map: Values) -> Values:
-            xp, rows = namespace(values, row_map), self.layout.own(row_map, n)
-            if xp is np:
-                return np.bincount(rows, values, n).astype(values.dtype)
-            zeros = xp.zeros(n, values.dtype).at[rows]
-            return zeros.max(values) if values.dtype == bool else zeros.add(values)
+    def by_group(self, mask: Values) -> Values:
+        """(variables, groups): for each group, the part of the mask that lies in it."""
+        if self.group is None and len(self.totals) == 1:
+            return mask[:, None]
+        return (mask & self.members).swapaxes(0, 1)
 
-        return self.layout.by_shard(gathered, 0, 0)(per_variable, self.row_map)
-
-    def by_group(self, mask: Values) -> list[Values]:
-        """For each group, the part of the mask that lies in it."""
+    def spread(self, per_group: Values, otherwise: Values = 0) -> Values:
+        """The value of each variable's group, if there are groups."""
         if self.group is None:
-            return [mask]
-        return [mask & (self.group == group) for group in range(len(self.totals))]
-
-    def spread(self, per_group: Values) -> Values:
-        """The value of each variable's group."""
-        if self.group is None:
-            return per_group[0]
+            return per_group[0] if len(per_group) else otherwise
         return self.xp.take_along_axis(per_group, self.group, 0)
 
-    def sums(self, values: Values, mask: Values | bool = True) -> Values:
+    def sums(self, values: Values, mask: Values = None) -> Values:
         """The sum of the masked values in each group."""
-        masked = (self.xp.where(own, values, 0) for own in self.by_group(mask))
-        return self.xp.asarray([self.layout.sum(own) for own in masked])
+        masks = self.members.swapaxes(0, 1) if mask is None else self.by_group(mask)
+        return self.layout.sum(self.xp.where(masks, values[:, None], 0))
 
     def sum_each(self, *terms: Values) -> Values:
         """The sum of each over the variables. One reduction compiles sooner than several."""
@@ -180,11 +194,11 @@ class Problem:
 
     def maxima(self, values: Values, mask: Values) -> Values:
         """The largest of the masked values in each group, or −inf where there are none."""
-        return self.xp.asarray([self.layout.max(values, own) for own in self.by_group(mask)])
+        return self.layout.max(values[:, None], self.by_group(mask))
 
     def counts(self, mask: Values) -> Values:
         """The number of masked variables in each group."""
-        return self.xp.asarray([self.layout.sum(own) for own in self.by_group(mask)])
+        return self.layout.sum(self.by_group(mask))
 
     def means(self, values: Values, mask: Values) -> Values:
         """The mean of the masked values in each group, or 0 where there are none."""

@@ -69,7 +69,7 @@ class Shard(Layout):
         return own + self._before(own[-1])
 
     def largest(self, values: Array, mask: Array) -> Array:
-        leader = lax.all_gather(super().max(values, mask), self.axes).argmax()
+        leader = lax.all_gather(super().max(values, mask), self.axes).argmax(0)
         return super().largest(values, mask) & (leader == self._position)
 
     def agreed(self, tree: T) -> T:

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxsvm.dual.layout import ONE_DEVICE, Axes, Function, Layout
 from jaxsvm.dual.problem import PER_VARIABLE, Problem, Solution
-from jaxsvm.kernels.rows import Rows, count
+from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.runtime.arrays import Values
 
@@ -23,6 +24,16 @@ def as_shard(part: Problem, rows: int) -> Problem:
     """A device's part as a problem of its own. Its variables must be those of its `rows`."""
     row_map = None if part.row_map is None else part.layout.own(part.row_map, rows)
     return replace(part, row_map=row_map, layout=part.layout.shard)
+
+
+def one_row_each(problem: Problem) -> Problem:
+    """The problem without its row map, and with removed variables until the devices divide it."""
+    lacking = -problem.size % problem.layout.devices
+    own = {name: getattr(problem, name) for name in PER_VARIABLE}
+    own = jax.tree.map(lambda values: jnp.pad(values, (0, lacking)), own)
+    rows = take(prepared_rows(problem.kernel, problem.rows), own["row_map"])
+    own = problem.layout.split(own | dict(rows=rows, row_map=None))
+    return replace(problem, kernel=Prepared(problem.kernel), **own)
 
 
 def on_shards(

@@ -5,6 +5,7 @@ GPU kernel.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxsvm.runtime.arrays import Values, power_of_two
+
+UNROLLED = 2  # The most groups that each have their own copy of the step.
 
 T = TypeVar("T")
 
@@ -39,7 +42,7 @@ class Block(NamedTuple):
     diagonal: Values  # Of the Hessian.
     lower: Values
     upper: Values
-    members: Sequence[Values]
+    members: Values  # A mask for each group.
 
 
 class _Iterate(NamedTuple):
@@ -140,7 +143,7 @@ def optimise(ops: Operations, given: Subproblem) -> tuple[Values, Values, Values
     if given.diagonal is not None:
         extra = given.diagonal.astype(hessian.dtype)
         hessian, diagonal = hessian + ops.xp.diag(extra), diagonal + extra
-    block = Block(hessian, diagonal, given.lower, given.upper, list(given.members))
+    block = Block(hessian, diagonal, given.lower, given.upper, given.members)
     before, tol = given.negative_gradient.astype(hessian.dtype), given.tol.astype(hessian.dtype)
     coef, after, steps = ops.descend(block, given.coef.copy(), before, tol, given.max_steps)
     return coef, steps, ((coef - given.coef) * (before + after)).sum() > 0
@@ -156,24 +159,36 @@ def descend(
 ) -> tuple[Values, Values, Values]:
     """Take steps in each group in turn, until no pair violates optimality by more than `tol`.
 
+    Without groups, the steps of pairs alternate with those of single variables.
+
     Return the coefficients, the negative gradient and the number of steps.
     """
-    xp, zero = ops.xp, np.zeros((), tol.dtype)[()]
-    groups = block.members if len(block.members) > 1 else [None]
+    xp, zero, n_groups = ops.xp, np.zeros((), tol.dtype)[()], len(block.members)
     rounding = jnp.finfo(tol.dtype).eps, 2 * jnp.finfo(coef.dtype).eps
+    pair, single = partial(_pair_step, ops, block, rounding), partial(_single_step, ops, block)
 
     # Each step is applied at the start of the next. XLA can then update the vectors in place,
     # where it would otherwise copy them for the sake of the step that is still reading them.
+    def turn(state: tuple, step: Callable[..., tuple[_Move, _Move]], *members: Values) -> tuple:
+        iterate, moves, steps = state
+        iterate = _applied(ops, block, zero, iterate, moves)
+        moves = step(iterate, ops.choose(steps < max_steps, tol, np.inf), *members)
+        return iterate, moves, steps + ((moves[0].change != 0) | (moves[1].change != 0))
+
+    def next_group(state: tuple) -> tuple:
+        return state[0] + 1, turn(state[1], pair, block.members[state[0]])
+
     # A sweep in which nothing moves ends the loop, and leaves nothing to apply.
-    def sweep(state: tuple) -> tuple:
-        iterate, moves, before, _ = state
-        steps = before
-        for members in groups:
-            iterate = _applied(ops, block, zero, iterate, moves)
-            goal = ops.choose(steps < max_steps, tol, np.inf)
-            moves = _step(ops, block, members, goal, rounding, iterate)
-            steps = steps + ((moves[0].change != 0) | (moves[1].change != 0))
-        return iterate, moves, steps, steps > before
+    def sweep(before: tuple) -> tuple:
+        state = before[:-1]
+        if n_groups > UNROLLED:
+            state = ops.while_loop(lambda state: state[0] < n_groups, next_group, (0, state))[1]
+        elif n_groups > 1:
+            for members in block.members:
+                state = turn(state, pair, members)
+        else:
+            state = turn(state, pair) if n_groups else turn(turn(state, pair), single)
+        return *state, state[2] > before[2]
 
     barriers = (xp.where(room, zero, np.inf) for room in (coef < block.upper, coef > block.lower))
     first = ops.first_index
@@ -184,13 +199,13 @@ def descend(
     return iterate.coef, iterate.negative_gradient, steps
 
 
-def _step(
+def _pair_step(
     ops: Operations,
     block: Block,
-    members: Values | None,
-    tol: Values,
     rounding: tuple[np.floating, np.floating],
     iterate: _Iterate,
+    tol: Values,
+    members: Values | None = None,
 ) -> tuple[_Move, _Move]:
     """Choose one SMO step, with second-order working-set selection [1]_.
 
@@ -227,6 +242,22 @@ def _step(
     new_j = choose(violates, choose(reach >= room_j, lower_j, old_j - move), old_j)
     change_i, change_j = (new_i - old_i).astype(height.dtype), (new_j - old_j).astype(height.dtype)
     return _Move(i, new_i, change_i), _Move(j, new_j, change_j)
+
+
+def _single_step(
+    ops: Operations, block: Block, iterate: _Iterate, tol: Values
+) -> tuple[_Move, _Move]:
+    """Move the one variable that gains most by itself. The second move changes nothing."""
+    (coef, negative_gradient, up_barrier, low_barrier), xp, get = iterate, ops.xp, ops.get
+    slope = xp.where(negative_gradient > up_barrier, negative_gradient, 0)
+    slope = xp.where(negative_gradient < -low_barrier, negative_gradient, slope)
+    slope = xp.where(abs(slope) > tol, slope, 0)
+    moves = slope / xp.maximum(block.diagonal, 1e-30)
+    i = ops.argmax(xp.where(slope == 0, -1.0, slope * moves))
+    old = get(coef, i)
+    new = -ops.smaller(-ops.smaller(old + get(moves, i), get(block.upper, i)), -get(block.lower, i))
+    change = (new - old).astype(moves.dtype)
+    return _Move(i, new, change), _Move(i, new, 0 * change)
 
 
 def _applied(

@@ -70,7 +70,7 @@ def _best_trial(
     def objective(scale: Values, multipliers: Values) -> Values:
         residuals = problem.linear - scale * f - problem.spread(multipliers)
         errors = xp.where(mixes, scale > 0, scale) * doubt
-        losses = xp.maximum(*(_loss(problem, residuals + sign * errors)[0] for sign in (-1, 1)))
+        losses = xp.maximum(*(problem.losses(residuals + sign * errors) for sign in (-1, 1)))
         tied = (multipliers * problem.totals).sum()
         return scale**2 * squared_norm / 2 + layout.sum(losses) + tied
 
@@ -93,24 +93,13 @@ def _best_trial(
     return _Trial._make(xp.where(better, *pair) for pair in zip(found, constant, strict=True))
 
 
-def _loss(problem: Problem, residuals: Values) -> tuple[Values, Values]:
-    """The primal loss max (residual · β − d β² / 2) of each variable, and the β that gives it."""
-    xp = problem.xp
-    coef = xp.where(residuals > 0, problem.upper, problem.lower)
-    if problem.diagonal is None:
-        return residuals * coef, coef
-    inside = xp.clip(residuals / problem.diagonal, problem.lower, problem.upper)
-    coef = xp.where(problem.diagonal > 0, inside, coef)
-    return (residuals - problem.diagonal * coef / 2) * coef, coef
-
-
 def _best_multipliers(problem: Problem, residuals: Values) -> Values:
     """Those at which the losses' own coefficients have the right sums, found by bisection."""
 
     def bisect(state: tuple) -> tuple:
         turn, low, high = state
         middle = (low + high) / 2
-        _, coef = _loss(problem, residuals - problem.spread(middle))
+        coef = problem.best_response(residuals - problem.spread(middle))
         too_low, where = problem.sums(coef) > problem.totals, problem.xp.where
         return turn + 1, where(too_low, middle, low), where(too_low, high, middle)
 

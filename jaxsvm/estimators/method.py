@@ -45,7 +45,7 @@ class KernelMethod(KernelEstimator):
         if reads_text(kernel, X):
             return kernel, kernel._encoded(X), None
         rows = inputs.dense(X) if is_precomputed(kernel) else X
-        origin = origin_of(kernel, rows, even_sample(weights), self._kind)
+        origin = origin_of(kernel, rows, even_sample(weights), self._kind.moves_with_rows)
         return kernel, deepcopy(rows) if origin is None else rows - origin, origin
 
     def _remember(self, kernel: Kernel, X: Any) -> None:

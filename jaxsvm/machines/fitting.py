@@ -18,6 +18,7 @@ from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.meshes import layout_of
 from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
+from jaxsvm.dual.sharing import one_row_each
 from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.origin import SAMPLE, bulk_origin
@@ -86,18 +87,19 @@ class Inputs:
         """The start that `init` gives a machine of this class."""
         if isinstance(init, Machine):
             dual_coef = self.per_row("init", init.dual_coef)
-            if type(init) is not machine_class:
-                return None, dual_coef
-            earlier = replace(init.problem.with_rows(None, None), layout=self.layout)
-            return cast(self.layout.adopted((earlier, init.solution.coef)), self.dtype)
+            return self.earlier(init) if type(init) is machine_class else (None, dual_coef)
         return None, None if init is None else self.per_row("init", init)
+
+    def earlier(self, machine: Machine) -> Init:
+        problem = replace(machine.problem.with_rows(None, None), layout=self.layout)
+        return cast(self.layout.adopted((problem, machine.solution.coef)), self.dtype)
 
 
 def origin_of(
-    kernel: Kernel, rows: Rows, sample: Values, machine_class: type[Machine] = Machine
+    kernel: Kernel, rows: Rows, sample: Values, moves_with_rows: bool = True
 ) -> Values | None:
     """A point among the rows, if moving it to 0 leaves the model unchanged."""
-    movable = kernel.shift_invariant or (type(kernel) is Linear and machine_class.moves_with_rows)
+    movable = kernel.shift_invariant or (type(kernel) is Linear and moves_with_rows)
     if not movable or not isinstance(rows, jax.Array | np.ndarray):
         return None
     return bulk_origin(rows.astype(float_dtype(rows)) if rows.dtype.kind != "f" else rows, sample)
@@ -115,7 +117,7 @@ def centred(
     rows: Rows,
     weights: Array,
     layout: Layout,
-    machine_class: type[Machine] = Machine,
+    moves_with_rows: bool = True,
 ) -> tuple[Rows, Array | None]:
     """The rows to solve with, and their origin. A removed row may have held NaN."""
 
@@ -125,7 +127,7 @@ def centred(
 
     rows = jax.tree.map(filled, rows)
     sample = traced_sample(weights, layout)
-    origin = origin_of(kernel, lax.stop_gradient(rows), sample, machine_class)
+    origin = origin_of(kernel, lax.stop_gradient(rows), sample, moves_with_rows)
     return rows if origin is None else rows - origin, origin
 
 
@@ -145,13 +147,17 @@ def solved(
         coef = carry_over(*lax.stop_gradient((earlier, coef, problem)))
     elif coef is not None:
         coef = machine_class.variables(*lax.stop_gradient((coef, problem)))
-    elif not isinstance(problem.totals, np.ndarray) or problem.totals.any():
-        # Sums that are known to be 0 before tracing are met by β = 0 as it is.
+    elif not machine_class.starts_at_zero(problem):
         coef = jnp.zeros_like(problem.linear)
+    size = problem.size
+    if machine_class.gathers_rows(problem):
+        problem = one_row_each(problem)
+        coef = None if coef is None else jnp.pad(coef, (0, problem.size - size))
     budget = budget._replace(settles=is_differentiated(problem))
     found = solve(problem, coef, budget, cache_size)
     found = prepared_for_derivative(problem, found, budget.settles, entering)
-    return implicit(cache_size, problem, found, budget.tol)
+    found = implicit(cache_size, problem, found, budget.tol)
+    return found._replace(coef=found.coef[:size], anchors=found.anchors[:size])
 
 
 def fit(
@@ -166,24 +172,44 @@ def fit(
     cache_size: float,
     mesh: Mesh | None,
     init: Any,
+    fit_intercept: bool = True,
 ) -> M:
-    """Check the arguments, of which `y` has a value for each row, then build and solve the QP."""
+    """Check the arguments, then build and solve the QP."""
+    if not isinstance(fit_intercept, bool | np.bool_):
+        raise TypeError(f"fit_intercept must be True or False, and static, got {fit_intercept!r}.")
     given = Inputs(kernel, X, mesh)
-    checked = {
-        name: (given.per_row if name == "y" else given.number)(name, value)
-        for name, value in arguments.items()
-    }
+
+    def check(name: str, value: Any) -> Array:
+        per_row = name == "y" or (name == "epsilon" and as_array(value, name).ndim > 0)
+        return given.per_row(name, value) if per_row else given.number(name, value)
+
+    checked = {name: check(name, value) for name, value in arguments.items()}
     checked["weights"] = given.weights(sample_weight)
-    start, budget = given.init(init, machine_class), given.budget(tol, max_steps)
-    run = partial(_fit, machine_class, build_problem, cache_size, given.layout)
-    return given.layout.entered(run)(given.kernel, given.rows, checked, start, budget)
+    rest = given.init(init, machine_class), given.budget(tol, max_steps), cache_size
+    return fit_checked(machine_class, build_problem, given, checked, *rest, bool(fit_intercept))
 
 
-@partial(jax.jit, static_argnames=("machine_class", "build_problem", "cache_size"))
+def fit_checked(
+    machine_class: type[M],
+    build_problem: BuildProblem,
+    given: Inputs,
+    arguments: dict[str, Array | None],
+    init: Init,
+    budget: Budget,
+    cache_size: float,
+    fit_intercept: bool = True,
+) -> M:
+    """Build and solve the QP, in one compiled program."""
+    run = partial(_fit, machine_class, build_problem, cache_size, fit_intercept, given.layout)
+    return given.layout.entered(run)(given.kernel, given.rows, arguments, init, budget)
+
+
+@partial(jax.jit, static_argnames=("machine_class", "build_problem", "cache_size", "fit_intercept"))
 def _fit(
     machine_class: type[M],
     build_problem: BuildProblem,
     cache_size: float,
+    fit_intercept: bool,
     layout: Layout,
     kernel: Kernel,
     rows: Rows,
@@ -191,16 +217,19 @@ def _fit(
     init: Init,
     budget: Budget,
 ) -> M:
-    rows, origin = centred(kernel, rows, arguments["weights"], layout, machine_class)
+    weights, moves = arguments["weights"], fit_intercept and machine_class.moves_with_rows
+    rows, origin = centred(kernel, rows, weights, layout, moves)
     problem = replace(build_problem(kernel, layout.split(rows), **arguments), layout=layout)
+    if not fit_intercept:
+        problem = replace(problem, totals=problem.totals[:0])
 
     def sample_gram() -> Array:
-        sample = take(kernel.prepare(rows), traced_sample(arguments["weights"], layout))
+        sample = take(kernel.prepare(rows), traced_sample(weights, layout))
         return kernel.gram(sample, sample).astype(budget.tol.dtype)
 
     tol = lax.stop_gradient(machine_class.scaled_tol(budget.tol, problem, sample_gram))
     budget = budget._replace(tol=tol)
-    entering = is_differentiated(arguments["weights"])
+    entering = is_differentiated((weights, arguments.get("lower"), arguments.get("upper")))
     solution = solved(machine_class, problem, init, budget, cache_size, entering)
     return machine_class.of(problem, solution, origin, tol)
 
@@ -211,3 +240,22 @@ def costs_of(C: Values, weights: Values) -> Values:
     hard = xp.isposinf(C)
     costs = xp.where(xp.isfinite(C) | (weights != 0) & ~hard, C, 0) * weights
     return xp.where(hard & (weights != 0), xp.where(weights > 0, xp.inf, weights), costs)
+
+
+def squared_costs(C: Values, weights: Values) -> tuple[Values, Values]:
+    """The bounds and the diagonal of a squared loss, which are infinite and 1 / (2 C · weight).
+
+    A row without weight keeps the bound 2 C · weight, which is the rate at which it would enter.
+    """
+    costs = costs_of(C, weights)
+    xp, soft = namespace(costs), namespace(costs).isfinite(costs) & (costs > 0)
+    diagonal = xp.where(soft, 0.5 / xp.where(soft, costs, 1), costs == 0)
+    return xp.where(costs > 0, xp.inf, 2 * costs), diagonal
+
+
+def tol_for_targets(tol: Values, problem: Problem, targets: Values, live: Values) -> Values:
+    """The gap is in the units of y, so for small targets any f would be within `tol`."""
+    xp = namespace(targets, live)
+    spread = xp.where(live, targets, -xp.inf).max() - xp.where(live, targets, xp.inf).min()
+    reachable = 256 * xp.finfo(targets.dtype).eps * abs(problem.linear).max()
+    return xp.where(spread > 0, xp.minimum(tol, xp.maximum(tol * spread, reachable)), tol)

@@ -112,6 +112,16 @@ class Machine(Outcome):
         """A size that the gap must be well below for f to mean anything."""
         return np.inf
 
+    @classmethod
+    def starts_at_zero(cls, problem: Problem) -> bool:
+        """Whether β = 0 is known to be feasible before tracing."""
+        return isinstance(problem.totals, np.ndarray) and not problem.totals.any()
+
+    @classmethod
+    def gathers_rows(cls, problem: Problem) -> bool:
+        """Whether the traced solver needs a copy of its row for each variable."""
+        return False
+
     def decision_function(self, X: Any) -> Array:
         """Compute f(x) for each row, from the support vectors alone.
 
@@ -152,7 +162,8 @@ class Machine(Outcome):
 
     @property
     def offset(self) -> Values:
-        return self.solution.multipliers[..., 0]
+        multipliers = self.solution.multipliers
+        return multipliers.sum(-1) / max(multipliers.shape[-1], 1)
 
     @property
     def intercept(self) -> Values:
@@ -235,6 +246,18 @@ class Machine(Outcome):
         if self._primal_coef is not None:
             return (self._primal_coef**2).sum()
         return self.layout.xp.maximum((self.dual_coef * self._k_beta(self._involved)).sum(), 0)
+
+    def _residuals(self) -> Values:
+        """p − Kβ less the multiplier, for each variable that is not removed."""
+        problem = self.problem
+        used = (problem.lower != 0) | (problem.upper != 0)
+        residuals = problem.linear - problem.by_variable(self._k_beta(problem.by_row(used)))
+        return problem.xp.where(used, residuals - problem.spread(self.solution.multipliers), 0)
+
+    def _primal_objective(self) -> Values:
+        """That of which the QP is the dual."""
+        tied = (self.problem.totals * self.solution.multipliers).sum()
+        return self._squared_norm() / 2 + self.problem.losses(self._residuals()).sum() + tied
 
     @per_machine
     def _decision_function(self, X: Rows, diagonal: Array | None = None) -> Values:

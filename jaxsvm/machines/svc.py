@@ -15,7 +15,7 @@ from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, on_host
-from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
+from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
@@ -88,13 +88,9 @@ class Classifier(Machine):
     @per_machine
     def primal_objective(self) -> Values:
         """The objective ½‖w‖² + C Σ weight · loss(ξ). A hard margin has only the first term."""
-        problem, xp = self.problem, self.layout.xp
-        if problem.diagonal is None:
-            costs = problem.upper - problem.lower
-            losses = xp.where(xp.isinf(costs), 0, costs) * self.slack
-        else:
-            losses = _half_reciprocal(problem.diagonal) * self.slack**2
-        return self._squared_norm() / 2 + losses.sum()
+        return (
+            self._squared_norm() / 2 + self.problem.losses(self.problem.linear * self.slack).sum()
+        )
 
 
 def fit_svc(
@@ -104,6 +100,7 @@ def fit_svc(
     *,
     C: ArrayLike = 1.0,
     loss: Loss = "hinge",
+    fit_intercept: bool = True,
     sample_weight: Any = None,
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
@@ -132,6 +129,8 @@ def fit_svc(
         The cost of violating the margin. `inf` gives the hard margin.
     loss : {"hinge", "squared_hinge"}, default="hinge"
         The loss is max(0, ·) or its square. It is static.
+    fit_intercept : bool, default=True
+        Whether f has the constant b. It is static.
     sample_weight : array-like of shape (n_samples,), default=None
         A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
     tol : float, default=1e-3
@@ -175,7 +174,7 @@ def fit_svc(
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
     warn_if_one_sided(y)
     build_problem = svc_problem if loss == "hinge" else squared_hinge_problem
-    options = sample_weight, tol, max_steps, cache_size, mesh, init
+    options = sample_weight, tol, max_steps, cache_size, mesh, init, fit_intercept
     return fit(Classifier, build_problem, kernel, X, dict(y=y, C=C), *options)
 
 
@@ -205,18 +204,7 @@ def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Value
 def squared_hinge_problem(
     kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values
 ) -> Problem:
-    """No upper bound, and 1 / (2 C · weight) on the diagonal instead.
-
-    A row without weight keeps the bound 2 C · weight, which is the rate at which it would enter.
-    """
-    costs = costs_of(C, weights)
-    xp = namespace(costs)
-    limits = xp.where(costs > 0, xp.inf, 2 * costs)
-    diagonal = _half_reciprocal(xp.where(xp.isinf(costs), 0, costs)) + (costs == 0)
-    return replace(svc_problem(kernel, rows, y, xp.ones_like(C), limits), diagonal=diagonal)
-
-
-def _half_reciprocal(values: Values) -> Values:
-    """1 / (2 values), and 0 with a finite derivative where they are 0."""
-    xp = namespace(values)
-    return xp.where(values > 0, 0.5 / xp.where(values > 0, values, 1), 0)
+    """No upper bound, and 1 / (2 C · weight) on the diagonal instead."""
+    limits, diagonal = squared_costs(C, weights)
+    one = namespace(limits).ones_like(C)
+    return replace(svc_problem(kernel, rows, y, one, limits), diagonal=diagonal)

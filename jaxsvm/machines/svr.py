@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
+from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs, tol_for_targets
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
@@ -44,17 +44,12 @@ class Regressor(Machine):
     converged, status, steps, gap : array of shape ()
         Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
     epsilon : array of shape ()
-        The half-width of the tube.
+        The half-width of the tube, or its mean if it differs from row to row.
     """
 
     @classmethod
     def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
-        """The gap is in the units of y, so for small targets any f would be within `tol`."""
-        targets, live = _targets(problem), problem.live[::2]
-        xp = namespace(targets, live)
-        spread = xp.where(live, targets, -xp.inf).max() - xp.where(live, targets, xp.inf).min()
-        reachable = 256 * xp.finfo(targets.dtype).eps * abs(problem.linear).max()
-        return xp.where(spread > 0, xp.minimum(tol, xp.maximum(tol * spread, reachable)), tol)
+        return tol_for_targets(tol, problem, _targets(problem), problem.live[::2])
 
     def predict(self, X: Any) -> Array:
         """Predict the target of each row.
@@ -77,11 +72,6 @@ class Regressor(Machine):
         return self.solution.coef[..., ::2] + self.solution.coef[..., 1::2]
 
     @property
-    def offset(self) -> Values:
-        """The intercept for rows from which the origin has been subtracted."""
-        return self.solution.multipliers.mean(-1)
-
-    @property
     def targets(self) -> Values:
         """The target y of each training row."""
         return _targets(self.problem)
@@ -91,7 +81,7 @@ class Regressor(Machine):
         """The half-width of the tube, which the nu form finds for itself."""
         linear, multipliers = self.problem.linear, self.solution.multipliers
         stated = (linear[..., 1::2] - linear[..., ::2]).mean(-1, where=self.problem.live[..., ::2])
-        return (stated + multipliers[..., 0] - multipliers[..., -1]) / 2
+        return (stated + (multipliers[..., :1] - multipliers[..., -1:]).sum(-1)) / 2
 
     @property
     def free(self) -> Values:
@@ -102,20 +92,14 @@ class Regressor(Machine):
     @per_machine
     def slack(self) -> Values:
         """How far each training row lies outside the tube, and 0 for a row without weight."""
-        problem, xp = self.problem, self.layout.xp
-        live = problem.live[::2]
-        excess = problem.linear - problem.by_variable(self._k_beta(live))
-        excess = excess - problem.spread(self.solution.multipliers)
-        return xp.where(live, xp.maximum(xp.maximum(excess[::2], -excess[1::2]), 0), 0)
+        excess, xp = self._residuals(), self.layout.xp
+        return xp.maximum(xp.maximum(excess[::2], -excess[1::2]), 0)
 
     @property
     @per_machine
     def primal_objective(self) -> Values:
-        """The objective ½‖w‖² + C Σ weight · ξ. The nu form adds C nu ε Σ weight."""
-        costs, xp = self.problem.upper[::2], self.layout.xp
-        losses = (xp.where(xp.isinf(costs), 0, costs) * self.slack).sum()
-        tied = (self.problem.totals * self.solution.multipliers).sum()
-        return self._squared_norm() / 2 + losses + tied
+        """The objective ½‖w‖² + C Σ weight · loss(ξ). The nu form adds C nu ε Σ weight."""
+        return self._primal_objective()
 
     @classmethod
     def variables(cls, dual_coef: Array, problem: Problem) -> Values:
@@ -132,7 +116,9 @@ def fit_svr(
     y: Any,
     *,
     C: ArrayLike = 1.0,
-    epsilon: ArrayLike = 0.1,
+    epsilon: Any = 0.1,
+    loss: Literal["absolute", "squared"] = "absolute",
+    fit_intercept: bool = True,
     sample_weight: Any = None,
     tol: ArrayLike = 1e-3,
     max_steps: ArrayLike | None = None,
@@ -140,9 +126,10 @@ def fit_svr(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> Regressor:
-    """Fit a regressor: minimise ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
+    """Fit a regressor: minimise ½‖w‖² + C Σ weight · loss(max(0, |y − f(x)| − epsilon)).
 
-    The prediction is f(x) = w·φ(x) + b.
+    The prediction is f(x) = w·φ(x) + b. The squared loss with `epsilon=0` gives the least-squares
+    SVM, which is kernel ridge regression with an intercept and a ridge of 1 / (2 C).
 
     The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
     dtype for X. Derivatives reach the kernel's parameters, C, `epsilon`, y, the weights and X.
@@ -158,8 +145,12 @@ def fit_svr(
         The targets.
     C : float, default=1.0
         The cost of a target outside the tube.
-    epsilon : float, default=0.1
-        The half-width of the tube in which an error costs nothing.
+    epsilon : float or array-like of shape (n_samples,), default=0.1
+        The half-width of the tube in which an error costs nothing, for all rows or for each.
+    loss : {"absolute", "squared"}, default="absolute"
+        Whether the distance from the tube counts as it is, or squared. It is static.
+    fit_intercept : bool, default=True
+        Whether f has the constant b. It is static.
     sample_weight : array-like of shape (n_samples,), default=None
         A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
     tol : float, default=1e-3
@@ -191,6 +182,8 @@ def fit_svr(
       Advances in Neural Information Processing Systems 9.
     - Smola and Schölkopf (2004). A tutorial on support vector regression. Statistics and Computing
       14(3), 199-222.
+    - Suykens, Van Gestel, De Brabanter, De Moor and Vandewalle (2002). Least Squares Support Vector
+      Machines. World Scientific.
 
     Examples
     --------
@@ -199,8 +192,11 @@ def fit_svr(
     >>> machine.predict([[0], [4]]).round(3).tolist()
     [0.5, 4.5]
     """
-    options = sample_weight, tol, max_steps, cache_size, mesh, init
-    return fit(Regressor, svr_problem, kernel, X, dict(y=y, C=C, epsilon=epsilon), *options)
+    if loss not in ("absolute", "squared"):
+        raise ValueError(f"loss must be 'absolute' or 'squared', got {loss!r}.")
+    build_problem = svr_problem if loss == "absolute" else squared_svr_problem
+    options = sample_weight, tol, max_steps, cache_size, mesh, init, fit_intercept
+    return fit(Regressor, build_problem, kernel, X, dict(y=y, C=C, epsilon=epsilon), *options)
 
 
 def fit_nu_svr(
@@ -285,12 +281,21 @@ def svr_problem(
 ) -> Problem:
     """p = y ∓ ε, Σβ = 0, and ±β between 0 and C · weight."""
     xp = namespace(y, C, epsilon, weights)
-    y = xp.where((weights == 0) & ~xp.isfinite(y), 0, y)
+    y, epsilon = (xp.where((weights == 0) & ~xp.isfinite(v), 0, v) for v in (y, epsilon))
     limits, zero = costs_of(C, xp.where(epsilon < 0, -1, weights)), xp.zeros_like(y)
     sides = (y - epsilon, y + epsilon), (zero, -limits), (limits, zero)
     linear, lower, upper = (xp.stack(side, 1).ravel() for side in sides)
     row_map = xp.arange(len(y), dtype=xp.int32).repeat(2)
     return Problem(kernel, rows, linear, lower, upper, np.zeros(1, y.dtype), row_map=row_map)
+
+
+def squared_svr_problem(
+    kernel: Kernel, rows: Rows, y: Values, C: Values, epsilon: Values, weights: Values
+) -> Problem:
+    """No bound away from 0, and 1 / (2 C · weight) on the diagonal instead."""
+    limits, diagonal = squared_costs(C, weights)
+    problem = svr_problem(kernel, rows, y, namespace(limits).ones_like(C), epsilon, limits)
+    return replace(problem, diagonal=diagonal.repeat(2))
 
 
 def nu_svr_problem(

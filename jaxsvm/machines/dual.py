@@ -1,0 +1,221 @@
+"""`fit_dual`: any SVM whose dual is a QP in a box, with fixed sums."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from jaxsvm.dual.axes import with_inner_type
+from jaxsvm.dual.problem import Problem
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.rows import as_array, count, unseen
+from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, fit_checked, tol_for_targets
+from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.machines.terms import checked_terms, dual_problem
+from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.pytrees import pytree
+
+
+@pytree
+@dataclass(frozen=True, eq=False, repr=False)
+class DualMachine(Machine):
+    """The solution of a programme that `fit_dual` was given, with f(x) = Σ β k(x, row) + b.
+
+    Attributes
+    ----------
+    beta : array of shape (n_variables,)
+        The optimal β.
+    multipliers : array of shape (n_groups,)
+        The Lagrange multiplier of each group's sum. There are none if `total` was None.
+    dual_coef : array of shape (n_samples,)
+        The sum of β over the variables of each training row.
+    intercept : array of shape ()
+        The constant b, which is the mean of the multipliers, or 0 if there are none.
+    coef : array of shape (n_features,)
+        The weights w, for the `Linear` kernel only.
+    support, free, bounded : array of shape (n_samples,)
+        Masks of the support vectors, of those with a variable strictly inside its bounds, and of
+        the others.
+    slack : array of shape (n_samples,)
+        The sum, over a row's variables, of the residuals that the primal objective charges for.
+    primal_objective, dual_objective : array of shape ()
+        The two objectives, which are equal at the optimum. They are minus the programme's minimum.
+    converged, status, steps, gap : array of shape ()
+        Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
+    """
+
+    moves_with_rows: ClassVar[bool] = False
+
+    @classmethod
+    def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
+        return tol_for_targets(tol, problem, problem.linear, problem.live)
+
+    @classmethod
+    def starts_at_zero(cls, problem: Problem) -> bool:
+        return False
+
+    @classmethod
+    def gathers_rows(cls, problem: Problem) -> bool:
+        """A device must hold the rows of its variables, and unused rows must cost nothing."""
+        wasteful = problem.layout.devices > 1 or problem.size < count(problem.rows)
+        return problem.row_map is not None and wasteful
+
+    @property
+    def beta(self) -> Values:
+        """The optimal β, with an entry for each variable."""
+        return self.solution.coef
+
+    @property
+    def multipliers(self) -> Values:
+        """The Lagrange multiplier of each group's sum."""
+        return self.solution.multipliers
+
+    @property
+    def dual_coef(self) -> Values:
+        """The sum of β over the variables of each training row."""
+        return self._by_row(self.beta)
+
+    @property
+    def free(self) -> Values:
+        """A mask of the support vectors that have a variable strictly inside its bounds."""
+        return self.support & self._by_row(self.problem.free(self.beta))
+
+    @property
+    @per_machine
+    def slack(self) -> Values:
+        """For each training row, the sum of |linear − f| where the primal objective charges."""
+        residuals = self._residuals()
+        return self.problem.by_row(abs(residuals) * (self.problem.best_response(residuals) != 0))
+
+    @property
+    @per_machine
+    def primal_objective(self) -> Values:
+        """½‖w‖² + Σ multiplier · total + the variables' losses."""
+        return self._primal_objective()
+
+    def _by_row(self, values: Values) -> Values:
+        def of_one(problem: Problem, values: Values) -> Values:
+            return problem.by_row(values)
+
+        for _ in values.shape[1:] if self.problem.row_map is not None else ():
+            of_one = jax.vmap(of_one)
+        return of_one(self.problem, values)
+
+
+def fit_dual(
+    kernel: Kernel,
+    X: Any,
+    *,
+    linear: Any,
+    lower: Any,
+    upper: Any,
+    total: Any = 0.0,
+    diagonal: Any = None,
+    rows: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    tol: ArrayLike = 1e-3,
+    max_steps: ArrayLike | None = None,
+    cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
+    init: Any = None,
+) -> DualMachine:
+    """Fit an SVM of your own: minimise ½ βᵀ(K[rows, rows] + diag(diagonal))β − linearᵀβ.
+
+    The minimum is over lower ≤ β ≤ upper, with Σβ = total in each group. The decision function is
+    f(x) = Σ β k(x, row) + b, where b is the mean of the groups' Lagrange multipliers.
+
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, X, the weights and every real term.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel, whose Gram matrix on X is K.
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    linear : float or array-like of shape (n_variables,)
+        The linear term. For a variable strictly inside its bounds, it is the value that f takes,
+        less diagonal · β.
+    lower, upper : float or array-like of shape (n_variables,)
+        The bounds, which may be infinite. A variable whose bounds are both 0 is removed.
+    total : float, array-like of shape (n_groups,) or None, default=0.0
+        The sum of β in each group. None drops the sum, and with it the intercept.
+    diagonal : float or array-like of shape (n_variables,), default=None
+        What is added to the diagonal of K. It must be 0 or more.
+    rows : array-like of int of shape (n_variables,), default=None
+        The row of X that each variable belongs to. By default each row has one variable.
+    groups : array-like of int of shape (n_variables,), default=None
+        The group of each variable, from 0 to at most 1023. By default all are in one. If it is
+        traced, `total` must have an entry for each group.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A weight of k counts as k copies of the row: it multiplies the bounds of its variables and
+        divides their `diagonal`. It leaves `total` as it is.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
+        in the units of `linear`, and is scaled down if that spans less than 1.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_variables,), default=None
+        An earlier machine with as many variables, or its `beta`, to start from. It carries no
+        gradient.
+
+    Returns
+    -------
+    machine : DualMachine
+        The fitted machine, a pytree with the method `decision_function`. Its attributes include
+        `beta`, `multipliers`, `dual_coef`, `intercept` and `support`. Check `converged`, or
+        `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a shape is wrong. Also if bounds cross, a total is out of their reach, or an index is out
+        of range, unless a term is traced: then the status is `INFEASIBLE`.
+
+    References
+    ----------
+    - Chang and Lin (2011). LIBSVM: a library for support vector machines. ACM Transactions on
+      Intelligent Systems and Technology 2(3), article 27.
+    - Steinwart, Hush and Scovel (2011). Training SVMs without offset. Journal of Machine Learning
+      Research 12, 141-202.
+
+    Examples
+    --------
+    The classifier with C = 10, whose labels are the linear term:
+
+    >>> from jaxsvm import kernels
+    >>> box = dict(lower=[-10, -10, 0], upper=[0, 0, 10])
+    >>> machine = fit_dual(kernels.Linear(), [[0], [1], [3]], linear=[-1, -1, 1], **box)
+    >>> machine.beta.tolist(), machine.decision_function([[2], [4]]).tolist()
+    ([0.0, -0.5, 0.5], [0.0, 2.0])
+    """
+    given = Inputs(kernel, X, mesh)
+    box = dict(linear=linear, lower=lower, upper=upper, total=total, diagonal=diagonal)
+    terms = checked_terms(
+        given.n, given.dtype, **box, rows=rows, groups=groups, sample_weight=sample_weight
+    )
+    terms = with_inner_type(jax.tree.map(jnp.asarray, given.layout.adopted(unseen(terms))))
+    start, budget = _start(given, init, terms["linear"].shape), given.budget(tol, max_steps)
+    return fit_checked(DualMachine, dual_problem, given, terms, start, budget, cache_size)
+
+
+def _start(given: Inputs, init: Any, shape: tuple[int, ...]) -> Init:
+    if init is None:
+        return None, None
+    own = type(init) is DualMachine
+    coef = init.beta if own else as_array(getattr(init, "dual_coef", init), "init")
+    if coef.shape != shape:
+        raise ValueError(f"init must have shape {shape}, one per variable, got {coef.shape}.")
+    return given.earlier(init) if own else (None, given.layout.adopted(coef).astype(given.dtype))

@@ -1,0 +1,166 @@
+"""From the terms of a QP as a user states them to a `Problem`, for both drivers."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxsvm.dual.derivative import is_differentiated
+from jaxsvm.dual.feasible import reachable
+from jaxsvm.dual.host import HostLayout
+from jaxsvm.dual.meshes import fetched
+from jaxsvm.dual.problem import NoSolution, Problem
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.rows import Rows, as_array, on_host
+from jaxsvm.machines.fitting import costs_of
+from jaxsvm.runtime.arrays import Values, namespace
+
+_MOST_GROUPS = 1024  # The solver holds a mask of the variables for each.
+
+
+def checked_terms(
+    n: int,
+    dtype: DTypeLike,
+    *,
+    linear: Any,
+    lower: Any,
+    upper: Any,
+    total: Any = 0.0,
+    diagonal: Any = None,
+    rows: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+) -> dict[str, Values]:
+    """The arguments of `dual_problem` for n rows: in NumPy and checked, or else traced."""
+    row_map = None if rows is None else _indices("rows", rows, n, np.size(_array("rows", rows)))
+    size = n if row_map is None else len(row_map)
+    if size == 0:
+        raise ValueError("rows is empty, so the programme has no variables.")
+    group = None if groups is None else _indices("groups", groups, _MOST_GROUPS, size)
+    terms = dict(
+        linear=_broadcast("linear", linear, size, dtype),
+        lower=_broadcast("lower", lower, size, dtype),
+        upper=_broadcast("upper", upper, size, dtype),
+        diagonal=None if diagonal is None else _broadcast("diagonal", diagonal, size, dtype),
+        totals=_totals(total, group, dtype),
+        row_map=row_map,
+        group=group,
+        weights=_broadcast(
+            "sample_weight", 1 if sample_weight is None else sample_weight, n, dtype, "row of X"
+        ),
+    )
+    if namespace(*terms.values()) is np:
+        with np.errstate(all="ignore"):
+            _check_feasible(**terms)
+    return terms
+
+
+def dual_problem(
+    kernel: Kernel,
+    rows: Rows,
+    linear: Values,
+    lower: Values,
+    upper: Values,
+    diagonal: Values | None,
+    totals: Values,
+    row_map: Values | None,
+    group: Values | None,
+    weights: Values,
+) -> Problem:
+    """A weight multiplies the bounds of its row's variables, and divides their diagonal."""
+    xp = namespace(linear, weights)
+    invalid = (lower > upper) | xp.isposinf(lower) | xp.isneginf(upper)
+    if row_map is not None:
+        invalid |= (row_map < 0) | (row_map >= len(weights))
+        row_map = row_map.clip(0, len(weights) - 1)
+    own = weights if row_map is None else weights[row_map]
+    if group is not None:
+        invalid |= (group < 0) | (group >= len(totals))
+        group = group.clip(0, len(totals) - 1)
+    if diagonal is not None:
+        invalid |= diagonal < 0
+        if xp is not np:
+            # The one-sided derivative in a weight of 0 is the derivative in a tiny weight.
+            tiny = is_differentiated(weights) & (own == 0) & xp.isfinite(linear)
+            own += tiny * xp.finfo(own.dtype).eps
+    invalid |= own < 0
+    lower, upper = -costs_of(-lower, own), costs_of(upper, own)
+    removed = (lower == 0) & (upper == 0)
+    if diagonal is not None:
+        diagonal = xp.where(removed, 0, diagonal / xp.where(removed, 1, own))
+    linear = xp.where(removed & ~xp.isfinite(linear), 0, linear)
+    # The solver reports crossed bounds as infeasible.
+    lower, upper = xp.where(invalid, 1, lower), xp.where(invalid, 0, upper)
+    return Problem(kernel, rows, linear, lower, upper, totals, diagonal, row_map, group)
+
+
+def _check_feasible(**terms: Any) -> None:
+    lower, upper, diagonal = terms["lower"], terms["upper"], terms["diagonal"]
+    if len(crossed := np.flatnonzero((lower > upper) | (lower == np.inf) | (upper == -np.inf))):
+        k = crossed[0]
+        raise NoSolution(
+            f"No value lies between the bounds of variable {k}: lower is {lower[k]:g}, and upper "
+            f"is {upper[k]:g}."
+        )
+    for name, values in ("diagonal", diagonal), ("sample_weight", terms["weights"]):
+        if values is not None and (values < 0).any():
+            raise NoSolution(f"{name} must be 0 or more, and holds {values.min():g}.")
+    built = dual_problem(None, None, **terms)  # type: ignore[arg-type]
+    problem = replace(built, layout=HostLayout())
+    lowest, highest = problem.sums(problem.lower), problem.sums(problem.upper)
+    known = ~np.isnan(problem.totals) & ~np.isnan(lowest) & ~np.isnan(highest)
+    for k in np.flatnonzero(known & ~reachable(problem)):
+        raise NoSolution(
+            f"total is {problem.totals[k]:g}{f' in group {k}' * (len(known) > 1)}, but between "
+            f"their bounds the variables add up to at least {lowest[k]:g} and at most "
+            f"{highest[k]:g}."
+        )
+
+
+def _totals(total: Any, group: Values | None, dtype: DTypeLike) -> Values:
+    if total is None:
+        if group is not None:
+            raise ValueError("groups says which variables share a total, so total cannot be None.")
+        return np.zeros(0, dtype)
+    total = _array("total", total)
+    if group is None or isinstance(group, np.ndarray):
+        size = 1 if group is None else int(group.max()) + 1
+        # A later group may have no variable.
+        size = size if group is None else max(size, total.size)
+    elif not total.ndim:
+        raise ValueError("When groups is traced, total must have an entry for each group.")
+    else:
+        size = total.size
+    if not 0 < size <= _MOST_GROUPS:
+        raise ValueError(f"There may be 1 to {_MOST_GROUPS} groups, and total has {size} entries.")
+    return _broadcast("total", total, size, dtype, "group")
+
+
+def _indices(name: str, values: Any, end: int, size: int) -> Values:
+    index = _array(name, values)
+    if index.shape != (size,) or (size and index.dtype.kind not in "iu" + "b" * (name != "rows")):
+        raise ValueError(
+            f"{name} must be integers of shape {(size,)}, one per variable, got {index.dtype} of "
+            f"shape {index.shape}."
+        )
+    if isinstance(index, np.ndarray) and len(wrong := index[(index < 0) | (index >= end)]):
+        raise ValueError(f"{name} must be from 0 to {end - 1}, and holds {wrong[0]}.")
+    return index.astype(np.int32)
+
+
+def _broadcast(name: str, values: Any, size: int, dtype: DTypeLike, of: str = "variable") -> Values:
+    array = _array(name, values)
+    if array.shape not in ((), (size,)):
+        raise ValueError(
+            f"{name} must be one number or have shape {(size,)}, one per {of}, got {array.shape}."
+        )
+    return namespace(array).broadcast_to(array, size).astype(dtype)
+
+
+def _array(name: str, values: Any) -> Values:
+    """In NumPy, unless it is traced."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        return as_array(values, name)
+    return on_host(fetched(values), name)
