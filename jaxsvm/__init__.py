@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from jaxsvm.dual.problem import Status
     from jaxsvm.estimators.auto import AutoSVC, AutoSVR
     from jaxsvm.estimators.files import load, save
+    from jaxsvm.estimators.formulation import FormulationEstimator
     from jaxsvm.estimators.linear import LinearSVC, LinearSVR
     from jaxsvm.estimators.outliers import SVDD, OneClassSVM
     from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
+    from jaxsvm.estimators.quantile import QuantileSVR
     from jaxsvm.estimators.search import GradientSearchCV
     from jaxsvm.estimators.svc import SVC, NuSVC
     from jaxsvm.estimators.svr import SVR, NuSVR
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
     from jaxsvm.estimators.unsupervised.pca import KernelPCA
     from jaxsvm.machines.dual import fit_dual
+    from jaxsvm.machines.formulation import Formulation
     from jaxsvm.machines.multiclass import fit_multiclass
     from jaxsvm.machines.nu_svc import fit_nu_svc
     from jaxsvm.machines.outliers import fit_one_class, fit_svdd
@@ -35,6 +38,8 @@ __all__ = [
     "SVR",
     "AutoSVC",
     "AutoSVR",
+    "Formulation",
+    "FormulationEstimator",
     "GradientSearchCV",
     "KernelCCA",
     "KernelICA",
@@ -47,6 +52,7 @@ __all__ = [
     "OneClassSVM",
     "PrimalSVC",
     "PrimalSVR",
+    "QuantileSVR",
     "Status",
     "SupportVectorClustering",
     "datasets",
@@ -74,9 +80,11 @@ _NAMES_BY_MODULE = {
     "dual.problem": ["Status"],
     "estimators.auto": ["AutoSVC", "AutoSVR"],
     "estimators.files": ["load", "save"],
+    "estimators.formulation": ["FormulationEstimator"],
     "estimators.linear": ["LinearSVC", "LinearSVR"],
     "estimators.outliers": ["SVDD", "OneClassSVM"],
     "estimators.primal": ["PrimalSVC", "PrimalSVR"],
+    "estimators.quantile": ["QuantileSVR"],
     "estimators.search": ["GradientSearchCV"],
     "estimators.svc": ["SVC", "NuSVC"],
     "estimators.svr": ["SVR", "NuSVR"],
@@ -86,6 +94,7 @@ _NAMES_BY_MODULE = {
     "estimators.unsupervised.kmeans": ["KernelKMeans"],
     "estimators.unsupervised.pca": ["KernelPCA"],
     "machines.dual": ["fit_dual"],
+    "machines.formulation": ["Formulation"],
     "machines.multiclass": ["fit_multiclass"],
     "machines.nu_svc": ["fit_nu_svc"],
     "machines.outliers": ["fit_one_class", "fit_svdd"],

@@ -43,7 +43,7 @@ def solve_bordered(
 
     def apply(unknowns: Sides) -> Sides:
         v, b = unknowns
-        hessian_v = problem.by_variable(problem.k_beta(v, free, free))
+        hessian_v = problem.by_variable(problem.k_beta(jnp.where(free, v, 0), free, free))
         if problem.diagonal is not None:
             hessian_v += problem.diagonal * v
         return where_active((hessian_v + problem.spread(b), problem.sums(v, free)), unknowns)

@@ -1,5 +1,7 @@
 """A feasible starting point near any given coefficients."""
 
+import numpy as np
+
 from jaxsvm.dual.problem import Problem
 from jaxsvm.runtime.arrays import Values
 
@@ -16,6 +18,25 @@ def carry_over(earlier: Problem, coef: Values, problem: Problem) -> Values:
     held = (coef != 0) & ~earlier.free(coef) & problem.live & xp.isfinite(bound)
     old, new = (xp.where(held, abs(values), 0).sum(0) for values in (coef, bound))
     return xp.where(held, bound, coef * xp.where(old > 0, new / old, 1))
+
+
+def carry_over_by_row(earlier: Problem, coef: np.ndarray, problem: Problem) -> np.ndarray:
+    """`carry_over` on the host, where rows may have been appended or cut off since.
+
+    The k-th variable of a row takes over from the k-th that the row had. Any other starts at 0.
+    """
+    old, new = (_names(own, max(earlier.size, problem.size)) for own in (earlier, problem))
+    order = old.argsort()
+    places = order.take(old.searchsorted(new, sorter=order), mode="clip")
+    return carry_over(earlier.take(places), np.where(old[places] == new, coef[places], 0), problem)
+
+
+def _names(problem: Problem, stride: int) -> np.ndarray:
+    """For each variable, its row times the stride, plus its rank among that row's variables."""
+    rows = problem.rows_of(np.arange(problem.size))
+    order, ranks = rows.argsort(kind="stable"), np.empty_like(rows)
+    ranks[order] = np.arange(len(rows)) - rows[order].searchsorted(rows[order])
+    return rows * stride + ranks
 
 
 def project(problem: Problem, coef: Values) -> tuple[Values, Values]:

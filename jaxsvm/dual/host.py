@@ -193,6 +193,7 @@ class HostDriver:
     stores: bool = True  # Whether a problem of one block has its whole matrix computed.
     keeps_weights: bool = False  # Whether the solver ends in feature space.
 
+    @np.errstate(all="ignore")
     def solve(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
         """Solve one problem, or a batch of one-block problems, to a gap that holds in float64."""
         if problem.linear.ndim > 1:

@@ -19,9 +19,9 @@ from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.machines import expansion
 from jaxsvm.machines.host import Solver, Task
 from jaxsvm.machines.machine import Machine
-from jaxsvm.machines.pairs import OneAgainstOne
+from jaxsvm.machines.stack import Stack
 
-Fitted = Machine | OneAgainstOne
+Fitted = Machine | Stack
 
 
 def diagnostic(name: str) -> property:
@@ -116,8 +116,8 @@ class DualEstimator(KernelMethod, MeshEstimator):
 
     def _support(self) -> tuple[np.ndarray, np.ndarray]:
         """The support vectors' rows and their coefficients, as scikit-learn lays them out."""
-        coef = self._machine.dual_coef
-        return np.flatnonzero(coef), coef[None, coef != 0]
+        coef = np.atleast_2d(self._machine.dual_coef)
+        return np.flatnonzero(coef.any(0)), coef[:, coef.any(0)]
 
     def _values(
         self, X: Matrix, then: Callable[[np.ndarray], np.ndarray] = np.asarray

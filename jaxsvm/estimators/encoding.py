@@ -1,6 +1,7 @@
-"""An estimator as a JSON tree and named arrays. Only the classes listed here are ever rebuilt.
+"""An estimator as a JSON tree and named arrays. Loading imports nothing that a file names.
 
-Their names and fields are part of the file format: see CONTRIBUTING.md before changing one.
+It rebuilds the classes listed here, and those of the user's own that the process already has. The
+listed names and fields are part of the file format: see CONTRIBUTING.md before changing one.
 """
 
 import dataclasses
@@ -20,6 +21,8 @@ from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
 from jaxsvm.estimators.auto import AutoSVC, AutoSVR
 from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
 from jaxsvm.estimators.devices import MeshEstimator
+from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
+from jaxsvm.estimators.quantile import QuantileSVR
 from jaxsvm.estimators.unsupervised.cca import KernelCCA
 from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
 from jaxsvm.estimators.unsupervised.ica import KernelICA
@@ -30,9 +33,12 @@ from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.machines.calibration import Calibration
+from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.pairs import OneAgainstOne
+from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
+from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.primal.descent import State
@@ -44,7 +50,7 @@ from jaxsvm.unsupervised.base import Sums
 ESTIMATORS = (
     *(svc.SVC, svc.NuSVC, svr.SVR, svr.NuSVR, outliers.OneClassSVM, outliers.SVDD),
     *(linear.LinearSVC, linear.LinearSVR, primal.PrimalSVC, primal.PrimalSVR),
-    *(search.GradientSearchCV, AutoSVC, AutoSVR),
+    *(search.GradientSearchCV, AutoSVC, AutoSVR, QuantileSVR),
     *(SupportVectorClustering, KernelPCA, KernelKMeans, KernelCCA, KernelICA),
 )
 _RECORDS = (
@@ -53,7 +59,7 @@ _RECORDS = (
     *(kernels.Spectrum, kernels.Subsequence, kernels.SubsetTree, kernels.PoweredExponential),
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
-    *(Sums, View, Columns, Numbers, Categories, Curve),
+    *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
 )
 _SPLITTERS = [
     getattr(model_selection, name)
@@ -67,7 +73,7 @@ _OF_DEVICES = "mesh", "layout"  # which belong to one process
 _LEFT_OUT = "an object of the user's own, which saving left out"
 
 
-class ForeignKernel(Exception):
+class ForeignCode(Exception):
     """The user's own code is missing, or is not what the file was saved with."""
 
 
@@ -118,6 +124,8 @@ class Encoder:
             return "random", self.encode(value.get_state())
         if kind in _CLASSES.values():
             return "instance", [kind.__name__, self._state(value)]
+        if isinstance(value, FormulationEstimator):
+            return "own estimator", [kind.__module__, kind.__qualname__, self._state(value)]
         if kind is Transformed:
             (inner, arrays), layout = value._flatten()
             return "Transformed", [self._place(layout.fn, value), *self._each([inner, arrays])]
@@ -136,7 +144,7 @@ class Encoder:
         state = dict(getattr(value, "__dict__", None) or getattr(value, "_asdict", dict)())
         if type(value) in ESTIMATORS and "optimizer" in state:
             state["optimizer"] = _optimizer_name(state["optimizer"])
-        if type(value) in (*ESTIMATORS, Problem, OneAgainstOne):
+        if isinstance(value, MeshEstimator | Problem | Stack) or type(value) in ESTIMATORS:
             state = {name: part for name, part in state.items() if name not in _OF_DEVICES}
         return {name: self.encode(part) for name, part in state.items()}
 
@@ -190,6 +198,8 @@ class Decoder:
                 return _CLASSES[content]
             case "instance":
                 return self._instance(_CLASSES[content[0]], content[1])
+            case "own estimator":
+                return self._own_estimator(*content)
             case "own kernel":
                 return self._own_kernel(self._given(*content[0]).code, content[1])
             case "own code":
@@ -198,9 +208,7 @@ class Decoder:
                 inner, arrays = map(self.decode, content[1:])
                 (_, given), layout = self._given(*content[0]).holder._flatten()
                 if list(map(np.shape, given)) != list(map(np.shape, arrays)):
-                    raise ForeignKernel(
-                        "The kernel's params do not have the shapes that were saved."
-                    )
+                    raise ForeignCode("The kernel's params do not have the shapes that were saved.")
                 return Transformed._unflatten(layout, (inner, arrays))
         raise KeyError(tag)
 
@@ -215,18 +223,32 @@ class Decoder:
         instance.__setstate__(state) if migrates else vars(instance).update(state)
         return instance
 
+    def _own_estimator(self, module: str, name: str, state: dict[str, Any]) -> Any:
+        """The class may have moved, as from a script to a module, or been defined again."""
+        namesakes = [kind for kind in defined_estimators() if kind.__qualname__ == name]
+        found = [kind for kind in namesakes if kind.__module__ == module] or namesakes
+        if len({kind.__module__ for kind in found}) != 1:
+            raise ForeignCode(
+                f"This model was saved with a class of your own, {module}.{name}. Import or define "
+                "that class, and no other of its name, before you load the file."
+            )
+        public = {name for name in state if not name.startswith("_") and not name.endswith("_")}
+        if unknown := public - found[-1]().get_params(deep=False).keys():
+            raise ForeignCode(f"{name} was saved with {sorted(unknown)}, which it no longer takes.")
+        return self._instance(found[-1], state)
+
     def _own_kernel(self, kind: type[Kernel], state: dict[str, Any]) -> Kernel:
         try:
             return self._instance(kind, state)
         except TypeError as error:
-            raise ForeignKernel(
+            raise ForeignCode(
                 f"The kernel {kind.__name__} was saved with the fields {list(state)}, which the "
                 f"class that was passed in does not take: {error}"
             ) from error
 
     def _given(self, place: int, names: list[str]) -> OwnCode:
         if (given := [own.name for own in self._code]) != names:
-            raise ForeignKernel(
+            raise ForeignCode(
                 f"This model was saved with code of your own: {', '.join(names)}. Pass its kernel "
                 f"in again, as load(path, kernel=...); got {', '.join(given) or 'none of it'}."
             )

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignKernel
+from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignCode
+from jaxsvm.estimators.formulation import FormulationEstimator
 
-FORMAT = 6
+FORMAT = 7
 
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -34,7 +35,8 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     Parameters
     ----------
     estimator : estimator
-        An estimator of this package. For any other, or for a Pipeline, use `joblib.dump`.
+        An estimator of this package, or a `FormulationEstimator`. For any other, or for a Pipeline,
+        use `joblib.dump`.
     path : str or path-like
         The file to write. An existing file is replaced.
 
@@ -47,7 +49,7 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     ...     load(f"{folder}/model.npz").predict([[2]]).tolist()
     ['yes']
     """
-    if type(estimator) not in ESTIMATORS:
+    if type(estimator) not in ESTIMATORS and not isinstance(estimator, FormulationEstimator):
         raise TypeError(
             f"save takes jaxsvm's own estimators, got {type(estimator).__name__}. "
             "Use joblib.dump, which works for any estimator or Pipeline."
@@ -70,6 +72,8 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
     """Read an estimator that `save` wrote. This runs no code from the file.
+
+    A `FormulationEstimator` is found by its name, so import or define its class first.
 
     Parameters
     ----------
@@ -95,7 +99,7 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
                         arrays["kernel_values"],
                     )
                     estimator = Decoder(arrays, kernel).decode(tree)
-        except ForeignKernel as error:
+        except ForeignCode as error:
             raise ValueError(str(error)) from None
         except _DAMAGE as error:
             raise ValueError(

@@ -108,7 +108,7 @@ class OneClassSVM(_Detector):
     max_time : float, default=None
         The seconds after which the fit stops where it is, with a warning.
     warm_start : bool, default=False
-        Whether to start from the last fit, if that had as many rows.
+        Whether to start from the last fit. Rows may have been appended since.
     mesh : jax.sharding.Mesh, default=None
         The devices of this process over which to spread the rows.
 
@@ -269,7 +269,7 @@ class SVDD(_Detector):
     max_time : float, default=None
         The seconds after which the fit stops where it is, with a warning.
     warm_start : bool, default=False
-        Whether to start from the last fit, if that had as many rows.
+        Whether to start from the last fit. Rows may have been appended since.
     mesh : jax.sharding.Mesh, default=None
         The devices of this process over which to spread the rows.
 

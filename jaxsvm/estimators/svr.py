@@ -10,13 +10,15 @@ from sklearn.base import RegressorMixin
 
 from jaxsvm.dual.problem import Problem
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.dual import DualEstimator, Fitted
 from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.machines.host import Solver
+from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.svr import Regressor, nu_svr_problem, svr_problem
 
 
-class _DualRegressor(RegressorMixin, DualEstimator):
-    _kind = Regressor
+class DualRegressor(RegressorMixin, DualEstimator):
+    _kind: type[Machine] = Regressor
     _statement: Callable[..., Problem]
     _if_infeasible = "No function of this kernel keeps every target in the tube. Use a finite C."
 
@@ -44,8 +46,7 @@ class _DualRegressor(RegressorMixin, DualEstimator):
         weights = inputs.row_weights(sample_weight, len(y))
         arguments = dict(self._arguments(), y=y, weights=weights)
         with self._solver(X, weights) as solver:
-            machine = solver.single(Regressor, type(self)._statement, self._earlier(), **arguments)
-            self._adopt(machine, solver, X, weights)
+            self._adopt(self._solve(solver, **arguments), solver, X, weights)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -67,9 +68,12 @@ class _DualRegressor(RegressorMixin, DualEstimator):
     def _arguments(self) -> dict[str, float]:
         raise NotImplementedError
 
+    def _solve(self, solver: Solver, **arguments: Any) -> Fitted:
+        return solver.single(Regressor, type(self)._statement, self._earlier(), **arguments)
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class SVR(_DualRegressor):
+class SVR(DualRegressor):
     """A support vector regressor: min ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
 
     The prediction is f(x) = w·φ(x) + b. The dual problem is solved by sequential minimal
@@ -108,7 +112,7 @@ class SVR(_DualRegressor):
     max_time : float, default=None
         The seconds after which the fit stops where it is, with a warning.
     warm_start : bool, default=False
-        Whether to start from the last fit, if that had as many rows.
+        Whether to start from the last fit. Rows may have been appended since.
     mesh : jax.sharding.Mesh, default=None
         The devices of this process over which to spread the rows.
 
@@ -199,7 +203,7 @@ class SVR(_DualRegressor):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class NuSVR(_DualRegressor):
+class NuSVR(DualRegressor):
     """A nu-support vector regressor: min ½‖w‖² + C Σ weight · (max(0, |y − f(x)| − ε) + nu ε).
 
     The minimum is over f(x) = w·φ(x) + b and also over ε, so the fit finds the width of its tube.
@@ -238,7 +242,7 @@ class NuSVR(_DualRegressor):
     max_time : float, default=None
         The seconds after which the fit stops where it is, with a warning.
     warm_start : bool, default=False
-        Whether to start from the last fit, if that had as many rows.
+        Whether to start from the last fit. Rows may have been appended since.
     mesh : jax.sharding.Mesh, default=None
         The devices of this process over which to spread the rows.
 

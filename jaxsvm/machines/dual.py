@@ -15,7 +15,7 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import as_array, count, unseen
 from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, fit_checked, tol_for_targets
 from jaxsvm.machines.machine import Machine, per_machine
-from jaxsvm.machines.terms import checked_terms, dual_problem
+from jaxsvm.machines.terms import check_feasible, checked_terms, dual_problem
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.pytrees import pytree
 
@@ -206,6 +206,7 @@ def fit_dual(
     terms = checked_terms(
         given.n, given.dtype, **box, rows=rows, groups=groups, sample_weight=sample_weight
     )
+    check_feasible(terms)
     terms = with_inner_type(jax.tree.map(jnp.asarray, given.layout.adopted(unseen(terms))))
     start, budget = _start(given, init, terms["linear"].shape), given.budget(tol, max_steps)
     return fit_checked(DualMachine, dual_problem, given, terms, start, budget, cache_size)

@@ -22,12 +22,12 @@ from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text.base import padded_texts
 from jaxsvm.kernels.wrappers import suited
-from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne
+from jaxsvm.machines.stack import Stack
 from jaxsvm.runtime.settings import forked
 
-M = TypeVar("M", bound=Machine | Multiclass)
+M = TypeVar("M", bound=Machine | Stack)
 
 _TILE_ROWS, _TILE_VALUES = 2**14, 2**22  # The most that are predicted at once.
 # A prediction is compiled only past both of these, so that a service never waits for the compiler.
@@ -67,14 +67,14 @@ _expansions: WeakKeyDictionary[Summed, _Expansion] = WeakKeyDictionary()
 
 
 def decision_values(
-    machine: Machine | OneAgainstOne,
+    machine: Machine | Stack,
     X: Matrix,
     layout: Layout = ONE_DEVICE,
     *,
     diagonal: np.ndarray | None = None,
     then: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> np.ndarray:
-    """f(X), with a column for each pair if there are pairs. `diagonal` is k(x, x), if known.
+    """f(X), with a column for each machine of a stack. `diagonal` is k(x, x), if known.
 
     `then` is applied to a tile of rows at a time, so the values of all are never in memory at once.
     """
@@ -101,7 +101,7 @@ def like_own_rows(model: Summed, X: Matrix) -> Matrix:
     return dense(X) if model.origin is None else dense(X) - model.origin
 
 
-def linear_weights(machine: Machine | OneAgainstOne) -> Matrix:
+def linear_weights(machine: Machine | Stack) -> Matrix:
     """w for each binary machine. It is sparse if the rows are."""
     rows, weights = unpadded(machine.rows), machine._weights()
     if type(machine.kernel) is not Linear:
@@ -185,6 +185,6 @@ def _of_support(model: Summed) -> _Expansion:
         prepared = HostRows.of(model.kernel, rows)[support].gathered()
     else:
         prepared = HostRows.of(model.kernel, rows[support])
-    if isinstance(model, OneAgainstOne) or (isinstance(model, Machine) and model.problem.balanced):
+    if isinstance(model, Stack) or (isinstance(model, Machine) and model.problem.balanced):
         prepared = prepared.lowered_if_flat()
     return _Expansion(prepared, weights[support] if weights.ndim == 1 else weights[:, support])

@@ -193,7 +193,7 @@ def fit_checked(
     machine_class: type[M],
     build_problem: BuildProblem,
     given: Inputs,
-    arguments: dict[str, Array | None],
+    arguments: dict[str, Any],
     init: Init,
     budget: Budget,
     cache_size: float,

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.dual.feasible import carry_over
+from jaxsvm.dual.feasible import carry_over, carry_over_by_row
 from jaxsvm.dual.features import are_few
 from jaxsvm.dual.gram import BLOCK, SHORT
 from jaxsvm.dual.host import HostDriver, HostLayout, Progress, padded_block
@@ -90,13 +90,13 @@ class Solver:
         *arguments: np.ndarray | float,
         **named: np.ndarray | float,
     ) -> M:
-        """A machine on all rows. It starts from the `earlier` one, if that is of its shape."""
+        """A machine on all rows. It starts from the `earlier` one, if that is of its class."""
         built = build_problem(OnHost(self.kernel), self._rows, *arguments, **named)
         problem = replace(built, layout=self._host)
         init, tol = np.zeros(problem.size), self.task.tol
         tol = machine_class.scaled_tol(tol, problem, lambda: self.sample_gram(problem.live_rows))
-        if type(earlier) is machine_class and earlier.problem.linear.shape == problem.linear.shape:
-            init = carry_over(earlier.problem, earlier.solution.coef, problem)
+        if type(earlier) is machine_class:
+            init = carry_over_by_row(earlier.problem, earlier.solution.coef, problem)
         driver = replace(
             self._driver,
             devices=self.task.layout.device_list,
@@ -125,7 +125,7 @@ class Solver:
         labels, largest = np.where(weights > 0, codes, k), int(np.bincount(codes).max())
         given = self.kernel, task.rows, task.origin, labels, weights, np.float64(setting)
         machine = OneAgainstOne.unsolved(machine_class, *given, n_classes=k, class_size=largest)
-        last = earlier if isinstance(earlier, OneAgainstOne) and earlier.is_like(machine) else None
+        last = earlier.as_start_of(machine) if isinstance(earlier, OneAgainstOne) else None
         members, sizes = machine.class_members(), machine.pair_sizes()
         many = sizes.sum() > _NUMPY_ROWS
         if many or sizes.max() > SHORT:

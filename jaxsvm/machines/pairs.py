@@ -123,10 +123,14 @@ class OneAgainstOne(Multiclass):
         coef = self.binaries.solution.coef
         return coef / self.binaries.unit[self._pair_numbers()]
 
-    def is_like(self, other: "OneAgainstOne") -> bool:
-        """Whether one can start from the other."""
-        ours, theirs = self.binaries, other.binaries
-        return type(ours) is type(theirs) and ours.solution.coef.shape == theirs.solution.coef.shape
+    def as_start_of(self, other: "OneAgainstOne") -> Self | None:
+        """With the other's number of rows, on the host, or None if it cannot start from this."""
+        if type(self.binaries) is not type(other.binaries) or self.n_classes != other.n_classes:
+            return None
+        index, own = np.arange(len(other.labels)), self.binaries.solution
+        own = own._replace(coef=at(own.coef, index), anchors=at(own.anchors, index))
+        binaries, labels = replace(self.binaries, solution=own), at(self.labels, index)
+        return replace(self, binaries=binaries, labels=labels, weights=at(self.weights, index))
 
     def class_members(self) -> _Members:
         sizes = _counts(self.labels, self.n_classes)

@@ -1,18 +1,22 @@
 """Quantile regression with the pinball loss."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.rows import Rows, take
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
+from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
+from jaxsvm.machines.stack import Stack
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
 
@@ -73,6 +77,49 @@ class QuantileRegressor(DualMachine):
         """The quantile that was fitted."""
         above, below = self.problem.upper.sum(-1), -self.problem.lower.sum(-1)
         return above / (above + below)
+
+
+@pytree
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantiles(Stack):
+    """The machines of several quantiles, as an estimator has them."""
+
+    @classmethod
+    def of(cls, machines: list[QuantileRegressor]) -> Self:
+        bare = (replace(m._moved(None, None, ONE_DEVICE), origin=None) for m in machines)  # type: ignore[arg-type]
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *bare)
+        return cls(machines[0].kernel, machines[0].rows, machines[0].origin, stacked)
+
+    def unstacked(self) -> list[QuantileRegressor]:
+        parts = (take(self.binaries, np.intp(k)) for k in range(len(self.binaries.status)))
+        moved = (part._moved(self.kernel, self.rows, ONE_DEVICE) for part in parts)
+        return [replace(part, origin=self.origin) for part in moved]
+
+    def decision_function(self, X: Any) -> Array:
+        """Compute each quantile's own f(x), with a column for each. These may cross."""
+        machine, rows = with_new_rows(self, X)
+        return machine._values(rows)
+
+    def predict(self, X: Any) -> Array:
+        """Predict with a column for each quantile, sorted so that they do not cross."""
+        return rearranged(self.decision_function(X), self.quantile)
+
+    @property
+    def quantile(self) -> Values:
+        return self.binaries.quantile
+
+    @property
+    def targets(self) -> Values:
+        return self.binaries.targets[0]
+
+    @per_machine
+    def _values(self, X: Rows) -> Values:
+        return self._raw_scores(prepare_new(self.kernel, X, self.rows, self.origin))
+
+
+def rearranged(values: Values, quantiles: Values) -> Values:
+    """Each row's values, put in the order that the quantiles are in."""
+    return namespace(values).sort(values)[:, quantiles.argsort().argsort()]
 
 
 def fit_quantile(

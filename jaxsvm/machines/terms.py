@@ -33,13 +33,15 @@ def checked_terms(
     groups: Any = None,
     sample_weight: Any = None,
 ) -> dict[str, Values]:
-    """The arguments of `dual_problem` for n rows: in NumPy and checked, or else traced."""
-    row_map = None if rows is None else _indices("rows", rows, n, np.size(_array("rows", rows)))
+    """The arguments of `dual_problem` for n rows: each in NumPy unless it is traced."""
+    row_map = (
+        None if rows is None else _indices("rows", rows, n, np.size(known_or_traced("rows", rows)))
+    )
     size = n if row_map is None else len(row_map)
     if size == 0:
         raise ValueError("rows is empty, so the programme has no variables.")
     group = None if groups is None else _indices("groups", groups, _MOST_GROUPS, size)
-    terms = dict(
+    return dict(
         linear=_broadcast("linear", linear, size, dtype),
         lower=_broadcast("lower", lower, size, dtype),
         upper=_broadcast("upper", upper, size, dtype),
@@ -51,10 +53,6 @@ def checked_terms(
             "sample_weight", 1 if sample_weight is None else sample_weight, n, dtype, "row of X"
         ),
     )
-    if namespace(*terms.values()) is np:
-        with np.errstate(all="ignore"):
-            _check_feasible(**terms)
-    return terms
 
 
 def dual_problem(
@@ -96,7 +94,11 @@ def dual_problem(
     return Problem(kernel, rows, linear, lower, upper, totals, diagonal, row_map, group)
 
 
-def _check_feasible(**terms: Any) -> None:
+@np.errstate(all="ignore")
+def check_feasible(terms: dict[str, Values]) -> None:
+    """Name the cause if the terms allow no β. With traced ones, that is left to the solver."""
+    if namespace(*terms.values()) is not np:
+        return
     lower, upper, diagonal = terms["lower"], terms["upper"], terms["diagonal"]
     if len(crossed := np.flatnonzero((lower > upper) | (lower == np.inf) | (upper == -np.inf))):
         k = crossed[0]
@@ -124,7 +126,7 @@ def _totals(total: Any, group: Values | None, dtype: DTypeLike) -> Values:
         if group is not None:
             raise ValueError("groups says which variables share a total, so total cannot be None.")
         return np.zeros(0, dtype)
-    total = _array("total", total)
+    total = known_or_traced("total", total)
     if group is None or isinstance(group, np.ndarray):
         size = 1 if group is None else int(group.max()) + 1
         # A later group may have no variable.
@@ -139,7 +141,7 @@ def _totals(total: Any, group: Values | None, dtype: DTypeLike) -> Values:
 
 
 def _indices(name: str, values: Any, end: int, size: int) -> Values:
-    index = _array(name, values)
+    index = known_or_traced(name, values)
     if index.shape != (size,) or (size and index.dtype.kind not in "iu" + "b" * (name != "rows")):
         raise ValueError(
             f"{name} must be integers of shape {(size,)}, one per variable, got {index.dtype} of "
@@ -151,7 +153,7 @@ def _indices(name: str, values: Any, end: int, size: int) -> Values:
 
 
 def _broadcast(name: str, values: Any, size: int, dtype: DTypeLike, of: str = "variable") -> Values:
-    array = _array(name, values)
+    array = known_or_traced(name, values)
     if array.shape not in ((), (size,)):
         raise ValueError(
             f"{name} must be one number or have shape {(size,)}, one per {of}, got {array.shape}."
@@ -159,7 +161,7 @@ def _broadcast(name: str, values: Any, size: int, dtype: DTypeLike, of: str = "v
     return namespace(array).broadcast_to(array, size).astype(dtype)
 
 
-def _array(name: str, values: Any) -> Values:
+def known_or_traced(name: str, values: Any) -> Values:
     """In NumPy, unless it is traced."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
         return as_array(values, name)

@@ -20,6 +20,8 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.expansion import on_host
 from jaxsvm.machines.machine import Machine, Outcome
 from jaxsvm.machines.pairs import least_values
+from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
+from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.plot.style import Axes, literal
@@ -52,7 +54,7 @@ class Model:
         if isinstance(last, PrimalMachine):
             self.regresses, self.classifies = last.regression, not last.regression
         elif self.functional:
-            self.regresses = isinstance(last, Regressor)
+            self.regresses = isinstance(last, Regressor | QuantileRegressor | Quantiles)
             self.classifies = isinstance(last, Classifier | Multiclass)
         else:
             self.regresses, self.classifies = is_regressor(last), is_classifier(last)
@@ -131,7 +133,7 @@ class Subject(Model):
     def support(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The support vectors that can be placed, which are bounded, and their training rows."""
         nothing = self.X[:0], np.zeros(0, bool), np.zeros(0, int)
-        if not isinstance(self.machine, Machine | Multiclass):
+        if not isinstance(self.machine, Machine | Stack):
             return nothing
         machine = self.machine if self.functional else on_host(self.machine)
         index, bounded = np.flatnonzero(machine.support), np.atleast_2d(machine.bounded).sum(0) > 0

@@ -20,7 +20,8 @@ def tube(
 ) -> Axes:
     """Draw f, the tube f ± epsilon, and the support vectors, which lie on or outside it.
 
-    With two features, f and the targets are shown in colour, without the tube.
+    Quantiles are drawn as a curve each, with a band between the lowest and the highest. With two
+    features, f or the middle quantile and the targets are shown in colour, without the tube.
 
     Parameters
     ----------
@@ -51,19 +52,33 @@ def tube(
     if subject.y is None:
         raise ValueError("A tube needs the targets y.")
     ax, f, y = style.axes(ax), subject.predicted, subject.y.astype(float)
-    points, bounded, index = subject.support()
+    (points, bounded, index), own = subject.support(), subject.machine or subject.last
+    quantiles = np.atleast_1d(getattr(own, "quantile", []))
+    if len(quantiles):
+        # Nearly every row is a support vector, so only those on a curve are marked.
+        points, bounded, index = points[~bounded], bounded[~bounded], index[~bounded]
+        f = f.reshape(*subject.grid.shape[:-1], -1)
+        f = f if subject.flat else f[..., quantiles.argsort()[len(quantiles) // 2]]
     if subject.flat:
-        (x,), own = subject.ticks, subject.machine or subject.last
+        (x,) = subject.ticks
         epsilon = getattr(own, "epsilon", None) if epsilon is None else epsilon
         ax.scatter(subject.X, y, s=16, color=style.BLUE, zorder=2.5, label="rows")
-        ax.plot(x, f, color="black", linewidth=1.3, label="$f(x)$")
-        if epsilon is not None:
+        curves = ax.plot(x, f, color="black", linewidth=1.3)
+        curves[0].set_label("$f(x)$")
+        if len(quantiles):
+            for k, (curve, quantile) in enumerate(zip(curves, quantiles, strict=True)):
+                curve.set(label=f"quantile {quantile:.3g}", linestyle=style.dash(k))
+            ax.fill_between(x, f.min(1), f.max(1), color=style.VERMILION, alpha=0.15, linewidth=0)
+        elif epsilon is not None:
             edges = f - float(epsilon), f + float(epsilon)
             ax.fill_between(x, *edges, color=style.VERMILION, alpha=0.15, linewidth=0)
             lines = ax.plot(x, np.transpose(edges), color="black", linestyle=":", linewidth=1.3)
             lines[0].set_label(rf"$f(x) \pm$ {epsilon:.3g}")
-        if len(index):
-            points = np.c_[points, np.asarray(subject.machine.targets)[index]]
+        # A formulation of the user's own keeps no targets, so y must be those of its rows.
+        if len(index) and (hasattr(own, "targets") or len(y) == len(own.dual_coef)):
+            points = np.c_[points, np.asarray(getattr(own, "targets", y))[index]]
+        else:
+            points, bounded = np.zeros((0, 2)), bounded[:0]
     else:
         filled = ax.contourf(*subject.ticks, f, 12, cmap="cividis", alpha=0.6)
         ax.figure.colorbar(filled, ax=ax, label="$f(x)$, and $y$ in the dots", location="top")

@@ -3,7 +3,7 @@
 It is the transpose of the rule in `dual/derivative.py`, in NumPy, so that it compiles nothing for
 a new size. A loss's gradient b in the free coefficients, and c in the multipliers, go through
 
-    [K_FF  1] [u]   [b]
+    [H_FF  1] [u]   [b]
     [1ᵀ    0] [v] = [c]
 
 Then u is the loss's gradient in the QP's linear term, v that in its totals, and −u βᵀ that in K.
@@ -14,6 +14,7 @@ References
    hyperparameters in SVM models. Advances in Neural Information Processing Systems 19.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -30,6 +31,7 @@ from jaxsvm.kernels.gradients import added, gram_with_pullback
 from jaxsvm.kernels.host import HostRows, OnHost, unpadded
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.expansion import like_own_rows
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.nu_svc import NuClassifier
@@ -51,6 +53,8 @@ class Hypergradient(NamedTuple):
     log_weights: np.ndarray  # In the logarithm of each training row's weight.
     log_nu: float
     epsilon: float
+    # For a user's programme, the change in the loss between two problems near its own.
+    in_problem: Callable[[Problem, Problem], float]
 
 
 class _Variables(NamedTuple):
@@ -62,6 +66,7 @@ class _Variables(NamedTuple):
     group: np.ndarray
     coef: np.ndarray
     anchors: np.ndarray
+    diagonal: np.ndarray
 
     @classmethod
     def of(cls, fitted: Machine | OneAgainstOne) -> Self:
@@ -70,13 +75,15 @@ class _Variables(NamedTuple):
             place = np.flatnonzero(solution.involved)
             (rival, row), machine = np.divmod(place, n), fitted._pair_numbers().ravel()[place]
             group = (rival >= fitted.labels[row]) * (fitted.binaries.n_groups - 1)
+            diagonal = 0.0 * place
         else:
             solution, problem = fitted.solution, fitted.problem
             place = np.flatnonzero(solution.involved)
             row, machine = place if problem.row_map is None else problem.row_map[place], 0 * place
             group = machine if problem.group is None else problem.group[place]
+            diagonal = 0.0 * place if problem.diagonal is None else problem.diagonal[place]
         values = solution.coef.ravel()[place], solution.anchors.ravel()[place]
-        return cls(place, row, machine, group, *values)
+        return cls(place, row, machine, group, *values, diagonal)
 
     def by_row(self, values: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
         """A (rows, machines) matrix of the values."""
@@ -92,8 +99,12 @@ def hypergradient(
     *,
     in_kernel: bool,
     cache_size: float,
+    by_multipliers: np.ndarray | float = 0,
 ) -> Hypergradient:
-    """From a loss's gradient in the machine's `values` on X, which have a column for each pair."""
+    """From a loss's gradient in the machine's `values` on X, which have a column for each pair.
+
+    The loss may also read the multipliers themselves.
+    """
     binary = fitted.binaries if isinstance(fitted, OneAgainstOne) else fitted
     kernel, old, new = fitted.kernel, unpadded(fitted.rows), like_own_rows(fitted, X)
     rows, new_rows = HostRows.of(kernel, old), HostRows.of(kernel, new)
@@ -103,7 +114,9 @@ def hypergradient(
     # Each f is (Σ β k + the mean multiplier) / unit. A ball's is twice that, less k(x, x).
     values, by_values = (array.reshape(len(array), -1) for array in (values, by_values))
     by_sums = by_values * (1 + is_ball) / binary.unit
-    by_multipliers = np.repeat(by_sums.sum(0)[:, None], pinned.shape[1], 1) / pinned.shape[1]
+    by_multipliers = (
+        by_multipliers + np.ones(pinned.shape) / pinned.shape[1] * by_sums.sum(0)[:, None]
+    )
     if isinstance(binary, NuClassifier):
         by_multipliers -= np.outer((by_sums * values).sum(0), [0.5, -0.5])
 
@@ -114,7 +127,8 @@ def hypergradient(
     found = [_through_gram(*part, old, rows, coef, kernel if in_kernel else None) for part in parts]
     gradients = [gradient for _, tiles in found for gradient in tiles]
     # A bounded coefficient moves with its weight. For a free one these terms cancel.
-    by_totals = v[own.machine, own.group] * own.coef
+    own_v = v[own.machine, own.group] if v.size else np.zeros(len(u))
+    by_totals = own_v * own.coef
     log_weights = found[0][0] + found[1][0] - np.bincount(own.row, by_totals, len(rows))
     log_nu = np.bincount(own.machine, by_totals, len(v))
     if isinstance(binary, Ball):
@@ -126,12 +140,28 @@ def hypergradient(
         if in_kernel and not holds_precomputed(kernel):
             gradients += _through_diagonal(kernel, old[anchored], by_own[anchored])
             gradients += _through_diagonal(kernel, new, -by_values[:, 0])
+
+    def in_problem(before: Problem, after: Problem) -> float:
+        solved = binary.problem.take(own.place)
+        bounded, at_upper = ~solved.free(own.coef), own.coef == solved.upper
+        at_bound = rows[own.row[bounded]]
+        by_bound = at_bound.sums(new_rows, by_sums[:, 0]) - (own.diagonal * u + own_v)[bounded]
+        by_bound -= at_bound.sums(rows[own.row[own.anchors]], u[own.anchors])
+
+        def level(problem: Problem) -> np.ndarray:
+            part = problem.take(own.place)
+            linear = part.linear - (0 if part.diagonal is None else part.diagonal * own.coef)
+            return np.r_[linear, np.where(at_upper, part.upper, part.lower)[bounded], part.totals]
+
+        return np.r_[u, by_bound, v[0]] @ (level(after) - level(before))
+
     return Hypergradient(
         reduce(added, gradients, jax.tree.map(np.zeros_like, kernel)),
         log_weights + _through_totals(fitted, log_nu),
         log_nu.sum(),
         # A regression's variables alternate between y − ε and y + ε.
         u @ (2 * (own.place % 2) - 1),
+        in_problem,
     )
 
 
@@ -159,11 +189,13 @@ def _adjoints(
     for k, (first, last) in enumerate(pairwise(ends)):
         variables, index = anchors[first:last], places[first:last]
         group, b, c = own.group[variables], by_coef[k, index], by_multipliers[k]
-        if not (free := pinned[k, group]).all():
+        free = pinned[k, group] if pinned.size else np.ones(len(group), bool)
+        if not free.all():
             # With no free variable, a group's multiplier is the mean over the ends of an interval.
             u[variables] = np.where(free, 0, c[group] / np.bincount(group)[group])
             b = b - rows[index].sums(rows[index], u[variables])
-        index, sides = index[free], ((pinned[k].cumsum() - 1)[group[free]], b[free], c[pinned[k]])
+        members = np.flatnonzero(pinned[k])[:, None] == group[free]
+        index, sides = index[free], (own.diagonal[variables[free]], members, b[free], c[pinned[k]])
         if len(index) > _FACTORED:
             u[variables[free]], v[k, pinned[k]] = _by_smo(rows[index], *sides, cache_size)
         elif len(index):
@@ -173,22 +205,29 @@ def _adjoints(
 
 
 def _factored(
-    gram: np.ndarray, group: np.ndarray, b: np.ndarray, c: np.ndarray
+    gram: np.ndarray, diagonal: np.ndarray, members: np.ndarray, b: np.ndarray, c: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     n, index = len(b), np.arange(len(b))
     size, system = abs(gram.trace()) / n, np.zeros((n + len(c),) * 2)
     system[:n, :n] = gram
     system[index, index] += _RIDGE * abs(size - gram.sum() / n**2) + n * _EPS * (size or 1)
-    system[index, n + group] = system[n + group, index] = 1
+    system[index, index] += diagonal
+    system[n:, :n], system[:n, n:] = members, members.T
     solved = np.linalg.solve(system, np.append(b, c))
     return solved[:n], solved[n:]
 
 
 def _by_smo(
-    rows: HostRows, group: np.ndarray, b: np.ndarray, c: np.ndarray, cache_size: float
+    rows: HostRows,
+    diagonal: np.ndarray,
+    members: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray,
+    cache_size: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The system states the optimum of our QP with infinite bounds."""
-    box = np.full(len(b), -np.inf), np.full(len(b), np.inf), c
+    box = np.full(len(b), -np.inf), np.full(len(b), np.inf), c, diagonal if diagonal.any() else None
+    group = members.argmax(0) if len(members) > 1 else None
     problem = Problem(OnHost(rows.kernel), rows, b, *box, group=group, layout=HostLayout())
     driver = HostDriver(cache_size, np.inf, lambda *_: stop_if_abandoned())
     budget = Budget(np.float64(_RESIDUAL * abs(b).max()), np.int32(_STEPS * len(b)))
@@ -231,8 +270,11 @@ def _through_diagonal(kernel: Kernel, X: Matrix, by_diagonal: np.ndarray) -> lis
 
 
 def _through_totals(fitted: Machine | OneAgainstOne, log_totals: np.ndarray) -> np.ndarray:
-    """Each machine's totals are in proportion to the sum of its rows' weights."""
-    if not log_totals.any():
+    """Each machine's totals are in proportion to the sum of its rows' weights.
+
+    A user's may not be, and its parameters go through `in_problem` instead.
+    """
+    if not log_totals.any() or type(fitted) is DualMachine:
         return np.zeros(1)
     if isinstance(fitted, Machine):
         weights = fitted.problem.by_row(fitted.problem.upper - fitted.problem.lower)

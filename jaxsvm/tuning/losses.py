@@ -5,6 +5,7 @@ They take f, the targets and the rows' weights. With two classes f is a vector a
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -68,6 +69,20 @@ def root_squared_error(f: Array, y: Array, weights: Array) -> Array:
 
 def absolute_error(f: Array, y: Array, weights: Array) -> Array:
     return jnp.average(jnp.hypot(f - y, _CORNER * _variance(y, weights) ** 0.5), weights=weights)
+
+
+@dataclass(frozen=True)
+class Pinball:
+    """The pinball loss with its corner rounded off, where f has a column for each quantile."""
+
+    quantiles: tuple[float, ...]
+
+    def __call__(self, f: Array, y: Array, weights: Array) -> Array:
+        def of_column(f: Array, quantile: Array) -> Array:
+            tilt = (2 * quantile - 1) * jnp.average(y - f, weights=weights)
+            return (absolute_error(f, y, weights) + tilt) / 2
+
+        return jax.vmap(of_column)(jnp.atleast_2d(f.T), jnp.array(self.quantiles)).mean()
 
 
 def unexplained(f: Array, y: Array, weights: Array) -> Array:

@@ -14,7 +14,7 @@ from sklearn.utils import _safe_indexing, get_tags
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.search.metadata import Metadata, of_rows
 from jaxsvm.estimators.search.scoring import Judged, Scoring
-from jaxsvm.estimators.search.tunable import Data, Fitted, checked_rows, values_of
+from jaxsvm.estimators.search.tunable import Data, Fitted, checked_rows, values_of, weighs_classes
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.kernels.matrix import Matrix
 
@@ -38,15 +38,15 @@ class Fold:
     def test(self, params: dict[str, Any], scoring: Scoring, near: Tested | None) -> Tested:
         """Fit with these parameters, starting from an earlier solution, and judge the result."""
         model = copy(self.template if near is None else near.fitted.model).set_params(**params)
-        if is_classifier(model):
+        if weighs_classes(model):
             model.class_weight = self.class_weight(model.class_weight)
         with outcome.silence(), config_context(skip_parameter_validation=True):
             fitted = Fitted.of(model, self.training)
             rows = checked_rows(model, self.held_out.X) if near is None else near.rows
             values = values_of(model, rows)
-            loss, by_values = scoring.loss(model, values, *self.held_out[1:])
+            loss, *gradient = scoring.loss(model, values, *self.held_out[1:])
             scores = scoring.scores(self.steps.with_last(model), *self.scored, loss)
-        return Tested(fitted, rows, values, Judged(scores, loss, by_values))
+        return Tested(fitted, rows, values, Judged(scores, loss, *gradient))
 
     def class_weight(self, stated: Any) -> Any:
         """Without the classes that this fold lacks."""

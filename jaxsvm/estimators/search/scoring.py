@@ -12,7 +12,11 @@ from sklearn.base import is_outlier_detector
 
 from jaxsvm.estimators import outcome
 from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.formulation import FormulationEstimator
+from jaxsvm.estimators.quantile import QuantileSVR
 from jaxsvm.estimators.search import scorers
+from jaxsvm.estimators.steps import Steps
+from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.pairs import class_pairs, least_values
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.tuning import losses
@@ -28,6 +32,7 @@ class Judged(NamedTuple):
     scores: dict[str, float]
     loss: float
     by_values: np.ndarray  # The gradient of the loss.
+    by_multipliers: np.ndarray | float = 0  # A formulation's own loss may read those too.
 
 
 class Scoring:
@@ -43,6 +48,7 @@ class Scoring:
         self.key = self.key if self.key in several or callable(scoring) else next(iter(several))
         main = several.get(self.key, scoring)
         default = "r2" if classes is None else "accuracy"
+        default = "d2_pinball" if isinstance(Steps(estimator).last, QuantileSVR) else default
         self.name = default if main is None else main if isinstance(main, str) else self.key
         self._own_loss = scoring if scorers.is_loss(scoring) else None
         self._scorer = None if self._own_loss else scorers.scorer_of(scoring, estimator, classes)
@@ -75,30 +81,46 @@ class Scoring:
 
     def loss(
         self, model: Any, values: np.ndarray, y: np.ndarray, weights: np.ndarray
-    ) -> tuple[float, np.ndarray]:
-        """The smooth loss of the last step's values, and its gradient in them."""
+    ) -> tuple[Any, ...]:
+        """The smooth loss of the last step's values, and its gradients, as `Judged` has them."""
         classes = getattr(model, "classes_", self._classes)
         if classes is not None:
             # No parameter can make up for a class that the fold never saw.
             weights = weights * np.isin(y, classes)
             y = np.searchsorted(classes, y).clip(max=len(classes) - 1)
-            y = y if len(classes) > 2 else 2 * y - 1.0
         else:
             y = y.astype(float)
         if not weights.any():
             return 0.0, np.zeros_like(values)
+        if isinstance(model, FormulationEstimator) and not self._own_loss:
+            if model.formulation.loss is not Formulation.loss:
+                return _stated_loss(model._formulation(), values, model.multipliers_, y, weights)
+            if classes is not None and len(classes) > 2:
+                raise ValueError(
+                    f"To be tuned on {len(classes)} classes, {model.formulation.__name__} must "
+                    "define loss(self, f, y, multipliers)."
+                )
+        y = 2 * y - 1.0 if classes is not None and len(classes) <= 2 else y
+        if isinstance(model, QuantileSVR):
+            return self._with_gradient(values, y, weights, losses.Pinball(tuple(model._quantiles)))
+        surrogate = self._nearest.surrogate
         if values.ndim == 1 or not isinstance(model, DualEstimator):
-            return self._with_gradient(values, y, weights, is_outlier_detector(model))
+            return self._with_gradient(values, y, weights, surrogate, is_outlier_detector(model))
         f, (first, second) = (
             least_values(values, np.ones(len(classes), bool)),
             class_pairs(len(classes)),
         )
-        loss, by_f = self._with_gradient(f, y, weights, False)
+        loss, by_f = self._with_gradient(f, y, weights, surrogate)
         by_first = by_f[:, first] * (f[:, first] == values)
         return loss, by_first - by_f[:, second] * (f[:, second] == -values)
 
     def _with_gradient(
-        self, f: np.ndarray, y: np.ndarray, weights: np.ndarray, standardises: bool
+        self,
+        f: np.ndarray,
+        y: np.ndarray,
+        weights: np.ndarray,
+        surrogate: losses.Surrogate,
+        standardises: bool = False,
     ) -> tuple[float, np.ndarray]:
         if own := self._own_loss:
             averaged = jax.value_and_grad(lambda f: losses.averaged(own(f, jnp.array(y)), weights))
@@ -109,8 +131,22 @@ class Scoring:
             return float(loss), np.asarray(gradient)
         size = next(_ROWS * 4**k for k in range(16) if _ROWS * 4**k >= len(y))
         parts = (padded(part.T, size).T for part in (self._sign * f, self._sign * y, weights))
-        loss, gradient = _compiled(*parts, self._nearest.surrogate, standardises)
+        loss, gradient = _compiled(*parts, surrogate, standardises)
         return float(loss), self._sign * np.asarray(gradient)[: len(y)]
+
+
+def _stated_loss(
+    formulation: Formulation,
+    f: np.ndarray,
+    multipliers: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray,
+) -> tuple[float, np.ndarray, np.ndarray]:
+    def averaged(f: Array, multipliers: Array) -> Array:
+        return losses.averaged(formulation.loss(f, jnp.array(y), multipliers), weights)
+
+    loss, (by_f, by_multipliers) = jax.value_and_grad(averaged, (0, 1))(f, multipliers)
+    return float(loss), np.asarray(by_f), np.asarray(by_multipliers)
 
 
 @partial(jax.jit, static_argnums=(3, 4))

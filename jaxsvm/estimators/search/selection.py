@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import is_classifier
 
 from jaxsvm.estimators import labels
 from jaxsvm.estimators.search.folds import Fold
 from jaxsvm.estimators.search.space import REACH, Parameter, Space, bounded
 from jaxsvm.estimators.search.survey import Survey
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.estimators.svc import largest_nu
+from jaxsvm.estimators.svc import NuSVC, largest_nu
 from jaxsvm.kernels import Kernel
 
 _ROOM = 0.99  # of the largest feasible nu, at which one class has no free rows left
@@ -48,7 +47,7 @@ class Selection:
 
     def space(self, folds: list[Fold]) -> Space:
         """A nu for classes must be feasible in every fold."""
-        if not (is_classifier(self._model) and hasattr(self._model, "nu")):
+        if not isinstance(self._model, NuSVC):
             return Space(self._tuned)
         most = _ROOM * min(map(self._largest_nu, folds))
         return Space(

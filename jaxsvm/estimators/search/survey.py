@@ -11,7 +11,7 @@ from sklearn.base import is_classifier, is_outlier_detector, is_regressor
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.search.space import Parameter
-from jaxsvm.estimators.search.tunable import NUMBERS, Data
+from jaxsvm.estimators.search.tunable import Data, numbers, weighs_classes
 from jaxsvm.kernels import (
     RBF,
     Kernel,
@@ -56,7 +56,7 @@ class Survey:
     def available(self) -> dict[str, Parameter]:
         """Every continuous parameter, with the estimator's own value."""
         model, found = self._model, []
-        for name in (name for name in NUMBERS if hasattr(model, name)):
+        for name in numbers(model):
             value = inputs.number(name, getattr(model, name), strict=name != "epsilon", inf=True)
             found.append(Parameter(name, value, high=1.0 if name == "nu" else None))
         prefix = "kernel__" if isinstance(getattr(model, "kernel", None), Kernel) else ""
@@ -71,7 +71,7 @@ class Survey:
                 parameter = replace(parameter, low=min(float(field.value), 0))
             vector = self._takes_vector(field) and np.ndim(field.value) > 0
             found.append(replace(parameter, per_feature=vector))
-        if is_classifier(model):
+        if weighs_classes(model):
             found.append(Parameter("class_weight", self._class_weights(model.class_weight)))
         return {parameter.name: parameter for parameter in found}
 
@@ -116,7 +116,8 @@ class Survey:
             examples = Examples(self._rows, y, weights, None)
         else:
             classes, codes = np.unique(y, return_inverse=True)
-            by_class = labels.class_weights(self._model.class_weight, classes, codes, weights)
+            stated = self._model.class_weight if weighs_classes(self._model) else None
+            by_class = labels.class_weights(stated, classes, codes, weights)
             examples = Examples(self._rows, y, weights * by_class[codes], codes)
         if not examples.weights.all():
             examples = examples.take(np.flatnonzero(examples.weights), self.kernel)
@@ -132,7 +133,7 @@ class Survey:
 
     def balanced(self, power: float) -> dict[str, Any]:
         """The class weights that balance the classes, to this power."""
-        if not is_classifier(self._model):
+        if not weighs_classes(self._model):
             return {}
         weights = self._class_weights("balanced")
         return {"class_weight": {label: weight**power for label, weight in weights.items()}}

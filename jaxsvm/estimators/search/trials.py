@@ -99,7 +99,9 @@ class Trials:
         def of_fold(k: int) -> np.ndarray:
             assert trial.tested
             fitted, rows, values, judged = trial.tested[k]
-            found = fitted.hypergradient(rows, values, judged.by_values, in_kernel)
+            found = fitted.hypergradient(
+                rows, values, judged.by_values, in_kernel, judged.by_multipliers
+            )
             named = self.space.named(found)
             for name in self._per_feature():
                 width = len(self.names)

@@ -1,22 +1,25 @@
 """A fitted estimator as a search sees it: its values on new rows, and their hypergradient."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import is_outlier_detector
+from sklearn.base import clone, is_outlier_detector
+from sklearn.utils import get_tags
 
 from jaxsvm.estimators import inputs, labels
+from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
-from jaxsvm.estimators.outliers import SVDD, OneClassSVM
-from jaxsvm.estimators.svc import SVC, NuSVC
-from jaxsvm.estimators.svr import SVR, NuSVR
+from jaxsvm.kernels.gradients import added
 from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.machines.formulation import USUALLY_TUNED
+from jaxsvm.machines.quantile import Quantiles
 from jaxsvm.primal.exact.solver import LinearFit
-from jaxsvm.tuning.adjoint import hypergradient
+from jaxsvm.tuning.adjoint import Hypergradient, hypergradient
 
-_TUNABLE = SVC, NuSVC, SVR, NuSVR, OneClassSVM, SVDD, LinearSVC, LinearSVR
-NUMBERS = "C", "nu", "epsilon"  # the continuous parameters of the formulations
+_STEP = 1e-5  # Relative, for the central differences of a user's programme.
 
 
 class Data(NamedTuple):
@@ -37,10 +40,28 @@ class Fitted(NamedTuple):
         return cls(model, training, model._fit(*training))
 
     def hypergradient(
-        self, X: Matrix, values: np.ndarray, by_values: np.ndarray, in_kernel: bool
+        self,
+        X: Matrix,
+        values: np.ndarray,
+        by_values: np.ndarray,
+        in_kernel: bool,
+        by_multipliers: np.ndarray | float = 0,
     ) -> dict[str, Any]:
-        """From a gradient in the values, those in `NUMBERS`, `kernel` and `class_weight`."""
+        """From a gradient in the values, those in the `numbers`, `kernel` and `class_weight`."""
         model, (_, y, weights) = self.model, self.training
+        options: dict[str, Any] = dict(
+            in_kernel=in_kernel, cache_size=getattr(model, "cache_size", None)
+        )
+        if isinstance(model, FormulationEstimator):
+            options["by_multipliers"] = by_multipliers
+            return self._of_formulation(
+                hypergradient(model._machine, X, values, by_values, **options)
+            )
+        if isinstance(stack := getattr(model, "_machine", None), Quantiles):
+            columns = zip(stack.unstacked(), values.T, by_values.T, strict=True)
+            each = [hypergradient(machine, X, *own, **options) for machine, *own in columns]
+            by_C = sum(one.log_weights.sum() for one in each) / model.C
+            return dict(C=by_C, kernel=reduce(added, (one.kernel for one in each)))
         classes = getattr(model, "classes_", None)
         codes = np.arange(0) if classes is None else np.searchsorted(classes, y)
         if self.linear_fits:
@@ -50,7 +71,6 @@ class Fitted(NamedTuple):
             own_fit = codes if len(by_fit) > 1 else 0 * codes
             by_row = by_fit[own_fit, np.arange(len(codes))]
         else:
-            options = dict(in_kernel=in_kernel, cache_size=model.cache_size)
             dual = hypergradient(model._machine, X, values, by_values, **options)
             logs, by_row = dict(C=dual.log_weights.sum(), nu=dual.log_nu), dual.log_weights
             found = dict(epsilon=dual.epsilon, kernel=dual.kernel)
@@ -59,6 +79,17 @@ class Fitted(NamedTuple):
             stated = labels.class_weights(model.class_weight, classes, codes, weights)
             by_class = np.bincount(codes, by_row) / stated
             found["class_weight"] = dict(zip(classes.tolist(), by_class, strict=True))
+        return found
+
+    def _of_formulation(self, dual: Hypergradient) -> dict[str, Any]:
+        """Only the user's statement of the QP is differenced, which lets it be written in NumPy."""
+        model, found = self.model, dict[str, Any](kernel=dual.kernel)
+        data = checked_data(clone(model), self.training)
+        for name in numbers(model):
+            if 0 < (value := getattr(model, name)) < np.inf:
+                ends = ({name: value * (1 + step)} for step in (-_STEP, _STEP))
+                change = dual.in_problem(*(model._problem_at(*data, **end) for end in ends))
+                found[name] = change / (2 * _STEP * value)
         return found
 
     def _of_linear_fits(self, X: Matrix, by_values: np.ndarray) -> tuple[np.ndarray, Any]:
@@ -76,12 +107,31 @@ class Fitted(NamedTuple):
 
 
 def check_tunable(model: Any) -> None:
-    if not isinstance(model, _TUNABLE):
+    if not isinstance(model, DualEstimator | LinearSVC | LinearSVR):
         raise TypeError(
-            f"estimator must be one of jaxsvm's {[kind.__name__ for kind in _TUNABLE]}, or a "
-            "Pipeline or TransformedTargetRegressor that ends in one, got "
-            f"{type(model).__module__}.{model!r}."
+            "estimator must be one of jaxsvm's kernel SVMs, LinearSVC, LinearSVR or a "
+            "FormulationEstimator, or a Pipeline or TransformedTargetRegressor that ends in one, "
+            f"got {type(model).__module__}.{model!r}."
         )
+    if get_tags(model).estimator_type is None:
+        raise TypeError(
+            f"To be scored, {type(model).__name__} must inherit from RegressorMixin, "
+            "ClassifierMixin or OutlierMixin."
+        )
+
+
+def numbers(model: Any) -> list[str]:
+    """The continuous parameters of the model's formulation."""
+    own = isinstance(model, FormulationEstimator)
+    return [
+        name
+        for name in (model.formulation.tunable if own else USUALLY_TUNED)
+        if hasattr(model, name)
+    ]
+
+
+def weighs_classes(model: Any) -> bool:
+    return isinstance(model, DualClassifier | LinearSVC)
 
 
 def checked_data(model: Any, data: Data) -> Data:
