@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxsvm import fit_svc, kernels
+from jaxsvm import fit_svc, fit_svr, kernels
 from jaxsvm.kernels import RBF, Linear, Polynomial, Precomputed, Sigmoid
 
 from reference import blobs, differences, signs, slope
@@ -158,6 +158,16 @@ def test_second_derivatives_under_vmap():
         assert_allclose(hessian, expected, rtol=1e-4, atol=1e-7)
     expected = differences(lambda p: of_logs(p, X), logs[0])
     assert_allclose(gradients(logs, rows)[0], expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_second_derivatives_where_a_row_has_two_variables():
+    def loss(gamma):
+        return (fit_svr(RBF(gamma), X, X[:, 0], tol=1e-11).predict(X + 0.1) ** 2).sum()
+
+    gradient = jax.jit(jax.grad(loss))
+    expected = differences(lambda gamma: gradient(gamma[0]), np.array([0.5]))
+    assert_allclose(jax.jit(jax.hessian(loss))(0.5), expected[0], rtol=1e-4)
 
 
 @pytest.mark.slow
