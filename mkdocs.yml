@@ -16,6 +16,7 @@ nav:
       - text.md
       - unsupervised.md
       - functions.md
+      - formulations.md
       - primal.md
       - scaling.md
       - plots.md

@@ -12,6 +12,7 @@ import jax
 import joblib
 import numpy as np
 from scipy import sparse
+from sklearn.base import RegressorMixin
 from sklearn.model_selection import RepeatedStratifiedKFold
 
 import jaxsvm
@@ -29,6 +30,18 @@ WORDS = [k * "ab" + name for k, name in enumerate(NAMES.tolist())]
 TABLE = np.c_[np.where(X > 2, np.nan, X).astype(object), NAMES[::-1], y]
 MIXED = 2.0 * kernels.RBF(0.5) + kernels.Normalized(kernels.Polynomial(2)) * kernels.Matern()
 SPLITTER = RepeatedStratifiedKFold(n_splits=2, n_repeats=1, random_state=0)
+
+
+class LeastSquares(jaxsvm.Formulation):
+    ridge: float = 1.0
+
+    def dual(self, X, y, weights):
+        return dict(linear=y, lower=-np.inf, upper=np.inf, total=None, diagonal=self.ridge)
+
+
+class Ridge(RegressorMixin, jaxsvm.FormulationEstimator):
+    formulation = LeastSquares
+
 
 MODELS = {
     "SVC": (jaxsvm.SVC(C=np.inf, probability=True, class_weight={"é": 2}), X, NAMES),
@@ -81,6 +94,8 @@ MODELS = {
     "AutoSVC": (jaxsvm.AutoSVC(probability=True), TABLE, NAMES),
     "AutoSVR": (jaxsvm.AutoSVR(), X, X[:, 0]),
     "SVC_powered": (jaxsvm.SVC(kernel=kernels.PoweredExponential(0.5, 1.5, X[:3, :2])), X, y),
+    "QuantileSVR": (jaxsvm.QuantileSVR(quantile=[0.7, 0.2]), X, X[:, 0]),
+    "Ridge": (Ridge(ridge=0.5), X, X[:, 0]),
 }
 
 RBF = kernels.RBF(0.5)
@@ -99,6 +114,12 @@ MACHINES = {
     "fit_multiclass_pairs": (lambda: fit_pairs(kernels.Linear(), X, UNEVEN, C=2), X),
     "fit_multiclass_stack": (
         lambda: jax.vmap(lambda C: fit_pairs(RBF, X, UNEVEN, C=C))(np.array([0.5, 2])),
+        X,
+    ),
+    "fit_quantile": (lambda: jaxsvm.fit_quantile(RBF, X, X[:, 0], quantile=0.3), X),
+    "fit_dual": (lambda: jaxsvm.fit_dual(RBF, X, linear=y, lower=-1, upper=1, rows=UNEVEN), X),
+    "fit_crammer_singer": (
+        lambda: jaxsvm.fit_multiclass(RBF, X, UNEVEN, strategy="crammer_singer"),
         X,
     ),
     "fit_primal": (lambda: jaxsvm.fit_primal(X, y), X),
@@ -130,7 +151,7 @@ def write_pickle(model, rows, path):
     path.with_suffix(".outputs").write_text(json.dumps(outputs(model, rows)) + "\n")
 
 
-if __name__ == "__main__":
+def write_missing():
     folder = FOLDER / f"format_{FORMAT}"
     folder.mkdir(exist_ok=True)
     for name, (model, rows, targets) in MODELS.items():
@@ -142,3 +163,9 @@ if __name__ == "__main__":
     for name, (fit, rows) in MACHINES.items():
         if not (folder / f"{name}.joblib").exists():
             write_pickle(fit(), rows, folder / f"{name}.joblib")
+
+
+if __name__ == "__main__":
+    import saved_models  # A file must name this module, and not `__main__`.
+
+    saved_models.write_missing()
