@@ -1,20 +1,23 @@
 """The linear system of the free variables, [H_FF 1; 1ᵀ 0], which every derivative solves."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Budget, Problem, default_max_steps, failed
 from jaxsvm.dual.semidefinite import solve_semidefinite
 from jaxsvm.dual.sharing import on_shards, one_at_a_time
 from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import hardware
 from jaxsvm.kernels.ordering import marked_first
+from jaxsvm.kernels.rows import Rows
 from jaxsvm.runtime.arrays import matmul
 
 Sides = tuple[Array, Array]  # one value per variable, and one per group
@@ -65,9 +68,7 @@ def _stack_solver(cache_size: float) -> Any:
     """
 
     def run(problem: Problem, free: Array, tol: Array, sides: Sides) -> Sides:
-        # Every device factors the whole matrix, within its own share of the memory.
-        memory = min(cache_size / problem.layout.parts, hardware.current().memory) * 2**20
-        sizes = _dense_sizes(problem.size, memory / problem.linear.dtype.itemsize)
+        sizes = dense_sizes(problem, cache_size)
         branches = [partial(_by_factoring, size, problem, free) for size in sizes]
         if sizes[-1] < problem.size:
             branches.append(partial(_by_block_solver, problem, free, tol, cache_size))
@@ -93,8 +94,11 @@ def _stack_solver(cache_size: float) -> Any:
     return solve_stack
 
 
-def _dense_sizes(n: int, numbers: float) -> list[int]:
-    """The few sizes to which F is padded, up to all n variables or the memory budget."""
+def dense_sizes(problem: Problem, cache_size: float) -> list[int]:
+    """The few sizes to which F is padded, up to all the variables or the memory budget."""
+    # Every device factors the whole matrix, within its own share of the memory.
+    memory = min(cache_size / problem.layout.parts, hardware.current().memory) * 2**20
+    n, numbers = problem.size, memory / problem.linear.dtype.itemsize
     sizes = [min(256, n)]
     for size in (min(1024 << k, n) for k in itertools.count()):
         if sizes[-1] == n or _COPIES * size**2 > numbers:
@@ -103,48 +107,80 @@ def _dense_sizes(n: int, numbers: float) -> list[int]:
     return sizes
 
 
-def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Array) -> Sides:
-    """Eliminate the sums by centring within each group, and factor what is left.
+class DenseSystem(NamedTuple):
+    """The system on F, padded to a static size, with the sums eliminated by centring in each group.
 
     At an optimum the centred Hessian is positive semi-definite, even if the kernel is not.
     """
-    layout, prepared = problem.layout, problem.prepared()
-    # If there is room for every variable, the free ones need not be gathered.
-    whole = size == problem.size and layout.parts == 1
-    index = jnp.arange(size) if whole else layout.queued(marked_first(free, size), len(free), size)
 
-    def get(values: Array) -> Array:
-        return values if whole else layout.get(values, index)
+    variables: Array | None  # The one at each place. None if each is at its own.
+    rows: Rows  # The prepared row at each place.
+    matrix: Array  # The centred Hessian, which is what is left to factor.
+    definite: Array  # A mask of the places with a term on the diagonal.
+    units: Array
+    members: Array
+    averages: Array
+    mean_rows: Array
 
-    used = get(free)
-    if not whole or problem.row_map is not None:
-        prepared = layout.rows(prepared, problem.rows_of(index))
-    hessian = problem.kernel.gram(prepared, prepared).astype(top.dtype)
-    hessian = jnp.where(used[:, None] & used, hessian, 0)
-    diagonal = used * (0 if problem.diagonal is None else get(problem.diagonal))
-    # In these units the diagonal is about 1, however much a small weight has raised one entry.
-    heights = abs(hessian).max() + diagonal
-    units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
-    hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
+    @classmethod
+    def of(cls, size: int, problem: Problem, free: Array) -> Self:
+        layout, prepared = problem.layout, problem.prepared()
+        # If there is room for every variable, the free ones need not be gathered.
+        whole = size == problem.size and layout.parts == 1
+        index = (
+            jnp.arange(size) if whole else layout.queued(marked_first(free, size), len(free), size)
+        )
 
-    members = units * (get(problem.members) & used)
-    lengths = (members**2).sum(1, keepdims=True)
-    averages = members / jnp.where(lengths > 0, lengths, 1)
+        def get(values: Array) -> Array:
+            return values if whole else layout.get(values, index)
 
-    def centre(vectors: Array) -> Array:
-        return vectors - matmul(matmul(vectors, averages.T), members)
+        used = get(free)
+        if not whole or problem.row_map is not None:
+            prepared = layout.rows(prepared, problem.rows_of(index))
+        hessian = problem.kernel.gram(prepared, prepared).astype(problem.linear.dtype)
+        hessian = jnp.where(used[:, None] & used, hessian, 0)
+        diagonal = used * (0 if problem.diagonal is None else get(problem.diagonal))
+        # In these units the diagonal is about 1, however much a small weight has raised one entry.
+        heights = lax.stop_gradient(abs(hessian).max() + diagonal)
+        units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
+        hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
 
-    # The directions that centring removes, and the padding, get a curvature of 1.
-    filler = matmul(members.T, averages) + jnp.diag(~used)
-    matrix = centre(centre(hessian).T) + filler
-    mean_rows = matmul(averages, hessian)
-    top_free = units * get(top)
-    rest = top_free - matmul(sums, mean_rows)
-    u = solve_semidefinite(matrix, centre(rest), jnp.linalg.norm(rest, axis=1), diagonal > 0)
-    v = matmul(sums, averages) + centre(u)
-    b = matmul(top_free, averages.T) - matmul(v, mean_rows.T)
-    v *= units
-    return v if whole else jnp.zeros_like(top).at[:, index].set(v, mode="drop"), b
+        members = units * (get(problem.members) & used)
+        lengths = (members**2).sum(1, keepdims=True)
+        averages = members / jnp.where(lengths > 0, lengths, 1)
+        # The directions that centring removes, and the padding, get a curvature of 1.
+        filler = matmul(members.T, averages) + jnp.diag(~used)
+        matrix = _centred(_centred(hessian, members, averages).T, members, averages) + filler
+        parts = matrix, diagonal > 0, units, members, averages, matmul(averages, hessian)
+        return cls(None if whole else index, prepared, *parts)
+
+    def get(self, values: Array, layout: Layout = ONE_DEVICE) -> Array:
+        """The value at each place, from one for each variable."""
+        return values if self.variables is None else layout.get(values, self.variables)
+
+    def solve(self, top: Array, sums: Array, invert: Callable[[Array, Array], Array]) -> Sides:
+        """v by place, and b, for a stack of right sides.
+
+        `invert` solves with `matrix`, given the right sides and their magnitudes before centring.
+        """
+        top = self.units * top
+        rest = top - matmul(sums, self.mean_rows)
+        u = invert(_centred(rest, self.members, self.averages), jnp.linalg.norm(rest, axis=1))
+        v = matmul(sums, self.averages) + _centred(u, self.members, self.averages)
+        return self.units * v, matmul(top, self.averages.T) - matmul(v, self.mean_rows.T)
+
+
+def _centred(vectors: Array, members: Array, averages: Array) -> Array:
+    return vectors - matmul(matmul(vectors, averages.T), members)
+
+
+def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Array) -> Sides:
+    system = DenseSystem.of(size, problem, free)
+    invert = partial(solve_semidefinite, system.matrix, definite=system.definite)
+    v, b = system.solve(system.get(top, problem.layout), sums, invert)
+    if system.variables is not None:
+        v = jnp.zeros_like(top).at[:, system.variables].set(v, mode="drop")
+    return v, b
 
 
 def _by_block_solver(

@@ -1,5 +1,6 @@
 """A dense solve that survives the singular matrices that duplicate rows give."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -40,7 +41,23 @@ def solve_semidefinite(matrix: Array, right: Array, magnitudes: Array, definite:
     return jnp.where((errors <= allowed)[:, None], x, jnp.where(right == 0, right, jnp.nan))
 
 
-def _factorise(matrix: Array) -> _Factor:
+def ridge_solver(matrix: Array) -> Callable[[Array], Array]:
+    """A differentiable function that solves matrix · x = r for each row r, with one factorisation.
+
+    No unknown is held at 0. The ridge stands in for the curvature that dependent ones lack, so
+    they are all treated alike, and each has a huge entry on the diagonal of the inverse.
+    """
+    cholesky = _factorise(lax.stop_gradient(matrix), drops=False).cholesky
+
+    def solve(_: object, right: Array) -> Array:
+        return cho_solve((cholesky, True), right.T).T
+
+    return lambda right: lax.custom_linear_solve(
+        lambda x: matmul(x, matrix), right, solve, symmetric=True
+    )
+
+
+def _factorise(matrix: Array, drops: bool = True) -> _Factor:
     """Cholesky with a ridge just above rounding. A pivot that is only ridge is a dependent row."""
 
     def attempt(last: _Factor) -> _Factor:
@@ -48,7 +65,7 @@ def _factorise(matrix: Array) -> _Factor:
         reduced = jnp.where(kept[:, None] & kept, matrix, 0) + jnp.diag(jnp.where(kept, ridge, 1))
         cholesky = lax.linalg.cholesky(reduced, symmetrize_input=False)
         pivots = jnp.diag(cholesky) ** 2
-        dependent, broke_down = pivots < 4 * ridge, jnp.isnan(pivots).any()
+        dependent, broke_down = drops & (pivots < 4 * ridge), jnp.isnan(pivots).any()
         return _Factor(
             cholesky,
             kept & ~dependent,
