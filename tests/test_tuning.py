@@ -9,7 +9,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import metrics, svm
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 
 from jaxsvm import fit_multiclass, fit_one_class, fit_svc, fit_svr, tuning
 from jaxsvm.kernels import RBF
@@ -36,6 +36,45 @@ def test_cv_loss_is_that_of_separate_fits_and_has_their_gradient(x64):
     value, gradient = both(point)
     assert_allclose(value, np.mean([theirs(*split) for split in SPLITS]), rtol=1e-5)
     assert_allclose(gradient, differences(lambda at: both(at)[0], point), rtol=1e-4)
+
+
+class WeightedMean:
+    """A model that costs nothing to compile: the mean of the training targets."""
+
+    def __init__(self, X, y, sample_weight):
+        self.mean = jnp.average(y, weights=sample_weight)
+
+    def decision_function(self, X):
+        return self.mean + X[:, 0]
+
+
+def loss_of_means(rows, target, **options):
+    return tuning.cv_loss(WeightedMean, rows, target, loss=lambda f, y: (f - y) ** 2, **options)
+
+
+@pytest.mark.parametrize(
+    ("cv", "groups"), [(StratifiedKFold(7), None), (GroupKFold(4), np.arange(60) // 7)]
+)
+def test_cv_loss_takes_a_splitter_under_jit(cv, groups):
+    splits = cv.split(X, y, groups)
+    theirs = np.mean([np.mean((y[a].mean() + X[b, 0] - y[b]) ** 2) for a, b in splits])
+    ours = partial(loss_of_means, cv=cv, groups=groups)
+    # Only a stratified splitter needs to know y.
+    found = jax.jit(partial(ours, target=y))(X) if groups is None else jax.jit(ours)(X, y)
+    assert_allclose(found, theirs, rtol=1e-5)
+
+
+def test_cv_loss_says_what_a_splitter_lacks():
+    with pytest.raises(TypeError, match="StratifiedKFold failed without y, which is traced"):
+        jax.jit(partial(loss_of_means, cv=StratifiedKFold()))(X, y)
+    with pytest.raises(TypeError, match="groups, which is traced"):
+        jax.jit(partial(loss_of_means, X, y, cv=GroupKFold(2)))(groups=y)
+    with pytest.raises(ValueError, match="groups"):
+        loss_of_means(X, y, cv=GroupKFold(2))
+    with pytest.raises(ValueError, match="groups needs a splitter"):
+        loss_of_means(X, y, groups=y)
+    with pytest.raises(TypeError, match="cv must be"):
+        loss_of_means(X, y, cv="5")
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,22 @@ from jaxsvm.machines.svr import Regressor
 from jaxsvm.tuning import losses
 
 
+@runtime_checkable
+class Splitter(Protocol):
+    """What scikit-learn's splitters have in common."""
+
+    def split(self, X: Any, y: Any, groups: Any) -> Iterable[tuple[Any, Any]]: ...
+
+    def get_n_splits(self, X: Any, y: Any, groups: Any) -> int: ...
+
+
 def cv_loss(
     fit: Callable[..., Any],
     X: Any,
     y: Any = None,
     *,
-    cv: int | Iterable[tuple[Any, Any]] = 5,
+    cv: int | Splitter | Iterable[tuple[Any, Any]] = 5,
+    groups: Any = None,
     loss: Callable[..., Array] | None = None,
     sample_weight: Any = None,
     mesh: Mesh | None = None,
@@ -44,9 +54,14 @@ def cv_loss(
         The n_samples rows.
     y : array-like of shape (n_samples,), default=None
         The labels or targets, if `fit` takes any.
-    cv : int or iterable, default=5
+    cv : int, splitter or iterable, default=5
         A number of folds, to which the rows are assigned in turn after sorting by y. It may also be
-        (train, test) pairs of indices, such as a scikit-learn splitter gives. It is static.
+        a scikit-learn splitter, or (train, test) pairs of indices. It is static. A splitter sees
+        the number of rows, `groups`, and y unless that is traced, so under `jit` a stratified one
+        needs a y that the function closes over. One that shuffles needs an integer `random_state`
+        to give the same folds in every call.
+    groups : array-like of shape (n_samples,), default=None
+        The group of each row, for a splitter such as `GroupKFold`. It is static.
     loss : callable, default=None
         `loss(f, y)`, or `loss(f)` without y, which gives a value for each row. The default is a
         smoothed hinge loss for a kernel classifier, and the squared error for a kernel regressor.
@@ -98,6 +113,10 @@ def cv_loss(
             value = losses.averaged(loss(f, *wanted), held_weights)
         return value * jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
 
+    if isinstance(cv, Splitter):
+        cv = _split(cv, n, y, groups)
+    elif groups is not None:
+        raise ValueError("groups needs a splitter as cv, such as scikit-learn's GroupKFold().")
     folds = _interleaved(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
     # Known labels are closed over, so that a fit can still count their classes.
     traced = [y] if isinstance(y, jax.core.Tracer) else []
@@ -133,9 +152,30 @@ def _interleaved(k: int, n: int, y: Any) -> tuple[Array, Array]:
     return jnp.ones((k, n)).at[jnp.arange(k)[:, None], held].set(0, mode="drop"), held
 
 
+def _split(splitter: Splitter, n: int, y: Any, groups: Any) -> list[tuple[Any, Any]]:
+    """The splitter's (train, test) pairs. It runs in NumPy, so it can see nothing traced."""
+    remedy = "Close over it instead of passing it through jit or vmap, or give cv as index pairs."
+    if _is_traced(groups):
+        raise TypeError(f"A splitter cannot read groups, which is traced. {remedy}")
+    known = None if _is_traced(y) else fetched(y)
+    try:
+        return list(splitter.split(np.zeros((n, 1)), known, groups))
+    except (TypeError, ValueError) as error:
+        if not _is_traced(y):
+            raise
+        raise TypeError(
+            f"{type(splitter).__name__} failed without y, which is traced. {remedy} "
+            f"The splitter said: {error}"
+        ) from error
+
+
+def _is_traced(values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
 def _listed(cv: Iterable[tuple[Any, Any]], n: int) -> tuple[Array, Array]:
-    if not isinstance(cv, Iterable):
-        raise TypeError(f"cv must be a number or pairs, such as list(cv.split(X, y)), got {cv!r}.")
+    if not isinstance(cv, Iterable) or isinstance(cv, str):
+        raise TypeError(f"cv must be a number, a splitter or (train, test) pairs, got {cv!r}.")
     splits = [[np.arange(n)[np.asarray(part)] for part in split] for split in cv]
     if not splits:
         raise ValueError("cv holds no folds. A generator is spent after one use: make it a list.")
