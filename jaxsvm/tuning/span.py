@@ -1,0 +1,252 @@
+"""Leave-one-out decision values from one fit, by the span of the support vectors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm.dual.bordered import DenseSystem, dense_sizes
+from jaxsvm.dual.layout import ONE_DEVICE
+from jaxsvm.dual.problem import PER_VARIABLE, Problem
+from jaxsvm.dual.semidefinite import ridge_solver
+from jaxsvm.kernels import hardware
+from jaxsvm.kernels.ordering import marked_first, pieces
+from jaxsvm.kernels.product import batch_max
+from jaxsvm.kernels.rows import count, take
+from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.machines.outliers import Ball, OneClass
+from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svr import Regressor
+from jaxsvm.runtime.arrays import at, matmul
+
+Changes = tuple[Array, Array]  # For each row left out: in its own Kβ, and in all the multipliers.
+
+
+def leave_one_out(machine: Machine, *, cache_size: float = CACHE_SIZE) -> Array:
+    """Estimate each training row's decision value had it been left out: f(x) − β S².
+
+    The span S is the distance in the kernel's feature space from the row to the affine hull of the
+    other free support vectors. The estimate is exact if leaving the row out moves no other row onto
+    or off the margin. So it is always exact for the least-squares SVM, whatever its `tol` was.
+
+    The function composes with `jit`, `vmap` and `grad`. The values jump where a row enters or
+    leaves the margin, and derivatives are those between the jumps.
+
+    Parameters
+    ----------
+    machine : machine
+        A binary classifier, a regressor, a one-class machine or a machine of `fit_dual`, in which
+        no row may have two variables that are not 0. It may be a stack that `vmap` returned, or an
+        estimator's `machine_`.
+    cache_size : float, default=1000
+        The working memory in MB for each machine, which limits the number of free support vectors.
+        The default allows 4,096, and four times the memory allows twice as many. It is static.
+
+    Returns
+    -------
+    values : Array of shape (n_samples,)
+        The decision value of each row, for the machine fitted with that row's weight at 0. A row
+        without weight has its plain f(x). All are NaN if the fit did not converge, or if it has
+        more free support vectors than `cache_size` allows.
+
+    Notes
+    -----
+    With m free support vectors among s, the time is O(m² s) and the memory is O(m²), beside one
+    prediction on the training rows. With a squared loss, every support vector is free.
+
+    If no other support vector is free, the row nearest the margin takes over the coefficient.
+
+    References
+    ----------
+    - Vapnik and Chapelle (2000). Bounds on error expectation for support vector machines. Neural
+      Computation 12(9), 2013-2036.
+    - Chapelle, Vapnik, Bousquet and Mukherjee (2002). Choosing multiple parameters for support
+      vector machines. Machine Learning 46, 131-159.
+
+    Examples
+    --------
+    >>> from jaxsvm import fit_svr, kernels
+    >>> X, y = [[0], [1], [2]], [0, 1, 4]
+    >>> machine = fit_svr(kernels.Linear(), X, y, C=1, epsilon=0, loss="squared")
+    >>> [round(value, 2) for value in leave_one_out(machine).tolist()]
+    [0.25, 2.0, 1.25]
+    """
+    if not isinstance(machine, Machine):
+        raise TypeError(
+            "leave_one_out needs one kernel machine, such as fit_svc's for two classes or an "
+            f"estimator's machine_, got {type(machine).__name__}. Use cv_loss for other models."
+        )
+    if not isinstance(shared := _shares_a_row(machine), jax.core.Tracer) and np.any(shared):
+        raise ValueError(
+            "leave_one_out needs each row to have at most one variable that is not 0, and this "
+            "machine has a row with several. Use cv_loss."
+        )
+    return _compiled(cache_size)(machine)
+
+
+@cache
+def _compiled(cache_size: float) -> Callable[[Machine], Array]:
+    return per_machine(partial(_left_out, cache_size=cache_size))
+
+
+def _shares_a_row(machine: Machine) -> Any:
+    """Whether a row has several variables that are not 0. A regressor's two act as their sum."""
+    if machine.problem.row_map is None or isinstance(machine, Regressor):
+        return False
+    places = -1 - jnp.arange(machine.problem.row_map.shape[-1])
+    rows = jnp.where(machine.solution.coef != 0, machine.problem.row_map, places).sort()
+    return (jnp.diff(rows) == 0).any(-1)
+
+
+def _left_out(machine: Machine, cache_size: float) -> Array:
+    problem, coef, anchors = _by_row(machine)
+    multipliers, n = machine.solution.multipliers, len(coef)
+    k_beta = machine.unit * machine._k_beta(jnp.ones(n, bool))
+    excess = problem.negative_gradient(coef, k_beta, multipliers)
+    free = problem.free(coef)
+    # A row on the margin can take over from a free one even if its own coefficient is 0. A
+    # duplicate is such a row, and has the same excess however rough the fit is.
+    tied = jnp.isin(excess, jnp.where(free, excess, jnp.inf), method="sort")
+    free |= problem.live & (coef == 0) & (anchors | tied)
+    alone = (problem.members & ((problem.members & free).sum(1, keepdims=True) <= free)).any(0)
+
+    # With nu, the totals are in proportion to the weight, so they lose the row's share of it.
+    shares = None
+    if isinstance(machine, OneClass) or (
+        isinstance(machine, Classifier | Regressor) and len(multipliers) == 2
+    ):
+        weights = problem.upper - problem.lower
+        shares = jnp.where(alone, 0, weights / weights.sum())
+
+    # A ball's linear term is in proportion to its total.
+    linear = problem.linear * isinstance(machine, Ball)
+    given = problem, coef, excess, free, machine._involved & ~alone, shares, linear
+    sizes = dense_sizes(problem, cache_size)
+    fits = free.sum() <= sizes[-1]
+    # Without the checkpoint, reverse mode would store the matrices of every size.
+    branches = [jax.checkpoint(partial(_by_span, size)) for size in sizes]
+    branch = batch_max(fits * sum(free.sum() > size for size in sizes))
+    d_k_beta, d_multipliers = lax.switch(branch, branches, *given)
+    if len(multipliers):
+        own, level = _by_handing_over(problem, coef, excess, free, alone & (coef != 0))
+        d_k_beta, d_multipliers = d_k_beta + own, d_multipliers + level
+
+    # A machine reads its unit and its offset from a stack of multipliers, here one for each row.
+    totals = problem.totals if shares is None else problem.totals * (1 - shares[:, None])
+    without = replace(
+        machine,
+        problem=replace(machine.problem, totals=totals),
+        solution=machine.solution._replace(multipliers=multipliers + d_multipliers),
+    )
+    diagonal = machine.own_similarities if isinstance(machine, Ball) else None
+    values = without._from_sums((k_beta + d_k_beta) / without.unit, given=diagonal)
+    return values * jnp.where(machine.converged & fits & ~_shares_a_row(machine), 1, jnp.nan)
+
+
+def _by_row(machine: Machine) -> tuple[Problem, Array, Array]:
+    """The problem with one variable for each row, its coefficients, and the rows on the margin."""
+    problem, solution = replace(machine.problem, layout=ONE_DEVICE), machine.solution
+    anchors = solution.anchors & problem.live & (problem.members & solution.pinned[:, None]).any(0)
+    if problem.row_map is None:
+        return problem, solution.coef, anchors
+    coef, size = problem.by_row(solution.coef), problem.size
+    # A row's variable is the one that has the sign of their sum, or else one on the margin.
+    leading = jnp.sign(solution.coef) * problem.by_variable(coef) > 0
+    ranks = (2 * leading + anchors) * size + jnp.arange(size)
+    best = jnp.full(count(problem.rows), -1).at[problem.row_map].max(ranks)
+    own = {name: getattr(problem, name) for name in PER_VARIABLE if name != "row_map"}
+    index = jnp.where(best < 0, size, best % size)
+    own, anchors = jax.tree.map(lambda values: at(values, index), (own, anchors))
+    if isinstance(machine, Regressor) and problem.diagonal is not None:
+        # Without a tube the squared loss has no corner, so every row is free.
+        anchors |= problem.linear[::2] == problem.linear[1::2]
+    return replace(problem, row_map=None, **own), coef, anchors
+
+
+def _by_span(
+    size: int,
+    problem: Problem,
+    coef: Array,
+    excess: Array,
+    free: Array,
+    wanted: Array,
+    shares: Array | None,
+    linear: Array,
+) -> Changes:
+    """The changes that take a row's coefficient to 0 while the free rows F stay on the margin.
+
+    With M = [H_FF 1; 1ᵀ 0], those in β_F and b are β M⁻¹ [K_Fi; 1] for a bounded row i. For a free
+    one they are the multiple of column i of M⁻¹ that cancels its β.
+    """
+    system, prepared, n = DenseSystem.of(size, problem, free), problem.prepared(), len(coef)
+    invert = ridge_solver(system.matrix)
+    solve = partial(system.solve, invert=lambda right, _: invert(right))
+    used, variables = system.get(free), system.get(jnp.arange(n))
+    similarities = problem.kernel.diagonal(prepared)
+
+    # Two changes come first. A Newton step removes what `tol` left of a squared loss's residual,
+    # and the row's share is taken from the totals.
+    steps = jnp.zeros((n, 2), coef.dtype)
+    d_k_beta, d_multipliers = jnp.zeros_like(coef), jnp.zeros((n, len(problem.totals)), coef.dtype)
+    if problem.diagonal is not None or shares is not None:
+        tops = jnp.stack([system.definite * system.get(excess), used * system.get(linear)])
+        v, b = solve(tops, jnp.stack([0 * problem.totals, problem.totals]))
+        v = jnp.zeros((n, 2), coef.dtype).at[variables].add((used * v).T)
+        steps = steps.at[:, 0].set(1).at[:, 1].set(0 if shares is None else -shares)
+        k_v = problem.layout.product(
+            problem.kernel, prepared, prepared, v, wanted=jnp.ones(n, bool), columns=free
+        )
+        coef, d_k_beta = coef + (steps * v).sum(1), (steps * k_v).sum(1)
+        d_multipliers = matmul(steps, b)
+
+    def of_tile(index: Array) -> Changes:
+        gram = problem.kernel.gram(take(prepared, index), system.rows).astype(coef.dtype)
+        gram, is_free, beta = jnp.where(used, gram, 0), at(free, index), at(coef, index)
+        itself = used & (index[:, None] == variables)
+        sums = (at(problem.members, index) & ~is_free).T.astype(coef.dtype)
+        v, b = solve(jnp.where(is_free[:, None], itself, gram), sums)
+        step = beta / jnp.where(is_free, -(v * itself).sum(1), 1)
+        lost = jnp.where(is_free, 0, beta * at(similarities, index))
+        return step * (gram * v).sum(1) - lost, step[:, None] * b
+
+    @jax.checkpoint
+    def if_used(tile: tuple[Array, Array]) -> Changes:
+        index, holds_any = tile
+        zeros = jnp.zeros_like(d_k_beta[:length]), jnp.zeros_like(d_multipliers[:length])
+        return lax.cond(holds_any, of_tile, lambda _: zeros, index)
+
+    length = min(hardware.current().square, n)
+    tiles = marked_first(wanted, length * pieces(n, length)).reshape(-1, length)
+    own, levels = lax.map(if_used, (tiles, jnp.arange(0, n, length) < batch_max(wanted.sum())))
+    return d_k_beta.at[tiles].add(own, mode="drop"), d_multipliers.at[tiles].add(
+        levels, mode="drop"
+    )
+
+
+def _by_handing_over(
+    problem: Problem, coef: Array, excess: Array, free: Array, wanted: Array
+) -> Changes:
+    """The changes if a row's group has no other free row, so that its span is not defined.
+
+    The multiplier then moves until a row that has room reaches the margin, and that row takes over
+    the coefficient. Without any such row there is no solution.
+    """
+    kernel, prepared, members = problem.kernel, problem.prepared(), problem.members
+    rising, falling = coef < problem.upper, coef > problem.lower
+    able = jnp.concatenate([members & rising, members & falling]) & ~free
+    signs = jnp.repeat(jnp.array([1, -1]), len(members))[:, None]
+    heirs = jnp.where(able, signs * excess, -jnp.inf).argmax(1)
+    choice = members.argmax(0) + len(members) * (coef < 0)
+    gram = kernel.gram(prepared, take(prepared, heirs)).astype(coef.dtype)
+    across, heir = gram[jnp.arange(len(coef)), choice], heirs[choice]
+    similarities = kernel.diagonal(prepared)
+    heights = similarities if problem.diagonal is None else similarities + problem.diagonal
+    level = jnp.where(able.any(1)[choice], excess[heir] - coef * (heights[heir] - across), jnp.nan)
+    own = coef * (across - similarities)
+    return jnp.where(wanted, own, 0), jnp.where(members & wanted, level, 0).T
