@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from sklearn import metrics, svm
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 
-from jaxsvm import fit_multiclass, fit_one_class, fit_svc, fit_svr, tuning
+from jaxsvm import fit_multiclass, fit_one_class, fit_quantile, fit_svc, fit_svr, tuning
 from jaxsvm.kernels import RBF
 from jaxsvm.tuning import losses
 
@@ -82,6 +82,19 @@ def test_a_number_of_folds_deals_each_class_evenly():
     labels, fit = np.arange(60) // 20, partial(fit_multiclass, RBF(0.5), tol=1e-5)
     dealt = [(np.arange(60) % 4 != k, np.arange(60) % 4 == k) for k in range(4)]
     assert_allclose(*(tuning.cv_loss(fit, X, labels, cv=cv) for cv in (4, dealt)), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_quantiles_default_loss_is_the_pinball_loss():
+    # With so small a C the prediction is the training targets' quantile.
+    target, fit = np.sin(X[:, 0]), partial(fit_quantile, RBF(0.5), quantile=0.7, C=1e-8)
+
+    def theirs(train, test):
+        level = np.quantile(target[train], 0.7, method="inverted_cdf")
+        return metrics.mean_pinball_loss(target[test], np.full(len(test), level), alpha=0.7)
+
+    expected = np.mean([theirs(*split) for split in SPLITS])
+    assert_allclose(tuning.cv_loss(fit, X, target, cv=SPLITS), expected, rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from jaxsvm.dual.meshes import fetched, layout_of
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, as_array, as_rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
+from jaxsvm.machines.quantile import QuantileRegressor, pinball
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.tuning import losses
@@ -64,7 +65,8 @@ def cv_loss(
         The group of each row, for a splitter such as `GroupKFold`. It is static.
     loss : callable, default=None
         `loss(f, y)`, or `loss(f)` without y, which gives a value for each row. The default is a
-        smoothed hinge loss for a kernel classifier, and the squared error for a kernel regressor.
+        smoothed hinge loss for a kernel classifier, the squared error for a kernel regressor, and
+        the pinball loss for `fit_quantile`.
     sample_weight : array-like of shape (n_samples,), default=None
         The weight of each row. It counts in the fits and in the means.
     mesh : jax.sharding.Mesh, default=None
@@ -140,6 +142,8 @@ def _default_loss(machine: Any) -> losses.Surrogate:
         return losses.error
     if isinstance(machine, Regressor):
         return losses.squared_error
+    if isinstance(machine, QuantileRegressor):
+        return lambda f, y, weights: losses.averaged(pinball(f, y, machine.quantile), weights)
     raise ValueError("Only kernel classifiers and regressors have a default loss. Pass loss=.")
 
 

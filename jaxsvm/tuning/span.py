@@ -23,7 +23,7 @@ from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
-from jaxsvm.runtime.arrays import at, matmul
+from jaxsvm.runtime.arrays import at, matmul, put
 
 Changes = tuple[Array, Array]  # For each row left out: in its own Kβ, and in all the multipliers.
 
@@ -114,7 +114,7 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
     # duplicate is such a row, and has the same excess however rough the fit is.
     tied = jnp.isin(excess, jnp.where(free, excess, jnp.inf), method="sort")
     free |= problem.live & (coef == 0) & (anchors | tied)
-    alone = (problem.members & ((problem.members & free).sum(1, keepdims=True) <= free)).any(0)
+    alone = problem.spread(problem.counts(free), 2) <= free  # No other row of its group is free.
 
     # With nu, the totals are in proportion to the weight, so they lose the row's share of it.
     shares = None
@@ -134,8 +134,10 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
     branch = batch_max(fits * sum(free.sum() > size for size in sizes))
     d_k_beta, d_multipliers = lax.switch(branch, branches, *given)
     if len(multipliers):
-        own, level = _by_handing_over(problem, coef, excess, free, alone & (coef != 0))
-        d_k_beta, d_multipliers = d_k_beta + own, d_multipliers + level
+        own, level = _by_handing_over(machine, problem, coef, k_beta, free)
+        hands_over = alone & (coef != 0)
+        d_k_beta += jnp.where(hands_over, own, 0)
+        d_multipliers += jnp.where(problem.by_group(hands_over), level[:, None], 0)
 
     # A machine reads its unit and its offset from a stack of multipliers, here one for each row.
     totals = problem.totals if shares is None else problem.totals * (1 - shares[:, None])
@@ -152,7 +154,7 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
 def _by_row(machine: Machine) -> tuple[Problem, Array, Array]:
     """The problem with one variable for each row, its coefficients, and the rows on the margin."""
     problem, solution = replace(machine.problem, layout=ONE_DEVICE), machine.solution
-    anchors = solution.anchors & problem.live & (problem.members & solution.pinned[:, None]).any(0)
+    anchors = solution.anchors & problem.live & problem.spread(solution.pinned, True)
     if problem.row_map is None:
         return problem, solution.coef, anchors
     coef, size = problem.by_row(solution.coef), problem.size
@@ -224,29 +226,29 @@ def _by_span(
     length = min(hardware.current().square, n)
     tiles = marked_first(wanted, length * pieces(n, length)).reshape(-1, length)
     own, levels = lax.map(if_used, (tiles, jnp.arange(0, n, length) < batch_max(wanted.sum())))
-    return d_k_beta.at[tiles].add(own, mode="drop"), d_multipliers.at[tiles].add(
-        levels, mode="drop"
-    )
+    return put(d_k_beta, tiles, own, add=True), put(d_multipliers, tiles, levels, add=True)
 
 
 def _by_handing_over(
-    problem: Problem, coef: Array, excess: Array, free: Array, wanted: Array
-) -> Changes:
-    """The changes if a row's group has no other free row, so that its span is not defined.
+    machine: Machine, by_row: Problem, coef: Array, k_beta: Array, free: Array
+) -> tuple[Array, Array]:
+    """The changes in a row's Kβ and in its group's multiplier, if no other row there is free.
 
-    The multiplier then moves until a row that has room reaches the margin, and that row takes over
-    the coefficient. Without any such row there is no solution.
+    The span is then not defined. The multiplier moves until a variable with room, the heir, reaches
+    the margin and takes over the coefficient. Without an heir there is no solution.
     """
-    kernel, prepared, members = problem.kernel, problem.prepared(), problem.members
-    rising, falling = coef < problem.upper, coef > problem.lower
-    able = jnp.concatenate([members & rising, members & falling]) & ~free
-    signs = jnp.repeat(jnp.array([1, -1]), len(members))[:, None]
-    heirs = jnp.where(able, signs * excess, -jnp.inf).argmax(1)
-    choice = members.argmax(0) + len(members) * (coef < 0)
-    gram = kernel.gram(prepared, take(prepared, heirs)).astype(coef.dtype)
-    across, heir = gram[jnp.arange(len(coef)), choice], heirs[choice]
+    problem, solution, kernel = machine.problem, machine.solution, machine.kernel
+    excess = problem.negative_gradient(solution.coef, k_beta, solution.multipliers)
+    # Each group has one heir for the positive coefficients, and one for the negative ones.
+    room = solution.coef < problem.upper, solution.coef > problem.lower
+    able = jnp.concatenate([problem.members & side & ~problem.by_variable(free) for side in room])
+    signs = jnp.repeat(jnp.array([1, -1]), len(problem.totals))
+    heirs = jnp.where(able, signs[:, None] * excess, -jnp.inf).argmax(1)
+    own = by_row.members.argmax(0) + len(problem.totals) * (coef < 0)
+
+    prepared, rows = problem.prepared(), problem.rows_of(heirs)
+    across = kernel.gram(prepared, take(prepared, rows))[jnp.arange(len(coef)), own]
     similarities = kernel.diagonal(prepared)
-    heights = similarities if problem.diagonal is None else similarities + problem.diagonal
-    level = jnp.where(able.any(1)[choice], excess[heir] - coef * (heights[heir] - across), jnp.nan)
-    own = coef * (across - similarities)
-    return jnp.where(wanted, own, 0), jnp.where(members & wanted, level, 0).T
+    heights = similarities[rows] + (0 if problem.diagonal is None else problem.diagonal[heirs])
+    level = excess[heirs][own] - coef * (heights[own] - across)
+    return coef * (across - similarities), jnp.where(able.any(1)[own], level, jnp.nan)
