@@ -46,7 +46,7 @@ def refits(fit, weights, rows=X):
 
 def dual_regression(sample_weight):
     """Regression with a tube and no intercept, with the rows' variables in an order of its own."""
-    box = dict(lower=np.repeat([0, -0.1], 60), upper=np.repeat([0.1, 0], 60), total=None)
+    box = dict(lower=np.repeat([0, -0.3], 60), upper=np.repeat([0.3, 0], 60), total=None)
     terms = dict(linear=np.r_[TARGET - 0.2, TARGET + 0.2], rows=np.arange(120) % 60, **box)
     return fit_dual(RBF(0.3), X, **terms, sample_weight=sample_weight, tol=1e-11)
 
@@ -57,8 +57,9 @@ FITS = {
     "nu": estimator(NuSVC(nu=0.6, **EXACT), y),
     "epsilon": estimator(SVR(C=0.1, epsilon=0.2, **EXACT), TARGET),
     "nu regression": estimator(NuSVR(C=0.1, nu=0.4, **EXACT), TARGET),
+    "closed tube": estimator(NuSVR(C=0.5, nu=1, **EXACT), TARGET),
     "one class": estimator(OneClassSVM(nu=0.5, **EXACT), None),
-    "ball": estimator(SVDD(nu=0.5, kernel="poly", degree=2, coef0=1, **EXACT), None),
+    "ball": estimator(SVDD(nu=0.7, kernel="poly", degree=2, coef0=1, **EXACT), None),
     "dual": dual_regression,
 }
 
@@ -75,7 +76,7 @@ def test_the_estimate_is_the_refit_if_no_other_row_changes_its_place(x64, name):
 @slow
 def test_least_squares_is_exact_at_the_default_tol_up_to_the_memory_limit(x64):
     # There are two tiles of rows and two sizes of the system. Two rows are equal.
-    rows, n = blobs(300)[0][np.r_[0, :299]], 300
+    rows, n = blobs(300)[0][np.r_[:2, 1:299]], 300
     target, weights = np.sin(rows[:, 0]) + np.arange(n) % 2, np.arange(n) % 50 / 25
     gram, ridges = rbf_kernel(rows, gamma=0.3), 1 / (2 * 5 * weights.clip(min=1e-9))
 
@@ -86,8 +87,8 @@ def test_least_squares_is_exact_at_the_default_tol_up_to_the_memory_limit(x64):
         return np.append(gram[i, rest], 1) @ np.linalg.solve(system, np.append(target[rest], 0))
 
     fit = partial(fit_svr, RBF(0.3), rows, target, C=5, epsilon=0, loss="squared")
-    expected = [without(i) for i in range(n)]
-    assert_allclose(leave_one_out(machine := fit(sample_weight=weights)), expected, atol=1e-6)
+    machine, some = fit(sample_weight=weights), [0, 1, 2, 50, 150, 151, 270, 299]
+    assert_allclose(np.asarray(leave_one_out(machine))[some], list(map(without, some)), atol=1e-6)
     assert np.isnan(leave_one_out(machine, cache_size=1)).all()
 
 

@@ -20,8 +20,8 @@ from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import count, take
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
-from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime.arrays import at, matmul, put
 
@@ -46,7 +46,7 @@ def leave_one_out(machine: Machine, *, cache_size: float = CACHE_SIZE) -> Array:
         estimator's `machine_`.
     cache_size : float, default=1000
         The working memory in MB for each machine, which limits the number of free support vectors.
-        The default allows 4,096, and four times the memory allows twice as many. It is static.
+        The default allows at least 4,096, and four times as much doubles that. It is static.
 
     Returns
     -------
@@ -109,7 +109,11 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
     multipliers, n = machine.solution.multipliers, len(coef)
     k_beta = machine.unit * machine._k_beta(jnp.ones(n, bool))
     excess = problem.negative_gradient(coef, k_beta, multipliers)
-    free = problem.free(coef)
+    free, closed = problem.free(coef), jnp.array(False)
+    if is_nu_regressor := isinstance(machine, Regressor) and problem.group is not None:
+        # If a row lies on both sides of nu's tube, that has closed, and the two groups act as one.
+        closed = (machine.solution.coef.reshape(-1, 2) != 0).all(1).any()
+        problem = replace(problem, group=problem.group * ~closed)
     # A row on the margin can take over from a free one even if its own coefficient is 0. A
     # duplicate is such a row, and has the same excess however rough the fit is.
     tied = jnp.isin(excess, jnp.where(free, excess, jnp.inf), method="sort")
@@ -118,11 +122,9 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
 
     # With nu, the totals are in proportion to the weight, so they lose the row's share of it.
     shares = None
-    if isinstance(machine, OneClass) or (
-        isinstance(machine, Classifier | Regressor) and len(multipliers) == 2
-    ):
+    if isinstance(machine, OneClass | NuClassifier) or is_nu_regressor:
         weights = problem.upper - problem.lower
-        shares = jnp.where(alone, 0, weights / weights.sum())
+        shares = jnp.where(alone | closed, 0, weights / weights.sum())
 
     # A ball's linear term is in proportion to its total.
     linear = problem.linear * isinstance(machine, Ball)
@@ -138,6 +140,7 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
         hands_over = alone & (coef != 0)
         d_k_beta += jnp.where(hands_over, own, 0)
         d_multipliers += jnp.where(problem.by_group(hands_over), level[:, None], 0)
+        d_multipliers = jnp.where(closed, d_multipliers[:, :1], d_multipliers)
 
     # A machine reads its unit and its offset from a stack of multipliers, here one for each row.
     totals = problem.totals if shares is None else problem.totals * (1 - shares[:, None])
