@@ -98,7 +98,7 @@ def _compiled(cache_size: float) -> Callable[[Machine], Array]:
 def _shares_a_row(machine: Machine) -> Any:
     """Whether a row has several variables that are not 0. A regressor's two act as their sum."""
     if machine.problem.row_map is None or isinstance(machine, Regressor):
-        return False
+        return np.False_
     places = -1 - jnp.arange(machine.problem.row_map.shape[-1])
     rows = jnp.where(machine.solution.coef != 0, machine.problem.row_map, places).sort()
     return (jnp.diff(rows) == 0).any(-1)
