@@ -1,4 +1,4 @@
-"""`fit_multiclass`: one class against another, or against the rest."""
+"""`fit_multiclass`: one class against another, against the rest, or all classes together."""
 
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from jaxsvm.dual.sharing import shared_out
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, as_array, cast
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
+from jaxsvm.machines.crammer_singer import fit_crammer_singer
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
 from jaxsvm.machines.pairs import OneAgainstOne
@@ -33,7 +34,7 @@ def fit_multiclass(
     *,
     n_classes: int | None = None,
     C: ArrayLike = 1.0,
-    strategy: Literal["ovr", "ovo"] = "ovr",
+    strategy: Literal["ovr", "ovo", "crammer_singer"] = "ovr",
     max_class_size: int | None = None,
     sample_weight: Any = None,
     tol: ArrayLike = 1e-3,
@@ -42,10 +43,13 @@ def fit_multiclass(
     mesh: Mesh | None = None,
     init: Any = None,
 ) -> Multiclass:
-    """Fit several classes with binary machines: each minimises ½‖w‖² + C Σ weight · ξ.
+    """Fit several classes by minimising ½‖w‖² + C Σ weight · ξ, in binary machines or jointly.
 
-    The slack is ξ = max(0, 1 − y f(x)) with y = ±1, as in `fit_svc`. C, `tol` and `max_steps` apply
-    to each binary machine.
+    In a binary machine the slack is ξ = max(0, 1 − y f(x)) with y = ±1, as in `fit_svc`. C, `tol`
+    and `max_steps` apply to each binary machine.
+
+    With "crammer_singer" there is one programme, and no intercept. ‖w‖² is summed over the classes,
+    and ξ is the amount by which a row's own class fails to outscore every other by 1.
 
     The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
     dtype for X. Derivatives reach the kernel's parameters, C, the weights and X.
@@ -65,8 +69,9 @@ def fit_multiclass(
         y is traced.
     C : float, default=1.0
         The cost of violating the margin. `inf` gives the hard margin.
-    strategy : {"ovr", "ovo"}, default="ovr"
-        Whether to fit each class against the rest ("ovr"), or each pair of classes ("ovo").
+    strategy : {"ovr", "ovo", "crammer_singer"}, default="ovr"
+        Whether to fit each class against the rest ("ovr"), each pair of classes ("ovo"), or all
+        classes together ("crammer_singer"). The last needs float64 if X is badly scaled.
     max_class_size : int, default=None
         The most rows in a class, for "ovo". It is static. By default it is read from y, or is the
         number of rows if y is traced. A class with more rows of nonzero weight makes the fit
@@ -77,13 +82,14 @@ def fit_multiclass(
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this.
     max_steps : int, default=None
         The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
-        has one variable per row.
+        has one variable per row. With "crammer_singer" it counts Newton steps, 5,000 by default.
     cache_size : float, default=1000
         The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
     mesh : jax.sharding.Mesh, default=None
         The devices to use. Their number must divide the number of rows, which `shard_rows`
         arranges. Each binary machine is assigned to one device if there are enough machines and the
-        rows fit in `cache_size`. Otherwise the rows are spread over the devices.
+        rows fit in `cache_size`. Otherwise the rows are spread over the devices. "crammer_singer"
+        takes no mesh.
     init : machine or array-like of shape (n_machines, n_samples), default=None
         An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
         weights may differ. It carries no gradient.
@@ -93,14 +99,19 @@ def fit_multiclass(
     machine : Multiclass
         The fitted machine, a pytree. Its `decision_function` gives a score for each class, and
         `predict` the class with the highest. `dual_coef`, `intercept`, `slack` and `margin` have an
-        axis over the binary machines. A failed fit raises nothing, so check `converged`, or
-        `status` for the cause.
+        axis over the binary machines. With "crammer_singer", `dual_coef` and `intercept` have an
+        axis over the classes, and `slack` and `margin` have none. A failed fit raises nothing, so
+        check `converged`, or `status` for the cause.
 
     References
     ----------
     - Cortes and Vapnik (1995). Support-vector networks. Machine Learning 20(3), 273-297.
+    - Crammer and Singer (2001). On the algorithmic implementation of multiclass kernel-based vector
+      machines. Journal of Machine Learning Research 2, 265-292.
     - Hsu and Lin (2002). A comparison of methods for multiclass support vector machines. IEEE
       Transactions on Neural Networks 13(2), 415-425.
+    - Lee, Maji, Ravichandran and Soatto (2019). Meta-learning with differentiable convex
+      optimization. IEEE Conference on Computer Vision and Pattern Recognition.
 
     Examples
     --------
@@ -109,8 +120,12 @@ def fit_multiclass(
     >>> machine.predict([[3.9], [0.1]]).tolist()
     [2, 0]
     """
-    if strategy not in ("ovr", "ovo"):
-        raise ValueError(f"strategy must be 'ovr' or 'ovo', got {strategy!r}.")
+    if strategy not in ("ovr", "ovo", "crammer_singer"):
+        raise ValueError(f"strategy must be 'ovr', 'ovo' or 'crammer_singer', got {strategy!r}.")
+    if strategy == "crammer_singer" and mesh is not None:
+        raise ValueError("strategy='crammer_singer' runs on one device. For a mesh, use 'ovr'.")
+    if strategy == "crammer_singer" and max_class_size is not None:
+        raise ValueError("max_class_size is for strategy='ovo', and not for 'crammer_singer'.")
     given = Inputs(kernel, X, mesh)
     labels = given.per_row("y", y)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(y)):
@@ -122,7 +137,7 @@ def fit_multiclass(
         n_classes, largest = n_classes or int(classes.max()) + 1, int(sizes.max())
     if n_classes < 2:
         raise ValueError(f"n_classes must be at least 2, got {n_classes}.")
-    size = None if strategy == "ovr" else max_class_size or largest
+    size = (max_class_size or largest) if strategy == "ovo" else None
     outputs = n_classes if size is None else n_classes * (n_classes - 1) // 2
     start = np.zeros((outputs, given.n)) if init is None else getattr(init, "dual_coef", init)
     start = cast(given.layout.adopted(as_array(start, "init")), given.dtype)
@@ -130,6 +145,8 @@ def fit_multiclass(
         raise ValueError(f"init must have shape {(outputs, given.n)}, got {start.shape}.")
     numbers = labels, given.number("C", C), given.weights(sample_weight)
     budget = given.budget(tol, max_steps)
+    if strategy == "crammer_singer":
+        return fit_crammer_singer(cache_size, given.kernel, given.rows, *numbers, start, budget)
     run = given.layout.entered(partial(_fit, n_classes, size, cache_size, given.layout))
     return run(given.kernel, given.rows, *numbers, start, budget)
 

@@ -1,0 +1,1 @@
+"""Crammer and Singer's QP, in which all classes are fitted jointly."""

@@ -1,0 +1,145 @@
+"""Proximal steps, each solved by Newton's method, as in `dual/newton.py` but with a sum per row.
+
+A proximal step minimises the QP plus ridge · ‖β − centre‖² / 2. For scores f = K · weights, the
+best coefficients β(f) are the projection of centre + (Y − f) / ridge on the feasible set. It remains
+to find the weights that equal β(f), which minimise a convex, piecewise quadratic function.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvm.dual.joint.face import solve_face
+from jaxsvm.dual.joint.programme import Programme
+from jaxsvm.dual.problem import Budget, Status
+
+_MOST_ROUNDS = 100  # Proximal steps.
+_MOST_STEPS = 50  # Newton steps in one proximal step.
+_EASY = 3  # After a proximal step that took at most so many, the ridge falls faster.
+_PATIENCE = 4  # Proximal steps to try once the gap is as small as rounding errors.
+_NEARLY_FLAT, _BISECTIONS = 0.1, 30  # Of a line search.
+_ROUGHEST = 1e-3  # The largest rounding error in the scores that still allows a derivative.
+
+
+class JointSolution(NamedTuple):
+    coef: Array  # (rows, classes) β
+    scores: Array  # Kβ
+    status: Array
+    steps: Array
+    gap: Array
+    settled: Array  # Whether the gap is so small that the free variables are known.
+
+
+class _Round(NamedTuple):
+    coef: Array
+    scores: Array
+    ridge: Array
+    steps: Array
+    rounds: Array
+    idle: Array  # The rounds that began with a gap that rounding could explain.
+
+
+def solve(programme: Programme, start: Array, budget: Budget, cache_size: float) -> JointSolution:
+    """The solution, from any start. Each proximal step is judged by scores computed afresh."""
+    eps, sizes = jnp.finfo(start.dtype).eps, programme.diagonal
+    # Rounding errors in K must not make the Newton system indefinite.
+    least = 4 * eps * len(start) ** 0.5 * sizes
+
+    def judged(state: _Round) -> JointSolution:
+        coef, scores = state.coef, state.scores
+        gap, rounding = programme.gap(coef, scores), programme.rounding(coef)
+        # The margin is at most ‖w‖ / Σβ, so a hard one that small is lost in rounding.
+        total = jnp.where(programme.upper == jnp.inf, coef, 0).sum()
+        overlap = (total > 0) & ((coef * scores).sum() <= eps * sizes.max() * total**2)
+        status = jnp.where(overlap, Status.INFEASIBLE, Status.OUT_OF_STEPS)
+        status = jnp.where(gap + rounding <= budget.tol, Status.CONVERGED, status)
+        status = jnp.where(jnp.isfinite(gap + scores.sum() + sizes.sum()), status, Status.NON_FINITE)
+        small = eps ** (2 / 3) * jnp.minimum(abs(scores).max(), 1) + 4 * rounding
+        settled = (gap <= small) & (rounding <= _ROUGHEST) & (status <= Status.OUT_OF_STEPS)
+        return JointSolution(coef, scores, status.astype(jnp.int32), state.steps, gap, settled)
+
+    def going(state: _Round) -> Array:
+        found = judged(state)
+        unsettled = (found.status == Status.CONVERGED) & budget.settles & ~found.settled
+        hopeful = (state.rounds < _MOST_ROUNDS) & (state.idle < _PATIENCE)
+        wanted = (found.status == Status.OUT_OF_STEPS) | unsettled
+        return wanted & hopeful & (state.steps < budget.max_steps)
+
+    def advance(old: _Round) -> _Round:
+        limit = jnp.minimum(_MOST_STEPS, budget.max_steps - old.steps)
+        coef, steps, solved = _proximal_step(programme, old, old.ridge + least, limit, cache_size)
+        factor = jnp.where(solved, jnp.where(steps <= _EASY, 1 / 30, 1 / 4), 8)
+        ridge = jnp.maximum(old.ridge, least.mean()) * factor.astype(coef.dtype)
+        idle = old.idle + (judged(old).gap <= 4 * programme.rounding(old.coef))
+        return _Round(coef, programme.times(coef), ridge, old.steps + steps, old.rounds + 1, idle)
+
+    coef = _feasible(programme, start)
+    scores, zero = programme.times(coef), jnp.int32(0)
+    # With this ridge the worst violator could just cross its box, or go far beyond one SMO step.
+    reach = jnp.minimum(programme.costs.max(), 100 / sizes.max())
+    first = _Round(coef, scores, programme.gap(coef, scores) / reach, zero, zero, zero)
+    return _usable(programme, judged(lax.while_loop(going, advance, first)))
+
+
+def _feasible(programme: Programme, start: Array) -> Array:
+    """Rows that are feasible already stay as they are, since rounding would free their bounds."""
+    start = jnp.where(programme.live & jnp.isfinite(start), start, 0)
+    balanced = abs(start.sum(1)) <= 4 * jnp.finfo(start.dtype).eps * abs(start).sum(1)
+    kept = balanced & (start <= programme.upper).all(1)
+    return jnp.where(kept[:, None], start, programme.projected(start, programme.live)[0])
+
+
+def _proximal_step(
+    programme: Programme, old: _Round, ridge: Array, limit: Array, cache_size: float
+) -> tuple[Array, Array, Array]:
+    """The new β, the Newton steps, and whether one stayed on its piece. If none did, β is kept."""
+    live = programme.live
+
+    def newton_step(state: tuple) -> tuple:
+        weights, point, coef, free, steps, _ = state
+        mismatch = coef - weights
+        by_mismatch = programme.times(mismatch)
+        on_free = solve_face(programme, free, -by_mismatch, ridge, cache_size)
+        change, by_change = mismatch + on_free, by_mismatch + programme.times(on_free)
+        move, descent = by_change / ridge, (by_change * mismatch).sum()
+
+        def bisect(search: tuple) -> tuple:
+            """The length may be of any order of magnitude, so it falls ever faster at first."""
+            _, _, _, length, low, high, turn, _ = search
+            new, new_free = programme.projected(point - length * move, live)
+            slope = (by_change * (weights + length * change - new)).sum()
+            whole = (turn == 0) & ((new_free == free).all() | ~(slope > 0) | ~(descent > 0))
+            done = whole | (abs(slope) <= _NEARLY_FLAT * descent) | (turn == _BISECTIONS)
+            low, high = jnp.where(slope < 0, length, low), jnp.where(slope < 0, high, length)
+            middle = jnp.where(low > 0, jnp.sqrt(low * high), high * jnp.minimum(high, 0.5))
+            return new, new_free, length, middle, low, high, turn + 1, done
+
+        one = jnp.ones_like(descent)
+        search = coef, free, one, one, jnp.zeros_like(one), one, 0, False
+        new, new_free, length, *_ = lax.while_loop(lambda search: ~search[-1], bisect, search)
+        solved = (length == 1) & (new_free == free).all()
+        return weights + length * change, point - length * move, new, new_free, steps + 1, solved
+
+    def going(state: tuple) -> Array:
+        return ~state[-1] & (state[-2] < limit) & jnp.isfinite(state[0]).all()
+
+    point = old.coef + programme.excess(old.scores) / ridge
+    first = old.coef, point, *programme.projected(point, live), jnp.int32(0), False
+    weights, _, _, free, steps, solved = lax.while_loop(going, newton_step, first)
+    # The weights now equal β(f), and have the digits that dividing by the ridge loses.
+    coef = programme.projected(weights, free)[0]
+    solved &= jnp.isfinite(weights).all()
+    return jnp.where(solved, coef, old.coef), steps, solved
+
+
+def _usable(programme: Programme, found: JointSolution) -> JointSolution:
+    """An unfinished β is scaled down if that lowers the primal objective. Scaled to 0, f = 0."""
+    factors = jnp.append(0.5 ** jnp.arange(15), 0).astype(found.coef.dtype)
+    slack = jax.vmap(lambda factor: programme.slack(factor * found.scores))(factors)
+    objectives = factors**2 * (found.coef * found.scores).sum() / 2 + (slack * programme.costs).sum(1)
+    rough = (found.status == Status.OUT_OF_STEPS) & ~found.settled & jnp.isfinite(objectives[0])
+    factor = jnp.where(rough, factors[objectives.argmin()], 1)
+    coef, scores = factor * found.coef, factor * found.scores
+    return found._replace(coef=coef, scores=scores, gap=programme.gap(coef, scores))
