@@ -14,6 +14,7 @@ import optax
 from jax import Array
 
 from jaxsvm import fit_multiclass, kernels
+
 from measure import median, print_header, print_machine, print_row, seconds
 
 EPISODES, CLASSES, SHOTS, QUERIES = 8, 5, 5, 15

@@ -158,7 +158,9 @@ def fit_crammer_singer(
     budget = Budget(lax.stop_gradient(budget.tol), max_steps, differentiated)
     found = solve(held, lax.stop_gradient(start.T), budget, cache_size)
 
-    status = jnp.where(unknown, Status.NON_FINITE, jnp.where(invalid, Status.INFEASIBLE, found.status))
+    status = jnp.where(
+        unknown, Status.NON_FINITE, jnp.where(invalid, Status.INFEASIBLE, found.status)
+    )
     found = found._replace(
         coef=jnp.where(failed(status), 0, found.coef),
         status=status,

@@ -16,7 +16,7 @@ from jaxsvm.kernels.product import product
 def implicit(
     programme: Programme, held: Programme, found: JointSolution, entering: Array, cache_size: float
 ) -> tuple[Array, Array]:
-    """β as a differentiable function of the programme, and a mask of the rows where it may not be 0.
+    """β as a differentiable function of the programme, and a mask of the rows that it involves.
 
     The bounded variables follow their bounds, and the free ones keep P (Kβ − Y) = 0, where P is the
     projection on their face. `held` is the same programme without derivatives. If rows without
@@ -24,7 +24,9 @@ def implicit(
     """
     own, removed = held.own & held.present, ~held.live.any(1, keepdims=True)
     best = jnp.where(held.present, held.excess(found.scores), jnp.inf).argmin(1, keepdims=True)
-    free = jnp.where(removed, best == jnp.arange(own.shape[1]), held.live & (found.coef < held.upper))
+    free = jnp.where(
+        removed, best == jnp.arange(own.shape[1]), held.live & (found.coef < held.upper)
+    )
     involved = (free & ~own).any(1) & (~removed[:, 0] | entering) | ~found.settled
 
     rise = jnp.where(own & ~free, _change(programme.costs)[:, None], 0)
@@ -46,8 +48,9 @@ def implicit(
     def solve_linearised(apply: Any, top: Array) -> Array:
         return lax.custom_linear_solve(apply, top, invert, symmetric=True)
 
-    v = lax.custom_root(conditions, jnp.zeros_like(rise), lambda _, v: v, solve_linearised)
-    # An unsettled fit has no derivative. Every input has a part in this NaN, so reverse mode sees it.
+    # Under `vmap` the root must be batched as its derivative is, which plain zeros would not be.
+    v = lax.custom_root(conditions, 0 * found.coef, lambda _, v: v, solve_linearised)
+    # A rough fit has no derivative. Every input has a part in the NaN, as reverse mode needs.
     leaves = jax.tree.leaves(programme)
     inputs = sum(_change(leaf).sum() for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating))
     flaw = _nan_unless_zero(jnp.full_like(v, inputs), ~found.settled)

@@ -19,6 +19,7 @@ _COPIES = 5  # Matrices that a dense solve holds at once, with a share for the s
 _SMALL, _LARGE = 256, 1024  # Numbers of unknowns.
 _NEWTON_ITERATIONS, _NEWTON_RESIDUAL = 200, 1e-3  # Of conjugate gradients.
 _MOST_ITERATIONS = 5000
+_FACTORING_SPEED = 20.0  # m³ / this many multiplications in a product take as long as factoring.
 
 
 def on_face(values: Array, free: Array) -> Array:
@@ -53,7 +54,10 @@ def solve_face(
         v, solved = _by_iterating(programme, free, top, 0, jnp.finfo(top.dtype).eps ** 0.6, limit)
         v = jnp.where(solved, v, jnp.nan)
     else:
-        limit = jnp.where(unknowns > min(_LARGE, sizes[-1]), _NEWTON_ITERATIONS, 0)
+        # Iterations are tried for about as long as factoring would take, if that is worth a try.
+        worth = unknowns.astype(top.dtype) ** 3 / (_FACTORING_SPEED * len(free) * free.size)
+        limit = jnp.where(unknowns > sizes[-1], jnp.inf, jnp.where(worth > 10, worth, 0))
+        limit = jnp.minimum(limit, _NEWTON_ITERATIONS)
         v, solved = _by_iterating(programme, free, top, ridge, _NEWTON_RESIDUAL, limit)
     factored = ~solved & (unknowns <= sizes[-1])
     needed = batch_max(jnp.where(factored, unknowns, 0))
@@ -101,7 +105,13 @@ def _by_iterating(
         length = squares / (direction * image).sum()
         residual -= length * image
         new = (residual**2).sum()
-        return v + length * direction, residual, residual + new / squares * direction, new, count + 1
+        return (
+            v + length * direction,
+            residual,
+            residual + new / squares * direction,
+            new,
+            count + 1,
+        )
 
     def going(state: tuple) -> Array:
         return (state[3] > tol**2 * first) & (state[4] < limit)

@@ -77,7 +77,7 @@ class Programme(NamedTuple):
         return jnp.where(free, jnp.minimum(point - level, upper), upper), free
 
     def excess(self, scores: Array) -> Array:
-        """The negative gradient Y − Kβ, less its least in each row. It is 0 at an optimal free β."""
+        """The negative gradient Y − Kβ, less each row's least. It is 0 at an optimal free β."""
         descent = self.own - scores
         return descent - jnp.where(self.present, descent, jnp.inf).min(1, keepdims=True)
 
@@ -92,4 +92,6 @@ class Programme(NamedTuple):
     def rounding(self, coef: Array) -> Array:
         """The size of the rounding errors in a difference of scores."""
         sizes = self.diagonal
-        return 2 * jnp.finfo(coef.dtype).eps * jnp.sqrt(sizes.max() * (sizes * coef**2).sum(0).max())
+        return (
+            2 * jnp.finfo(coef.dtype).eps * jnp.sqrt(sizes.max() * (sizes * coef**2).sum(0).max())
+        )

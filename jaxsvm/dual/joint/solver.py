@@ -1,8 +1,8 @@
 """Proximal steps, each solved by Newton's method, as in `dual/newton.py` but with a sum per row.
 
 A proximal step minimises the QP plus ridge · ‖β − centre‖² / 2. For scores f = K · weights, the
-best coefficients β(f) are the projection of centre + (Y − f) / ridge on the feasible set. It remains
-to find the weights that equal β(f), which minimise a convex, piecewise quadratic function.
+best coefficients β(f) are the projection of centre + (Y − f) / ridge on the feasible set. It
+remains to find the weights that equal β(f), which minimise a convex, piecewise quadratic function.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from jaxsvm.dual.problem import Budget, Status
 _MOST_ROUNDS = 100  # Proximal steps.
 _MOST_STEPS = 50  # Newton steps in one proximal step.
 _EASY = 3  # After a proximal step that took at most so many, the ridge falls faster.
-_PATIENCE = 4  # Proximal steps to try once the gap is as small as rounding errors.
+_PATIENCE = 4  # Proximal steps to try where rounding errors seem to bar the way.
 _NEARLY_FLAT, _BISECTIONS = 0.1, 30  # Of a line search.
 _ROUGHEST = 1e-3  # The largest rounding error in the scores that still allows a derivative.
 
@@ -38,7 +38,7 @@ class _Round(NamedTuple):
     ridge: Array
     steps: Array
     rounds: Array
-    idle: Array  # The rounds that began with a gap that rounding could explain.
+    idle: Array  # The rounds that count against the patience.
 
 
 def solve(programme: Programme, start: Array, budget: Budget, cache_size: float) -> JointSolution:
@@ -55,7 +55,9 @@ def solve(programme: Programme, start: Array, budget: Budget, cache_size: float)
         overlap = (total > 0) & ((coef * scores).sum() <= eps * sizes.max() * total**2)
         status = jnp.where(overlap, Status.INFEASIBLE, Status.OUT_OF_STEPS)
         status = jnp.where(gap + rounding <= budget.tol, Status.CONVERGED, status)
-        status = jnp.where(jnp.isfinite(gap + scores.sum() + sizes.sum()), status, Status.NON_FINITE)
+        status = jnp.where(
+            jnp.isfinite(gap + scores.sum() + sizes.sum()), status, Status.NON_FINITE
+        )
         small = eps ** (2 / 3) * jnp.minimum(abs(scores).max(), 1) + 4 * rounding
         settled = (gap <= small) & (rounding <= _ROUGHEST) & (status <= Status.OUT_OF_STEPS)
         return JointSolution(coef, scores, status.astype(jnp.int32), state.steps, gap, settled)
@@ -72,7 +74,9 @@ def solve(programme: Programme, start: Array, budget: Budget, cache_size: float)
         coef, steps, solved = _proximal_step(programme, old, old.ridge + least, limit, cache_size)
         factor = jnp.where(solved, jnp.where(steps <= _EASY, 1 / 30, 1 / 4), 8)
         ridge = jnp.maximum(old.ridge, least.mean()) * factor.astype(coef.dtype)
-        idle = old.idle + (judged(old).gap <= 4 * programme.rounding(old.coef))
+        rounding = programme.rounding(old.coef)
+        stalled = (old.ridge <= least.mean()) & (rounding > budget.tol) | (steps == _MOST_STEPS)
+        idle = old.idle + (stalled | (programme.gap(old.coef, old.scores) <= 4 * rounding))
         return _Round(coef, programme.times(coef), ridge, old.steps + steps, old.rounds + 1, idle)
 
     coef = _feasible(programme, start)
@@ -138,7 +142,9 @@ def _usable(programme: Programme, found: JointSolution) -> JointSolution:
     """An unfinished β is scaled down if that lowers the primal objective. Scaled to 0, f = 0."""
     factors = jnp.append(0.5 ** jnp.arange(15), 0).astype(found.coef.dtype)
     slack = jax.vmap(lambda factor: programme.slack(factor * found.scores))(factors)
-    objectives = factors**2 * (found.coef * found.scores).sum() / 2 + (slack * programme.costs).sum(1)
+    objectives = factors**2 * (found.coef * found.scores).sum() / 2 + (slack * programme.costs).sum(
+        1
+    )
     rough = (found.status == Status.OUT_OF_STEPS) & ~found.settled & jnp.isfinite(objectives[0])
     factor = jnp.where(rough, factors[objectives.argmin()], 1)
     coef, scores = factor * found.coef, factor * found.scores
