@@ -17,9 +17,9 @@ from jaxsvm.kernels.product import batch_max
 
 _COPIES = 5  # Matrices that a dense solve holds at once, with a share for the stored K.
 _SMALL, _LARGE = 256, 1024  # Numbers of unknowns.
-_NEWTON_ITERATIONS, _NEWTON_RESIDUAL = 200, 1e-3  # Of conjugate gradients.
-_MOST_ITERATIONS = 5000
-_FACTORING_SPEED = 20.0  # m³ / this many multiplications in a product take as long as factoring.
+_FEW_ITERATIONS, _NEWTON_ITERATIONS, _DERIVATIVE_ITERATIONS = 20, 1000, 5000
+_NEWTON_ERROR = 0.01
+_FACTORING_SPEED = 2.0  # To factor m unknowns takes as long as m³ / this terms of a product.
 
 
 def on_face(values: Array, free: Array) -> Array:
@@ -49,16 +49,14 @@ def solve_face(
         return branches[0]()
 
     unknowns = free.sum() - free.any(1).sum()
-    if ridge is None:
-        limit = jnp.where(unknowns > sizes[-1], _MOST_ITERATIONS, 0)
-        v, solved = _by_iterating(programme, free, top, 0, jnp.finfo(top.dtype).eps ** 0.6, limit)
-        v = jnp.where(solved, v, jnp.nan)
-    else:
-        # Iterations are tried for about as long as factoring would take, if that is worth a try.
-        worth = unknowns.astype(top.dtype) ** 3 / (_FACTORING_SPEED * len(free) * free.size)
-        limit = jnp.where(unknowns > sizes[-1], jnp.inf, jnp.where(worth > 10, worth, 0))
-        limit = jnp.minimum(limit, _NEWTON_ITERATIONS)
-        v, solved = _by_iterating(programme, free, top, ridge, _NEWTON_RESIDUAL, limit)
+    # Iterations are tried for about as long as factoring would take, if that is worth a try.
+    width = len(free) if programme.features is None else 2 * programme.features.shape[1]
+    worth = unknowns.astype(top.dtype) ** 3 / (_FACTORING_SPEED * width * free.size)
+    worth = jnp.where((worth > _FEW_ITERATIONS) & (unknowns > _SMALL), worth, 0)
+    cap = _DERIVATIVE_ITERATIONS if ridge is None else _NEWTON_ITERATIONS
+    limit = jnp.where(unknowns > sizes[-1], cap, jnp.minimum(worth, cap))
+    v, solved = _by_iterating(programme, free, top, ridge, limit)
+    v = jnp.where(solved | (ridge is not None), v, jnp.nan)
     factored = ~solved & (unknowns <= sizes[-1])
     needed = batch_max(jnp.where(factored, unknowns, 0))
     branch = sum(needed > size for size in [0, *sizes[:-1]])
@@ -93,28 +91,28 @@ def _by_factoring(
 
 
 def _by_iterating(
-    programme: Programme, free: Array, top: Array, ridge: Array | int, tol: float, limit: Array
+    programme: Programme, free: Array, top: Array, ridge: Array | None, limit: Array
 ) -> tuple[Array, Array]:
-    """Conjugate gradients, and whether they cut the residual by the factor `tol`."""
+    """Conjugate gradients, and whether the residual became small enough.
+
+    After a Newton step, residual / ridge is the error in β, so that must be small beside v.
+    """
     right, wanted = on_face(top, free), free.sum(1) > 1
-    first = (right**2).sum()
+    first, shift = (right**2).sum(), 0 if ridge is None else ridge
 
     def iterate(state: tuple) -> tuple:
         v, residual, direction, squares, count = state
-        image = on_face(programme.times(direction, wanted) + ridge * direction, free)
+        image = on_face(programme.times(direction, wanted) + shift * direction, free)
         length = squares / (direction * image).sum()
-        residual -= length * image
+        v, residual = v + length * direction, on_face(residual - length * image, free)
         new = (residual**2).sum()
-        return (
-            v + length * direction,
-            residual,
-            residual + new / squares * direction,
-            new,
-            count + 1,
-        )
+        return v, residual, residual + new / squares * direction, new, count + 1
+
+    def allowed(v: Array) -> Array:
+        return jnp.finfo(top.dtype).eps ** 1.4 * first + ((_NEWTON_ERROR * shift * v) ** 2).sum()
 
     def going(state: tuple) -> Array:
-        return (state[3] > tol**2 * first) & (state[4] < limit)
+        return (state[3] > allowed(state[0])) & (state[4] < limit)
 
     v, _, _, last, _ = lax.while_loop(going, iterate, (jnp.zeros_like(top), right, right, first, 0))
-    return v, last <= tol**2 * first
+    return v, last <= allowed(v)

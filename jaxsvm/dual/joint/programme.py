@@ -39,9 +39,17 @@ class Programme(NamedTuple):
         sizes = abs(self.kernel.diagonal(self.rows)).astype(self.costs.dtype)
         return jnp.where(self.costs > 0, sizes, 0)[:, None]
 
+    @property
+    def features(self) -> Array | None:
+        """φ(row) as a matrix, if products through it are cheaper than those with K."""
+        features = self.kernel._features(self.rows)
+        cheaper = isinstance(features, Array) and 2 * features.shape[1] < len(features)
+        return features if cheaper else None
+
     def stored(self, cache_size: float) -> Self:
-        """With K, if that takes at most a quarter of the memory."""
-        if 4 * len(self.costs) ** 2 * self.costs.dtype.itemsize > cache_size * 2**20:
+        """With K, if that saves work and takes at most a quarter of the memory."""
+        memory = len(self.costs) ** 2 * self.costs.dtype.itemsize
+        if self.features is not None or 4 * memory > cache_size * 2**20:
             return self
         return self._replace(gram=self.kernel.gram(self.rows, self.rows).astype(self.costs.dtype))
 
@@ -56,6 +64,8 @@ class Programme(NamedTuple):
         """Kβ, at least on the `wanted` rows."""
         if self.gram is not None:
             return matmul(self.gram, coef)
+        if (features := self.features) is not None:
+            return matmul(features, matmul(features.T, coef))
         wanted = jnp.ones(len(coef), bool) if wanted is None else wanted
         columns = (coef != 0).any(1)
         return product(self.kernel, self.rows, self.rows, coef, wanted=wanted, columns=columns)
