@@ -52,7 +52,7 @@ def times(strategy: str, features: int, C: float) -> tuple[float, float]:
 def main() -> None:
     print_machine()
     print_header("Features", "C", "Time", "ovr", "crammer_singer", "Ratio")
-    for features, C in (64, 0.1), (16, 0.1), (16, 10.0):
+    for features, C in (64, 0.1), (16, 0.1):
         both = times("ovr", features, C), times("crammer_singer", features, C)
         for name, rest, joint in zip(("To compile", "To run"), *both, strict=True):
             figures = f"{rest:.3g} s", f"{joint:.3g} s", f"{joint / rest:.2f}"

@@ -205,9 +205,9 @@ def test_gradients_under_vmap_with_duplicates_removed_rows_and_a_failure():
 
 
 @pytest.mark.slow
-def test_the_hessian_matches_central_differences():
+def test_the_hessian_matches_central_differences_without_a_cache():
     def loss(point, **settings):
-        return rbf_loss((point[0], X, point[1], WEIGHTS), **settings)
+        return rbf_loss((point[0], X, point[1], WEIGHTS), cache_size=0, **settings)
 
     point, step, tight = np.array([0.5, 2.0]), 1e-4, partial(loss, tol=1e-13)
     expected = [slope(partial(differences, tight), point, unit, step) for unit in np.eye(2)]
@@ -221,7 +221,7 @@ def test_conjugate_gradients_take_over_in_a_small_cache():
     @jax.jit
     def value_and_slope(gamma):
         def scores(gamma):
-            machine = fit(kernels.RBF(gamma), rows, labels, cache_size=0.1)
+            machine = fit(kernels.RBF(gamma), rows, labels, cache_size=5)
             return machine.decision_function(QUERIES), machine
 
         return jax.jvp(scores, (gamma,), (1.0,), has_aux=True)

@@ -71,7 +71,8 @@ def fit_multiclass(
         The cost of violating the margin. `inf` gives the hard margin.
     strategy : {"ovr", "ovo", "crammer_singer"}, default="ovr"
         Whether to fit each class against the rest ("ovr"), each pair of classes ("ovo"), or all
-        classes together ("crammer_singer"). The last needs float64 if X is badly scaled.
+        classes together ("crammer_singer"). The last needs float64 if X is badly scaled, and is
+        slower than the others on thousands of rows.
     max_class_size : int, default=None
         The most rows in a class, for "ovo". It is static. By default it is read from y, or is the
         number of rows if y is traced. A class with more rows of nonzero weight makes the fit
