@@ -18,7 +18,7 @@ from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, count
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import centred, costs_of
-from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.machines.machine import per_machine
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.pytrees import pytree
 
@@ -127,12 +127,6 @@ class CrammerSinger(Multiclass):
         return self._from_sums(sums)
 
 
-class _WithoutIntercept(Machine):
-    """Tells `centred` that no intercept can make up for a shift of a linear machine's rows."""
-
-    moves_with_rows = False
-
-
 @partial(jax.jit, static_argnames="cache_size")
 def fit_crammer_singer(
     cache_size: float,
@@ -145,7 +139,10 @@ def fit_crammer_singer(
     budget: Budget,
 ) -> CrammerSinger:
     """Fit checked arguments. `start` is a `dual_coef`, whose shape tells the number of classes."""
-    rows, origin = centred(kernel, rows, weights, ONE_DEVICE, _WithoutIntercept)
+    # No intercept can make up for a shift of a linear kernel's rows. A plain `Kernel` gets none.
+    rows, origin = centred(
+        kernel if kernel.shift_invariant else Kernel(), rows, weights, ONE_DEVICE
+    )
     own, costs = y[:, None] == jnp.arange(len(start)), costs_of(C, weights)
     present = (own & (weights != 0)[:, None]).any(0)
     programme = Programme(kernel, kernel.prepare(rows), own, costs, present)

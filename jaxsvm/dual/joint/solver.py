@@ -130,7 +130,7 @@ def _proximal_step(
         return ~state[-1] & (state[-2] < limit) & jnp.isfinite(state[0]).all()
 
     point = old.coef + programme.excess(old.scores) / ridge
-    first = old.coef, point, *programme.projected(point, live), jnp.int32(0), False
+    first = old.coef, point, *programme.projected(point, live), jnp.int32(0), jnp.array(False)
     weights, _, _, free, steps, solved = lax.while_loop(going, newton_step, first)
     # The weights now equal β(f), and have the digits that dividing by the ridge loses.
     coef = programme.projected(weights, free)[0]
