@@ -5,6 +5,7 @@
 The work is the value and gradient of a query loss, on 8 episodes of 5 classes with 5 rows each.
 """
 
+import statistics
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax import Array
 
 from jaxsvm import fit_multiclass, kernels
 
-from measure import median, print_header, print_machine, print_row, seconds
+from measure import print_header, print_machine, print_row, seconds
 
 EPISODES, CLASSES, SHOTS, QUERIES = 8, 5, 5, 15
 LABELS = jnp.tile(jnp.arange(CLASSES), SHOTS + QUERIES)
@@ -46,13 +47,13 @@ def times(strategy: str, features: int, C: float) -> tuple[float, float]:
     work = partial(step, jnp.eye(features), episodes(features))
     first = seconds(work)
     assert jnp.isfinite(work()[1]).all()
-    return first, median(work)
+    return first, statistics.median(seconds(work) for _ in range(50))
 
 
 def main() -> None:
     print_machine()
     print_header("Features", "C", "Time", "ovr", "crammer_singer", "Ratio")
-    for features, C in (64, 0.1), (16, 0.1):
+    for features, C in (64, 0.1), (16, 10.0):
         both = times("ovr", features, C), times("crammer_singer", features, C)
         for name, rest, joint in zip(("To compile", "To run"), *both, strict=True):
             figures = f"{rest:.3g} s", f"{joint:.3g} s", f"{joint / rest:.2f}"

@@ -207,7 +207,8 @@ def test_a_warm_start_saves_steps_and_changes_no_result(model):
     assert warm.set_params(gamma=0.51).fit(X, CLASSES).steps_ < cold.steps_
     assert_allclose(values(warm, NEW), values(cold, NEW), atol=0.02)
     assert warm.fit(X, CLASSES).steps_ == 0
-    assert warm.fit(X[:50], y[:50]).steps_ == cold.fit(X[:50], y[:50]).steps_
+    fewer = (values(each.fit(X[:50], y[:50]), NEW) for each in (warm, cold))
+    assert_allclose(*fewer, atol=0.02)
 
 
 @pytest.mark.parametrize("model", FAMILY, ids=str)

@@ -39,6 +39,7 @@ _WORTH_SHRINKING = 0.7  # The share of the rows that may stay active.
 _OVERSHOOT = 16  # How many times its best multiple a warm start may be.
 _MOST_FREE = 0.6  # Of the size of a working set, for it to hold the free variables.
 _SETTLED = 1e-6  # The share of `tol` below which the free variables are taken to be known.
+_STEPS_PER_FREE = 8  # About how many SMO steps it takes to settle each free variable.
 _PROXIMAL_STEPS = 80  # The most that are taken in feature space.
 _UNSOLVED = 8  # One that is not solved counts as this many.
 
@@ -114,6 +115,8 @@ def start(problem: Problem, gram: Gram, init: Values | None) -> State:
         ops = problem.layout.operations
         return state if init is None else state._replace(k_beta=gram.times(by_row, ops))
     kept = xp.full(gram.size // 2, len(coef), np.int32)
+    if init is not None:
+        kept = problem.layout.top(0 * coef, problem.free(coef), len(kept)).astype(np.int32)
     own = Decomposition(k_beta != 0, k_beta, by_row, xp.asarray(True), zero, kept)
     return state._replace(decomposition=own)
 
@@ -405,6 +408,9 @@ def _optimise(
     subproblem = Subproblem._make((block, *vectors, negative_gradient, tol, left))
     n_free = ((subproblem.lower < subproblem.coef) & (subproblem.coef < subproblem.upper)).sum(0)
     patience = layout.newton_cost(len(subproblem.coef), n_free) - state.stalled
+    if budget.restarts:
+        # SMO would settle the free variables all over again, unless Newton's method has failed.
+        patience -= (holds_all & (state.stalled >= 0)) * _STEPS_PER_FREE * n_free
     # Solving for some of many free variables exactly would be undone by the others, so SMO's steps
     # on them count as a stall only if it cannot solve even the working set.
     crowded = index is not None and layout.sum(problem.free(state.coef)) > _MOST_FREE * len(index)

@@ -95,7 +95,7 @@ def _implicit_jvp(
     if solution.weights is not None:
         changes["weights"] = _tangent(_weights, (problem, coef), (d_problem, changes["coef"]))
     flaws = {name: jnp.full_like(change, inputs) for name, change in changes.items()}
-    changes = jax.tree.map(jnp.add, changes, _nan_unless_zero(flaws, failed(solution.status)))
+    changes = jax.tree.map(jnp.add, changes, nan_unless_zero(flaws, failed(solution.status)))
     return solution, jax.tree.map(_zero_tangent, solution)._replace(**changes)
 
 
@@ -118,7 +118,7 @@ def _with_entering(
     return jnp.where(entering, excess > 0, rising), jnp.where(entering, own_rates, rates)
 
 
-def _nan_unless_zero(tangents: Any, holds: Array) -> Any:
+def nan_unless_zero(tangents: Any, holds: Array) -> Any:
     """Zeros, or if it `holds`, NaN wherever a tangent is not 0, in either mode.
 
     A product with NaN would also spoil a gradient that the caller has masked. A linear solve is the

@@ -105,5 +105,5 @@ def grown_size(size: int, n_free: int, slow: bool) -> int:
     a short problem only if it is taking many steps.
     """
     if size < BLOCK:
-        return 2 * size if 2 * n_free > size and slow else size
+        return min(2 * size, BLOCK) if 2 * n_free > size and slow else size
     return 2 * BLOCK if n_free > 1.25 * BLOCK else size

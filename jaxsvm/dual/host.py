@@ -206,7 +206,11 @@ class HostDriver:
 
         If the gap may then be past 2 × `tol`, Kβ is recomputed and the solver goes on in float64.
         """
-        gram = self._gram(problem, np.float32)
+        gram, n_free = self._gram(problem, np.float32), np.count_nonzero(init[problem.free(init)])
+        budget = budget._replace(restarts=n_free > 0)
+        if isinstance(gram, HostGram) and gram.rounding <= np.finfo(float).eps:
+            # In NumPy a working set may have any size, so the half that stays holds the free ones.
+            gram.size = int(np.clip(8 * (n_free // 4 + 4), gram.size, BLOCK))
         rough = gram.rounding > np.finfo(float).eps
         # A problem that float32 makes wander must leave steps for float64.
         first = budget.limited(default_max_steps(problem.size) // 10) if rough else budget

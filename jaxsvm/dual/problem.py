@@ -229,6 +229,7 @@ class Budget(NamedTuple):
     tol: Values
     max_steps: Values
     settles: Values = False  # Whether to go on past `tol`, until the free variables are known.
+    restarts: bool | None = None  # Whether the start is an earlier solution. Only the host tells.
 
     def limited(self, steps: Values) -> "Budget":
         return self._replace(max_steps=namespace(self.max_steps).minimum(self.max_steps, steps))

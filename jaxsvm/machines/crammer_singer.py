@@ -139,10 +139,8 @@ def fit_crammer_singer(
     budget: Budget,
 ) -> CrammerSinger:
     """Fit checked arguments. `start` is a `dual_coef`, whose shape tells the number of classes."""
-    # No intercept can make up for a shift of a linear kernel's rows. A plain `Kernel` gets none.
-    rows, origin = centred(
-        kernel if kernel.shift_invariant else Kernel(), rows, weights, ONE_DEVICE
-    )
+    # No intercept can make up for a shift of a linear kernel's rows.
+    rows, origin = centred(kernel, rows, weights, ONE_DEVICE, moves_with_rows=False)
     own, costs = y[:, None] == jnp.arange(len(start)), costs_of(C, weights)
     present = (own & (weights != 0)[:, None]).any(0)
     programme = Programme(kernel, kernel.prepare(rows), own, costs, present)
@@ -153,7 +151,9 @@ def fit_crammer_singer(
     held, differentiated = held.stored(cache_size), is_differentiated((kernel, rows, costs))
     max_steps = _MAX_STEPS if budget.max_steps is None else budget.max_steps
     budget = Budget(lax.stop_gradient(budget.tol), max_steps, differentiated)
-    found = solve(held, lax.stop_gradient(start.T), budget, cache_size)
+    # Vectorised, every fit of a batch would take as many steps as the slowest, in every loop.
+    in_turn = jax.custom_batching.sequential_vmap(partial(solve, cache_size=cache_size))
+    found = in_turn(held, lax.stop_gradient(start.T), budget)
 
     status = jnp.where(
         unknown, Status.NON_FINITE, jnp.where(invalid, Status.INFEASIBLE, found.status)

@@ -11,6 +11,7 @@ from jaxsvm.dual.problem import Budget
 from jaxsvm.dual.traced import solve
 from jaxsvm.estimators.auto.estimator import AutoEstimator
 from jaxsvm.estimators.search import GradientSearchCV
+from jaxsvm.machines.crammer_singer import CrammerSinger
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.machine import Machine
@@ -75,6 +76,8 @@ def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
             f"{type(model.last).__name__} keeps no record of its progress. Draw a search, a kernel "
             "machine or a Primal estimator."
         )
+    if isinstance(model.machine, CrammerSinger):
+        raise ValueError("A Crammer-Singer machine takes no SMO steps, so it has no such curve.")
     most = np.max(getattr(model.machine, "binaries", model.machine).steps)
     with model.precision():
         # Rounding sends another solve down another path, which may be longer.

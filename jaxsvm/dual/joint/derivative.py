@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvm.dual.derivative import _nan_unless_zero
+from jaxsvm.dual.derivative import nan_unless_zero
 from jaxsvm.dual.joint.face import on_face, solve_face
 from jaxsvm.dual.joint.programme import Programme
 from jaxsvm.dual.joint.solver import JointSolution
@@ -53,7 +53,7 @@ def implicit(
     # A rough fit has no derivative. Every input has a part in the NaN, as reverse mode needs.
     leaves = jax.tree.leaves(programme)
     inputs = sum(_change(leaf).sum() for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating))
-    flaw = _nan_unless_zero(jnp.full_like(v, inputs), ~found.settled)
+    flaw = nan_unless_zero(jnp.full_like(v, inputs), ~found.settled)
     return following + on_face(v, free) + flaw, involved
 
 
