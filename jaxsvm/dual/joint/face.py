@@ -16,7 +16,7 @@ from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.product import batch_max
 
 _COPIES = 5  # Matrices that a dense solve holds at once, with a share for the stored K.
-_SMALL, _LARGE = 256, 1024  # Numbers of unknowns.
+_HALVED, _SMALL, _LARGE = 64, 256, 1024  # Numbers of unknowns.
 _FEW_ITERATIONS, _NEWTON_ITERATIONS, _DERIVATIVE_ITERATIONS = 20, 1000, 5000
 _NEWTON_ERROR = 0.01
 _FACTORING_SPEED = 2.0  # To factor m unknowns takes as long as m³ / this terms of a product.
@@ -38,17 +38,17 @@ def solve_face(
     derivative, which is NaN unless it is accurate.
     """
     most = len(free) * (free.shape[1] - 1)
-    sizes = [min(_SMALL, most)]
+    sizes = [_SMALL] if most > _SMALL else [most // 2, most][most < _HALVED :]
     while sizes[-1] < most:
         size = min(max(_LARGE, 2 * sizes[-1]), most)
         if _COPIES * size**2 * top.dtype.itemsize > cache_size * 2**20:
             break
         sizes.append(size)
     branches = [partial(_by_factoring, size, programme, free, top, ridge) for size in sizes]
-    if most <= _SMALL:
-        return branches[0]()
-
     unknowns = free.sum() - free.any(1).sum()
+    if most <= _SMALL:
+        return lax.switch(batch_max(1 * (unknowns > sizes[0])), branches)
+
     # Iterations are tried for about as long as factoring would take, if that is worth a try.
     width = len(free) if programme.features is None else 2 * programme.features.shape[1]
     worth = unknowns.astype(top.dtype) ** 3 / (_FACTORING_SPEED * width * free.size)
