@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from jaxsvm import datasets, features, kernels, plot, tuning
     from jaxsvm.dual.problem import Status
     from jaxsvm.estimators.auto import AutoSVC, AutoSVR
+    from jaxsvm.estimators.compacting import compact
     from jaxsvm.estimators.files import load, save
     from jaxsvm.estimators.formulation import FormulationEstimator
     from jaxsvm.estimators.linear import LinearSVC, LinearSVR
@@ -55,6 +56,7 @@ __all__ = [
     "QuantileSVR",
     "Status",
     "SupportVectorClustering",
+    "compact",
     "datasets",
     "features",
     "fit_dual",
@@ -79,6 +81,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "dual.problem": ["Status"],
     "estimators.auto": ["AutoSVC", "AutoSVR"],
+    "estimators.compacting": ["compact"],
     "estimators.files": ["load", "save"],
     "estimators.formulation": ["FormulationEstimator"],
     "estimators.linear": ["LinearSVC", "LinearSVR"],

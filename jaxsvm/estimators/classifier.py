@@ -92,7 +92,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         """
         rows = self._new_rows(X)
         if len(self.classes_) > 2 and self.decision_function_shape == "ovr":
-            return self._values(rows, self._class_scores)
+            return self._values(rows, then=self._class_scores)
         values = _by_pair(self._values(rows))
         if self._calibration is not None:
             pairs = self._present_pairs()
@@ -113,7 +113,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         labels : ndarray of shape (n_queries,)
             For each row, one of `classes_`.
         """
-        return self._values(self._new_rows(X), self._labels)
+        return self._values(self._new_rows(X), then=self._labels)
 
     @available_if(_calibrates)
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -135,7 +135,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False."
             )
-        return self._values(rows, self._class_scores)
+        return self._values(rows, then=self._class_scores)
 
     @available_if(_calibrates)
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -238,7 +238,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return scores
 
     def _present(self) -> np.ndarray:
-        return getattr(self._machine, "present", np.ones(2, bool))
+        return getattr(self._predictor, "present", np.ones(2, bool))
 
     def _present_pairs(self) -> np.ndarray:
         present = self._present()

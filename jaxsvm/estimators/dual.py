@@ -1,9 +1,10 @@
 """What the estimators of the dual QP share: their rows, their solver, their attributes."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
@@ -12,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.devices import MeshEstimator
+from jaxsvm.estimators.dropped import Dropped, predictor_of, summing_order
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.kernels import Linear
@@ -19,9 +21,13 @@ from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.machines import expansion
 from jaxsvm.machines.host import Solver, Task
 from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.outliers import Ball
+from jaxsvm.machines.predictor import Predictor, Remainder
 from jaxsvm.machines.stack import Stack
 
 Fitted = Machine | Stack
+
+_predictors: WeakKeyDictionary["DualEstimator", Predictor] = WeakKeyDictionary()
 
 
 def diagnostic(name: str) -> property:
@@ -43,6 +49,11 @@ class DualEstimator(KernelMethod, MeshEstimator):
     _if_infeasible = "The problem has no solution."
     _repeats = 1  # A search raises this on the copies that it fits again and again.
 
+    _compact: Remainder | None = None  # It takes the place of the machine in a compact estimator.
+    _machine: Any = Dropped("this needs all training rows")
+    support_: Any = Dropped("with the linear kernel that is coef_ and intercept_")
+    dual_coef_: Any = Dropped("with the linear kernel that is coef_ and intercept_")
+
     def __setstate__(self, state: dict[str, object]) -> None:
         """Before format 4 the machine was stored under its public name."""
         super().__setstate__(
@@ -59,7 +70,25 @@ class DualEstimator(KernelMethod, MeshEstimator):
     def coef_(self) -> Matrix:
         """The weights w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""
         check_is_fitted(self)
-        return self._as_fitted(expansion.linear_weights(self._machine))
+        if type(self.kernel_) is not Linear:
+            raise AttributeError("coef_ is only available when using a linear kernel.")
+        model = self._predictor
+        weights = expansion.centred_weights(model)
+        if issubclass(self._kind, Ball) and model.origin is not None:
+            weights = weights + model.origin.ravel()
+        coef = self._as_fitted(weights).copy()
+        # It is computed on demand, so a change to it would be lost without a word.
+        (coef.data if sparse.issparse(coef) else coef).flags.writeable = False
+        return coef
+
+    @property
+    def _predictor(self) -> Any:
+        """The machine, or what a compact estimator has of it."""
+        if self._compact is None:
+            return self._machine
+        if self not in _predictors or _predictors[self].rest is not self._compact:
+            _predictors[self] = predictor_of(self)
+        return _predictors[self]
 
     free_ = diagnostic("free")
     bounded_ = diagnostic("bounded")
@@ -95,7 +124,8 @@ class DualEstimator(KernelMethod, MeshEstimator):
         outcome.raise_if_failed(machine.status, self._if_infeasible)
         task = solver.task
         self._remember(task.kernel, X)
-        self._machine: Any = machine
+        vars(self).pop("_compact", None)
+        self._machine = machine
         support, coef = self._support()
         self.support_ = support.astype(np.int32)
         self.support_vectors_ = np.empty((0, 0)) if is_precomputed(task.kernel) else X[support]
@@ -119,11 +149,15 @@ class DualEstimator(KernelMethod, MeshEstimator):
         coef = np.atleast_2d(self._machine.dual_coef)
         return np.flatnonzero(coef.any(0)), coef[:, coef.any(0)]
 
-    def _values(
-        self, X: Matrix, then: Callable[[np.ndarray], np.ndarray] = np.asarray
-    ) -> np.ndarray:
-        """f(X) for checked rows, or `then` of it."""
-        return expansion.decision_values(self._machine, X, self._layout(), then=then)
+    def _values(self, X: Matrix, **options: Any) -> np.ndarray:
+        """f(X) for checked rows, with the options of `expansion.decision_values`."""
+        if (
+            self._compact is not None
+            and self._training_rows is None
+            and is_precomputed(self.kernel_)
+        ):
+            X = X[:, self.support_[summing_order(self)]]
+        return expansion.decision_values(self._predictor, X, self._layout(), **options)
 
     def _as_fitted(self, matrix: Matrix) -> Matrix:
         """Sparse if the training rows were, as in scikit-learn."""

@@ -37,6 +37,7 @@ from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.pairs import OneAgainstOne
+from jaxsvm.machines.predictor import Remainder
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier
@@ -60,6 +61,7 @@ _RECORDS = (
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
+    Remainder,
 )
 _SPLITTERS = [
     getattr(model_selection, name)

@@ -382,8 +382,7 @@ class SVDD(_Detector):
                 [self._called_kernel(part, part).diagonal() for part in parts]
             )
         diagonal = self._checked_diagonal(diagonal, rows.shape[0])
-        values = expansion.decision_values(self._machine, rows, self._layout(), diagonal=diagonal)
-        return values + self.offset_
+        return self._values(rows, diagonal=diagonal) + self.offset_
 
     def predict(self, X: Any, *, diagonal: Any = None) -> np.ndarray:
         """Tell inliers from outliers.
@@ -430,7 +429,7 @@ class SVDD(_Detector):
             diagonal = check_array(diagonal, ensure_2d=False, input_name="diagonal")
             if diagonal.shape != (n,):
                 raise ValueError(f"diagonal must have shape {(n,)}, got {diagonal.shape}.")
-        elif is_precomputed(self.kernel_) and np.isnan(self._machine.common_similarity):
+        elif is_precomputed(self.kernel_) and np.isnan(self._predictor.common_similarity):
             raise ValueError(
                 "The distance from the centre needs each new row's k(x, x), which varies for this "
                 "precomputed kernel. Pass it as diagonal=."

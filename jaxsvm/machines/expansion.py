@@ -12,7 +12,7 @@ from scipy import sparse
 from jaxsvm.dual.host import HostLayout
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import NoSolution
-from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.host import HostRows, OnHost, unpadded
@@ -24,6 +24,7 @@ from jaxsvm.kernels.text.base import padded_texts
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne
+from jaxsvm.machines.predictor import Predictor
 from jaxsvm.machines.stack import Stack
 from jaxsvm.runtime.settings import forked
 
@@ -67,7 +68,7 @@ _expansions: WeakKeyDictionary[Summed, _Expansion] = WeakKeyDictionary()
 
 
 def decision_values(
-    machine: Machine | Stack,
+    machine: Machine | Stack | Predictor,
     X: Matrix,
     layout: Layout = ONE_DEVICE,
     *,
@@ -78,6 +79,8 @@ def decision_values(
 
     `then` is applied to a tile of rows at a time, so the values of all are never in memory at once.
     """
+    if isinstance(machine, Predictor) and not machine.rows.shape[0]:
+        return then(np.zeros((X.shape[0], *machine.rest.offset.shape)) + machine.rest.offset)
     parts = []
     for tile, new, sums in _tiles(machine, X, layout):
         given = None if diagonal is None else diagonal[tile]
@@ -101,15 +104,13 @@ def like_own_rows(model: Summed, X: Matrix) -> Matrix:
     return dense(X) if model.origin is None else dense(X) - model.origin
 
 
-def linear_weights(machine: Machine | Stack) -> Matrix:
-    """w for each binary machine. It is sparse if the rows are."""
-    rows, weights = unpadded(machine.rows), machine._weights()
-    if type(machine.kernel) is not Linear:
-        raise AttributeError("Only a machine with the Linear kernel has a coef.")
-    if machine._primal_coef is not None or (isinstance(machine, Machine) and not is_sparse(rows)):
-        return np.atleast_2d(machine.coef)
+def centred_weights(model: Summed) -> Matrix:
+    """w for each function of a linear kernel, on rows less the origin. It is sparse if they are."""
+    rows, weights = unpadded(model.rows), model._weights()
+    if (kept := getattr(model, "_primal_coef", None)) is not None:
+        return (sparse.csr_array if is_sparse(rows) else np.asarray)(np.atleast_2d(kept))
     if not is_sparse(rows):
-        return weights @ rows.reshape(len(rows), -1)
+        return np.atleast_2d(weights @ rows.reshape(len(rows), -1))
     narrow, columns = without_empty_columns(rows)
     found = sparse.csr_array(weights.reshape(-1, rows.shape[0])) @ narrow
     parts = found.data, columns[found.indices], found.indptr
@@ -185,6 +186,8 @@ def _of_support(model: Summed) -> _Expansion:
         prepared = HostRows.of(model.kernel, rows)[support].gathered()
     else:
         prepared = HostRows.of(model.kernel, rows[support])
-    if isinstance(model, Stack) or (isinstance(model, Machine) and model.problem.balanced):
+    if getattr(model, "_balanced", False):
         prepared = prepared.lowered_if_flat()
-    return _Expansion(prepared, weights[support] if weights.ndim == 1 else weights[:, support])
+    if weights.ndim == 1:
+        return _Expansion(prepared, weights[support])
+    return _Expansion(prepared, quickest_form(sparse.csr_array(weights[:, support])))

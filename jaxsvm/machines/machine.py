@@ -234,6 +234,10 @@ class Machine(Outcome):
         return None if weights is None else weights / self.unit[..., None]
 
     @property
+    def _balanced(self) -> Values:
+        return self.problem.balanced
+
+    @property
     def _involved(self) -> Values:
         """A mask of the training rows whose coefficient, or its derivative, may not be 0."""
         return self.problem.by_row(self.solution.involved)

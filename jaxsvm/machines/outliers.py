@@ -240,11 +240,16 @@ class Ball(OneClass):
     def _from_sums(
         self, sums: Values, own: Callable[[], Values] | None = None, given: Values | None = None
     ) -> Values:
-        if given is None:
-            given = (
-                self.common_similarity if own is None or holds_precomputed(self.kernel) else own()
-            )
-        return 2 * sums - given + self.offset
+        return ball_values(self, sums, own, given) + self.offset
+
+
+def ball_values(
+    ball: Any, sums: Values, own: Callable[[], Values] | None, given: Values | None
+) -> Values:
+    """2 Σ β k(x, row) − k(x, x), where the last is `given`, computed by `own`, or common to all."""
+    if given is None:
+        given = ball.common_similarity if own is None or holds_precomputed(ball.kernel) else own()
+    return 2 * sums - given
 
 
 def fit_one_class(

@@ -226,11 +226,7 @@ class OneAgainstOne(Multiclass):
         return quickest_form(sparse.csr_array((by_rival[rivals, rows], places), shape))
 
     def _pair_numbers(self) -> Values:
-        """(classes − 1, rows): the pair of each variable. A row without a class gets any."""
-        k, xp = self.n_classes, namespace(self.labels)
-        own, rivals = xp.minimum(self.labels, k - 1), xp.arange(k - 1)[:, None]
-        first, second = xp.minimum(own, rivals), xp.where(rivals >= own, rivals + 1, own)
-        return first * (2 * k - first - 3) // 2 + second - 1
+        return pair_numbers(self.labels, self.n_classes)
 
     @per_machine
     def _pairwise(self, X: Rows) -> Values:
@@ -274,6 +270,14 @@ def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
     JAX remembers the dtype that it gave an array, so a kept one must suit it with and without x64.
     """
     return tuple(side.astype(np.int32) for side in np.triu_indices(n_classes, 1))
+
+
+def pair_numbers(labels: Values, k: int) -> Values:
+    """(classes − 1, rows): the pair of each variable. A row without a class gets any."""
+    xp = namespace(labels)
+    own, rivals = xp.minimum(labels, k - 1), xp.arange(k - 1)[:, None]
+    first, second = xp.minimum(own, rivals), xp.where(rivals >= own, rivals + 1, own)
+    return first * (2 * k - first - 3) // 2 + second - 1
 
 
 def least_values(values: Values, present: Values) -> Values:

@@ -91,6 +91,10 @@ class Stack(Outcome):
         sums = self.layout.product(self.kernel, new, old, weights, wanted=wanted, columns=columns)
         return self._from_sums(sums)
 
+    @property
+    def _balanced(self) -> bool:
+        return True
+
     def _weights(self) -> Values:
         return self.dual_coef
 
