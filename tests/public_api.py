@@ -38,7 +38,7 @@ def lines(module=jaxsvm):
             for member in members(value) if inspect.isclass(value) else ():
                 found = getattr(value, member)
                 if not (member.startswith("set_") and member.endswith("_request")):
-                    yield f"{path}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+                    yield f"{path}.{member}{signature(found) if callable(found) else ''}"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
+import contextlib
+import io
 import json
 import pickle
+import zipfile
 from functools import partial
 
 import jax
@@ -224,3 +227,60 @@ def test_a_saved_model_keeps_its_own_calibration(path):
 def test_no_two_saved_classes_share_a_name():
     kinds = *encoding.ESTIMATORS, *encoding._RECORDS, *encoding._SPLITTERS
     assert len(encoding._CLASSES) == len(set(kinds))
+
+
+def test_any_flipped_bit_gives_the_same_model_or_an_error(path):
+    model = SVC().fit(X, y)
+    save(model, path)
+    whole, expected = np.fromfile(path, np.uint8), model.decision_function(X)
+    opened = 0
+    for bit in np.random.default_rng(0).integers(8 * len(whole), size=5000):
+        damaged = whole.copy()
+        damaged[bit // 8] ^= 1 << bit % 8
+        damaged.tofile(path)
+        with contextlib.suppress(ValueError):
+            loaded, opened = load(path), opened + 1
+            assert repr(vars(loaded)) == repr(vars(model))
+            assert_array_equal(loaded.decision_function(X), expected)
+    assert 0 < opened < 2500
+
+
+def test_a_claim_of_a_huge_array_is_refused(path):
+    save(SVC().fit(X, y), path)
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, dict(descr="<f8", fortran_order=False, shape=(10**13,))
+    )
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("array_99.npy", header.getvalue())
+    with pytest.raises(ValueError, match="damaged"):
+        load(path)
+
+
+def test_saving_keeps_a_files_mode_and_names_a_path_that_is_wrong(path):
+    path.touch(0o600)
+    save(SVC(), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    for wrong, error in (path.parent / "no" / "model", FileNotFoundError), (path.parent, OSError):
+        with pytest.raises(error) as raised:
+            save(SVC(), wrong)
+        assert raised.value.filename == str(wrong)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_jaxs_own_types_come_back(path):
+    params = dict(scale=jnp.array([1.5, 2, 3], jnp.bfloat16), key=jax.random.key(3, impl="rbg"))
+    kernel = kernels.Transformed(
+        kernels.RBF(jnp.bfloat16(0.5)), lambda p, x: p["scale"] * x, params
+    )
+    loaded = reloaded(SVC(kernel=kernel), path, kernel=kernel).kernel
+    assert_array_equal(loaded.params["scale"], params["scale"], strict=True)
+    assert loaded.kernel.gamma.dtype == jnp.bfloat16 and loaded.params["key"] == params["key"]
+
+
+def test_rows_that_a_file_would_change_are_refused_at_saving(path):
+    frame = pd.DataFrame(X, index=np.arange(12) + 5)
+    model = SVC(kernel=lambda A, B: np.outer(A.index, B.index)).fit(frame, y)
+    with pytest.raises(TypeError, match="joblib"):
+        save(model, path)
+    assert not path.exists()

@@ -135,7 +135,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False."
             )
-        return self._values(rows, then=self._class_scores)
+        return np.where(self._present(), self._values(rows, then=self._class_scores), labels.ABSENT)
 
     @available_if(_calibrates)
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -230,7 +230,8 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         if self._calibration is None:
             found, absent = votes(values, int(np.count_nonzero(present))), -1.0
         else:
-            found, absent = self._calibration.log_probabilities(values), labels.ABSENT
+            found = self._calibration.log_probabilities(values)
+            absent = found.min(1, keepdims=True) - 1
         if complete:
             return found
         scores = np.full((len(values), len(present)), absent)

@@ -63,8 +63,7 @@ def without_rows(estimator: Any) -> Any:
     ):
         raise TypeError(f"Expected a fitted estimator of jaxsvm's, got {type(estimator).__name__}.")
     check_is_fitted(estimator)
-    small = object.__new__(type(estimator))
-    vars(small).update(vars(estimator))
+    small = copy(estimator)
     if isinstance(small, AutoEstimator):
         small._model = without_rows(small._model)
     elif is_search:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from jax.sharding import Mesh
-from sklearn.base import BaseEstimator
 
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.meshes import layout_of
+from jaxsvm.estimators.base import Estimator
 
 
-class MeshEstimator(BaseEstimator):
+class MeshEstimator(Estimator):
     """An estimator whose pickle leaves out its mesh, since devices belong to one process."""
 
     mesh: Mesh | None = None  # also for a pickle that lacks the attribute

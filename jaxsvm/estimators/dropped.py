@@ -35,7 +35,7 @@ class Dropped:
 
 
 def summing_order(estimator: Any) -> np.ndarray:
-    """The order in which the whole machine adds up its support vectors, which fixes the last bit."""
+    """The order in which the whole machine sums over them, which decides the last bit."""
     in_pairs, support = estimator._compact.present is not None, estimator.support_
     return np.arange(len(support)) if in_pairs else support.argsort()
 

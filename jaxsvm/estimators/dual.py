@@ -17,7 +17,7 @@ from jaxsvm.estimators.dropped import Dropped, predictor_of, summing_order
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.kernels import Linear
-from jaxsvm.kernels.matrix import Matrix, dense
+from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
 from jaxsvm.machines import expansion
 from jaxsvm.machines.host import Solver, Task
 from jaxsvm.machines.machine import Machine
@@ -76,10 +76,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
         weights = expansion.centred_weights(model)
         if issubclass(self._kind, Ball) and model.origin is not None:
             weights = weights + model.origin.ravel()
-        coef = self._as_fitted(weights).copy()
-        # It is computed on demand, so a change to it would be lost without a word.
-        (coef.data if sparse.issparse(coef) else coef).flags.writeable = False
-        return coef
+        return _read_only(self._as_fitted(weights).copy())
 
     @property
     def _predictor(self) -> Any:
@@ -95,6 +92,10 @@ class DualEstimator(KernelMethod, MeshEstimator):
     slack_ = diagnostic("slack")
     primal_objective_ = diagnostic("primal_objective")
     dual_objective_ = diagnostic("dual_objective")
+
+    def _restored(self) -> None:
+        for name in vars(self).keys() & {"dual_coef_", "intercept_"}:
+            _read_only(getattr(self, name))
 
     def _task(self, X: Any, weights: np.ndarray) -> Task:
         limit = (
@@ -129,10 +130,11 @@ class DualEstimator(KernelMethod, MeshEstimator):
         support, coef = self._support()
         self.support_ = support.astype(np.int32)
         self.support_vectors_ = np.empty((0, 0)) if is_precomputed(task.kernel) else X[support]
-        self.dual_coef_, self.intercept_ = self._as_fitted(coef), np.atleast_1d(machine.offset)
+        self.dual_coef_, self.intercept_ = self._as_fitted(coef), np.array(machine.offset, ndmin=1)
         if type(task.kernel) is Linear and task.origin is not None:
             origin = np.zeros((1, *X.shape[1:]))
             self.intercept_ = expansion.decision_values(machine, origin).ravel()
+        self._restored()
         self.status_, self.converged_ = Status(int(machine.status)), bool(machine.converged)
         self.steps_, self.gap_ = int(machine.steps), float(machine.gap)
         self.n_iter_: Any = self.steps_
@@ -163,3 +165,9 @@ class DualEstimator(KernelMethod, MeshEstimator):
         """Sparse if the training rows were, as in scikit-learn."""
         vectors = self.support_vectors_
         return type(vectors)(matrix) if sparse.issparse(vectors) else dense(matrix)
+
+
+def _read_only(matrix: Matrix) -> Matrix:
+    """Predictions do not read such an attribute, so a change to it would be lost without a word."""
+    (matrix.data if is_sparse(matrix) else matrix).flags.writeable = False
+    return matrix

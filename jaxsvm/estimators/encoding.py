@@ -6,6 +6,7 @@ listed names and fields are part of the file format: see CONTRIBUTING.md before 
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ import jax
 import numpy as np
 import optax
 from scipy import sparse
-from sklearn import model_selection
+from sklearn import config_context, model_selection
+from sklearn.base import BaseEstimator
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from jaxsvm import kernels
 from jaxsvm.dual.problem import Problem, Solution, Status
@@ -72,6 +75,7 @@ _CLASSES = {kind.__name__: kind for kind in (*ESTIMATORS, *_RECORDS, *_SPLITTERS
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 _SPARSE = {kind.__name__: kind for kind in (sparse.csr_array, sparse.csr_matrix)}
 _OF_DEVICES = "mesh", "layout"  # which belong to one process
+_REQUESTS = "_metadata_request"  # where scikit-learn keeps what `set_fit_request` was told
 _LEFT_OUT = "an object of the user's own, which saving left out"
 
 
@@ -108,10 +112,19 @@ class Encoder:
         if kind in (list, tuple, dict):
             return kind.__name__, self._each(value.items() if kind is dict else value)
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            return "key", self.encode(jax.random.key_data(value))
+            return "typed key", self._each(
+                [jax.random.key_data(value), str(jax.random.key_impl(value))]
+            )
+        if isinstance(value, np.ma.MaskedArray):
+            return "masked", self._each([value.data, value.mask])
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             if value.dtype.kind in "OT":
                 return "objects", self._each([value.shape, list(np.ravel(value)), value.dtype.kind])
+            if value.dtype.isbuiltin == 2:  # An npz file lacks JAX's own types, such as bfloat16.
+                bits = np.asarray(value).view(f"u{value.dtype.itemsize}")
+                return "bits", self._each(
+                    [bits[()] if np.isscalar(value) else bits, value.dtype.name]
+                )
             name = f"array_{len(self.arrays)}"
             self.arrays[name] = np.asarray(value)
             return "scalar" if isinstance(value, np.generic) else "array", name
@@ -148,6 +161,8 @@ class Encoder:
             state["optimizer"] = _optimizer_name(state["optimizer"])
         if isinstance(value, MeshEstimator | Problem | Stack) or type(value) in ESTIMATORS:
             state = {name: part for name, part in state.items() if name not in _OF_DEVICES}
+        if _REQUESTS in state:
+            state[_REQUESTS] = _requests(value)
         return {name: self.encode(part) for name, part in state.items()}
 
     def _place(self, code: Any, holder: Any = None) -> list[Any]:
@@ -182,6 +197,14 @@ class Decoder:
                 return self._arrays[content][()]
             case "key":
                 return jax.random.wrap_key_data(self.decode(content))
+            case "typed key":
+                data, name = map(self.decode, content)
+                return jax.random.wrap_key_data(data, impl=name)
+            case "masked":
+                return np.ma.MaskedArray(*map(self.decode, content))
+            case "bits":
+                bits, name = map(self.decode, content)
+                return bits.view(name)
             case "objects":
                 shape, items, dtype = map(self.decode, content)
                 return np.fromiter(items, object, len(items)).reshape(shape).astype(dtype)
@@ -216,6 +239,7 @@ class Decoder:
 
     def _instance(self, kind: Any, state: dict[str, Any]) -> Any:
         state = {name: self.decode(part) for name, part in state.items()}
+        requests = state.pop(_REQUESTS, {})
         migrates = hasattr(kind, "__setstate__")
         if not migrates and (issubclass(kind, tuple) or dataclasses.is_dataclass(kind)):
             return kind(**state)
@@ -223,6 +247,9 @@ class Decoder:
         instance = kind() if issubclass(kind, MeshEstimator) else object.__new__(kind)
         # A class brings its older states up to date in `__setstate__`, which serves pickles too.
         instance.__setstate__(state) if migrates else vars(instance).update(state)
+        with config_context(enable_metadata_routing=True):
+            for method, aliases in requests.items():
+                getattr(instance, f"set_{method}_request")(**aliases)
         return instance
 
     def _own_estimator(self, module: str, name: str, state: dict[str, Any]) -> Any:
@@ -255,6 +282,14 @@ class Decoder:
                 f"in again, as load(path, kernel=...); got {', '.join(given) or 'none of it'}."
             )
         return self._code[place]
+
+
+def _requests(consumer: Any) -> dict[str, dict[str, Any]]:
+    """The arguments of each `set_*_request` that give the metadata requests which it has now."""
+    found = get_routing_for_object(BaseEstimator.get_metadata_routing(consumer))
+    setters = (name for name in dir(consumer) if re.fullmatch("set_.+_request", name))
+    methods = (name.removeprefix("set_").removesuffix("_request") for name in setters)
+    return {method: dict(getattr(found, method).requests) for method in methods}
 
 
 def _own_code(value: Any) -> Iterator[OwnCode]:

@@ -2,28 +2,16 @@
 
 import json
 import os
-import secrets
-import zipfile
-import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxsvm.estimators.archive import read_arrays
 from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignCode
 from jaxsvm.estimators.formulation import FormulationEstimator
+from jaxsvm.estimators.writing import replacing
 
 FORMAT = 7
-
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    LookupError,
-    TypeError,
-    ValueError,
-    AttributeError,
-)
 
 
 def save(estimator: Any, path: str | os.PathLike[str]) -> None:
@@ -58,16 +46,10 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
     text = json.dumps(encoder.encode(estimator), allow_nan=False).encode()
     contents: dict[str, Any] = dict(jaxsvm_format=FORMAT, estimator=np.frombuffer(text, np.uint8))
     contents["kernel_values"] = _kernel_values(estimator)
-    target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            np.savez(file, allow_pickle=False, **contents | encoder.arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    if len(contents["kernel_values"]):
+        _check_rows_survive(estimator, json.loads(text), encoder.arrays)
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, **contents | encoder.arrays)
 
 
 def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
@@ -91,17 +73,15 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
     """
     with open(path, "rb") as file:
         try:
-            with np.load(file, allow_pickle=False) as arrays:
-                version = int(arrays["jaxsvm_format"])
-                if 1 <= version <= FORMAT:
-                    tree, expected = (
-                        json.loads(arrays["estimator"].tobytes()),
-                        arrays["kernel_values"],
-                    )
-                    estimator = Decoder(arrays, kernel).decode(tree)
+            arrays = read_arrays(file)
+            if 1 <= (version := int(arrays["jaxsvm_format"])) <= FORMAT:
+                tree, expected = json.loads(arrays["estimator"].tobytes()), arrays["kernel_values"]
+                estimator = Decoder(arrays, kernel).decode(tree)
         except ForeignCode as error:
             raise ValueError(str(error)) from None
-        except _DAMAGE as error:
+        except (MemoryError, ImportError):
+            raise
+        except Exception as error:  # Damage makes the readers raise errors of a dozen classes.
             raise ValueError(
                 f"{path} is truncated or damaged, or is not a file that jaxsvm.save wrote."
             ) from error
@@ -115,6 +95,19 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
             "The kernel gives other values than the one that the model was saved with."
         )
     return estimator
+
+
+def _check_rows_survive(estimator: Any, tree: Any, arrays: dict[str, np.ndarray]) -> None:
+    """A plain function may read what a file does not keep, such as a data frame's index."""
+    kernel = getattr(estimator, "estimator", estimator).kernel
+    try:
+        again = _kernel_values(Decoder(arrays, kernel).decode(tree))
+        np.testing.assert_allclose(again, _kernel_values(estimator), rtol=1e-4)
+    except Exception as error:
+        raise TypeError(
+            "save cannot write the training rows in a form that the kernel reads alike. Use "
+            "joblib.dump for this estimator."
+        ) from error
 
 
 def _kernel_values(estimator: Any) -> np.ndarray:

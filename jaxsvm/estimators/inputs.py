@@ -1,7 +1,8 @@
 """Checks on what a user hands to an estimator."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
@@ -24,6 +25,11 @@ _FEWER_COLUMNS = (
     "This kernel takes dense rows. Reduce the columns first, for example with TruncatedSVD, or use "
     "a linear estimator."
 )
+_FOR_TEXTS = (
+    "Choose kernel=kernels.Spectrum() or kernels.Subsequence() for strings, or kernels.SubsetTree() "
+    "for trees, or put a TfidfVectorizer first."
+)
+_FOR_TABLES = "Put a OneHotEncoder first, or use AutoSVC or AutoSVR, which take categories."
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -75,13 +81,32 @@ def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
 
 
 def training_data(
-    estimator: BaseEstimator, X: Any, y: Any, *, reset: bool = True, allow_nd: bool = False
+    estimator: BaseEstimator,
+    X: Any,
+    y: Any,
+    *,
+    reset: bool = True,
+    allow_nd: bool = False,
+    finite: bool = True,
 ) -> tuple[Matrix, np.ndarray]:
     """Float64 rows, dense or CSR, with labels or float64 targets."""
-    X, y = validate_data(
-        estimator, X, y, accept_sparse="csr", dtype=np.float64, reset=reset, allow_nd=allow_nd
-    )
+    with _explaining_text(X):
+        options = dict(reset=reset, allow_nd=allow_nd, ensure_all_finite=finite)
+        X, y = validate_data(estimator, X, y, accept_sparse="csr", dtype=np.float64, **options)
     return _canonical(X), targets(estimator, y)
+
+
+@contextmanager
+def _explaining_text(X: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "could not convert string" not in str(error):
+            raise
+        remedy = _FOR_TEXTS if len(shape_of(X)) < 2 else _FOR_TABLES
+        raise ValueError(
+            f"X holds text ({error}), and this model takes numbers. {remedy}"
+        ) from None
 
 
 def _canonical(X: Any) -> Matrix:
@@ -116,13 +141,24 @@ def rounding(X: Any) -> float:
 
 def shape_of(X: Any) -> tuple[int, ...]:
     """Of rows that are not checked yet. Ragged ones have only a length."""
-    return X.shape if hasattr(X, "shape") else np.array(X, dtype=object).shape
+    return X.shape if hasattr(X, "shape") else _as_objects(X).shape
 
 
-def new_rows(estimator: BaseEstimator, X: Any, *, allow_nd: bool = False) -> Matrix:
+def _as_objects(X: Any) -> np.ndarray:
+    try:
+        return np.array(X, dtype=object)
+    except ValueError:  # NumPy refuses arrays that differ only in their later axes.
+        return np.fromiter(X, object)
+
+
+def new_rows(
+    estimator: BaseEstimator, X: Any, *, allow_nd: bool = False, finite: bool = True
+) -> Matrix:
     check_is_fitted(estimator)
-    options = dict(accept_sparse="csr", dtype=np.float64, reset=False, allow_nd=allow_nd)
-    return _canonical(validate_data(estimator, X, **options))
+    with _explaining_text(X):
+        options = dict(reset=False, allow_nd=allow_nd, ensure_all_finite=finite)
+        X = validate_data(estimator, X, accept_sparse="csr", dtype=np.float64, **options)
+    return _canonical(X)
 
 
 def row_weights(sample_weight: Any, n: int, *, may_be_empty: bool = False) -> np.ndarray:
@@ -150,7 +186,7 @@ def any_rows(X: Any) -> Any:
     """Rows for a user's own function to read. Only lists of numbers change, into an array."""
     if hasattr(X, "shape"):
         return X.tocsr() if sparse.issparse(X) else X
-    numbers = all(isinstance(item, Real) for item in np.array(X, dtype=object).flat)
+    numbers = all(isinstance(item, Real) for item in _as_objects(X).flat)
     return np.array(X) if numbers else list(X)
 
 

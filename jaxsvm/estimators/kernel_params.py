@@ -5,11 +5,20 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array
 
+from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.inputs import count, dense, number, shape_of
-from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+from jaxsvm.kernels import (
+    RBF,
+    Kernel,
+    Linear,
+    Polynomial,
+    Precomputed,
+    Sigmoid,
+    Transformed,
+    parameters,
+)
 from jaxsvm.kernels.matrix import variance
 from jaxsvm.kernels.precomputed import holds_precomputed
 
@@ -17,7 +26,7 @@ _NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
 _WITHOUT_GAMMA = "linear", "precomputed"
 
 
-class KernelEstimator(BaseEstimator):
+class KernelEstimator(Estimator):
     """An estimator whose parameters include its kernel's fields, as paths like `kernel__gamma`."""
 
     kernel: Any
@@ -61,6 +70,8 @@ class KernelEstimator(BaseEstimator):
         """
         for name in self._kernel_names:
             kernel = params.get(name, getattr(self, name))
+            if hasattr(kernel, "set_params") and not isinstance(kernel, Kernel):
+                continue  # scikit-learn sets the parameters of such an object, as of its own kernels.
             for path in sorted(key for key in params if key.startswith(f"{name}__")):
                 if path not in (known := _paths(name, kernel)):
                     raise ValueError(f"Invalid parameter {path!r}: {kernel!r} has {[*known]}.")
@@ -144,6 +155,14 @@ def is_precomputed(kernel: Any) -> bool:
 def reads_text(kernel: object, X: object = None) -> bool:
     """Whether the kernel takes X as text. Without X, whether it takes nothing else."""
     return isinstance(kernel, Kernel) and kernel._reads_text(X)
+
+
+def is_users(kernel: object) -> bool:
+    """Whether a `Kernel` runs code of the user's own, which may make sense of NaN."""
+    if not isinstance(kernel, Kernel):
+        return False
+    own = type(kernel) is Transformed or not type(kernel).__module__.startswith("jaxsvm.")
+    return own or any(map(is_users, vars(kernel).values()))
 
 
 def _paths(name: str, kernel: Any) -> dict[str, Any]:

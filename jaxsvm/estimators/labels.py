@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import compute_class_weight
 
-ABSENT = -1e9  # the score of a class that had no weight
+ABSENT = -1e9  # The log-probability of a class that had no weight.
 
 
 def class_weights(
@@ -37,6 +37,14 @@ def against_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
     """A column of ±1 for each class; with two classes, only the second's."""
     columns = np.arange(n_classes) if n_classes > 2 else np.array([1])
     return np.where(codes[:, None] == columns, 1.0, -1.0)
+
+
+def with_absent(coef: np.ndarray, intercept: np.ndarray, present: np.ndarray) -> tuple[Any, Any]:
+    """A class that had no weight scores 1 below the mean of the others, so it never wins."""
+    mean_coef, mean_intercept = coef[present].mean(0), intercept[present].mean()
+    return np.where(present[:, None], coef, mean_coef), np.where(
+        present, intercept, mean_intercept - 1
+    )
 
 
 def decisions(scores: np.ndarray) -> np.ndarray:

@@ -7,19 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, labels, outcome
+from jaxsvm.estimators.base import Estimator
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.primal.exact.solver import LinearFit, LinearSolver, Settings
 from jaxsvm.primal.losses import loss_named
 
 
-class _LinearEstimator(BaseEstimator):
+class _LinearEstimator(Estimator):
     tol: float
     fit_intercept: bool
     verbose: int
@@ -259,8 +260,9 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
             table = outputs if len(outputs) == 1 else np.diff(outputs, axis=0)
         else:
             table = np.zeros((len(self.classes_), outputs.shape[1]))
-            table[:, -1] = labels.ABSENT
             table[present] = np.r_[-outputs, outputs] if len(outputs) == 1 else outputs
+            seen = np.isin(np.arange(len(table)), present)
+            table = np.column_stack(labels.with_absent(table[:, :-1], table[:, -1], seen))
         self.coef_, self.intercept_ = table[:, :-1].copy(), table[:, -1].copy()
 
 

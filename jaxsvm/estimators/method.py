@@ -8,7 +8,7 @@ from sklearn.utils import check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, is_users, reads_text
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import even_sample
@@ -26,7 +26,10 @@ class KernelMethod(KernelEstimator):
         if reads_text(self.kernel, X):
             return inputs.training_texts(self, X, y)
         if not self._is_callable_kernel():
-            return inputs.training_data(self, X, y, allow_nd=isinstance(self.kernel, Kernel))
+            options = dict(
+                allow_nd=isinstance(self.kernel, Kernel), finite=not is_users(self.kernel)
+            )
+            return inputs.training_data(self, X, y, **options)
         validate_data(self, X, y, skip_check_array=True)
         check_consistent_length(X, y)
         return inputs.any_rows(X), inputs.targets(self, column_or_1d(y, warn=True))
@@ -71,7 +74,9 @@ class KernelMethod(KernelEstimator):
                 "as input: a precomputed kernel has a column for each training row, so the "
                 f"expected shape is {(shape[0], n)}."
             )
-        X = inputs.new_rows(self, X, allow_nd=len(self.shape_fit_) > 2)
+        X = inputs.new_rows(
+            self, X, allow_nd=len(self.shape_fit_) > 2, finite=not is_users(self.kernel_)
+        )
         if X.shape[1:] != self.shape_fit_[1:]:
             raise ValueError(f"X must have rows of shape {self.shape_fit_[1:]}, got {X.shape[1:]}.")
         return X

@@ -5,19 +5,20 @@ from functools import lru_cache
 from typing import Any
 
 import optax
-from sklearn.base import BaseEstimator
+
+from jaxsvm.estimators.base import Estimator
 
 _LEFT_OUT = "an optax object, which pickling left out"
 
 
-class OptaxEstimator(BaseEstimator):
+class OptaxEstimator(Estimator):
     """An estimator whose pickle leaves out an optax object, since its closures cannot be stored."""
 
     optimizer: Any
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        if isinstance(self.optimizer, optax.GradientTransformation):
+        if _is_made(self.optimizer):
             return state | {"optimizer": _LEFT_OUT}
         return state
 
@@ -26,6 +27,8 @@ def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTran
     """The optimiser, and whether it took this rate, as a name or a factory that needs one does."""
     if isinstance(given, optax.GradientTransformation):
         return given, False
+    if _is_made(given):
+        return optax.GradientTransformationExtraArgs(given.init, given.update), False
     try:
         return _made(getattr(optax, given) if isinstance(given, str) else given, learning_rate)
     except (TypeError, AttributeError) as error:
@@ -34,6 +37,11 @@ def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTran
             "and needs no argument but `learning_rate`, "
             f"got {given!r}."
         ) from error
+
+
+def _is_made(given: object) -> bool:
+    """Some optimisers, such as `optax.MultiSteps`, are plain objects with these two methods."""
+    return not isinstance(given, type) and hasattr(given, "init") and hasattr(given, "update")
 
 
 # Each new optax object is a new closure, which would be compiled anew.

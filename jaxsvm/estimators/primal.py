@@ -11,6 +11,7 @@ from sklearn.utils.multiclass import unique_labels
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.training import PrimalEstimator
 from jaxsvm.primal.chunks import Data
+from jaxsvm.primal.frame import Weights
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -235,9 +236,14 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 
     def _finish(self, history: Any) -> None:
         super()._finish(history)
-        if len(self.classes_) > 2:
-            seen = self._survey.highest > 0
-            self.intercept_ = np.where(seen, self.intercept_, labels.ABSENT)
+        self.intercept_ = self._weights().intercept
+
+    def _weights(self) -> Weights:
+        (coef, intercept), seen = self._state.weights, self._survey.highest > 0
+        if len(self.classes_) > 2 and not seen.all():
+            coef, intercept = labels.with_absent(coef.T, intercept, seen)
+            return Weights(coef.T, intercept)
+        return self._state.weights
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -133,7 +133,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         check_is_fitted(self)
         text = self.kernel_._has_encode and not hasattr(self, "n_features_in_")
         X = np.asarray(self.kernel_.encode(X)) if text else inputs.new_rows(self, X)  # type: ignore[attr-defined]
-        weights = Weights(self._state.weights.coef, self.intercept_)
+        weights = Weights(self._weights().coef, self.intercept_)
         with own_settings():
             return labels.decisions(stream.scores(self._map, weights, X, self._layout()))
 
@@ -141,7 +141,11 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         check_is_fitted(self)
         if self._map is not None:
             raise AttributeError("Only a model with the linear kernel has a coef_.")
-        return self._state.weights.coef.T
+        return self._weights().coef.T
+
+    def _weights(self) -> Weights:
+        """Those that predict."""
+        return self._state.weights
 
     def _begin(self, data: Data) -> None:
         """Forget earlier training, and draw the feature map from these rows."""

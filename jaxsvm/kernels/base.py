@@ -21,6 +21,7 @@ from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.pytrees import pytree
+from jaxsvm.runtime.settings import usual_promotion
 
 # How many numbers a `pair` function may be given at once.
 _PAIR_BATCH = 2**22
@@ -237,6 +238,7 @@ class Kernel:
         """A user's X as rows for this kernel."""
         return as_rows(self.encode(X) if not is_encoded(X) and self._reads_text(X) else X)
 
+    @usual_promotion()
     def __call__(self, A: Any, B: Any = None) -> Array:
         """Compute the Gram matrix between the rows of A and those of B.
 
@@ -260,14 +262,21 @@ class Kernel:
             A, B = _centred(A, B)
         return self.gram(self.prepare(A), self.prepare(B))
 
-    def __add__(self, other: Kernel) -> Kernel:
-        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+    def __add__(self, other: Kernel | int) -> Kernel:
+        if isinstance(other, Kernel):
+            return Sum(self, other)
+        # Python's `sum` starts from 0.
+        return self if isinstance(other, Number) and other == 0 else NotImplemented
+
+    __radd__ = __add__
 
     def __mul__(self, other: Kernel | ArrayLike) -> Kernel:
         if isinstance(other, Kernel):
             return Product(self, other)
-        if np.ndim(other) != 0 or not (isinstance(other, jax.core.Tracer) or np.greater(other, 0)):
-            raise ValueError(f"A kernel's weight must be one positive number, got {other!r}.")
+        if np.ndim(other) != 0 or not (
+            isinstance(other, jax.core.Tracer) or np.greater_equal(other, 0)
+        ):
+            raise ValueError(f"A kernel's weight must be one number, 0 or more, got {other!r}.")
         return Scaled(other, self)
 
     __rmul__ = __mul__

@@ -27,7 +27,8 @@ def on_host(values: Any, name: str = "X") -> np.ndarray:
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"{name} must be dense and hold numbers, got {type(values).__name__} of {array.dtype}."
-            + " Text needs a kernel on text, and here its `encode`." * (name == "X")
+            + " Text needs Spectrum, Subsequence or SubsetTree, and here its `encode`."
+            * (name == "X")
         )
     return array
 

@@ -25,8 +25,10 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem
+from jaxsvm.runtime.settings import usual_promotion
 
 
+@usual_promotion()
 def fit_multiclass(
     kernel: Kernel,
     X: Any,

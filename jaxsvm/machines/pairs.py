@@ -23,6 +23,7 @@ from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime.arrays import Values, at, namespace, put
 from jaxsvm.runtime.pytrees import pytree
+from jaxsvm.runtime.settings import usual_promotion
 
 
 class Pair(NamedTuple):
@@ -107,6 +108,7 @@ class OneAgainstOne(Multiclass):
         return xp.where(self.labels == first[:, None], by_rival[second - 1], of_second)
 
     @property
+    @usual_promotion()
     def offset(self) -> Values:
         if isinstance(self.present, np.ndarray) and self.present.all():
             return self.binaries.offset

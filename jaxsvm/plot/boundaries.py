@@ -156,7 +156,7 @@ def _scatter(ax: Axes, subject: Subject, grey: bool = False) -> np.ndarray:
         names = [f"class {', '.join(map(str, np.unique(y[own == side])))}" for side in classes]
     for k, (value, name) in enumerate(zip(classes, names, strict=True)):
         if (own == value).any():
-            look: dict[str, Any] = dict(s=16, marker=style.marker(k), label=style.literal(name))
+            look = style.dots(len(y)) | dict(marker=style.marker(k), label=style.literal(name))
             colour = ("black", ".6")[k % 2] if grey else style.colour(k)
             ax.scatter(*_placed(subject.X[own == value]).T, color=colour, zorder=2.5, **look)
     return classes
@@ -196,7 +196,15 @@ def _draw_zeros(
             for x in ticks[before] + shares * (ticks[1] - ticks[0]):
                 ax.axvline(x, **look)
         elif field.min() < 0 < field.max():
-            ax.contour(*subject.ticks, field, [0], colors=colour, linestyles=[dash], linewidths=1.3)
+            ax.contour(
+                *subject.ticks,
+                field,
+                [0],
+                colors=colour,
+                linestyles=[dash],
+                linewidths=1.3,
+                zorder=3.5,
+            )
 
 
 def _draw_scores(ax: Axes, subject: Subject, scores: np.ndarray, classes: np.ndarray) -> None:

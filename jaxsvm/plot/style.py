@@ -15,6 +15,7 @@ BLUE, VERMILION = "#0072B2", "#D55E00"
 _COLOURS = BLUE, VERMILION, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555"
 _MARKERS = "o^svDP<X>*"
 _DASHES = "solid", "dashed", "dashdot", "dotted", (0, (6, 1, 1, 1, 1, 1))
+_UNCROWDED = 400  # The most markers that are drawn at their full size.
 
 
 def colour(k: int) -> str:
@@ -42,9 +43,22 @@ def literal(text: Any) -> str:
     return str(text).replace("$", r"\$").replace("_", "\N{ZERO WIDTH SPACE}_", 1)
 
 
+def thinning(n: int) -> float:
+    """The factor on the area of each of n markers, with which they leave the picture visible."""
+    return min(_UNCROWDED / max(n, 1), 1) ** 0.8
+
+
+def dots(n: int, area: float = 16) -> dict[str, Any]:
+    """The size of the marker of each of n rows."""
+    return dict(s=area * thinning(n), linewidths=thinning(n))
+
+
 def circle(ax: Axes, points: np.ndarray, bounded: np.ndarray) -> None:
     """Mark support vectors: a ring for one on the margin, and a square for one at its bound."""
-    look: dict[str, Any] = dict(s=100, facecolors="none", linewidths=0.9, zorder=3)
+    share = thinning(3 * len(points))
+    look: dict[str, Any] = dict(
+        s=100 * share, linewidths=0.9 * share**0.5, facecolors="none", zorder=3
+    )
     kinds = ("margin", ~bounded, "o", "black"), ("bounded", bounded, "s", ".4")
     for kind, mask, shape, edge in kinds:
         if mask.any():
@@ -56,4 +70,9 @@ def add_legend(ax: Axes) -> None:
     """Beside the axes it would hide nothing, but only some layouts leave room for it there."""
     managed = getattr(ax.figure, "get_layout_engine", lambda: None)() is not None
     place: dict[str, Any] = dict(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    ax.legend(fontsize="small", **place if managed else dict(loc="best", framealpha=0.85))
+    legend = ax.legend(fontsize="small", **place if managed else dict(loc="best", framealpha=0.85))
+    for handle in legend.legend_handles:
+        # Markers that were thinned must still be told apart here.
+        if hasattr(handle, "set_sizes"):
+            handle.set_sizes(np.maximum(handle.get_sizes(), 16))
+            handle.set_linewidth(np.maximum(handle.get_linewidth(), 0.9))

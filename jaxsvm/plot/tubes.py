@@ -62,7 +62,7 @@ def tube(
     if subject.flat:
         (x,) = subject.ticks
         epsilon = getattr(own, "epsilon", None) if epsilon is None else epsilon
-        ax.scatter(subject.X, y, s=16, color=style.BLUE, zorder=2.5, label="rows")
+        ax.scatter(subject.X, y, **style.dots(len(y)), color=style.BLUE, zorder=2.5, label="rows")
         curves = ax.plot(x, f, color="black", linewidth=1.3)
         curves[0].set_label("$f(x)$")
         if len(quantiles):
@@ -82,7 +82,8 @@ def tube(
     else:
         filled = ax.contourf(*subject.ticks, f, 12, cmap="cividis", alpha=0.6)
         ax.figure.colorbar(filled, ax=ax, label="$f(x)$, and $y$ in the dots", location="top")
-        look: dict[str, Any] = dict(s=22, edgecolors="black", linewidths=0.4, label="rows")
+        look = style.dots(len(y), 22) | dict(edgecolors="black", label="rows")
+        look["linewidths"] *= 0.4
         ax.scatter(*subject.X.T, **look, facecolors=filled.to_rgba(y))
     style.circle(ax, points, bounded)
     subject.label(ax, "$y$")

@@ -1,4 +1,4 @@
-"""The JAX settings under which an estimator computes, whatever its caller has set."""
+"""The JAX settings under which the package computes, whatever its caller has set."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,17 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import jax
+
+
+@contextmanager
+def usual_promotion() -> Iterator[None]:
+    """NumPy's broadcasting and JAX's standard casts, which a caller may forbid in its own code.
+
+    It decorates the functions through which a caller enters the package, and the rules that JAX
+    calls later to differentiate or to batch them.
+    """
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 @contextmanager
@@ -24,7 +35,15 @@ def own_settings() -> Iterator[None]:
     _first_user()
     # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
     unset = jax.sharding.get_abstract_mesh().empty
-    with jax.enable_x64(True), nullcontext() if unset else jax.set_mesh(None):
+    with (
+        jax.enable_x64(True),
+        nullcontext() if unset else jax.set_mesh(None),
+        usual_promotion(),
+        # The solver uses infinities on purpose, and an estimator moves its arrays itself.
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
         yield
 
 

@@ -14,6 +14,7 @@ import optax
 from jax import Array, lax
 
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.settings import usual_promotion
 
 Optimizer: TypeAlias = optax.GradientTransformation
 Limits = tuple[Any, ...]  # The lowest and the highest point.
@@ -57,6 +58,7 @@ class State(NamedTuple):
         return self.idle < _PATIENCE
 
 
+@usual_promotion()
 def descend(
     loss: Callable[[Any], Array],
     params: Any,

@@ -18,6 +18,7 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.quantile import QuantileRegressor, pinball
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
+from jaxsvm.runtime.settings import usual_promotion
 from jaxsvm.tuning import losses
 
 
@@ -30,6 +31,7 @@ class Splitter(Protocol):
     def get_n_splits(self, X: Any, y: Any, groups: Any) -> int: ...
 
 
+@usual_promotion()
 def cv_loss(
     fit: Callable[..., Any],
     X: Any,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.metaestimators import available_if
@@ -16,6 +16,7 @@ from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.auto.cells import columns_of
 from jaxsvm.estimators.auto.columns import Columns, reading_tables
 from jaxsvm.estimators.auto.refinement import refined
+from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.svc import SVC
 from jaxsvm.estimators.svr import SVR
@@ -29,7 +30,7 @@ _LAST_FIT = 1  # The seconds that the last fit may always take, since without it
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class AutoEstimator(BaseEstimator):
+class AutoEstimator(Estimator):
     max_time: float | None = None
     scoring: Any = None
     random_state: Any = 0

@@ -223,13 +223,10 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         self.X_fit_, self.gamma_ = X.copy(), getattr(self.kernel_, "gamma", self.gamma)
         if self.gamma_ is None and hasattr(self, "n_features_in_"):
             self.gamma_ = 1 / self.n_features_in_
-        for name in "dual_coef_", "X_transformed_fit_":
+        for name in "dual_coef_", "X_transformed_fit_", "_mean":
             self.__dict__.pop(name, None)
         if self.fit_inverse_transform:
-            self.X_transformed_fit_ = scores = self._training_scores()
-            gram = self._between_scores(scores)
-            gram.flat[:: len(gram) + 1] += inputs.number("alpha", self.alpha, strict=False)
-            self.dual_coef_ = linalg.solve(gram, X, assume_a="pos", overwrite_a=True)
+            self._fit_inverse(X)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -283,7 +280,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         """
         if not hasattr(self, "dual_coef_"):
             raise NotFittedError("inverse_transform needs a fit with fit_inverse_transform=True.")
-        return self._between_scores(check_array(X, dtype=np.float64)) @ self.dual_coef_
+        gram = self._between_scores(check_array(X, dtype=np.float64))
+        return gram @ self.dual_coef_ + getattr(self, "_mean", 0)
 
     @property
     def _n_features_out(self) -> int:
@@ -293,6 +291,22 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         seed = seed_of(0 if self.random_state is None else self.random_state)
         limit = _MAX_ITER if self.max_iter is None else inputs.count("max_iter", self.max_iter)
         return seed, inputs.number("tol", self.tol, strict=False) or _TOL, limit
+
+    def _fit_inverse(self, X: np.ndarray) -> None:
+        """Kernel ridge regression of the rows on their scores. The linear kernel needs no ridge."""
+        self.X_transformed_fit_ = scores = self._training_scores()
+        alpha = inputs.number("alpha", self.alpha, strict=False)
+        # The scores are centred, so a kernel that vanishes at 0 cannot give the rows' mean.
+        if not np.nan_to_num(self._between_scores(0 * scores[:1])).any():
+            self._mean = np.mean(X, 0)
+            X = X - self._mean
+        if type(self.kernel_) is Linear:
+            scaled = scores / np.where(self.eigenvalues_ > 0, self.eigenvalues_, np.inf)
+            self.dual_coef_ = scaled @ (scaled.T @ X)
+        else:
+            gram = self._between_scores(scores)
+            gram.flat[:: len(gram) + 1] += alpha
+            self.dual_coef_ = linalg.solve(gram, X, assume_a="pos", overwrite_a=True)
 
     def _check_invertible(self, X: Any) -> None:
         if is_precomputed(self.kernel) or reads_text(self.kernel, X) or sparse.issparse(X):
