@@ -21,6 +21,7 @@ nav:
       - scaling.md
       - plots.md
       - files.md
+      - deployment.md
   - Background:
       - mathematics.md
       - design.md

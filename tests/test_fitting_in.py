@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -39,25 +40,25 @@ def routing():
         yield
 
 
-@pytest.mark.parametrize("name", saved_models.MODELS)
+@pytest.mark.parametrize("name", [name for name in saved_models.MODELS if "Search" not in name])
 def test_weights_are_requested_as_scikit_learns_own_estimators_do(name, routing):
     expected = get_routing_for_object(svm.SVC()).fit.requests["sample_weight"]
-    model = saved_models.MODELS[name][0]
-    own = get_routing_for_object(sklearn.base.BaseEstimator.get_metadata_routing(model))
+    own = get_routing_for_object(saved_models.MODELS[name][0])
     for method in own.fit, own.partial_fit, own.score:
         assert method.requests.get("sample_weight", expected) is expected
 
 
 def test_routed_weights_reach_the_fit_and_the_score(routing):
-    def scores(kind):
+    def scores(kind, wrap=lambda model: model):
         scaler, model = StandardScaler(), kind(gamma=0.5)
         if not hasattr(sklearn.utils.metadata_routing, "AutoRequestMixin"):
             scaler.set_fit_request(sample_weight=True)
             model.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
         weighted = dict(sample_weight=WEIGHTS)
-        return cross_val_score(make_pipeline(scaler, model), X, y, params=weighted)
+        return cross_val_score(make_pipeline(scaler, wrap(model)), X, y, params=weighted)
 
     assert_allclose(scores(SVC), scores(svm.SVC))
+    assert_allclose(scores(SVC, partial(GradientSearchCV, max_evaluations=1)), scores(svm.SVC))
 
 
 def test_requests_are_saved(routing, tmp_path):
@@ -92,7 +93,7 @@ def test_a_grid_reaches_the_parameters_of_scikit_learns_kernel():
     ids=["dicts", "ragged arrays", "frame"],
 )
 def test_a_function_gets_its_rows_untouched(rows, read):
-    for model in SVC(probability=True), jaxsvm.SVDD():
+    for model in SVC(probability=True, tol=1e-12), jaxsvm.SVDD(tol=1e-12):
         expected = values(clone(model).set_params(kernel=rbf_kernel).fit(X, y), X)
         model.set_params(kernel=lambda A, B: rbf_kernel(read(A), read(B))).fit(rows, y)
         assert_allclose(values(model, rows), expected, atol=1e-9)
@@ -154,8 +155,8 @@ def test_the_round_trip_through_components_keeps_the_mean():
 @pytest.mark.slow
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, clone])
 def test_a_copy_keeps_its_optimiser(duplicate):
-    slow = optax.MultiSteps(optax.sgd(0.01), 2)
-    for optimizer in optax.sgd(0.01), slow:
+    slow = optax.MultiSteps(optax.sgd(0.1), 2)
+    for optimizer in optax.sgd(0.1), slow:
         model = PrimalSVC(optimizer=optimizer, tol=None, max_iter=20, random_state=0)
         twin = duplicate(model).fit(X, y)
         assert_array_equal(twin.coef_, model.fit(X, y).coef_)

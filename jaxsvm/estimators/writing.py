@@ -32,4 +32,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             finally:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+        if error.errno is not None:
+            # The draft's name would mean nothing to the user.
+            error.filename = os.fspath(path)
+            del error.filename2
+        raise
