@@ -32,7 +32,6 @@ def test_the_solution_is_kept_when_the_number_of_rows_changes(model, X, y, befor
     )
     # With no steps allowed, what is left is the start.
     begun = clone(warm).set_params(max_iter=0)
-    begun._machine = warm._machine
     with pytest.warns(match="max_iter"):
         fit(begun, after)
     assert len(np.intersect1d(begun.support_, cold.support_)) > 0.85 * len(cold.support_)
