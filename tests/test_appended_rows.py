@@ -1,5 +1,7 @@
 """A warm start on the last fit's rows and some more."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 from sklearn.base import clone
@@ -31,7 +33,7 @@ def test_the_solution_is_kept_when_the_number_of_rows_changes(model, X, y, befor
         fit(clone(model), after, tol=1e-7),
     )
     # With no steps allowed, what is left is the start.
-    begun = clone(warm).set_params(max_iter=0)
+    begun = deepcopy(warm).set_params(max_iter=0)
     with pytest.warns(match="max_iter"):
         fit(begun, after)
     assert len(np.intersect1d(begun.support_, cold.support_)) > 0.85 * len(cold.support_)

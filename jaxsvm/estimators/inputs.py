@@ -26,8 +26,8 @@ _FEWER_COLUMNS = (
     "a linear estimator."
 )
 _FOR_TEXTS = (
-    "Choose kernel=kernels.Spectrum() or kernels.Subsequence() for strings, or kernels.SubsetTree() "
-    "for trees, or put a TfidfVectorizer first."
+    "Choose kernel=kernels.Spectrum() or kernels.Subsequence() for strings, or "
+    "kernels.SubsetTree() for trees, or put a TfidfVectorizer first."
 )
 _FOR_TABLES = "Put a OneHotEncoder first, or use AutoSVC or AutoSVR, which take categories."
 

@@ -71,7 +71,7 @@ class KernelEstimator(Estimator):
         for name in self._kernel_names:
             kernel = params.get(name, getattr(self, name))
             if hasattr(kernel, "set_params") and not isinstance(kernel, Kernel):
-                continue  # scikit-learn sets the parameters of such an object, as of its own kernels.
+                continue  # scikit-learn sets the parameters of such an object itself.
             for path in sorted(key for key in params if key.startswith(f"{name}__")):
                 if path not in (known := _paths(name, kernel)):
                     raise ValueError(f"Invalid parameter {path!r}: {kernel!r} has {[*known]}.")
