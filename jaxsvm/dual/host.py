@@ -207,7 +207,7 @@ class HostDriver:
         If the gap may then be past 2 × `tol`, Kβ is recomputed and the solver goes on in float64.
         """
         gram, n_free = self._gram(problem, np.float32), np.count_nonzero(init[problem.free(init)])
-        budget = budget._replace(restarts=n_free > 0)
+        budget = budget._replace(restarts=bool(n_free))
         if isinstance(gram, HostGram) and gram.rounding <= np.finfo(float).eps:
             # In NumPy a working set may have any size, so the half that stays holds the free ones.
             gram.size = int(np.clip(8 * (n_free // 4 + 4), gram.size, BLOCK))

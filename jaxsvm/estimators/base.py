@@ -16,13 +16,13 @@ class Estimator(_AutoRequest, BaseEstimator):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         for name, value in vars(self).items():
-            vars(twin)[name] = value if isinstance(value, Mesh) else deepcopy(value, memo)
+            twin.__dict__[name] = value if isinstance(value, Mesh) else deepcopy(value, memo)
         twin._restored()
         return twin
 

@@ -80,7 +80,7 @@ def without_rows(estimator: Any) -> Any:
 
 
 def _keep_support(svm: DualEstimator) -> None:
-    machine, kernel = vars(svm).pop("_machine"), svm.kernel_
+    machine, kernel = svm.__dict__.pop("_machine"), svm.kernel_
     while type(kernel) is Scaled:
         kernel = kernel.kernel
     if is_precomputed(kernel) and type(kernel) is not Precomputed:

@@ -125,7 +125,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
         outcome.raise_if_failed(machine.status, self._if_infeasible)
         task = solver.task
         self._remember(task.kernel, X)
-        vars(self).pop("_compact", None)
+        self.__dict__.pop("_compact", None)
         self._machine = machine
         support, coef = self._support()
         self.support_ = support.astype(np.int32)

@@ -141,7 +141,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         check_is_fitted(self)
         if self._map is not None:
             raise AttributeError("Only a model with the linear kernel has a coef_.")
-        return self._weights().coef.T
+        return np.asarray(self._weights().coef).T
 
     def _weights(self) -> Weights:
         """Those that predict."""

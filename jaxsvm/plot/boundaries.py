@@ -156,7 +156,8 @@ def _scatter(ax: Axes, subject: Subject, grey: bool = False) -> np.ndarray:
         names = [f"class {', '.join(map(str, np.unique(y[own == side])))}" for side in classes]
     for k, (value, name) in enumerate(zip(classes, names, strict=True)):
         if (own == value).any():
-            look = style.dots(len(y)) | dict(marker=style.marker(k), label=style.literal(name))
+            look = style.dots(len(y))
+            look.update(marker=style.marker(k), label=style.literal(name))
             colour = ("black", ".6")[k % 2] if grey else style.colour(k)
             ax.scatter(*_placed(subject.X[own == value]).T, color=colour, zorder=2.5, **look)
     return classes

@@ -71,6 +71,7 @@ def add_legend(ax: Axes) -> None:
     managed = getattr(ax.figure, "get_layout_engine", lambda: None)() is not None
     place: dict[str, Any] = dict(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     legend = ax.legend(fontsize="small", **place if managed else dict(loc="best", framealpha=0.85))
+    handle: Any
     for handle in legend.legend_handles:
         # Markers that were thinned must still be told apart here.
         if hasattr(handle, "set_sizes"):

@@ -82,9 +82,11 @@ def tube(
     else:
         filled = ax.contourf(*subject.ticks, f, 12, cmap="cividis", alpha=0.6)
         ax.figure.colorbar(filled, ax=ax, label="$f(x)$, and $y$ in the dots", location="top")
-        look = style.dots(len(y), 22) | dict(edgecolors="black", label="rows")
+        look = style.dots(len(y), 22)
         look["linewidths"] *= 0.4
-        ax.scatter(*subject.X.T, **look, facecolors=filled.to_rgba(y))
+        ax.scatter(
+            *subject.X.T, **look, edgecolors="black", facecolors=filled.to_rgba(y), label="rows"
+        )
     style.circle(ax, points, bounded)
     subject.label(ax, "$y$")
     if legend:
