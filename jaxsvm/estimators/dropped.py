@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.libsvm.widths import to_width
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import Matrix, dense, quickest_form
 from jaxsvm.kernels.rows import cast
@@ -63,4 +64,5 @@ def predictor_of(estimator: Any) -> Predictor:
     else:
         rows = dense(vectors[order]) if rest.dense else sparse.csr_array(vectors[order])
         rows = rows if rest.origin is None else rows - rest.origin
+        rows = to_width(rows, rows.shape[1], kernel) if rest.any_width else rows
     return Predictor(kernel, rows, weights, rest)

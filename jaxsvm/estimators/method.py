@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, is_users, reads_text
+from jaxsvm.estimators.libsvm.widths import to_width
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import even_sample
@@ -58,6 +59,9 @@ class KernelMethod(KernelEstimator):
 
     def _new_rows(self, X: Any) -> Matrix:
         """What `expansion` takes for these rows."""
+        if (rest := vars(self).get("_compact")) is not None and rest.any_width:
+            X = X if self._is_ready(X) else inputs.new_rows(self, X)
+            return to_width(X, self.shape_fit_[1], self.kernel_)
         if self._is_ready(X):
             return X
         check_is_fitted(self)

@@ -24,6 +24,8 @@ class Remainder(NamedTuple):
     present: np.ndarray | None = None  # With pairs of classes, a mask of those that had weight.
     similarity: float | None = None  # For a ball, the k(x, x) that all its rows had, or NaN.
     coef: Matrix | None = None  # For the linear kernel, w for each function, in place of any rows.
+    any_width: bool = False  # Whether X may have any number of columns, as for a LIBSVM file.
+    unused: dict[str, np.ndarray] | None = None  # Lines of that file that are only written back.
 
     @classmethod
     def of(cls, machine: Machine | Stack, coef: Matrix | None) -> Self:

@@ -1,0 +1,1 @@
+"""LIBSVM's model file, to and from a fitted estimator."""

@@ -1,0 +1,316 @@
+"""LIBSVM's model files, in both directions, against LIBSVM's own library."""
+
+import pickle
+import re
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from libsvm import svmutil
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import svm
+from sklearn.base import clone
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from jaxsvm import SVC, SVDD, SVR, AutoSVC, NuSVC, NuSVR, OneClassSVM, compact, kernels, load, save
+from jaxsvm.estimators.libsvm.reading import read_libsvm
+from jaxsvm.estimators.libsvm.writing import write_libsvm
+
+from libsvm_files import our_values, their_probabilities, their_values
+
+random = np.random.default_rng(0)
+MANY = np.tile([7, -2, 30, 4], 15)
+TWO, TARGETS = np.where(MANY > 5, 9, 3), random.normal(size=60)
+# LIBSVM writes eight digits of a vector, which hold these rows exactly.
+X = (random.normal(size=(60, 3)) + np.c_[MANY > 5, MANY % 2, MANY < 0]).round(3)
+NEW = random.normal(size=(20, 3))
+KINDS = SVC, NuSVC, OneClassSVM, SVR, NuSVR  # They are in the order of LIBSVM's option -s.
+KERNELS = "linear", "poly", "rbf", "sigmoid"
+TASKS = [(kind, y) for kind in KINDS[:2] for y in (TWO, MANY)] + [(k, TARGETS) for k in KINDS[2:]]
+SMALL = """svm_type c_svc
+kernel_type rbf
+gamma 0.5
+nr_class 3
+total_sv 3
+rho 0.1 -0.2 0.3
+label 5 -1 2
+probA -1 -2 -3
+probB 0.1 0.2 0.3
+nr_sv 1 1 1
+SV
+1 0.5 1:1 3:2.5
+-1 0.25 2:-1e-1
+-0.5 -0.25 1:0.5 2:1.25
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model"
+
+
+def trained(path, y, options, rows=X):
+    svmutil.svm_save_model(str(path), svmutil.svm_train(y, rows, f"-q -g 0.1 -r 0.2 {options}"))
+    return read_libsvm(path)
+
+
+def from_text(path, text):
+    path.write_bytes(text.encode())
+    return read_libsvm(path)
+
+
+def assert_same_values(model, path, rows=NEW):
+    assert_allclose(our_values(model, rows), their_values(path, rows), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("kernel", range(4))
+@pytest.mark.parametrize(("kind", "y"), TASKS)
+def test_their_models_predict_the_same_at_any_width_and_go_back(path, kind, y, kernel):
+    model = trained(path, y, f"-s {KINDS.index(kind)} -t {kernel}")
+    assert type(model) is kind
+    assert model.kernel == KERNELS[kernel]
+    for rows in NEW, NEW[:, :2], np.c_[NEW, NEW]:
+        assert_same_values(model, path, rows)
+        assert_same_values(model, path, sparse.csr_matrix(rows))
+    write_libsvm(model, path)
+    assert_same_values(model, path)
+    assert_array_equal(our_values(read_libsvm(path), NEW), our_values(model, NEW))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.PositiveSpectrumWarning")
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize(("kind", "y"), TASKS)
+def test_our_models_run_there_whole_or_compact(path, kind, y, kernel):
+    shift = 5 if kernel in ("linear", "rbf") else 0  # These kernels move their origin.
+    model = kind(kernel=kernel, gamma=0.1, coef0=0.2).fit(X + shift, y)
+    write_libsvm(model, path)
+    assert_same_values(model, path, NEW + shift)
+    whole = path.read_bytes()
+    write_libsvm(compact(model), path)
+    assert path.read_bytes() == whole
+    if kernel != "linear":
+        for name in "support_vectors_", "dual_coef_", "intercept_", "n_support_":
+            assert_array_equal(getattr(read_libsvm(path), name), getattr(model, name))
+
+
+@pytest.mark.parametrize("kernel", [0, 2])
+@pytest.mark.parametrize(("kind", "y"), TASKS)
+def test_the_attributes_are_scikit_learns(path, kind, y, kernel):
+    model = trained(path, y, f"-s {KINDS.index(kind)} -t {kernel} -e 1e-9")
+    peer = getattr(svm, kind.__name__)(kernel=KERNELS[kernel], gamma=0.1, tol=1e-9).fit(X, y)
+    names = ["dual_coef_", "support_vectors_", "n_support_"] if kernel else ["coef_"]
+    for name in [*names, "intercept_", "classes_", "offset_"]:
+        if hasattr(peer, name):
+            # Both solvers keep the kernel in float32, and take the classes in different orders.
+            assert_allclose(getattr(model, name), getattr(peer, name), atol=1e-3, err_msg=name)
+    assert_allclose(model.predict(NEW), peer.predict(NEW), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        SVDD(gamma=0.3),
+        SVDD(kernel=3 * kernels.RBF(0.3)),
+        SVC(kernel=2 * kernels.Linear()),
+        SVC(kernel=2 * (0.25 * kernels.Polynomial(2, 0.5, 1))),
+        SVR(epsilon=100),
+        SVR(epsilon=100, kernel="linear"),
+    ],
+)
+def test_balls_multiples_and_models_without_vectors(path, model):
+    write_libsvm(model.fit(X + 1, MANY), path)
+    assert_same_values(model, path)
+    assert_same_values(read_libsvm(path), path, np.c_[NEW, NEW])
+
+
+@pytest.mark.parametrize("kernel", [0, 2])
+def test_their_models_without_vectors(path, kernel):
+    assert_same_values(trained(path, TARGETS, f"-s 3 -p 100 -t {kernel}"), path)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_memory_follows_the_entries(path, kernel):
+    columns = np.tile([0, 70_000, 2**31 - 2], 60)
+    rows = sparse.csr_matrix((X.ravel(), columns, np.arange(61) * 3), (60, 2**31 - 1))
+    fitted = SVC(kernel=kernel, gamma=0.1).fit(rows, MANY)
+    tracemalloc.start()
+    try:
+        write_libsvm(fitted, path)
+        model = read_libsvm(path)
+        assert_same_values(fitted, path, rows)
+        for new in rows, NEW, rows[:, :80_000]:
+            assert_same_values(model, path, new)
+        write_libsvm(model, path)
+        assert_same_values(model, path, rows)
+        assert_same_values(trained(path, MANY, f"-t {KERNELS.index(kernel)}"), path, rows)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("y", "atol"), [(TWO, 1e-7), (MANY, 5e-3)])
+def test_their_probabilities(path, y, atol):
+    """LIBSVM clips them at 1e-7, and stops coupling several classes at a residual of 0.005 / k."""
+    model = trained(path, y, "-b 1")
+    for _ in range(2):
+        assert_allclose(model.predict_proba(NEW), their_probabilities(path, NEW), rtol=0, atol=atol)
+        write_libsvm(model, path)
+    assert_array_equal(read_libsvm(path).predict_proba(NEW), model.predict_proba(NEW))
+
+
+def test_our_probabilities_for_two_classes(path):
+    write_libsvm(model := SVC(probability=True).fit(X, TWO), path)
+    assert_allclose(model.predict_proba(NEW), their_probabilities(path, NEW), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "key"), [("-s 0", "probB"), ("-s 2", "prob_density_marks"), ("-s 3 -t 0", "probA")]
+)
+def test_a_model_keeps_everything_through_files_and_fits_again(path, options, key):
+    def line():
+        return sorted(abs(float(v)) for v in re.search(f"{key} (.*)", path.read_text())[1].split())
+
+    model, wide = trained(path, MANY, f"-b 1 {options}"), np.c_[NEW, NEW]
+    expected = line()
+    save(model, path)
+    for copy in load(path), pickle.loads(pickle.dumps(model)), compact(model):
+        assert_array_equal(copy.predict(wide), model.predict(wide))
+        write_libsvm(copy, path)
+        assert line() == expected
+    assert_array_equal(clone(model).fit(X, TWO).predict(NEW), model.fit(X, TWO).predict(NEW))
+    with pytest.raises(ValueError, match="6 features"):
+        model.predict(wide)
+    write_libsvm(model, path)
+    assert (key in path.read_text()) == (key == "probB")
+
+
+def test_ties_go_to_the_lowest_label(path):
+    text = "svm_type c_svc\nkernel_type linear\nnr_class 3\ntotal_sv 0\nrho -1 2 -3\n"
+    model = from_text(path, text + "label 5 1 2\nnr_sv 0 0 0\nSV\n")
+    assert model.predict([[0]]) == 1
+    assert svmutil.svm_predict([], [[0]], svmutil.svm_load_model(str(path)), "-q")[0] == [5]
+
+
+def test_searches_float_labels_and_column_names(path):
+    search = GridSearchCV(make_pipeline("passthrough", SVC()), {"svc__C": [2]}, cv=2)
+    write_libsvm(search.fit(X, TWO.astype(float)), path)
+    assert "label 9 3\n" in path.read_text()
+    assert_same_values(search, path)
+    with pytest.warns(UserWarning, match="no column names"):
+        write_libsvm(SVC().fit(pd.DataFrame(X, columns=list("abc")), TWO), path)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "y", "reason"),
+    [
+        (SVC(), X, TWO.astype(str), "label '3'"),
+        (SVC(), X, TWO > 5, "label False"),
+        (SVC(), X, TWO + 2**31 - 9, "label 2147483648"),
+        (SVC(kernel=kernels.Laplacian()), X, TWO, "kernel Laplacian"),
+        (SVC(kernel=kernels.RBF() + kernels.Linear()), X, TWO, "kernel Sum"),
+        (SVC(kernel="precomputed"), X @ X.T, TWO, "precomputed"),
+        (SVC(kernel=lambda A, B: A @ B.T), X, TWO, "a function"),
+        (SVC(gamma=[1, 2, 3]), X, TWO, "gamma for each feature"),
+        (SVC(kernel=kernels.RBF()), X[:, :, None], TWO, "rows of shape"),
+        (SVC(class_weight={7: 0}), X, MANY, r"without weight: \[7\]"),
+        (SVC(probability=True), X, MANY, "sharpened"),
+        (SVDD(kernel="linear"), X, TWO, "SVDD with the linear"),
+        (make_pipeline(StandardScaler(), SVC()), X, TWO, "preprocessing"),
+        (TransformedTargetRegressor(SVR(), transformer=StandardScaler()), X, TWO, "preprocessing"),
+        (GridSearchCV(SVC(), {"C": [1]}, cv=2, refit=False), X, TWO, "refit=False"),
+        (SVR(), sparse.eye_array(60, 2**32, k=2**31, format="csr"), TARGETS, "features past"),
+    ],
+)
+def test_what_the_format_cannot_hold_is_refused(path, model, rows, y, reason):
+    path.write_text("earlier")
+    model.fit(rows, y)
+    with pytest.raises(ValueError, match=reason):
+        write_libsvm(model, path)
+    assert path.read_text() == "earlier"
+
+
+def test_other_estimators_are_refused(path):
+    for model, error in (svm.SVC(), TypeError), (SVC(), NotFittedError), (AutoSVC(), ValueError):
+        with pytest.raises(error):
+            write_libsvm(model, path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + SMALL.replace("\n", "\r\n"),
+        SMALL.replace("\n", "\r"),
+        "\n" + SMALL.replace("\n", "  \n \n") + " ",
+        SMALL.replace(" ", " \t"),
+        "degree 3\n" + SMALL.replace("label 5", "label +5"),
+    ],
+)
+def test_files_as_people_have_them(path, text):
+    expected = from_text(path, SMALL).predict_proba(NEW)
+    assert_array_equal(from_text(path, text).predict_proba(NEW), expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("svm_type c_svc", "solver_type L2R_LR", "1: expected one of svm_type"),
+        ("c_svc", "one_class", "4: nr_class must be 2"),
+        ("rbf", "precomputed", "2: .*'precomputed'"),
+        ("gamma 0.5", "", "11: .*no gamma"),
+        ("gamma 0.5", "gamma 0,5", "3: expected a finite number"),
+        ("gamma 0.5", "gamma -1", "3: .*at least 0"),
+        ("gamma 0.5", "gamma 1\ngamma 2", "4: .*on line 3"),
+        ("nr_class 3", "nr_class 1", "4: .*at least 2"),
+        ("nr_class 3", "nr_class 2000000000", "4: .*more than the file can hold"),
+        ("total_sv 3", "total_sv 2000000000", "5: .*3 vectors follow, up to line 14"),
+        ("total_sv 3", "total_sv 2", "5: .*3 vectors follow"),
+        ("rho 0.1", "rho", "6: rho has 2 values"),
+        ("label 5", "label 2", "7: .*twice"),
+        ("probB 0.1 0.2 0.3", "", "11: .*no probB"),
+        ("nr_sv 1", "nr_sv 2", "10: .*adds up to 4"),
+        ("SV\n", "prob_density_marks 1\nSV\n", "11: .*no place"),
+        ("1 0.5 1:1", "1 1:1", "12: too few"),
+        ("1:1", "0:1", "12: indices start at 1"),
+        ("1:1", "3:1", "12: indices must increase"),
+        ("3:2.5", "2147483648:1", "12: expected an integer"),
+        ("3:2.5", "3", "12: expected index:value"),
+        *[("2.5", word, "12: expected a finite") for word in ("nan", "1e999", "2_5", "")],
+    ],
+)
+def test_an_inconsistent_file_names_its_line(path, old, new, message):
+    with pytest.raises(ValueError, match=f"line {message}"):
+        from_text(path, SMALL.replace(old, new))
+
+
+def test_every_truncation_is_noticed(path):
+    for length in range(len(SMALL)):
+        with pytest.raises(ValueError, match=r"line \d+: .*truncated"):
+            from_text(path, SMALL[:length])
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_a_damaged_file_is_refused_or_means_what_it_does_to_libsvm(path, kernel):
+    random, accepted = np.random.default_rng(0), 0
+    text = re.sub("prob.*\n", "", SMALL).replace("rbf", kernel).encode()
+    pieces = [b"", b"\xff", b"\0", b"2147483647", b"nan", *(bytes([c]) for c in b"0139 :-+.e\n")]
+    for _ in range(1000):
+        damaged = bytearray(text)
+        for place in random.integers(len(text), size=random.integers(1, 3)):
+            damaged[place : place + random.integers(3)] = pieces[random.integers(len(pieces))]
+        path.write_bytes(damaged)
+        try:
+            model = read_libsvm(path)
+        except ValueError as error:
+            assert re.search(r"line \d+: ", str(error))
+            continue
+        # LIBSVM would take a blank line for a vector.
+        path.write_bytes(re.sub(rb"\n\s*\n", b"\n", damaged))
+        assert_allclose(our_values(model, NEW[:2]), their_values(path, NEW[:2]), atol=1e-10)
+        accepted += 1
+    assert accepted > 50
