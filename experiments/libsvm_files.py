@@ -91,7 +91,7 @@ def compare(kind: type, X: np.ndarray, y: np.ndarray, new: np.ndarray, path: Pat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--rows", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--only", nargs="+", metavar="NAME", choices=SETS, default=SETS)
     arguments = parser.parse_args()
     print_machine()

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from libsvm import svmutil
+from libsvm.svm import gen_svm_nodearray, libsvm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import svm
@@ -28,8 +29,8 @@ random = np.random.default_rng(0)
 MANY = np.tile([7, -2, 30, 4], 15)
 TWO, TARGETS = np.where(MANY > 5, 9, 3), random.normal(size=60)
 # LIBSVM writes eight digits of a vector, which hold these rows exactly.
-X = (random.normal(size=(60, 3)) + np.c_[MANY > 5, MANY % 2, MANY < 0]).round(3)
-NEW = random.normal(size=(20, 3))
+X = (random.normal(size=(60, 3)) + 3 * np.c_[MANY > 5, MANY % 2, MANY < 0]).round(3)
+NEW = 1 + 2 * random.normal(size=(20, 3))
 KINDS = SVC, NuSVC, OneClassSVM, SVR, NuSVR  # They are in the order of LIBSVM's option -s.
 KERNELS = "linear", "poly", "rbf", "sigmoid"
 TASKS = [(kind, y) for kind in KINDS[:2] for y in (TWO, MANY)] + [(k, TARGETS) for k in KINDS[2:]]
@@ -48,6 +49,20 @@ SV
 -1 0.25 2:-1e-1
 -0.5 -0.25 1:0.5 2:1.25
 """
+WITHOUT_PROBABILITIES = re.sub("prob.*\n", "", SMALL)
+REGRESSION = """svm_type nu_svr
+kernel_type sigmoid
+gamma 0.25
+coef0 -0.5
+nr_class 2
+total_sv 3
+rho 0.125
+probA 0.7
+SV
+0.75 1:1.5 3:2.5
+-1 2:-1e-1 4:0.375
+0.25
+"""
 
 
 @pytest.fixture
@@ -65,8 +80,24 @@ def from_text(path, text):
     return read_libsvm(path)
 
 
+def spread(columns, rows=X):
+    """Sparse rows, with their three columns moved to these."""
+    parts = rows.ravel(), np.tile(columns, 60), np.arange(61) * 3
+    return sparse.csr_matrix(parts, (60, columns[-1] + 1))
+
+
 def assert_same_values(model, path, rows=NEW):
     assert_allclose(our_values(model, rows), their_values(path, rows), rtol=0, atol=1e-10)
+
+
+def assert_same_predictions(model, path, rows=NEW):
+    """Rows whose votes are tied are left out."""
+    if len(getattr(model, "classes_", ())) > 2:
+        votes = np.sort(model.decision_function(rows).round())
+        rows = rows[votes[:, -1] > votes[:, -2]]
+    theirs = svmutil.svm_load_model(str(path))
+    expected = [libsvm.svm_predict(theirs, gen_svm_nodearray(row)[0]) for row in rows]
+    assert_allclose(model.predict(rows), expected, rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("kernel", range(4))
@@ -78,6 +109,7 @@ def test_their_models_predict_the_same_at_any_width_and_go_back(path, kind, y, k
     for rows in NEW, NEW[:, :2], np.c_[NEW, NEW]:
         assert_same_values(model, path, rows)
         assert_same_values(model, path, sparse.csr_matrix(rows))
+    assert_same_predictions(model, path)
     write_libsvm(model, path)
     assert_same_values(model, path)
     assert_array_equal(our_values(read_libsvm(path), NEW), our_values(model, NEW))
@@ -88,9 +120,10 @@ def test_their_models_predict_the_same_at_any_width_and_go_back(path, kind, y, k
 @pytest.mark.parametrize(("kind", "y"), TASKS)
 def test_our_models_run_there_whole_or_compact(path, kind, y, kernel):
     shift = 5 if kernel in ("linear", "rbf") else 0  # These kernels move their origin.
-    model = kind(kernel=kernel, gamma=0.1, coef0=0.2).fit(X + shift, y)
+    model = kind(kernel=kernel, gamma=0.03, coef0=0.2).fit(X + shift, y)
     write_libsvm(model, path)
     assert_same_values(model, path, NEW + shift)
+    assert_same_predictions(model, path, NEW + shift)
     whole = path.read_bytes()
     write_libsvm(compact(model), path)
     assert path.read_bytes() == whole
@@ -102,8 +135,10 @@ def test_our_models_run_there_whole_or_compact(path, kind, y, kernel):
 @pytest.mark.parametrize("kernel", [0, 2])
 @pytest.mark.parametrize(("kind", "y"), TASKS)
 def test_the_attributes_are_scikit_learns(path, kind, y, kernel):
-    model = trained(path, y, f"-s {KINDS.index(kind)} -t {kernel} -e 1e-9")
-    peer = getattr(svm, kind.__name__)(kernel=KERNELS[kernel], gamma=0.1, tol=1e-9).fit(X, y)
+    # With this nu some vector is free, so only one intercept is optimal.
+    nu = {"nu": 0.47} if hasattr(kind, "nu") else {}
+    model = trained(path, y, f"-s {KINDS.index(kind)} -t {kernel} -e 1e-6 -n 0.47")
+    peer = getattr(svm, kind.__name__)(kernel=KERNELS[kernel], gamma=0.1, tol=1e-6, **nu).fit(X, y)
     names = ["dual_coef_", "support_vectors_", "n_support_"] if kernel else ["coef_"]
     for name in [*names, "intercept_", "classes_", "offset_"]:
         if hasattr(peer, name):
@@ -134,10 +169,32 @@ def test_their_models_without_vectors(path, kernel):
     assert_same_values(trained(path, TARGETS, f"-s 3 -p 100 -t {kernel}"), path)
 
 
+@pytest.mark.parametrize("spacing", [1, 5000])
+def test_rows_far_from_zero_keep_their_digits(path, spacing):
+    """LIBSVM subtracts two rows before it squares them. The wider spacing keeps them sparse."""
+    columns = spacing * np.arange(3)
+    rows, new = spread(columns, X.round(1) + 1e6), spread(columns, X[::-1] + 1e6)
+    assert_same_values(trained(path, MANY, "-t 2", rows), path, new)
+    write_libsvm(model := SVC(gamma=0.1).fit(rows, MANY), path)
+    assert_same_values(model, path, new)
+    assert_same_values(read_libsvm(path), path, sparse.hstack([new, X], format="csr"))
+
+
+def test_columns_past_the_last_may_be_huge(path):
+    assert_same_values(trained(path, MANY, "-t 2"), path, np.c_[NEW, 1e200 * NEW])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [1, 2])
+def test_enough_rows_to_compile(path, kernel):
+    rows = np.random.default_rng(0).normal(size=(2000, 4))
+    model = trained(path, rows[:, 0], f"-s 3 -p 0 -t {kernel}", rows[:, 1:].round(3))
+    assert_same_values(model, path, np.r_[rows, -rows])
+
+
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 def test_memory_follows_the_entries(path, kernel):
-    columns = np.tile([0, 70_000, 2**31 - 2], 60)
-    rows = sparse.csr_matrix((X.ravel(), columns, np.arange(61) * 3), (60, 2**31 - 1))
+    rows = spread([0, 70_000, 2**31 - 2])
     fitted = SVC(kernel=kernel, gamma=0.1).fit(rows, MANY)
     tracemalloc.start()
     try:
@@ -224,7 +281,7 @@ def test_searches_float_labels_and_column_names(path):
         (make_pipeline(StandardScaler(), SVC()), X, TWO, "preprocessing"),
         (TransformedTargetRegressor(SVR(), transformer=StandardScaler()), X, TWO, "preprocessing"),
         (GridSearchCV(SVC(), {"C": [1]}, cv=2, refit=False), X, TWO, "refit=False"),
-        (SVR(), sparse.eye_array(60, 2**32, k=2**31, format="csr"), TARGETS, "features past"),
+        (SVR(), spread([0, 1, 2**31 - 1]), TARGETS, "features past"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused(path, model, rows, y, reason):
@@ -233,6 +290,29 @@ def test_what_the_format_cannot_hold_is_refused(path, model, rows, y, reason):
     with pytest.raises(ValueError, match=reason):
         write_libsvm(model, path)
     assert path.read_text() == "earlier"
+
+
+def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
+    def lines(model):
+        yield "svm_type c_svc\n"
+        raise KeyboardInterrupt
+
+    model = from_text(path, SMALL)
+    monkeypatch.setattr("jaxsvm.estimators.libsvm.writing.lines", lines)
+    with pytest.raises(KeyboardInterrupt):
+        write_libsvm(model, path)
+    assert [file.read_text() for file in path.parent.iterdir()] == [SMALL]
+
+
+def test_a_read_model_is_a_compact_estimator(path):
+    model = trained(path, MANY, "")
+    assert model.score(X.astype(np.float32).tolist(), MANY) > 0.9
+    assert "SVC" in model._repr_html_()
+    assert not (model.dual_coef_.flags.writeable or model.intercept_.flags.writeable)
+    with pytest.raises(AttributeError, match="compact"):
+        _ = model.machine_
+    with pytest.raises(ValueError, match="NaN"):
+        model.predict([[0, 0, 0, np.nan]])
 
 
 def test_other_estimators_are_refused(path):
@@ -264,6 +344,7 @@ def test_files_as_people_have_them(path, text):
         ("rbf", "precomputed", "2: .*'precomputed'"),
         ("gamma 0.5", "", "11: .*no gamma"),
         ("gamma 0.5", "gamma 0,5", "3: expected a finite number"),
+        ("gamma 0.5", "gamma 0.5\ndegree two", "4: expected an integer"),
         ("gamma 0.5", "gamma -1", "3: .*at least 0"),
         ("gamma 0.5", "gamma 1\ngamma 2", "4: .*on line 3"),
         ("nr_class 3", "nr_class 1", "4: .*at least 2"),
@@ -294,15 +375,29 @@ def test_every_truncation_is_noticed(path):
             from_text(path, SMALL[:length])
 
 
-@pytest.mark.parametrize("kernel", ["linear", "rbf"])
-def test_a_damaged_file_is_refused_or_means_what_it_does_to_libsvm(path, kernel):
-    random, accepted = np.random.default_rng(0), 0
-    text = re.sub("prob.*\n", "", SMALL).replace("rbf", kernel).encode()
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "text",
+    [
+        WITHOUT_PROBABILITIES,
+        WITHOUT_PROBABILITIES.replace("rbf", "linear"),
+        REGRESSION,
+        REGRESSION.replace("nu_svr", "one_class").replace("probA 0.7\n", ""),
+    ],
+    ids=["rbf", "linear", "regression", "one class"],
+)
+def test_a_damaged_file_is_refused_or_means_what_it_does_to_libsvm(path, text):
+    random, accepted, text = np.random.default_rng(0), 0, text.encode()
     pieces = [b"", b"\xff", b"\0", b"2147483647", b"nan", *(bytes([c]) for c in b"0139 :-+.e\n")]
     for _ in range(1000):
         damaged = bytearray(text)
         for place in random.integers(len(text), size=random.integers(1, 3)):
             damaged[place : place + random.integers(3)] = pieces[random.integers(len(pieces))]
+        if random.random() < 0.2:
+            lines = damaged.splitlines(keepends=True)
+            target, source = random.integers(len(lines), size=2)
+            lines[target : target + random.integers(2)] = [lines[source]] * random.integers(2)
+            damaged = b"".join(lines)
         path.write_bytes(damaged)
         try:
             model = read_libsvm(path)

@@ -39,17 +39,14 @@ def parse(text: str) -> Model:
     header = _Header(lines)
     with _at(len(whole) + 1):
         if unfinished.strip():
-            raise ValueError("this line has no end, so it may be truncated. If not, add a newline.")
+            raise ValueError("no newline ends it, so the file may be truncated. If not, add one.")
         if "SV" not in header.lines:
             raise ValueError("the file ends before the line 'SV'. It is truncated, or no model.")
     body = lines[len(header.lines) :]
     header.take("SV", 0, str)
     (svm_type,) = header.take("svm_type", 1, partial(_choice, options=_PROBABILITY))
-    (kernel_type,) = header.take("kernel_type", 1, partial(_choice, options=KERNEL_PARAMETERS))
-    readers = dict(degree=_integer, gamma=partial(_real, least=0), coef0=_real)
-    parameters = {
-        key: header.take(key, 1, readers[key])[0] for key in KERNEL_PARAMETERS[kernel_type]
-    }
+    (kernel_type,) = header.take("kernel_type", 1, _kernel_type)
+    parameters = _parameters(header, kernel_type)
 
     (k,), (n,) = header.take("nr_class", 1, _integer), header.take("total_sv", 1, _integer)
     classifies, pairs = svm_type in CLASSIFIERS, k * (k - 1) // 2
@@ -70,9 +67,8 @@ def parse(text: str) -> Model:
         counts = header.take("nr_sv", k, _integer)
         header.check("label", len(set(labels)) == k, "names a class twice.")
         header.check("nr_sv", sum(counts) == n, f"adds up to {sum(counts)}, but total_sv is {n}.")
-    # A parameter that the kernel does not have means nothing, to LIBSVM too.
     for key in header.lines:
-        header.check(key, key in header.taken or key in readers, f"has no place in {svm_type}.")
+        header.check(key, key in header.taken, f"has no place in {svm_type}.")
     classes = np.array(labels, int), np.array(counts, int)
     return Model(svm_type, kernel_type, parameters, *_body(body, k - 1), rho, probability, *classes)
 
@@ -106,6 +102,15 @@ class _Header:
                 raise ValueError(f"{key} {otherwise}")
 
 
+def _parameters(header: _Header, kernel_type: str) -> dict[str, float]:
+    """One that the kernel does not have must be valid, and has no effect, as in LIBSVM."""
+    readers = dict(degree=_integer, gamma=partial(_real, least=0), coef0=_real)
+    needed = KERNEL_PARAMETERS[kernel_type]
+    keys = [key for key in readers if key in needed or key in header.lines]
+    values = {key: header.take(key, 1, readers[key])[0] for key in keys}
+    return {key: values[key] for key in needed}
+
+
 def _body(lines: list[Line], rivals: int) -> tuple[sparse.csr_array, np.ndarray]:
     """The support vectors and their coefficients."""
     coef, values, columns, starts = array("d"), array("d"), array("q"), [0]
@@ -120,7 +125,7 @@ def _body(lines: list[Line], rivals: int) -> tuple[sparse.csr_array, np.ndarray]
                 if not colon:
                     raise ValueError(f"expected index:value, got {word[:40]!r}.")
                 if (index := _integer(left)) == 0:
-                    raise ValueError("indices start at 1. If these start at 0, add 1 to each.")
+                    raise ValueError("indices start at 1, but this one is 0. Add 1 to every index.")
                 if index <= previous:
                     raise ValueError(f"indices must increase, but {index} follows {previous}.")
                 columns.append(index - 1)
@@ -144,6 +149,15 @@ def _choice(word: str, options: Collection[str]) -> str:
     if word not in options:
         raise ValueError(f"expected one of {', '.join(options)}, got {word[:40]!r}.")
     return word
+
+
+def _kernel_type(word: str) -> str:
+    if word == "precomputed":
+        raise ValueError(
+            "the kernel is 'precomputed', so the file holds row numbers in place of its support "
+            "vectors. Fit an estimator with kernel='precomputed' on the same matrix."
+        )
+    return _choice(word, KERNEL_PARAMETERS)
 
 
 def _integer(word: str, least: int = 0) -> int:

@@ -40,7 +40,8 @@ def read_libsvm(path: str | os.PathLike[str]) -> Any:
     Raises
     ------
     ValueError
-        If the file is truncated or inconsistent. The message gives the line.
+        If the file is truncated or inconsistent, or has a precomputed kernel, a single class or a
+        feature numbered 0. The message gives the line.
 
     See Also
     --------
@@ -48,11 +49,13 @@ def read_libsvm(path: str | os.PathLike[str]) -> Any:
 
     Notes
     -----
-    A tied vote goes to the lowest label, and in LIBSVM to the one that the file lists first.
+    A tied vote goes to the lowest label, and in LIBSVM to the one that the file lists first. A
+    decision value of exactly 0 may also fall on the other side.
 
-    A classifier with probabilities predicts as `svm-predict -b 1` does, and its
-    `decision_function` gives log-odds. The probability lines of a regression or one-class model
-    are kept for `write_libsvm`, and are not used.
+    A classifier with probabilities predicts the likeliest class, as `svm-predict -b 1` does, and
+    its `decision_function` gives log-odds. With more than two classes LIBSVM stops iterating
+    early, so its probabilities can differ in the third decimal. The probability lines of a
+    regression or one-class model are kept for `write_libsvm`, and are not used.
 
     Examples
     --------
@@ -103,4 +106,5 @@ def _estimator(model: Model) -> Any:
             coef = centred_weights(predictor_of(svm)) if n else np.zeros((len(model.rho), 1))
         svm._compact, svm.support_vectors_ = svm._compact._replace(coef=coef), vectors[:0].copy()
         del svm.support_, svm.dual_coef_
+    svm._restored()
     return svm

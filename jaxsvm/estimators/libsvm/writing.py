@@ -55,8 +55,9 @@ def write_libsvm(estimator: Any, path: str | os.PathLike[str]) -> None:
 
     Notes
     -----
-    LIBSVM gives a tied vote to the lowest label, as `break_ties=False` does. A model with
-    probabilities predicts the same under `svm-predict -b 1`.
+    LIBSVM gives a tied vote in this file to the lowest label, as `break_ties=False` does. A
+    decision value of exactly 0 may fall on the other side. A model with probabilities predicts the
+    same under `svm-predict -b 1`.
 
     Examples
     --------
