@@ -5,6 +5,7 @@ python experiments/libsvm_files.py --data DIR [--rows N] [--only NAME ...]
 
 import argparse
 import tempfile
+import warnings
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from libsvm import svm, svmutil
 from scipy import sparse
+from sklearn.exceptions import PositiveSpectrumWarning
 from sklearn.preprocessing import MaxAbsScaler
 
 from jaxsvm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
@@ -52,11 +54,15 @@ def their_values(path: Path, X: Any) -> np.ndarray:
     return values if k > 2 else -values[:, 0]
 
 
+def their_predictions(path: Path, X: np.ndarray) -> np.ndarray:
+    model = svmutil.svm_load_model(str(path))
+    return np.array([svm.libsvm.svm_predict(model, svm.gen_svm_nodearray(row)[0]) for row in X])
+
+
 def their_probabilities(path: Path, X: np.ndarray) -> np.ndarray:
     model = svmutil.svm_load_model(str(path))
-    return np.array(svmutil.svm_predict([], X, model, "-q -b 1")[2])[
-        :, np.argsort(model.get_labels())
-    ]
+    _, _, probabilities = svmutil.svm_predict([], X, model, "-q -b 1")
+    return np.array(probabilities)[:, np.argsort(model.get_labels())]
 
 
 def our_values(model: Any, X: Any) -> np.ndarray:
@@ -82,10 +88,12 @@ def compare(kind: type, X: np.ndarray, y: np.ndarray, new: np.ndarray, path: Pat
     cells = [f"{max(read):.0e}", f"{max(written):.0e}"]
     if kind not in (SVC, NuSVC):
         return [*cells, "", ""]
-    ours = trained("").predict(new)
-    same = np.mean(ours == svmutil.svm_predict([], new, svmutil.svm_load_model(str(path)), "-q")[0])
+    model = trained("")
+    differ = model.predict(new) != their_predictions(path, new)
+    votes = np.sort(model.decision_function(new).reshape(len(new), -1).round())
+    tied = (votes == votes[:, -1:]).sum(1) > 1
     apart = abs(trained("-b 1").predict_proba(new) - their_probabilities(path, new)).max()
-    return [*cells, f"{same:.1%}", f"{apart:.0e}"]
+    return [*cells, f"{differ.sum()} ({(differ & tied).sum()})", f"{apart:.0e}"]
 
 
 def main() -> None:
@@ -95,7 +103,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="NAME", choices=SETS, default=SETS)
     arguments = parser.parse_args()
     print_machine()
-    print_header("Set", "Model", "Values, read", "Values, written", "Same label", "Probabilities")
+    # The sigmoid kernel is not positive semi-definite, which does not matter to a file.
+    warnings.simplefilter("ignore", PositiveSpectrumWarning)
+    print_header("Set", "Model", "Read", "Written", "Other labels (tied)", "Probabilities")
     for name in arguments.only:
         X, y, new, _ = suite.read_split(arguments.data, name)
         random, scaler = np.random.default_rng(0), MaxAbsScaler().fit(X)

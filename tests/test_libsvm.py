@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from libsvm import svmutil
-from libsvm.svm import gen_svm_nodearray, libsvm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import svm
@@ -23,7 +22,7 @@ from jaxsvm import SVC, SVDD, SVR, AutoSVC, NuSVC, NuSVR, OneClassSVM, compact, 
 from jaxsvm.estimators.libsvm.reading import read_libsvm
 from jaxsvm.estimators.libsvm.writing import write_libsvm
 
-from libsvm_files import our_values, their_probabilities, their_values
+from libsvm_files import our_values, their_predictions, their_probabilities, their_values
 
 random = np.random.default_rng(0)
 MANY = np.tile([7, -2, 30, 4], 15)
@@ -95,9 +94,7 @@ def assert_same_predictions(model, path, rows=NEW):
     if len(getattr(model, "classes_", ())) > 2:
         votes = np.sort(model.decision_function(rows).round())
         rows = rows[votes[:, -1] > votes[:, -2]]
-    theirs = svmutil.svm_load_model(str(path))
-    expected = [libsvm.svm_predict(theirs, gen_svm_nodearray(row)[0]) for row in rows]
-    assert_allclose(model.predict(rows), expected, rtol=0, atol=1e-10)
+    assert_allclose(model.predict(rows), their_predictions(path, rows), rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("kernel", range(4))
@@ -251,7 +248,7 @@ def test_ties_go_to_the_lowest_label(path):
     text = "svm_type c_svc\nkernel_type linear\nnr_class 3\ntotal_sv 0\nrho -1 2 -3\n"
     model = from_text(path, text + "label 5 1 2\nnr_sv 0 0 0\nSV\n")
     assert model.predict([[0]]) == 1
-    assert svmutil.svm_predict([], [[0]], svmutil.svm_load_model(str(path)), "-q")[0] == [5]
+    assert their_predictions(path, np.zeros((1, 1))) == 5
 
 
 def test_searches_float_labels_and_column_names(path):

@@ -38,10 +38,13 @@ def parse(text: str) -> Model:
     lines = [(number, line) for number, line in enumerate(whole, 1) if line.strip()]
     header = _Header(lines)
     with _at(len(whole) + 1):
+        # The newline is the only sign that the last vector has all its entries and digits.
         if unfinished.strip():
             raise ValueError("no newline ends it, so the file may be truncated. If not, add one.")
+        if not lines:
+            raise ValueError("the file is empty. It was truncated, or never written.")
         if "SV" not in header.lines:
-            raise ValueError("the file ends before the line 'SV'. It is truncated, or no model.")
+            raise ValueError("the file ends before the line 'SV', so it is truncated.")
     body = lines[len(header.lines) :]
     header.take("SV", 0, str)
     (svm_type,) = header.take("svm_type", 1, partial(_choice, options=_PROBABILITY))
