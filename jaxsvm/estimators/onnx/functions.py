@@ -1,0 +1,64 @@
+"""The values f(x) of each kind of machine, with a column for each of its functions."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsvm.estimators.onnx import kernels
+from jaxsvm.estimators.onnx.graph import Tensor, beside, repeated, stored
+from jaxsvm.kernels.origin import bulk_origin, even_sample
+from jaxsvm.machines.pairs import class_pairs
+from jaxsvm.primal.maps import Fourier
+
+
+def of_linear(svm: Any, x: Tensor) -> Tensor:
+    return x @ np.atleast_2d(stored(svm.coef_)).T + svm.intercept_
+
+
+def of_primal(svm: Any, x: Tensor) -> Tensor:
+    kernel, coef, features = kernels.checked(svm.kernel_), svm._weights().coef, svm._map
+    if isinstance(features, Fourier):
+        # Until lately, onnxruntime had a sine in float64 but no cosine.
+        x = (x @ features.frequencies.T + (features.phases + np.pi / 2)).op("Sin")
+        coef = features.amplitude * coef
+    elif features is not None:
+        rows = stored(features.landmarks)
+        if kernel.shift_invariant:
+            origin = bulk_origin(rows, even_sample(np.ones(len(rows))))
+            x, rows = x - origin, rows - origin
+        x, coef = kernels.gram(kernel, x, rows), features.basis @ coef
+    return x @ coef + svm.intercept_
+
+
+def of_dual(svm: Any, x: Tensor) -> Tensor:
+    """The estimator must be compact."""
+    model = svm._predictor
+    kernel, rows, rest = kernels.checked(model.kernel), stored(model.rows), model.rest
+    if not len(rows):
+        return repeated(np.atleast_1d(rest.offset), x)
+    if rest.origin is not None:
+        x = x - rest.origin
+    if rest.coef is not None:
+        sums = x @ rows.T
+    else:
+        gram = kernels.gram(kernel, x, rows, rest.balanced)
+        if rest.present is None:
+            sums = gram @ np.atleast_2d(model.weights).T
+        else:
+            sums = _pair_sums(gram, stored(svm.dual_coef_), svm.n_support_)
+    if rest.similarity is not None:
+        sums = 2 * sums - kernels.diagonal(kernel, x)
+    return sums + rest.offset
+
+
+def _pair_sums(gram: Tensor, by_rival: np.ndarray, counts: np.ndarray) -> Tensor:
+    """A support vector counts only in its own class's pairs, so each class has its own product."""
+    k, ends, parts = len(counts), counts.cumsum(), []
+    for start, end in zip(ends - counts, ends, strict=True):
+        if start == end:
+            parts.append(repeated(np.zeros(k - 1), gram))
+        else:
+            own = gram.op("Slice", *np.int64([[start], [end], [1]]))
+            parts.append(own @ by_rival[:, start:end].T)
+    sums, (first, second) = beside(*parts), class_pairs(k)
+    return sums.take(first * (k - 1) + second - 1) + sums.take(second * (k - 1) + first)

@@ -1,0 +1,158 @@
+"""An ONNX graph under construction, and tensors whose arithmetic adds nodes to it."""
+
+import math
+from collections.abc import Callable
+from hashlib import sha256
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from jaxsvm.kernels.matrix import Matrix, dense
+
+_OPSET, _IR_VERSION = 15, 8  # Those of ONNX 1.10, from 2021.
+_MAX_BYTES = 2**31 - 2**26  # A protocol buffer holds 2 GB, and the nodes need some of that.
+
+
+def _operator(kind: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
+    def apply(tensor: "Tensor", other: Any) -> "Tensor":
+        other = other if isinstance(other, Tensor) else np.asarray(other, np.float64)
+        return tensor.graph.node(kind, *((other, tensor) if reflected else (tensor, other)))
+
+    return apply
+
+
+class Tensor:
+    """A value in a graph. The numbers that it meets in arithmetic become float64 constants."""
+
+    # This makes `array * tensor` reach `__rmul__`.
+    __array_ufunc__ = None
+
+    def __init__(self, graph: "Graph", name: str) -> None:
+        self.graph, self.name = graph, name
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    __lt__, __gt__, __ge__ = _operator("Less"), _operator("Greater"), _operator("GreaterOrEqual")
+    __pow__, equals = _operator("Pow"), _operator("Equal")
+    # With MatMul, onnxruntime would merge a nearby factor into the product, rounded to float32.
+    __matmul__ = _operator("Gemm")
+
+    def __neg__(self) -> "Tensor":
+        return self.op("Neg")
+
+    def __abs__(self) -> "Tensor":
+        return self.op("Abs")
+
+    def op(self, kind: str, *others: Any, **attributes: Any) -> "Tensor":
+        """Apply the operator of this name, with this tensor as its first input."""
+        return self.graph.node(kind, self, *others, **attributes)
+
+    def take(self, index: Any, axis: int = 1) -> "Tensor":
+        index = index if isinstance(index, Tensor) else np.asarray(index, np.int64)
+        return self.op("Gather", index, axis=axis)
+
+    def sum(self, axis: int = 1, keepdims: bool = True) -> "Tensor":
+        return self.op("ReduceSum", np.int64([axis]), keepdims=int(keepdims))
+
+    def with_axis(self, axis: int) -> "Tensor":
+        return self.op("Unsqueeze", np.int64([axis]))
+
+    def as_float(self) -> "Tensor":
+        return self.op("Cast", to=TensorProto.DOUBLE)
+
+    def as_index(self) -> "Tensor":
+        return self.op("Cast", to=TensorProto.INT64)
+
+    def clip(self, low: float, high: float) -> "Tensor":
+        """NaN stays NaN, which the operator Clip does not promise."""
+        return where(self < low, low, where(self > high, high, self))
+
+
+class Output(NamedTuple):
+    tensor: Tensor
+    shape: tuple[int, ...] = ()  # That of one row's result.
+    kind: int = TensorProto.DOUBLE
+
+
+class Graph:
+    def __init__(self, width: int) -> None:
+        self._nodes: list[NodeProto] = []
+        self._constants: dict[object, TensorProto] = {}
+        self._names, self._bytes = (f"t{number}" for number in count()), 0
+        self._input = helper.make_tensor_value_info("X", TensorProto.FLOAT, ["n", width])
+        self.rows = Tensor(self, "X").as_float()
+
+    def node(self, kind: str, *inputs: Any, results: int = 1, **attributes: Any) -> Tensor:
+        """Add a node, and give its first result. Inputs that are no tensors become constants."""
+        given = [(one if isinstance(one, Tensor) else self.constant(one)).name for one in inputs]
+        names = [next(self._names) for _ in range(results)]
+        self._nodes.append(helper.make_node(kind, given, names, **attributes))
+        return Tensor(self, names[0])
+
+    def constant(self, values: Any) -> Tensor:
+        """Equal arrays are stored once, since the parts of a kernel have the same rows."""
+        array = np.asarray(values, order="C")
+        key = array.dtype, array.shape, sha256(array.data).digest()
+        if key not in self._constants:
+            self._bytes += array.nbytes
+            _check_size(self._bytes, array.shape)
+            self._constants[key] = numpy_helper.from_array(array, next(self._names))
+        return Tensor(self, self._constants[key].name)
+
+    def scan(self, step: Callable[..., Tensor], start: Tensor, *sequences: Any) -> Tensor:
+        """Repeat state = step(state, *slices), for the slices along the sequences' first axis."""
+        outer, self._nodes = self._nodes, []
+        arguments = [Tensor(self, next(self._names)) for _ in range(1 + len(sequences))]
+        result = step(*arguments)
+        *inputs, output = (
+            helper.make_tensor_value_info(one.name, TensorProto.DOUBLE, None)
+            for one in (*arguments, result)
+        )
+        body, self._nodes = helper.make_graph(self._nodes, result.name, inputs, [output]), outer
+        return self.node("Scan", start, *sequences, body=body, num_scan_inputs=len(sequences))
+
+    def model(self, name: str, outputs: dict[str, Output]) -> ModelProto:
+        results = []
+        for key, (tensor, shape, kind) in outputs.items():
+            self._nodes.append(helper.make_node("Identity", [tensor.name], [key]))
+            results.append(helper.make_tensor_value_info(key, kind, ["n", *shape]))
+        model = helper.make_model(
+            helper.make_graph(self._nodes, name, [self._input], results),
+            opset_imports=[helper.make_opsetid("", _OPSET)],
+            ir_version=_IR_VERSION,
+            producer_name="jaxsvm",
+        )
+        model.graph.initializer.extend(self._constants.values())
+        return model
+
+
+def where(condition: Tensor, if_true: Any, if_false: Any) -> Tensor:
+    sides = (one if isinstance(one, Tensor) else np.float64(one) for one in (if_true, if_false))
+    return condition.op("Where", *sides)
+
+
+def beside(*parts: Tensor, axis: int = 1) -> Tensor:
+    return parts[0].op("Concat", *parts[1:], axis=axis)
+
+
+def repeated(row: np.ndarray, like: Tensor) -> Tensor:
+    """This row, once for each row of a matrix."""
+    return like.take([0]) * 0 + row
+
+
+def stored(matrix: Matrix) -> np.ndarray:
+    """A matrix made dense, as ONNX needs it, unless no model could hold that."""
+    _check_size(8 * math.prod(matrix.shape), matrix.shape)
+    return np.asarray(dense(matrix), np.float64)
+
+
+def _check_size(size: int, shape: tuple[int, ...]) -> None:
+    if size > _MAX_BYTES:
+        raise ValueError(
+            f"With a dense array of shape {shape}, the model would be past ONNX's limit of 2 GB. "
+            "Reduce the columns first, or use a linear estimator."
+        )

@@ -1,0 +1,78 @@
+"""An estimator taken apart into the steps that a graph can restate. Any other is refused."""
+
+from typing import Any
+
+from onnx import ModelProto
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsvm.estimators.auto.columns import Columns
+from jaxsvm.estimators.auto.estimator import AutoEstimator
+from jaxsvm.estimators.classifier import DualClassifier
+from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.formulation import FormulationEstimator
+from jaxsvm.estimators.linear import LinearSVC, LinearSVR
+from jaxsvm.estimators.onnx import kernels
+from jaxsvm.estimators.onnx.graph import Graph
+from jaxsvm.estimators.onnx.outputs import outputs_of
+from jaxsvm.estimators.onnx.preprocessing import SCALERS, transformed
+from jaxsvm.estimators.outliers import SVDD, OneClassSVM
+from jaxsvm.estimators.search import GradientSearchCV
+from jaxsvm.estimators.svr import DualRegressor
+from jaxsvm.estimators.training import PrimalEstimator
+
+_DUAL = DualClassifier, DualRegressor, OneClassSVM, SVDD, FormulationEstimator
+_SVMS = *_DUAL, LinearSVC, LinearSVR, PrimalEstimator
+_SEARCHES = GradientSearchCV, GridSearchCV, RandomizedSearchCV, AutoEstimator
+_METHODS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
+
+
+def model_of(estimator: Any) -> ModelProto:
+    *earlier, svm = steps = _steps(estimator) or [estimator]
+    for step in earlier:
+        if type(step) not in (*SCALERS, Columns):
+            raise TypeError(
+                f"to_onnx cannot convert the step {type(step).__name__}. Before the SVM it takes "
+                f"{', '.join(kind.__name__ for kind in SCALERS)}."
+            )
+        check_is_fitted(step)
+    _check_svm(svm)
+    graph = Graph(steps[0].n_features_in_)
+    x = graph.rows
+    for step in earlier:
+        x = transformed(step, x)
+    return graph.model(type(svm).__name__, outputs_of(svm, x))
+
+
+def _steps(estimator: Any) -> list[Any]:
+    """Pipelines and searches may hold one another."""
+    name = type(estimator).__name__
+    for base in type(estimator).__mro__:
+        own = [method for method in _METHODS if method in vars(base)]
+        if own and not base.__module__.startswith(("jaxsvm.", "sklearn.")):
+            raise TypeError(f"to_onnx cannot convert {name}, which has its own {own[0]}.")
+    if isinstance(estimator, Pipeline):
+        steps = (step for _, step in estimator.steps if step not in (None, "passthrough"))
+        return [inner for step in steps for inner in _steps(step)]
+    if not (isinstance(estimator, _SEARCHES) or hasattr(estimator, "best_estimator_")):
+        return [estimator]
+    check_is_fitted(estimator)
+    if not hasattr(estimator, "best_estimator_"):
+        raise ValueError(f"With refit=False, {name} has no best_estimator_ to predict with.")
+    return _steps(estimator.best_estimator_)
+
+
+def _check_svm(svm: Any) -> None:
+    if not isinstance(svm, _SVMS):
+        raise TypeError(
+            f"to_onnx cannot convert {type(svm).__name__} from {type(svm).__module__}. It takes "
+            "jaxsvm's classifiers, regressors and outlier detectors."
+        )
+    check_is_fitted(svm)
+    if getattr(svm, "_training_rows", None) is not None:
+        raise ValueError("to_onnx cannot convert a kernel that is a Python function.")
+    if hasattr(svm, "kernel_"):
+        kernels.checked(svm.kernel_)
+    if isinstance(svm, DualEstimator) and len(svm.shape_fit_) != 2:
+        raise ValueError(f"to_onnx takes flat rows, got rows of shape {svm.shape_fit_[1:]}.")

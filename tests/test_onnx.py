@@ -1,0 +1,318 @@
+"""`to_onnx`, run by onnxruntime and compared with the estimator on the same float32 rows."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import svm
+from sklearn.base import ClassifierMixin, OutlierMixin, RegressorMixin, clone
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.decomposition import PCA
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
+
+import jaxsvm
+from jaxsvm import SVC, SVDD, SVR, LinearSVC, NuSVC, PrimalSVC, PrimalSVR, QuantileSVR, compact
+from jaxsvm.estimators.auto.columns import Columns
+from jaxsvm.estimators.onnx import to_onnx
+from jaxsvm.kernels import (
+    RBF,
+    Laplacian,
+    Linear,
+    Matern,
+    Normalized,
+    Polynomial,
+    PoweredExponential,
+    Sigmoid,
+    Spectrum,
+    Transformed,
+)
+
+from reference import blobs
+
+X, TWO = blobs()
+FOUR = np.array(["ant", "bee", "çat", "dog"])[np.arange(60) % 4]
+Y = np.sin(X[:, 0]) + X[:, 1]
+NEW = np.r_[1.5 * blobs(300, seed=1)[0], np.zeros((1, 3))]
+GAMMAS = np.array([0.2, 0.5, 1.0])
+METHODS = dict(prediction="predict", decision="decision_function", probabilities="predict_proba")
+
+
+def run(estimator, rows):
+    model = to_onnx(estimator)
+    onnx.checker.check_model(model, full_check=True)
+    assert [(one.domain, one.version) for one in model.opset_import] == [("", 15)]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    found = session.run(None, {"X": np.asarray(rows, np.float32)})
+    for output, values in zip(model.graph.output, found, strict=True):
+        stated = [axis.dim_value for axis in output.type.tensor_type.shape.dim[1:]]
+        assert values.shape == (len(rows), *stated)
+    return {output.name: values for output, values in zip(model.graph.output, found, strict=True)}
+
+
+def check(estimator, rows=NEW):
+    """The rows are rounded to float32 and widened again, or a scaler would compute in float32."""
+    rows = rows.astype(np.float32).astype(float)
+    found = run(estimator, rows)
+    assert list(found) == [name for name in METHODS if hasattr(estimator, METHODS[name])]
+    for name, values in found.items():
+        expected = getattr(estimator, METHODS[name])(rows)
+        assert values.shape == expected.shape
+        assert values.dtype == (object if expected.dtype.kind == "U" else expected.dtype)
+        if expected.dtype.kind == "f":
+            assert_allclose(values, expected, rtol=1e-14, atol=1e-6 * expected.std())
+        else:
+            assert_array_equal(values, expected)
+    return found
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        Linear(),
+        Polynomial(3, 0.3, -0.1),
+        Polynomial(0) + RBF(),
+        Sigmoid(0.01, 0.1),
+        RBF(GAMMAS),
+        Laplacian(0.3),
+        Laplacian(GAMMAS),
+        *(Matern(GAMMAS, nu) for nu in (0.5, 1.5, 2.5, np.inf)),
+        PoweredExponential(0.5, 0.7),
+        PoweredExponential(GAMMAS[:2], 1.3, np.arange(6.0).reshape(3, 2) / 5),
+        0.3 * RBF(0.5) + Linear() * Laplacian(0.2),
+        Normalized(Linear()) + Linear(),
+        Normalized(2 * Polynomial(2, 0.5, 1.0) + Matern()),
+    ],
+    ids=lambda kernel: type(kernel).__name__,
+)
+@pytest.mark.filterwarnings("ignore:.*definite")
+def test_each_kernel_and_its_diagonal(kernel):
+    check(SVC(kernel=kernel, decision_function_shape="ovo").fit(X, FOUR))
+    check(SVDD(kernel=kernel).fit(X))
+
+
+@pytest.mark.parametrize("probability", [False, True])
+@pytest.mark.parametrize("shape", ["ovr", "ovo"])
+@pytest.mark.parametrize("absent", [[], ["ant"], ["bee", "dog"]])
+def test_votes_and_probabilities(probability, shape, absent):
+    options = dict(probability=probability, decision_function_shape=shape)
+    for model in SVC(C=10, **options), NuSVC(kernel="linear", nu=0.95, **options):
+        check(model.fit(X, FOUR, sample_weight=1.0 * ~np.isin(FOUR, absent)))
+
+
+def test_ties_are_broken_as_the_estimator_breaks_them():
+    first, best = (check(SVC(C=10, break_ties=one).fit(X, FOUR)) for one in (False, True))
+    assert (first["prediction"] != best["prediction"]).any()
+    for model in SVC(kernel="linear", C=0.25), LinearSVC(fit_intercept=False):
+        assert check(model.fit([[-1], [1]], [0, 1]), np.zeros((1, 1)))["decision"] == 0
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.int64, np.float32, float, str])
+def test_labels_keep_their_type(dtype):
+    check(SVC(probability=True).fit(X, TWO.astype(dtype)))
+
+
+class Median(jaxsvm.Formulation):
+    def dual(self, X, y, weights):
+        return dict(linear=1 if y is None else y - 0.5, lower=-weights, upper=weights, total=1.0)
+
+
+class MedianSVR(RegressorMixin, jaxsvm.FormulationEstimator):
+    formulation = Median
+
+
+class MedianSVC(ClassifierMixin, jaxsvm.FormulationEstimator):
+    formulation = Median
+
+
+class Detector(OutlierMixin, jaxsvm.FormulationEstimator):
+    formulation = Median
+
+
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (NuSVC(), TWO),
+        (SVR(), Y),
+        (SVR(epsilon=100), Y),
+        (SVR(kernel="linear"), Y),
+        (jaxsvm.NuSVR(), Y),
+        (QuantileSVR(), Y),
+        (QuantileSVR(quantile=[0.3]), Y),
+        (QuantileSVR(quantile=[0.5, 0.55, 0.45], C=10), Y),
+        (QuantileSVR(quantile=[0.9, 0.1], kernel="linear"), Y),
+        (jaxsvm.OneClassSVM(), None),
+        (MedianSVR(), Y),
+        (MedianSVC(), TWO),
+        (Detector(), None),
+        (LinearSVC(), TWO),
+        (LinearSVC(class_weight={"bee": 0}), FOUR),
+        (jaxsvm.LinearSVR(fit_intercept=False), Y),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_each_estimator_whole_and_compact(model, y):
+    check(model.fit(X + 5, y), NEW + 5)
+    assert to_onnx(compact(model)) == to_onnx(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (PrimalSVC(), FOUR),
+        (PrimalSVC(class_weight={"bee": 0}), FOUR),
+        (PrimalSVC(kernel="rbf", n_components=20), TWO),
+        (PrimalSVR(kernel=2 * RBF(GAMMAS), feature_map="fourier", n_components=20), Y),
+    ],
+)
+def test_primal_estimators_and_their_feature_maps(model, y):
+    check(model.set_params(max_iter=3, tol=None).fit(X + 1000, y), NEW + 1000)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [StandardScaler()],
+        [StandardScaler(with_mean=False)],
+        [StandardScaler(with_std=False), "passthrough", MaxAbsScaler()],
+        [MaxAbsScaler(clip=True)],
+        [MinMaxScaler()],
+        [MinMaxScaler((-1, 2), clip=True)],
+        [RobustScaler()],
+        [make_pipeline(RobustScaler(with_centering=False), RobustScaler(with_scaling=False))],
+    ],
+)
+def test_scalers(steps):
+    check(make_pipeline(*steps, SVC()).fit(X * [1, 10, 100] + 5, TWO), NEW * [1, 10, 100] + 5)
+
+
+@pytest.mark.slow
+def test_searches():
+    check(GridSearchCV(make_pipeline(StandardScaler(), SVR()), {"svr__C": [1, 2]}, cv=2).fit(X, Y))
+    check(make_pipeline(StandardScaler(), jaxsvm.GradientSearchCV(SVC(), cv=2)).fit(X, TWO))
+
+
+def table(n, seed):
+    """Skewed, coded, two-valued, constant and empty columns, and times, some with gaps."""
+    random = np.random.default_rng(seed)
+    a, b, c = random.normal(size=(3, n))
+    codes, times = random.choice([0.1, 0.7, 1000.3], n), 1.7e9 + 1e4 * c
+    rows = np.c_[np.exp(3 * a), codes, 0.1 + 0.2 * (b > 0), np.ones(n), np.full(n, np.nan), times]
+    rows[::7, 0] = rows[::9, 1] = np.nan
+    return rows, a + (codes == 0.7) + c
+
+
+def test_the_features_of_a_table():
+    (rows, y), new = table(100, 0), table(200, 1)[0]
+    new[::5, 2], new[::3, 1], new[::2, 4] = np.nan, 0.5, 1
+    model = make_pipeline(Columns(), SVR(gamma=0.1))
+    check(model.fit(rows, y), np.r_[rows, new])
+    assert set(model[0].kinds_) == {"value", "rank", "category", "missing"}
+    check(model.fit(rows[:, 3:5], y), new[:, 3:5])
+
+
+@pytest.mark.slow
+def test_auto_estimators():
+    (rows, y), new = table(80, 0), table(200, 1)[0]
+    check(jaxsvm.AutoSVR().fit(rows, y), new)
+    check(compact(jaxsvm.AutoSVC(probability=True).fit(rows, np.digitize(y, [0, 1]))), new)
+
+
+@pytest.mark.parametrize("kernel", [RBF(0.5), Matern(0.5, 0.5), Laplacian(0.5) + RBF(0.5)])
+def test_rows_far_from_the_origin_and_from_each_other(kernel):
+    """No origin suits all these clusters. The rows are also predicted, at a distance of 0."""
+    rows = np.c_[X, 1e9 * (np.arange(60) % 3)].astype(np.float32).astype(float)
+    check(SVR(kernel=kernel, C=100).fit(rows, Y), np.r_[rows, rows + np.array([0.3, 0, 0, 0])])
+
+
+@pytest.mark.parametrize("kernel", [RBF(1e-13), 0.3 * Matern(1e-13, 2.5)])
+def test_a_huge_cost_with_a_nearly_flat_kernel(kernel):
+    check(SVC(kernel=kernel, C=1e13).fit(X, TWO))
+
+
+def test_one_feature_one_row_no_rows_and_nan():
+    model = SVC(kernel=Laplacian() + RBF(), probability=True).fit(X[:, :1], FOUR)
+    check(model, NEW[:1, :1])
+    assert len(run(model, NEW[:0, :1])["prediction"]) == 0
+    assert np.isnan(run(model, [[np.nan]])["probabilities"]).all()
+
+
+def test_the_model_grows_with_the_classes_and_not_with_their_pairs():
+    model = SVC().fit(X, np.arange(60) % 30)
+    check(model)
+    assert to_onnx(model).ByteSize() < 8 * len(model.support_) * len(model.intercept_) / 4
+
+
+def test_sparse_rows_are_made_dense_or_refused():
+    def padded(rows, width):
+        return sparse.hstack([sparse.csr_array(rows), sparse.csr_array((len(rows), width))], "csr")
+
+    for model in SVC(gamma=0.5), SVC(kernel="linear"), LinearSVC():
+        check(model.fit(padded(X, 2000), FOUR), padded(NEW, 2000).toarray())
+    check(model.sparsify(), padded(NEW, 2000).toarray())
+    for model in SVC(gamma=0.5), SVC(kernel="linear"):
+        with pytest.raises(ValueError, match="limit of 2 GB"):
+            to_onnx(model.fit(padded(X, 2**30), FOUR))
+
+
+class Wider(RBF):
+    pass
+
+
+class Rounded(MedianSVR):
+    def predict(self, X):
+        return super().predict(X).round()
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "error", "name"),
+    [
+        (SVC(kernel="precomputed"), X @ X.T, ValueError, "Precomputed"),
+        (SVC(kernel=lambda a, b: a @ b.T), X, ValueError, "Python function"),
+        (SVC(kernel=Linear() + 2 * Wider()), X, ValueError, "Wider"),
+        (SVC(kernel=Spectrum(2)), list(FOUR), ValueError, "Spectrum"),
+        (SVC(kernel=RBF()), X[..., None], ValueError, "flat rows"),
+        (make_pipeline(Columns(), SVC()), pd.DataFrame({"pet": FOUR}), ValueError, "'pet'"),
+        (GridSearchCV(SVC(), {"C": [1]}, cv=2, refit=False), X, ValueError, "refit=False"),
+        (Rounded(), X, TypeError, "Rounded, which has its own predict"),
+        (make_pipeline(PCA(), SVC()), X, TypeError, "PCA"),
+        (TransformedTargetRegressor(SVR()), X, TypeError, "TransformedTargetRegressor"),
+        (jaxsvm.KernelPCA(), X, TypeError, "KernelPCA"),
+        (svm.SVC(), X, TypeError, "SVC from sklearn"),
+        pytest.param(
+            SVC(kernel=Transformed(RBF(), lambda _, x: x)),
+            *(X, ValueError, "Transformed"),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_rest_is_refused_by_name(model, rows, error, name):
+    model = clone(model).fit(rows, TWO)
+    with pytest.raises(error, match=name):
+        to_onnx(model)
+
+
+def test_an_unfitted_estimator_is_refused():
+    for model in SVC(), PrimalSVR(), jaxsvm.AutoSVC(), make_pipeline(StandardScaler(), SVR()):
+        with pytest.raises(NotFittedError):
+            to_onnx(model)
+
+
+@pytest.mark.slow
+def test_only_the_call_needs_onnx():
+    code = (
+        "import sys; sys.modules['onnx'] = None; import jaxsvm.estimators.onnx as o; o.to_onnx(0)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'jaxsvm[onnx]'" in result.stderr
