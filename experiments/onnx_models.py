@@ -4,8 +4,8 @@
 
 DIR holds the sets named in CASES, as .npz files. The estimator gets the test rows in float64, and
 onnxruntime gets them in float32. An error is the largest difference in any output, as a share of
-that output's standard deviation. The last column gives the estimator the rounded rows too, so it
-shows the error of the graph alone.
+that output's standard deviation. For the last column the estimator gets the rounded rows too, so
+it shows the error of the graph alone. The two are equal if float32 holds the rows exactly.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from sklearn.base import clone, is_classifier, is_regressor
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from jaxsvm import SVC, SVDD, SVR, AutoSVC, AutoSVR, LinearSVC, OneClassSVM
@@ -70,14 +69,14 @@ def compare(folder: Path) -> None:
         X, y, X_test, y_test = suite.read_split(folder, name)
         (X, y), (X_test, _) = sample(X, y, TRAINING_ROWS), sample(X_test, y_test, TEST_ROWS)
         y = y.astype(str) if is_classifier(svm) else y
-        models = {"raw": clone(svm)}
-        if not isinstance(svm, AutoSVC | AutoSVR):
-            models["standardised"] = make_pipeline(StandardScaler(), clone(svm))
-        for columns, model in models.items():
-            outputs = exported_outputs(model.fit(X, y), X_test)
-            same = np.mean(outputs["prediction"] == model.predict(X_test))
-            rounded = X_test.astype(np.float32).astype(np.float64)
-            errors = (f"{error(model, rows, outputs):.0e}" for rows in (X_test, rounded))
+        scaled = StandardScaler().fit(X).transform
+        forms = {"raw": (X, X_test), "standardised": (scaled(X), scaled(X_test))}
+        for columns, (known, new) in forms.items():
+            model = clone(svm).fit(known, y)
+            outputs = exported_outputs(model, new)
+            same = np.mean(outputs["prediction"] == model.predict(new))
+            rounded = new.astype(np.float32).astype(np.float64)
+            errors = (f"{error(model, rows, outputs):.0e}" for rows in (new, rounded))
             agreement = "" if is_regressor(svm) else f"{same:.3%}"
             measure.print_row(name, label, columns, str(len(X_test)), agreement, *errors)
 

@@ -76,6 +76,11 @@ def check(estimator, rows=NEW):
     return found
 
 
+def reloaded(estimator, folder):
+    jaxsvm.save(estimator, folder / "model.npz")
+    return jaxsvm.load(folder / "model.npz")
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -86,6 +91,7 @@ def check(estimator, rows=NEW):
         RBF(GAMMAS),
         Laplacian(0.3),
         Laplacian(GAMMAS),
+        RBF([0.2, 0.5, 1.0]) * PoweredExponential((0.1, 0.2), 1, [[1, 0], [0, 1], [1, 1]]),
         *(Matern(GAMMAS, nu) for nu in (0.5, 1.5, 2.5, np.inf)),
         PoweredExponential(0.5, 0.7),
         PoweredExponential(GAMMAS[:2], 1.3, np.arange(6.0).reshape(3, 2) / 5),
@@ -120,6 +126,13 @@ def test_ties_are_broken_as_the_estimator_breaks_them():
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.int64, np.float32, float, str])
 def test_labels_keep_their_type(dtype):
     check(SVC(probability=True).fit(X, TWO.astype(dtype)))
+
+
+def test_labels_in_another_byte_order_are_converted_and_dates_are_refused():
+    model = SVC().fit(X, TWO.astype(">i4"))
+    assert_array_equal(run(model, X)["prediction"], model.predict(X))
+    with pytest.raises(ValueError, match="datetime64"):
+        to_onnx(SVC().fit(X, TWO.astype(int).astype("datetime64[D]")))
 
 
 class Median(jaxsvm.Formulation):
@@ -161,9 +174,33 @@ class Detector(OutlierMixin, jaxsvm.FormulationEstimator):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_each_estimator_whole_and_compact(model, y):
+def test_each_estimator_whole_compact_and_loaded(model, y, tmp_path):
     check(model.fit(X + 5, y), NEW + 5)
-    assert to_onnx(compact(model)) == to_onnx(model)
+    for same in model, compact(model):
+        assert to_onnx(same) == to_onnx(reloaded(same, tmp_path)) == to_onnx(model)
+
+
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (SVC(C=1e4, probability=True), FOUR),
+        (SVC(kernel="linear", C=1e-3), FOUR),
+        (SVR(C=1e7, epsilon=1e3), 1e5 * Y),
+        (jaxsvm.OneClassSVM(), None),
+        (SVDD(kernel="linear", tol=1e3), None),
+        (LinearSVC(C=1e4), FOUR),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_raw_columns_around_a_million(model, y):
+    """Here the estimator also gets the rows as a user has them, before they are rounded."""
+    rows, new = 1e6 + 2e3 * X, 1e6 + 2e3 * NEW
+    for name, values in check(model.fit(rows, y), new).items():
+        expected = getattr(model, METHODS[name])(new)
+        if expected.dtype.kind == "f":
+            assert_allclose(values, expected, rtol=0, atol=1e-3 * expected.std())
+        else:
+            assert_array_equal(values, expected)
 
 
 @pytest.mark.slow
@@ -176,8 +213,9 @@ def test_each_estimator_whole_and_compact(model, y):
         (PrimalSVR(kernel=2 * RBF(GAMMAS), feature_map="fourier", n_components=20), Y),
     ],
 )
-def test_primal_estimators_and_their_feature_maps(model, y):
+def test_primal_estimators_and_their_feature_maps(model, y, tmp_path):
     check(model.set_params(max_iter=3, tol=None).fit(X + 1000, y), NEW + 1000)
+    assert to_onnx(reloaded(compact(model), tmp_path)) == to_onnx(model)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +236,10 @@ def test_scalers(steps):
 
 
 @pytest.mark.slow
-def test_searches():
+def test_searches_and_a_learned_kernel(tmp_path):
+    search = jaxsvm.GradientSearchCV(SVR(kernel=RBF(GAMMAS) + 0.5 * Linear()), cv=2).fit(X, Y)
+    check(search)
+    assert to_onnx(reloaded(compact(search), tmp_path)) == to_onnx(search)
     check(GridSearchCV(make_pipeline(StandardScaler(), SVR()), {"svr__C": [1, 2]}, cv=2).fit(X, Y))
     check(make_pipeline(StandardScaler(), jaxsvm.GradientSearchCV(SVC(), cv=2)).fit(X, TWO))
 
@@ -223,9 +264,10 @@ def test_the_features_of_a_table():
 
 
 @pytest.mark.slow
-def test_auto_estimators():
+def test_auto_estimators(tmp_path):
     (rows, y), new = table(80, 0), table(200, 1)[0]
-    check(jaxsvm.AutoSVR().fit(rows, y), new)
+    check(model := jaxsvm.AutoSVR().fit(rows, y), new)
+    assert to_onnx(reloaded(model, tmp_path)) == to_onnx(model)
     check(compact(jaxsvm.AutoSVC(probability=True).fit(rows, np.digitize(y, [0, 1]))), new)
 
 
@@ -307,12 +349,20 @@ def test_an_unfitted_estimator_is_refused():
     for model in SVC(), PrimalSVR(), jaxsvm.AutoSVC(), make_pipeline(StandardScaler(), SVR()):
         with pytest.raises(NotFittedError):
             to_onnx(model)
+    with pytest.raises(TypeError, match="the class SVC"):
+        to_onnx(SVC)
+
+
+def test_steps_that_were_fitted_on_different_columns_are_refused():
+    with pytest.raises(ValueError, match="StandardScaler gives 3 columns, but SVR takes 2"):
+        to_onnx(make_pipeline(StandardScaler().fit(X), SVR().fit(X[:, :2], Y)))
 
 
 @pytest.mark.slow
 def test_only_the_call_needs_onnx():
     code = (
-        "import sys; sys.modules['onnx'] = None; import jaxsvm.estimators.onnx as o; o.to_onnx(0)"
+        "import sys; sys.modules['onnx'] = None; from jaxsvm import *; "
+        "from jaxsvm.estimators.onnx import to_onnx; to_onnx(SVC())"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'jaxsvm[onnx]'" in result.stderr

@@ -1,4 +1,4 @@
-"""`to_onnx` itself. The modules beside it need the package `onnx`, so it imports them when called."""
+"""`to_onnx`. The modules beside it need the package `onnx`, so it imports them when called."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -32,15 +32,25 @@ def to_onnx(estimator: Any) -> "ModelProto":
     TypeError
         If the estimator or one of its steps is of a kind that cannot be converted.
     ValueError
-        If its kernel, its columns or its labels cannot be, or if it is too large.
+        If its kernel, its columns or its labels cannot be converted, or if the model would be past
+        ONNX's limit of 2 GB.
+
+    Notes
+    -----
+    float32 keeps about seven digits. A column that varies only in its last few, such as 1e6 ± 1,
+    loses them before the model sees it, so subtract a constant from it before fitting.
+
+    The model does not check its input. A row that the estimator would refuse for NaN or infinity
+    still gets a label, which means nothing. A kernel model holds a few float64 matrices of shape
+    (n, n_support_vectors) while it runs, so give it many rows in batches.
 
     Examples
     --------
+    >>> import numpy as np
     >>> from onnxruntime import InferenceSession
     >>> from jaxsvm import SVC
     >>> model = to_onnx(SVC().fit([[0], [1], [3], [4]], ["no", "no", "yes", "yes"]))
     >>> session = InferenceSession(model.SerializeToString())
-    >>> import numpy as np
     >>> session.run(["prediction"], {"X": np.float32([[0.5], [3.5]])})[0].tolist()
     ['no', 'yes']
     """

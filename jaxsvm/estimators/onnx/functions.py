@@ -18,7 +18,7 @@ def of_linear(svm: Any, x: Tensor) -> Tensor:
 def of_primal(svm: Any, x: Tensor) -> Tensor:
     kernel, coef, features = kernels.checked(svm.kernel_), svm._weights().coef, svm._map
     if isinstance(features, Fourier):
-        # Until lately, onnxruntime had a sine in float64 but no cosine.
+        # Older releases of onnxruntime have a sine in float64, but no cosine.
         x = (x @ features.frequencies.T + (features.phases + np.pi / 2)).op("Sin")
         coef = features.amplitude * coef
     elif features is not None:
@@ -31,9 +31,11 @@ def of_primal(svm: Any, x: Tensor) -> Tensor:
 
 
 def of_dual(svm: Any, x: Tensor) -> Tensor:
-    """The estimator must be compact."""
+    """The formula of `Predictor`, so the estimator must be compact."""
     model = svm._predictor
-    kernel, rows, rest = kernels.checked(model.kernel), stored(model.rows), model.rest
+    kernel, rest = kernels.checked(model.kernel), model.rest
+    # A model from a LIBSVM file may pad its rows with zeros, for inputs that are wider than they.
+    rows = stored(model.rows)[:, : svm.shape_fit_[1]]
     if not len(rows):
         return repeated(np.atleast_1d(rest.offset), x)
     if rest.origin is not None:
@@ -58,7 +60,7 @@ def _pair_sums(gram: Tensor, by_rival: np.ndarray, counts: np.ndarray) -> Tensor
         if start == end:
             parts.append(repeated(np.zeros(k - 1), gram))
         else:
-            own = gram.op("Slice", *np.int64([[start], [end], [1]]))
+            own = gram.op("Slice", *np.array([[start], [end], [1]], np.int64))
             parts.append(own @ by_rival[:, start:end].T)
     sums, (first, second) = beside(*parts), class_pairs(k)
     return sums.take(first * (k - 1) + second - 1) + sums.take(second * (k - 1) + first)

@@ -56,10 +56,10 @@ class Tensor:
         return self.op("Gather", index, axis=axis)
 
     def sum(self, axis: int = 1, keepdims: bool = True) -> "Tensor":
-        return self.op("ReduceSum", np.int64([axis]), keepdims=int(keepdims))
+        return self.op("ReduceSum", np.array([axis], np.int64), keepdims=int(keepdims))
 
     def with_axis(self, axis: int) -> "Tensor":
-        return self.op("Unsqueeze", np.int64([axis]))
+        return self.op("Unsqueeze", np.array([axis], np.int64))
 
     def as_float(self) -> "Tensor":
         return self.op("Cast", to=TensorProto.DOUBLE)
@@ -79,6 +79,8 @@ class Output(NamedTuple):
 
 
 class Graph:
+    """The nodes and constants so far. `rows` is the float32 input, widened to float64."""
+
     def __init__(self, width: int) -> None:
         self._nodes: list[NodeProto] = []
         self._constants: dict[object, TensorProto] = {}

@@ -29,7 +29,10 @@ _FLAT = 1e-3  # With a typical Σ gamma x² below this, a kernel spends three di
 
 
 def checked(kernel: Any) -> Kernel:
-    """The kernel with NumPy's float64 parameters. A subclass may have another formula."""
+    """The kernel with float64 arrays as parameters, if it can be converted.
+
+    A subclass of a built-in kernel is refused, because it may have another formula.
+    """
     if type(kernel) not in (*_OF_PRODUCTS, *_OF_DISTANCES, *_COMPOSITES):
         raise ValueError(
             f"to_onnx cannot convert the kernel {type(kernel).__name__}. It takes "
@@ -38,7 +41,11 @@ def checked(kernel: Any) -> Kernel:
         )
     for part in kernel._parts() if isinstance(kernel, _COMPOSITES) else ():
         checked(part)
-    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), kernel)
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf, np.float64),
+        kernel,
+        is_leaf=lambda node: isinstance(node, list | tuple),
+    )
 
 
 def gram(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool = False) -> Tensor:

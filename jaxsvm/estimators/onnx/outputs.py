@@ -16,6 +16,7 @@ from jaxsvm.estimators.training import PrimalEstimator
 
 
 def outputs_of(svm: Any, x: Tensor) -> dict[str, Output]:
+    """The model's outputs by name, with the prediction first."""
     if isinstance(svm, DualEstimator):
         svm = without_rows(svm)
         values = functions.of_dual(svm, x)
@@ -27,7 +28,7 @@ def outputs_of(svm: Any, x: Tensor) -> dict[str, Output]:
         return _by_pairs(svm, values)
     if isinstance(svm, QuantileSVR) and np.ndim(svm._predictor.rest.offset):
         k = len(svm._quantiles)
-        ordered = values.op("TopK", np.int64([k]), results=2, largest=0)
+        ordered = values.op("TopK", np.array([k], np.int64), results=2, largest=0)
         return dict(prediction=Output(ordered.take(svm._quantiles.argsort().argsort()), (k,)))
     if is_classifier(svm) and (k := len(svm.classes_)) > 2:
         return dict(prediction=_labels(svm.classes_, _best(values)), decision=Output(values, (k,)))
@@ -35,7 +36,7 @@ def outputs_of(svm: Any, x: Tensor) -> dict[str, Output]:
     if is_classifier(svm):
         return dict(prediction=_labels(svm.classes_, (f > 0).as_index()), decision=Output(f))
     if is_outlier_detector(svm):
-        return dict(prediction=_labels(np.int64([-1, 1]), (f >= 0).as_index()), decision=Output(f))
+        return dict(prediction=_labels(np.array([-1, 1]), (f >= 0).as_index()), decision=Output(f))
     return dict(prediction=Output(f)) | ({} if is_regressor(svm) else dict(decision=Output(f)))
 
 
@@ -79,6 +80,7 @@ def _best(scores: Tensor) -> Tensor:
 
 def _labels(classes: np.ndarray, index: Tensor) -> Output:
     if classes.dtype.kind in "biuf":
+        classes = classes.astype(classes.dtype.newbyteorder("="))
         kind = helper.np_dtype_to_tensor_dtype(classes.dtype)
     elif all(isinstance(label, str) for label in classes):
         classes, kind = np.array([str(label) for label in classes], object), TensorProto.STRING

@@ -33,7 +33,10 @@ def _table(of_first: Tensor, of_second: Tensor, k: int) -> Tensor:
 
 
 def _coupled(odds: Tensor, k: int) -> Tensor:
-    """ONNX has no linear solver. The matrix is positive definite, so it needs no row exchanges."""
+    """The coupling of `machines.calibration`, by Gauss-Jordan elimination.
+
+    ONNX has no linear solver. The matrix is positive definite, so it needs no row exchanges.
+    """
 
     def eliminate(system: Tensor, number: Tensor, unit: Tensor) -> Tensor:
         row, column = (system.take(number.as_index(), axis) for axis in (1, 2))

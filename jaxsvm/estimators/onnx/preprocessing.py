@@ -29,8 +29,9 @@ def transformed(step: Any, x: Tensor) -> Tensor:
 
 
 def _features(columns: Columns, x: Tensor) -> Tensor:
-    """A curve is its first height, plus the share of each segment's rise that lies before x.
+    """`Columns.transform`, whose features are piecewise linear curves of the columns.
 
+    A curve is its first height, plus the share of each segment's rise that lies before x.
     The knots stay float64. Rounded as the rows are, they would move, and close ones would meet.
     """
 

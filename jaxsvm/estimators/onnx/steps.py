@@ -1,5 +1,6 @@
 """An estimator taken apart into the steps that a graph can restate. Any other is refused."""
 
+from itertools import pairwise
 from typing import Any
 
 from onnx import ModelProto
@@ -38,7 +39,14 @@ def model_of(estimator: Any) -> ModelProto:
             )
         check_is_fitted(step)
     _check_svm(svm)
-    graph = Graph(steps[0].n_features_in_)
+    for step, following in pairwise(steps):
+        given = len(step.columns_) if type(step) is Columns else _width(step)
+        if given != _width(following):
+            raise ValueError(
+                f"{type(step).__name__} gives {given} columns, but {type(following).__name__} "
+                f"takes {_width(following)}."
+            )
+    graph = Graph(_width(steps[0]))
     x = graph.rows
     for step in earlier:
         x = transformed(step, x)
@@ -46,7 +54,7 @@ def model_of(estimator: Any) -> ModelProto:
 
 
 def _steps(estimator: Any) -> list[Any]:
-    """Pipelines and searches may hold one another."""
+    """The steps that predict, in order. Pipelines and searches may hold one another."""
     name = type(estimator).__name__
     for base in type(estimator).__mro__:
         own = [method for method in _METHODS if method in vars(base)]
@@ -63,11 +71,17 @@ def _steps(estimator: Any) -> list[Any]:
     return _steps(estimator.best_estimator_)
 
 
+def _width(step: Any) -> int:
+    return step.shape_fit_[1] if hasattr(step, "shape_fit_") else step.n_features_in_
+
+
 def _check_svm(svm: Any) -> None:
+    if isinstance(svm, type):
+        raise TypeError(f"to_onnx takes a fitted estimator, got the class {svm.__name__}.")
     if not isinstance(svm, _SVMS):
         raise TypeError(
             f"to_onnx cannot convert {type(svm).__name__} from {type(svm).__module__}. It takes "
-            "jaxsvm's classifiers, regressors and outlier detectors."
+            "jaxsvm's estimators for classification, regression and outliers, such as SVC."
         )
     check_is_fitted(svm)
     if getattr(svm, "_training_rows", None) is not None:
