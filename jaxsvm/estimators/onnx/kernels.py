@@ -62,7 +62,7 @@ def gram(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool = False) -> Te
             factors = where(own.equals(0), 0, own**-0.5)
             return factors * gram(kernel.kernel, x, rows) * kernel.prepare(rows)[1]
         case Laplacian():
-            return (-_differences(x, rows, kernel.gamma, 1)).op("Exp")
+            return (-_differences(x, rows, np.asarray(kernel.gamma), 1)).op("Exp")
         case RBF() | Matern() | PoweredExponential():
             return _radial(kernel, x, rows, balanced)
     return _of_products(kernel, x @ rows.T)
