@@ -16,9 +16,7 @@ from scipy import sparse
 from sklearn.exceptions import PositiveSpectrumWarning
 from sklearn.preprocessing import MaxAbsScaler
 
-from jaxsvm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
-from jaxsvm.estimators.libsvm.reading import read_libsvm
-from jaxsvm.estimators.libsvm.writing import write_libsvm
+from jaxsvm import SVC, SVR, NuSVC, NuSVR, OneClassSVM, read_libsvm, write_libsvm
 
 import suite
 from measure import print_header, print_machine, print_row

@@ -17,8 +17,7 @@ import onnxruntime
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.preprocessing import StandardScaler
 
-from jaxsvm import SVC, SVDD, SVR, AutoSVC, AutoSVR, LinearSVC, OneClassSVM
-from jaxsvm.estimators.onnx import to_onnx
+from jaxsvm import SVC, SVDD, SVR, AutoSVC, AutoSVR, LinearSVC, OneClassSVM, to_onnx
 from jaxsvm.kernels import RBF, Laplacian, Matern
 
 import measure

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
     from jaxsvm.estimators.compacting import compact
     from jaxsvm.estimators.files import load, save
     from jaxsvm.estimators.formulation import FormulationEstimator
+    from jaxsvm.estimators.libsvm.reading import read_libsvm
+    from jaxsvm.estimators.libsvm.writing import write_libsvm
     from jaxsvm.estimators.linear import LinearSVC, LinearSVR
+    from jaxsvm.estimators.onnx import to_onnx
     from jaxsvm.estimators.outliers import SVDD, OneClassSVM
     from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
     from jaxsvm.estimators.quantile import QuantileSVR
@@ -72,9 +75,12 @@ __all__ = [
     "kernels",
     "load",
     "plot",
+    "read_libsvm",
     "save",
     "shard_rows",
+    "to_onnx",
     "tuning",
+    "write_libsvm",
 ]
 
 # A name is imported when it is first used, so that a script loads only what it needs.
@@ -84,7 +90,10 @@ _NAMES_BY_MODULE = {
     "estimators.compacting": ["compact"],
     "estimators.files": ["load", "save"],
     "estimators.formulation": ["FormulationEstimator"],
+    "estimators.libsvm.reading": ["read_libsvm"],
+    "estimators.libsvm.writing": ["write_libsvm"],
     "estimators.linear": ["LinearSVC", "LinearSVR"],
+    "estimators.onnx": ["to_onnx"],
     "estimators.outliers": ["SVDD", "OneClassSVM"],
     "estimators.primal": ["PrimalSVC", "PrimalSVR"],
     "estimators.quantile": ["QuantileSVR"],

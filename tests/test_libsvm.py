@@ -18,9 +18,21 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from jaxsvm import SVC, SVDD, SVR, AutoSVC, NuSVC, NuSVR, OneClassSVM, compact, kernels, load, save
-from jaxsvm.estimators.libsvm.reading import read_libsvm
-from jaxsvm.estimators.libsvm.writing import write_libsvm
+from jaxsvm import (
+    SVC,
+    SVDD,
+    SVR,
+    AutoSVC,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
+    compact,
+    kernels,
+    load,
+    read_libsvm,
+    save,
+    write_libsvm,
+)
 
 from libsvm_files import our_values, their_predictions, their_probabilities, their_values
 

@@ -20,9 +20,19 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 
 import jaxsvm
-from jaxsvm import SVC, SVDD, SVR, LinearSVC, NuSVC, PrimalSVC, PrimalSVR, QuantileSVR, compact
+from jaxsvm import (
+    SVC,
+    SVDD,
+    SVR,
+    LinearSVC,
+    NuSVC,
+    PrimalSVC,
+    PrimalSVR,
+    QuantileSVR,
+    compact,
+    to_onnx,
+)
 from jaxsvm.estimators.auto.columns import Columns
-from jaxsvm.estimators.onnx import to_onnx
 from jaxsvm.kernels import (
     RBF,
     Laplacian,
