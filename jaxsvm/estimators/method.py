@@ -61,7 +61,7 @@ class KernelMethod(KernelEstimator):
         """What `expansion` takes for these rows."""
         if (rest := vars(self).get("_compact")) is not None and rest.any_width:
             X = X if self._is_ready(X) else inputs.new_rows(self, X)
-            return to_width(X, self.shape_fit_[1], self.kernel_)
+            return to_width(X, self.shape_fit_[-1], self.kernel_)
         if self._is_ready(X):
             return X
         check_is_fitted(self)

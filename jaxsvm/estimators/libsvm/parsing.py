@@ -107,7 +107,7 @@ class _Header:
 
 def _parameters(header: _Header, kernel_type: str) -> dict[str, float]:
     """One that the kernel does not have must be valid, and has no effect, as in LIBSVM."""
-    readers = dict(degree=_integer, gamma=partial(_real, least=0), coef0=_real)
+    readers: dict[str, Any] = dict(degree=_integer, gamma=partial(_real, least=0), coef0=_real)
     needed = KERNEL_PARAMETERS[kernel_type]
     keys = [key for key in readers if key in needed or key in header.lines]
     values = {key: header.take(key, 1, readers[key])[0] for key in keys}

@@ -17,7 +17,9 @@ from jaxsvm.machines.calibration import Calibration
 from jaxsvm.machines.expansion import centred_weights
 from jaxsvm.machines.predictor import Remainder
 
-ESTIMATORS = dict(c_svc=SVC, nu_svc=NuSVC, one_class=OneClassSVM, epsilon_svr=SVR, nu_svr=NuSVR)
+ESTIMATORS: dict[str, type] = dict(
+    c_svc=SVC, nu_svc=NuSVC, one_class=OneClassSVM, epsilon_svr=SVR, nu_svr=NuSVR
+)
 
 
 def read_libsvm(path: str | os.PathLike[str]) -> Any:

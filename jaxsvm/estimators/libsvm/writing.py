@@ -139,7 +139,8 @@ def _kernel(svm: Any) -> tuple[str, dict[str, float], float]:
     """The kernel's type, its parameters, and a factor that the coefficients must take over."""
     kernel, scale = svm.kernel_, 1.0
     while type(kernel) is Scaled:
-        kernel, scale = kernel.kernel, scale * float(np.asarray(kernel.weight))
+        scale *= float(np.asarray(kernel.weight))
+        kernel = kernel.kernel
     if is_precomputed(kernel):
         raise _refusal("a kernel that is precomputed or a function, with the rows that it needs")
     if (name := _KERNEL_TYPES.get(type(kernel))) is None:
