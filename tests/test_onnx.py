@@ -318,6 +318,12 @@ def test_sparse_rows_are_made_dense_or_refused():
             to_onnx(model.fit(padded(X, 2**30), FOUR))
 
 
+@pytest.mark.parametrize("kernel", ["linear", "poly", "rbf"])
+def test_a_model_from_a_libsvm_file(kernel, tmp_path):
+    jaxsvm.write_libsvm(SVC(kernel=kernel).fit(X, np.arange(60) % 3), tmp_path / "model")
+    check(jaxsvm.read_libsvm(tmp_path / "model"))
+
+
 class Wider(RBF):
     pass
 

@@ -44,6 +44,8 @@ def to_onnx(estimator: Any) -> "ModelProto":
     still gets a label, which means nothing. A kernel model holds a few float64 matrices of shape
     (n, n_support_vectors) while it runs, so give it many rows in batches.
 
+    For an estimator from `read_libsvm`, n_features is the highest feature number in its file.
+
     Examples
     --------
     >>> import numpy as np
