@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell .ci/pythons | tail -n 1)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -35,7 +35,7 @@ check-notebooks: $(VENV)/.notebooks
 	$(BIN)/jupyter execute --timeout 600 notebooks/*.ipynb $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(or $(PYTHON),$(error Python 3.11 or later is needed)) -m venv $(VENV)
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python

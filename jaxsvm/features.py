@@ -11,12 +11,12 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.primal.maps import Fourier, whitened
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 __all__ = ["fourier", "nystroem", "similarity"]
 
 
-@usual_promotion()
+@standard_numerics()
 def similarity(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     """Map each row to φ(x) = k(x, landmarks), with one feature for each landmark.
 
@@ -50,7 +50,7 @@ def similarity(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     return kernel(X, landmarks)
 
 
-@usual_promotion()
+@standard_numerics()
 def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     """Map each row to its Nyström features, φ(x) = L⁻¹ k(landmarks, x).
 
@@ -87,7 +87,7 @@ def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     return whitened(kernel(X, landmarks), kernel(landmarks))
 
 
-@usual_promotion()
+@standard_numerics()
 def fourier(kernel: Kernel, X: Any, key: Array, n_components: int = 100) -> Array:
     """Map each row to random Fourier features, φ(x) = √(2 / n_components) · cos(ω·x + phase).
 

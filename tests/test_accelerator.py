@@ -1,6 +1,7 @@
 """The code for a GPU, on whatever device there is. Off a GPU, Pallas interprets its kernel."""
 
 import re
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -14,10 +15,13 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm import SVC, features, fit_nu_svc, fit_primal, fit_svc, tuning
-from jaxsvm.dual import pallas
+from jaxsvm.dual import host, loops
 from jaxsvm.dual.pallas import descend_in_one_launch
 from jaxsvm.dual.smo import Block
-from jaxsvm.kernels import RBF, Linear, hardware
+from jaxsvm.kernels import RBF, Linear, Transformed, hardware, programs
+from jaxsvm.runtime import devices
+from jaxsvm.runtime.settings import own_settings
+from jaxsvm.tuning import losses
 
 from reference import all_coefficients, blobs, optimality_gap
 
@@ -26,36 +30,59 @@ def gpu(megabytes=80_000):
     return SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": megabytes * 2**20})
 
 
-@pytest.fixture
-def accelerated(monkeypatch):
+@pytest.fixture(params=["bursts", "kernel"])
+def accelerated(monkeypatch, request):
     """Programs are cached by shape, so those of the other sizes must go, before and after."""
     jax.clear_caches()
-    launch = Mock(wraps=descend_in_one_launch)
-    monkeypatch.setattr(pallas, "descend_in_one_launch", launch)
-    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR._replace(one_launch=True))
+    interpreted = partial(descend_in_one_launch, interpret=True)
+    loop = Mock(wraps=loops.in_bursts if request.param == "bursts" else interpreted)
+    monkeypatch.setattr(loops, "on_any_device", loop)
+    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
     yield
     jax.clear_caches()
-    assert launch.called
+    assert loop.called
 
 
-def test_a_gpu_gets_its_own_sizes_and_the_kernel_only_on_request(monkeypatch):
+def test_a_gpu_gets_its_own_sizes(monkeypatch):
     monkeypatch.setattr(hardware, "default_device", gpu)
-    monkeypatch.delenv("JAXSVM_PALLAS", raising=False)
     assert hardware.current() == hardware.ACCELERATOR._replace(memory=20_000)
-    monkeypatch.setenv("JAXSVM_PALLAS", "1")
-    assert hardware.current().one_launch
 
 
-@pytest.mark.slow
-def test_an_estimator_reaches_the_optimum_with_a_gpus_sizes_and_kernel(accelerated):
+def placements(monkeypatch, module, name):
+    """The set that gains the devices of each result of this program."""
+    found, program = set(), getattr(module, name)
+
+    def watched(*arguments):
+        result = program(*arguments)
+        found.update(jax.tree.leaves(result)[0].devices())
+        return result
+
+    monkeypatch.setattr(module, name, watched)
+    return found
+
+
+def test_an_estimator_takes_its_steps_on_the_cpu_and_its_products_on_the_device(monkeypatch):
     X, y = blobs(4200, 13, distance=0.5)
-    coef = all_coefficients(SVC(gamma=0.1, tol=1e-6).fit(X, y), len(y))
+    steps = placements(monkeypatch, host, "_compiled_one")
+    products = placements(monkeypatch, programs, "tile_product")
+    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
+    with jax.default_device(jax.devices()[-1]):
+        coef = all_coefficients(SVC(gamma=0.1, tol=1e-6).fit(X, y), len(y))
+    jax.clear_caches()
+    assert (steps, products) == ({jax.devices("cpu")[0]}, {jax.devices()[-1]})
+    assert steps != products
     assert optimality_gap(rbf_kernel(X, gamma=0.1), y, coef, 1.0) <= 2e-6
 
 
+def test_an_estimator_leaves_a_device_without_float64_for_the_cpu(monkeypatch):
+    monkeypatch.setattr(devices, "default_device", lambda: SimpleNamespace(platform="METAL"))
+    with jax.default_device(jax.devices()[-1]), own_settings():
+        assert jnp.zeros(1).devices() == {jax.devices("cpu")[0]}
+
+
 @pytest.mark.slow
-def test_the_kernel_keeps_two_groups_apart(accelerated):
-    X, y = blobs(100, 11, distance=0.5)
+def test_an_accelerators_loop_keeps_two_groups_apart(accelerated):
+    X, y = blobs(128, 11, distance=0.5)
     expected = svm.NuSVC(gamma=0.1, tol=1e-8).fit(X, y).decision_function(X)
     found = fit_nu_svc(RBF(0.1), X, y, tol=1e-5).decision_function(X)
     assert_allclose(found, expected, atol=1e-3)
@@ -64,13 +91,21 @@ def test_the_kernel_keeps_two_groups_apart(accelerated):
 @pytest.mark.parametrize(
     ("narrow", "wide", "groups"), [("f4", "f4", 1), ("f4", "f8", 2), ("f8", "f8", 1)]
 )
-def test_the_kernel_lowers_to_one_call_for_cuda(monkeypatch, x64, narrow, wide, groups):
-    monkeypatch.setattr(hardware, "default_device", gpu)
+def test_the_loop_suits_the_device_that_it_is_compiled_for(monkeypatch, x64, narrow, wide, groups):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     low, high = np.ones(1024, narrow), np.ones(1024, wide)
     block = Block(np.diag(low), low, -high, high, [low > 0] * groups)
-    traced = jax.jit(descend_in_one_launch).trace(block, high, low, low[0], np.int32(9))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 1 and "stablehlo.while" not in text
+
+    def lowered(platform):
+        loop = jax.jit(lambda *given: loops.on_any_device(*given))
+        traced = loop.trace(block, high, low, low[0], np.int32(9))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return text.count("stablehlo.while"), text.count("custom_call @mosaic_gpu")
+
+    monkeypatch.delenv("JAXSVM_PALLAS", raising=False)
+    assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (2, 0))
+    monkeypatch.setenv("JAXSVM_PALLAS", "1")
+    assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (0, 1))
 
 
 class Own(jaxsvm.kernels.Kernel):
@@ -80,6 +115,11 @@ class Own(jaxsvm.kernels.Kernel):
         return (self.scale * a @ b + 1) ** 2
 
 
+class OwnGram(Own):
+    def gram(self, A, B):
+        return (self.scale * A @ B.T + 1) ** 2
+
+
 X, y = blobs()
 PROGRAMS = {
     "svc": lambda g: fit_svc(RBF(g), X, y).decision_function(X),
@@ -87,6 +127,9 @@ PROGRAMS = {
     "svr": lambda g: jaxsvm.fit_nu_svr(RBF(g), X, y).primal_objective,
     "one class": lambda g: jaxsvm.fit_one_class(RBF(g), X).primal_objective,
     "own kernel": lambda g: fit_svc(Own(g), X, y).decision_function(X),
+    "own gram": lambda g: fit_svc(OwnGram(g), X, y).decision_function(X),
+    "own function": lambda g: Transformed(RBF(), lambda W, x: x @ W, g * np.eye(3))(X),
+    "losses": lambda g: losses.balanced_error(g * X[:, 0], y, jnp.ones(len(y))),
     "folds": lambda g: tuning.cv_loss(
         lambda *data, **given: jaxsvm.fit_multiclass(RBF(g), *data, n_classes=2, **given), X, y
     ),

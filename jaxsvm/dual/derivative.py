@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxsvm.dual.bordered import solve_bordered
 from jaxsvm.dual.problem import Problem, Solution, Status, failed
 from jaxsvm.runtime.arrays import matmul
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 
 @jax.custom_jvp
@@ -56,7 +56,7 @@ def implicit(cache_size: float, problem: Problem, solution: Solution, tol: Array
 
 
 @partial(implicit.defjvp, symbolic_zeros=True)
-@usual_promotion()
+@standard_numerics()
 def _implicit_jvp(
     cache_size: float, primals: tuple[Problem, Solution, Array], tangents: tuple[Problem, Any, Any]
 ) -> tuple[Solution, Solution]:

@@ -21,13 +21,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from scipy.linalg import lapack
 
-from jaxsvm.dual import smo
+from jaxsvm.dual import loops, smo
 from jaxsvm.dual.algorithm import RUNNING, State, in_feature_space, iterate, start
 from jaxsvm.dual.certificate import certified
 from jaxsvm.dual.features import FeatureSpace
 from jaxsvm.dual.gram import BLOCK, SHORT, Gram, grown_size, working_set_size
 from jaxsvm.dual.host_gram import HostGram, stored_gram
-from jaxsvm.dual.layout import ONE_DEVICE, Function, Layout
+from jaxsvm.dual.layout import Function, Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
 from jaxsvm.dual.recheck import rechecked
 from jaxsvm.dual.unfinished import usable_solution
@@ -39,13 +39,14 @@ from jaxsvm.kernels.programs import program
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.blas import one_blas_thread
+from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
 _NUMPY_STEPS = 2**14
 _TRIAL_STEPS = _NUMPY_STEPS // 8
 # Microseconds: a step in NumPy, and a compiled one on a whole block.
-_NUMPY_STEP, _COMPILED_STEP = 20, 4 if jax.__version_info__ < (0, 11) else 1
+_NUMPY_STEP, _COMPILED_STEP = 20, 1
 _BATCH_ENTRIES = 2**19  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
 _SMALLEST = 32  # The least size to which a compiled block is padded.
@@ -159,7 +160,8 @@ class HostLayout(Layout):
             coef, steps, progressed = map(np.asarray, _compiled_one(_padded(given)))
             return coef[: len(given.coef)], steps, progressed
         limit = min(int(given.max_steps), self.numpy_steps)
-        found = smo.optimise(self.operations, given._replace(tol=given.tol[()], max_steps=limit))
+        given = given._replace(tol=given.tol[()], max_steps=limit)
+        found = smo.optimise(partial(smo.descend, self.operations), given)
         self.numpy_steps -= found[1]
         return found
 
@@ -176,10 +178,9 @@ def _padded(given: smo.Subproblem) -> smo.Subproblem:
     return smo.Subproblem._make((padded(given.gram, size, size), *vectors, *limits))
 
 
-# On JAX 0.10 the older code generator compiles the step sooner, and into quicker code.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_compiled_one = program(ONE_DEVICE.optimise, **_OPTIONS)
-_compiled_batch = program(partial(lax.map, ONE_DEVICE.optimise), **_OPTIONS)
+_optimise = partial(smo.optimise, loops.on_cpu)
+_compiled_one = program(_optimise, cpu)
+_compiled_batch = program(partial(lax.map, _optimise), cpu)
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxsvm.dual import smo
-from jaxsvm.dual.pallas import THREADS, OneLaunch
-from jaxsvm.kernels import Kernel, hardware
+from jaxsvm.dual import loops, smo
+from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.ordering import marked_first, pieces
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, take
@@ -84,9 +83,7 @@ class Layout:
             lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, lacking)]), given[1:-2]
         )
         given = smo.Subproblem._make((jnp.pad(given.gram, (0, lacking)), *vectors, *given[-2:]))
-        one_launch = hardware.current().one_launch and n + lacking >= THREADS
-        one_launch &= len(given.members) <= smo.UNROLLED
-        coef, *rest = smo.optimise(OneLaunch() if one_launch else smo.Operations(), given)
+        coef, *rest = smo.optimise(loops.on_any_device, given)
         return coef[:n], *rest
 
     def selected(self, mask: Values) -> slice | np.ndarray:

@@ -29,7 +29,7 @@ def spread_over(mesh: Any) -> "Spread":
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise TypeError(
             "mesh must be a jax.sharding.Mesh, such as "
-            f'jax.make_mesh((jax.device_count(),), ("rows",)), got {mesh!r}.'
+            f'jax.sharding.Mesh(jax.devices(), ("rows",)), got {mesh!r}.'
         )
     return Spread(Mesh(mesh.devices, mesh.axis_names))
 

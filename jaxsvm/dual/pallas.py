@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxsvm.dual.smo import Block, Operations, descend
-from jaxsvm.kernels import hardware
 
 THREADS = 128  # that share a block, which must have an entry for each
 
@@ -31,15 +30,10 @@ class _Masking(Operations):
         return jnp.where(values == values.max(), self.places, len(values) - 1).min()
 
 
-class OneLaunch(Operations):
-    def descend(self, block: Block, *start: Array) -> tuple[Array, Array, Array]:
-        return descend_in_one_launch(block, *start)
-
-
 def descend_in_one_launch(
-    block: Block, coef: Array, direction: Array, tol: Array, max_steps: Array
+    block: Block, coef: Array, direction: Array, tol: Array, max_steps: Array, **options: Any
 ) -> tuple[Array, Array, Array]:
-    """`smo.descend`, inside a Pallas kernel. Off a GPU, Pallas interprets it."""
+    """`smo.descend`, inside a Pallas kernel. The options are those of `mosaic_gpu.kernel`."""
     # Here, since Pallas is slow to import and its interface still changes.
     from jax.experimental.pallas import mosaic_gpu
 
@@ -54,11 +48,8 @@ def descend_in_one_launch(
     places = jnp.arange(len(coef), dtype=jnp.int32)
     vectors = [places, coef, direction, *vectors, *(group.astype(jnp.int32) for group in members)]
     outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (coef, direction, max_steps[None])]
-    interpret = hardware.default_device().platform != "gpu" or None
     # With these semantics Pallas finds one layout in registers for vectors of different dtypes.
-    options = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Warpgroup)
-    launch = mosaic_gpu.kernel(
-        kernel, out_type=outputs, compiler_params=options, interpret=interpret
-    )
+    warps = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Warpgroup)
+    launch = mosaic_gpu.kernel(kernel, out_type=outputs, compiler_params=warps, **options)
     new_coef, new_direction, steps = launch(hessian, *vectors, tol[None], max_steps[None])
     return new_coef, new_direction, steps[0]

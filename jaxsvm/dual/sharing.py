@@ -11,7 +11,7 @@ from jaxsvm.dual.problem import PER_VARIABLE, Problem, Solution
 from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.runtime.arrays import Values
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 SOLUTION_AXES = Solution(coef=0, multipliers=None, anchors=0, status=None, steps=None, gap=None)
 
@@ -70,7 +70,7 @@ def keeps_busy(layout: Layout, problems: int) -> bool:
     return 2 * problems > layout.devices > 1
 
 
-@usual_promotion()
+@standard_numerics()
 def one_at_a_time(
     function: Function, cache_size: float, size: int, batched: list[Any], *arguments: Any
 ) -> tuple[Any, Any]:

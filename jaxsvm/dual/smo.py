@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsvm.runtime.arrays import Values, power_of_two
+from jaxsvm.runtime.arrays import Values, namespace, power_of_two
 
 UNROLLED = 2  # The most groups that each have their own copy of the step.
 
@@ -98,8 +98,9 @@ class Operations:
     def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
         return lax.cond(holds, if_so, if_not)
 
-    def descend(self, block: Block, *start: Values) -> tuple[Values, Values, Values]:
-        return descend(self, block, *start)
+    def between_tests(self, sweep: Callable[[T], T], state: T) -> T:
+        """What the loop does before it asks again whether anything has moved."""
+        return sweep(state)
 
 
 class NumPyOperations(Operations):
@@ -137,15 +138,18 @@ def block_length(size: int) -> int:
     return 3 * whole // 4 if whole in (256, 2048) and 4 * size <= 3 * whole else whole
 
 
-def optimise(ops: Operations, given: Subproblem) -> tuple[Values, Values, Values]:
-    """Return the new coefficients, the number of steps, and whether the objective fell."""
+def optimise(loop: Callable[..., tuple], given: Subproblem) -> tuple[Values, Values, Values]:
+    """Return the new coefficients, the number of steps, and whether the objective fell.
+
+    The loop is a form of `descend`.
+    """
     hessian, diagonal = given.gram, given.gram_diagonal.astype(given.gram.dtype)
     if given.diagonal is not None:
         extra = given.diagonal.astype(hessian.dtype)
-        hessian, diagonal = hessian + ops.xp.diag(extra), diagonal + extra
+        hessian, diagonal = hessian + namespace(hessian, extra).diag(extra), diagonal + extra
     block = Block(hessian, diagonal, given.lower, given.upper, given.members)
     before, tol = given.negative_gradient.astype(hessian.dtype), given.tol.astype(hessian.dtype)
-    coef, after, steps = ops.descend(block, given.coef.copy(), before, tol, given.max_steps)
+    coef, after, steps = loop(block, given.coef.copy(), before, tol, given.max_steps)
     return coef, steps, ((coef - given.coef) * (before + after)).sum() > 0
 
 
@@ -195,7 +199,8 @@ def descend(
     still = _Move(first, ops.get(coef, first), zero)
     iterate = _Iterate(coef, negative_gradient, *barriers)
     start = iterate, (still, still), 0 * max_steps, max_steps > 0
-    iterate, _, steps, _ = ops.while_loop(lambda state: state[-1], sweep, start)
+    sweeps = partial(ops.between_tests, sweep)
+    iterate, _, steps, _ = ops.while_loop(lambda state: state[-1], sweeps, start)
     return iterate.coef, iterate.negative_gradient, steps
 
 

@@ -21,7 +21,7 @@ from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.pytrees import pytree
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 # How many numbers a `pair` function may be given at once.
 _PAIR_BATCH = 2**22
@@ -159,7 +159,7 @@ class Kernel:
 
         @jax.checkpoint
         def against_B(a: Rows) -> Array:
-            return jax.vmap(lambda b: self._exact_pair(a, b))(B)
+            return jax.vmap(lambda b: self.pair(a, b))(B)
 
         numbers = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(B))
         batch_size = max(1, min(_PAIR_BATCH // max(numbers, 1), count(A)))
@@ -178,12 +178,7 @@ class Kernel:
         diagonal : array of shape (n_a,)
             The kernel value of each row with itself.
         """
-        return jax.vmap(self._exact_pair)(A, A)
-
-    def _exact_pair(self, a: Rows, b: Rows) -> Array:
-        """A user's own products get all of float32's digits too, on an accelerator."""
-        with jax.default_matmul_precision("highest"):
-            return self.pair(a, b)
+        return jax.vmap(self.pair)(A, A)
 
     def _lowered(self, A: Rows, live: Values) -> Rows:
         """Prepared rows against which `gram` may give k less a constant, to suit the `live` ones.
@@ -238,7 +233,7 @@ class Kernel:
         """A user's X as rows for this kernel."""
         return as_rows(self.encode(X) if not is_encoded(X) and self._reads_text(X) else X)
 
-    @usual_promotion()
+    @standard_numerics()
     def __call__(self, A: Any, B: Any = None) -> Array:
         """Compute the Gram matrix between the rows of A and those of B.
 

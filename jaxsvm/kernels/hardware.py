@@ -1,9 +1,8 @@
 """The sizes that suit the device on which a program is about to be compiled."""
 
-import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
+from jaxsvm.runtime.devices import default_device
 
 _MEMORY_SHARE = 0.25  # of an accelerator's, since a cache is briefly there twice
 
@@ -14,7 +13,6 @@ class Hardware(NamedTuple):
     square: int  # rows and columns that any other product evaluates together
     small_blocks: bool  # whether a short problem gains from a smaller block
     memory: float = float("inf")  # the MB to which `cache_size` is cut
-    one_launch: bool = False  # whether the inner loop is the Pallas kernel
 
 
 # A processor wants tiles that stay in its cache, and an accelerator wants few launches.
@@ -27,10 +25,4 @@ def current() -> Hardware:
     if device.platform == "cpu":
         return CPU
     limit = (device.memory_stats() or {}).get("bytes_limit", float("inf"))
-    one_launch = device.platform == "gpu" and os.environ.get("JAXSVM_PALLAS") == "1"
-    return ACCELERATOR._replace(memory=_MEMORY_SHARE * limit / 2**20, one_launch=one_launch)
-
-
-def default_device() -> Any:
-    chosen = jax.default_device.value
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    return ACCELERATOR._replace(memory=_MEMORY_SHARE * limit / 2**20)

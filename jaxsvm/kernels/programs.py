@@ -14,19 +14,22 @@ from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.product import chunked_sums
 from jaxsvm.kernels.rows import Rows, count, float_dtype, take
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.devices import default_device
 from jaxsvm.runtime.settings import own_settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def program(function: Callable[P, T], **compiler_options: bool) -> Callable[P, T]:
+def program(
+    function: Callable[P, T], device: Callable[[], jax.Device] = default_device
+) -> Callable[P, T]:
     """Compile a function that the host calls, under the estimators' settings."""
-    compiled = jax.jit(function, compiler_options=compiler_options)
+    compiled = jax.jit(function)
 
     @wraps(function)
     def called(*args: P.args, **kwargs: P.kwargs) -> T:
-        with own_settings():
+        with own_settings(), jax.default_device(device()):
             return compiled(*args, **kwargs)
 
     return called

@@ -26,7 +26,7 @@ from jaxsvm.kernels.rows import Rows, as_array, cast, count, float_dtype, take
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 from jaxsvm.runtime.arrays import Values, namespace
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 CACHE_SIZE = 1000  # MB
 
@@ -206,7 +206,7 @@ def fit_checked(
 
 
 @partial(jax.jit, static_argnames=("machine_class", "build_problem", "cache_size", "fit_intercept"))
-@usual_promotion()
+@standard_numerics()
 def _fit(
     machine_class: type[M],
     build_problem: BuildProblem,

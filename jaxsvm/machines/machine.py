@@ -20,7 +20,7 @@ from jaxsvm.kernels.sparse import SparseRows, in_form_of
 from jaxsvm.kernels.vectors import times
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 from jaxsvm.runtime.pytrees import pytree
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 M = TypeVar("M", bound=Any)
 
@@ -31,7 +31,7 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
     On the host it runs as it is.
     """
 
-    @usual_promotion()
+    @standard_numerics()
     def mapped(machine: Any, *arguments: Rows) -> Values:
         def one(machine: Outcome) -> Values:
             return method(machine, *arguments)
@@ -306,7 +306,7 @@ def prepare_new(kernel: Kernel, X: Rows, training: Rows, origin: Array | None) -
     return kernel.prepare(X if origin is None else X - origin)
 
 
-@usual_promotion()
+@standard_numerics()
 def linear_coef(kernel: Kernel, rows: Rows, dual_coef: Array) -> Values:
     """Σ β row for each row of coefficients."""
     if type(kernel) is not Linear:

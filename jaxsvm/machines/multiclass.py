@@ -25,10 +25,10 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 
-@usual_promotion()
+@standard_numerics()
 def fit_multiclass(
     kernel: Kernel,
     X: Any,

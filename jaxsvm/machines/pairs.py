@@ -23,7 +23,7 @@ from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime.arrays import Values, at, namespace, put
 from jaxsvm.runtime.pytrees import pytree
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 
 class Pair(NamedTuple):
@@ -108,7 +108,7 @@ class OneAgainstOne(Multiclass):
         return xp.where(self.labels == first[:, None], by_rival[second - 1], of_second)
 
     @property
-    @usual_promotion()
+    @standard_numerics()
     def offset(self) -> Values:
         if isinstance(self.present, np.ndarray) and self.present.all():
             return self.binaries.offset

@@ -33,7 +33,7 @@ from jaxsvm.primal.losses import Loss, loss_named
 from jaxsvm.primal.wild import tamed_targets, wild_rows
 from jaxsvm.runtime.arrays import matmul
 from jaxsvm.runtime.pytrees import pytree
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 _EPOCHS, _STEPS = 20, 4000  # the least of each, by default
 _SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do
@@ -71,7 +71,7 @@ class PrimalMachine:
     diverged: Array
     regression: bool = static()
 
-    @usual_promotion()
+    @standard_numerics()
     def decision_function(self, X: Any) -> Array:
         """Compute f(x) = w·x + b for each row.
 
@@ -107,7 +107,7 @@ class PrimalMachine:
         return scores if self.regression else jnp.where(scores > 0, 1, -1)
 
 
-@usual_promotion()
+@standard_numerics()
 def fit_primal(
     X: Any,
     y: Any,

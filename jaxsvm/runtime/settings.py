@@ -7,15 +7,22 @@ from functools import cache
 
 import jax
 
+from jaxsvm.runtime.devices import float64_device
+
 
 @contextmanager
-def usual_promotion() -> Iterator[None]:
+def standard_numerics() -> Iterator[None]:
     """NumPy's broadcasting and JAX's standard casts, which a caller may forbid in its own code.
 
-    It decorates the functions through which a caller enters the package, and the rules that JAX
-    calls later to differentiate or to batch them.
+    Matrix products get all of float32's digits, also those in a user's kernel, where an accelerator
+    would keep 10 bits. It decorates the functions through which a caller enters the package, and
+    the rules that JAX calls later to differentiate or to batch them.
     """
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision("highest"),
+    ):
         yield
 
 
@@ -37,8 +44,9 @@ def own_settings() -> Iterator[None]:
     unset = jax.sharding.get_abstract_mesh().empty
     with (
         jax.enable_x64(True),
+        jax.default_device(float64_device()),
         nullcontext() if unset else jax.set_mesh(None),
-        usual_promotion(),
+        standard_numerics(),
         # The solver uses infinities on purpose, and an estimator moves its arrays itself.
         jax.debug_nans(False),
         jax.debug_infs(False),

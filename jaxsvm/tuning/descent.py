@@ -14,7 +14,7 @@ import optax
 from jax import Array, lax
 
 from jaxsvm.runtime.arrays import Values, namespace
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 Optimizer: TypeAlias = optax.GradientTransformation
 Limits = tuple[Any, ...]  # The lowest and the highest point.
@@ -58,7 +58,7 @@ class State(NamedTuple):
         return self.idle < _PATIENCE
 
 
-@usual_promotion()
+@standard_numerics()
 def descend(
     loss: Callable[[Any], Array],
     params: Any,

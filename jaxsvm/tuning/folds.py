@@ -18,7 +18,7 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.quantile import QuantileRegressor, pinball
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.tuning import losses
 
 
@@ -31,7 +31,7 @@ class Splitter(Protocol):
     def get_n_splits(self, X: Any, y: Any, groups: Any) -> int: ...
 
 
-@usual_promotion()
+@standard_numerics()
 def cv_loss(
     fit: Callable[..., Any],
     X: Any,

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsvm.runtime.arrays import matmul
+
 Surrogate = Callable[[Array, Array, Array], Array]
 
 _SHARPNESS = 4
@@ -32,7 +34,7 @@ def error(f: Array, y: Array, weights: Array) -> Array:
 
 def balanced_error(f: Array, y: Array, weights: Array) -> Array:
     own = _by_class(f, y)[1]
-    return error(f, y, _ratio(weights, own @ (weights @ own)))
+    return error(f, y, _ratio(weights, matmul(own, matmul(weights, own))))
 
 
 def f1(f: Array, y: Array, weights: Array) -> Array:
@@ -115,8 +117,8 @@ def _by_class(f: Array, y: Array) -> tuple[Array, Array]:
 def _f1_by_class(f: Array, y: Array, weights: Array) -> tuple[Array, Array]:
     """From shares of a prediction in place of whole ones. The classes' weights come second."""
     scores, own = _by_class(f, y)
-    shares, sizes = jax.nn.softmax(_SHARPNESS / 2 * scores), weights @ own
-    return _ratio(2 * weights @ (shares * own), sizes + weights @ shares), sizes
+    shares, sizes = jax.nn.softmax(_SHARPNESS / 2 * scores), matmul(weights, own)
+    return _ratio(2 * matmul(weights, shares * own), sizes + matmul(weights, shares)), sizes
 
 
 def _above_thresholds(f: Array, y: Array, weights: Array) -> Array:
@@ -128,7 +130,7 @@ def _above_thresholds(f: Array, y: Array, weights: Array) -> Array:
     ranks = jnp.arcsinh((f - jnp.average(f, weights=weights)) / spread)
     above = jax.nn.sigmoid((ranks[:, None] - jnp.linspace(3, -3, _THRESHOLDS)) / _BLUR)
     above = jnp.pad(above, [(0, 0), (1, 1)], constant_values=(0, 1))
-    return (weights * jnp.stack([y > 0, y <= 0])) @ above
+    return matmul(weights * jnp.stack([y > 0, y <= 0]), above)
 
 
 def _variance(values: Array, weights: Array) -> Array:

@@ -24,12 +24,12 @@ from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime.arrays import at, matmul, put
-from jaxsvm.runtime.settings import usual_promotion
+from jaxsvm.runtime.settings import standard_numerics
 
 Changes = tuple[Array, Array]  # For each row left out: in its own Kβ, and in all the multipliers.
 
 
-@usual_promotion()
+@standard_numerics()
 def leave_one_out(machine: Machine, *, cache_size: float = CACHE_SIZE) -> Array:
     """Estimate each training row's decision value had it been left out: f(x) − β S².
 

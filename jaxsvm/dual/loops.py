@@ -1,0 +1,36 @@
+"""SMO's loop in the form that suits each kind of device."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from jax import Array, lax
+
+from jaxsvm.dual import pallas
+from jaxsvm.dual.smo import UNROLLED, Block, Operations, T, descend
+from jaxsvm.runtime.native import as_one_function
+
+_BURST = 32  # Sweeps.
+
+
+class _InBursts(Operations):
+    """An accelerator waits for the host to test a loop's condition, unless the count is fixed."""
+
+    def between_tests(self, sweep: Callable[[T], T], state: T) -> T:
+        return lax.fori_loop(0, _BURST, lambda _, state: sweep(state), state)
+
+
+on_cpu = as_one_function(partial(descend, Operations()))
+in_bursts = partial(descend, _InBursts())
+
+
+def on_any_device(block: Block, *start: Array) -> tuple[Array, Array, Array]:
+    """`smo.descend`. The form is chosen when the program is compiled for its data's device."""
+    if jax.default_backend() == "cpu":
+        # Each form takes time to trace.
+        return on_cpu(block, *start)
+    suits = len(block.diagonal) >= pallas.THREADS and len(block.members) <= UNROLLED
+    one_launch = suits and os.environ.get("JAXSVM_PALLAS") == "1"
+    cuda = pallas.descend_in_one_launch if one_launch else in_bursts
+    return lax.platform_dependent(block, *start, cpu=on_cpu, cuda=cuda, default=in_bursts)
