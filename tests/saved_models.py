@@ -5,6 +5,7 @@ Run it with the oldest supported Python, whose pickles the newer ones can read.
 """
 
 import json
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -151,6 +152,15 @@ def write_pickle(model, rows, path):
     path.with_suffix(".outputs").write_text(json.dumps(outputs(model, rows)) + "\n")
 
 
+def compact_models():
+    for name in "SVC", "SVR", "SVDD", "SVC_strings", "KernelPCA", "AutoSVR", "NuSVC_uneven":
+        model, rows, targets = MODELS[name]
+        yield name, jaxsvm.compact(model.fit(rows, targets)), rows
+    with tempfile.TemporaryDirectory() as folder:
+        jaxsvm.write_libsvm(model, f"{folder}/model")
+        yield f"{name}_libsvm", jaxsvm.read_libsvm(f"{folder}/model"), rows
+
+
 def write_missing():
     folder = FOLDER / f"format_{FORMAT}"
     folder.mkdir(exist_ok=True)
@@ -163,6 +173,12 @@ def write_missing():
     for name, (fit, rows) in MACHINES.items():
         if not (folder / f"{name}.joblib").exists():
             write_pickle(fit(), rows, folder / f"{name}.joblib")
+    (folder / "compact").mkdir(exist_ok=True)
+    for name, model, rows in compact_models():
+        if not (path := folder / "compact" / f"{name}.npz").exists():
+            jaxsvm.save(model, path)
+            joblib.dump(model, path.with_suffix(".joblib"))
+            path.with_suffix(".json").write_text(json.dumps(values(model, rows).tolist()) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """`compact`."""
 
+import json
+import os
 import pickle
 
+import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -19,7 +22,7 @@ import jaxsvm
 from jaxsvm import SVC, SVDD, SVR, compact, kernels
 
 import saved_models
-from reference import blobs, line
+from reference import blobs, line, values
 
 X, y = blobs(distance=2)
 CLASSES = (np.arange(60) % 4 == 0) * 2 + y
@@ -28,6 +31,7 @@ CASES = saved_models.MODELS | {
     "scaled precomputed": (SVDD(kernel=2 * kernels.Precomputed()), rbf_kernel(X), None),
     "function": (SVC(kernel=rbf_kernel), X, y),
     "function classes": (SVC(kernel=rbf_kernel), X, CLASSES),
+    "function without support": (jaxsvm.SVR(kernel=rbf_kernel, epsilon=100), X, y),
     "function ball": (SVDD(kernel=rbf_kernel), X, None),
     "linear ball": (SVDD(kernel="linear"), X + 9, None),
     "linear quantiles": (jaxsvm.QuantileSVR(kernel="linear", quantile=[0.2, 0.7]), *line()),
@@ -106,3 +110,13 @@ def test_what_cannot_be_compacted_is_refused():
     mixed = SVC(kernel=kernels.Precomputed() * kernels.Precomputed()).fit(rbf_kernel(X), y)
     with pytest.raises(ValueError, match="Combine the matrices first"):
         compact(mixed)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(saved_models.FOLDER.glob("*/compact/*.npz")), ids=os.path.basename
+)
+def test_the_compact_files_and_pickles_of_every_format_open_whole(file):
+    rows = saved_models.MODELS[file.stem.removesuffix("_libsvm")][1]
+    expected = json.loads(file.with_suffix(".json").read_text())
+    for model in jaxsvm.load(file), joblib.load(file.with_suffix(".joblib")):
+        assert_allclose(values(model, rows), expected, atol=1e-9)

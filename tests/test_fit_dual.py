@@ -310,3 +310,19 @@ def test_the_formulations_have_their_derivatives(fit, point):
         return jnp.sin(machine.decision_function(NEW)).sum()
 
     assert_differences(loss, point | dict(X=X, gamma=0.5, C=2.0, sample_weight=np.ones(60)))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("term", ["linear", "diagonal"])
+def test_a_term_that_is_not_finite_ends_the_fit(term, value):
+    terms = dict(linear=y.copy(), lower=-1, upper=1, diagonal=np.ones(len(y)))
+    terms[term][0] = value
+    assert fit_dual(RBF, X, **terms).status == Status.NON_FINITE
+
+
+@pytest.mark.parametrize(
+    ("terms", "empty"), [(dict(groups=LABELS + 1), 0), (dict(groups=LABELS, total=[0, 0, 0]), 2)]
+)
+def test_a_group_without_variables_is_refused(terms, empty):
+    with pytest.raises(ValueError, match=f"Group {empty} has no variable"):
+        fit_dual(RBF, X, linear=y, lower=-1, upper=1, **terms)

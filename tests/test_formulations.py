@@ -265,3 +265,39 @@ def test_a_failed_fit_names_the_cause_and_keeps_the_model():
 def test_a_class_that_cannot_work_is_refused_where_it_is_defined(bases, members, message):
     with pytest.raises(TypeError, match=message):
         type("Wrong", bases, members)
+
+
+class Forgetful(Formulation):
+    C: float = 5.0
+
+    def dual(self, X, y, weights):
+        return dict(linear=y, lower=-self.C, upper=self.C)
+
+
+class ForgetfulSVR(HuberSVR):
+    formulation = Forgetful
+    kernel = "poly"
+
+
+def test_a_subclass_takes_its_own_formulations_parameters_and_its_own_defaults():
+    parameters = ForgetfulSVR().get_params()
+    assert (parameters["C"], parameters["kernel"]) == (5, "poly") and "ridge" not in parameters
+    assert HuberSVR().get_params().items() >= dict(C=1, kernel="rbf", ridge=0.5).items()
+
+
+def test_a_row_of_weight_0_is_held_out_even_if_dual_ignores_the_weights(x64):
+    kept, kernel = np.arange(len(y)) % 3 > 0, kernels.RBF(0.5)
+    model = ForgetfulSVR(kernel=kernel, tol=1e-9)
+    expected = clone(model).fit(X[kept], y[kept]).predict(NEW)
+    machine = jax.jit(lambda w: Forgetful().fit(kernel, X, y, sample_weight=w, tol=1e-9))(
+        1.0 * kept
+    )
+    for found in machine.decision_function(NEW), model.fit(X, y, kept).predict(NEW):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("terms", [None, dict(linear=1), dict(linear=1, lower=0, upper=1, sum=0)])
+def test_wrong_terms_name_the_formulation(terms, monkeypatch):
+    monkeypatch.setattr(Forgetful, "dual", lambda *_: terms)
+    with pytest.raises(TypeError, match=r"Forgetful\.dual must return a dict"):
+        ForgetfulSVR().fit(X, y)

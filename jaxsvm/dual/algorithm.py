@@ -301,6 +301,8 @@ def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> V
     xp, eps = problem.xp, np.finfo(state.coef.dtype).eps
     linear = problem.linear - problem.spread(state.levels)
     sizes = 2 * (abs(linear) + abs(problem.by_variable(state.k_beta)))
+    if problem.diagonal is not None:
+        sizes += abs(problem.diagonal * state.coef)
     if state.primal is None:
         sizes += problem.free(state.coef) * abs(state.coef * problem.by_variable(gram.diagonal))
     broken = problem.live & ~xp.isfinite(sizes)

@@ -9,19 +9,24 @@ from jax import Array, lax
 
 from jaxsvm.dual import pallas
 from jaxsvm.dual.smo import UNROLLED, Block, Operations, T, descend
-from jaxsvm.runtime.native import as_one_function
+from jaxsvm.runtime.native import native_loop
 
 _BURST = 32  # Sweeps.
+
+
+class _Native(Operations):
+    repeat = staticmethod(native_loop)
 
 
 class _InBursts(Operations):
     """An accelerator waits for the host to test a loop's condition, unless the count is fixed."""
 
-    def between_tests(self, sweep: Callable[[T], T], state: T) -> T:
-        return lax.fori_loop(0, _BURST, lambda _, state: sweep(state), state)
+    def repeat(self, going: Callable[[T], Array], sweep: Callable[[T], T], state: T) -> T:
+        burst = partial(lax.fori_loop, 0, _BURST, lambda _, state: sweep(state))
+        return lax.while_loop(going, burst, state)
 
 
-on_cpu = as_one_function(partial(descend, Operations()))
+on_cpu = partial(descend, _Native())
 in_bursts = partial(descend, _InBursts())
 
 

@@ -98,9 +98,9 @@ class Operations:
     def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
         return lax.cond(holds, if_so, if_not)
 
-    def between_tests(self, sweep: Callable[[T], T], state: T) -> T:
-        """What the loop does before it asks again whether anything has moved."""
-        return sweep(state)
+    def repeat(self, going: Callable[[T], Values], sweep: Callable[[T], T], state: T) -> T:
+        """The outermost loop. A sweep too many changes nothing."""
+        return self.while_loop(going, sweep, state)
 
 
 class NumPyOperations(Operations):
@@ -177,7 +177,8 @@ def descend(
         iterate, moves, steps = state
         iterate = _applied(ops, block, zero, iterate, moves)
         moves = step(iterate, ops.choose(steps < max_steps, tol, np.inf), *members)
-        return iterate, moves, steps + ((moves[0].change != 0) | (moves[1].change != 0))
+        # NaN is no step, or it would never end the loop.
+        return iterate, moves, steps + (abs(moves[0].change) + abs(moves[1].change) > 0)
 
     def next_group(state: tuple) -> tuple:
         return state[0] + 1, turn(state[1], pair, block.members[state[0]])
@@ -199,8 +200,7 @@ def descend(
     still = _Move(first, ops.get(coef, first), zero)
     iterate = _Iterate(coef, negative_gradient, *barriers)
     start = iterate, (still, still), 0 * max_steps, max_steps > 0
-    sweeps = partial(ops.between_tests, sweep)
-    iterate, _, steps, _ = ops.while_loop(lambda state: state[-1], sweeps, start)
+    iterate, _, steps, _ = ops.repeat(lambda state: state[-1], sweep, start)
     return iterate.coef, iterate.negative_gradient, steps
 
 

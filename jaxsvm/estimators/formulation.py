@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -129,14 +129,20 @@ class FormulationEstimator(DualEstimator):
         if {ClassifierMixin, OutlierMixin, RegressorMixin} & {*later}:
             raise TypeError(f"{cls.__name__} must list its mixin before FormulationEstimator.")
         annotations = inspect.get_annotations(cls)
-        for own in fields(cls.formulation) if cls.formulation is not Formulation else ():
-            if hasattr(FormulationEstimator, own.name) or own.default is MISSING:
-                raise TypeError(
-                    f"The parameter {own.name!r} of {cls.formulation.__name__} needs a default, "
-                    "and a name that FormulationEstimator does not use itself."
-                )
-            annotations.setdefault(own.name, own.type)
-            setattr(cls, own.name, field(default=getattr(cls, own.name, own.default)))
+        # A value in the class's body is a new default, with or without an annotation.
+        annotations |= {own.name: own.type for own in fields(cls) if own.name in vars(cls)}
+        if "formulation" in vars(cls):
+            # A parent's formulation takes its parameters with it.
+            for old in getattr(super(cls, cls).formulation, "__dataclass_fields__", ()):
+                annotations.setdefault(old, ClassVar)
+            for own in fields(cls.formulation):
+                if hasattr(FormulationEstimator, own.name) or own.default is MISSING:
+                    raise TypeError(
+                        f"The parameter {own.name!r} of {cls.formulation.__name__} needs a "
+                        "default, and a name that FormulationEstimator does not use itself."
+                    )
+                annotations[own.name] = own.type
+                setattr(cls, own.name, vars(cls).get(own.name, own.default))
         cls.__annotations__ = annotations
         dataclass(eq=False, repr=False, kw_only=True)(cls)
 
@@ -233,7 +239,9 @@ class FormulationEstimator(DualEstimator):
     def _terms(self, formulation: Formulation, X: Any, y: Any, weights: np.ndarray) -> dict:
         y = np.searchsorted(self.classes_, y) if is_classifier(self) else y
         with own_settings():
-            stated = formulation.dual(X, None if is_outlier_detector(self) else y, weights)
+            stated = formulation._stated(
+                X, None if is_outlier_detector(self) else y, weights, float
+            )
         return checked_terms(len(weights), np.float64, **stated)
 
     def _problem_at(self, X: Any, y: Any, weights: np.ndarray, **values: float) -> Problem:

@@ -96,8 +96,10 @@ class KernelEstimator(Estimator):
         return not (is_precomputed(kernel) or reads_text(kernel) or self._is_callable_kernel())
 
     def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
-        gram, shape = dense(self.kernel(A, B)), (shape_of(A)[0], shape_of(B)[0])
-        gram = check_array(gram, dtype=np.float64, input_name="kernel(A, B)")
+        shape = shape_of(A)[0], shape_of(B)[0]
+        if not shape[1]:
+            return np.empty(shape)
+        gram = check_array(dense(self.kernel(A, B)), dtype=np.float64, input_name="kernel(A, B)")
         if gram.shape != shape:
             raise ValueError(f"kernel(A, B) must have shape {shape}, got {gram.shape}.")
         return gram

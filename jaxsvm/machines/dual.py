@@ -151,8 +151,8 @@ def fit_dual(
     rows : array-like of int of shape (n_variables,), default=None
         The row of X that each variable belongs to. By default each row has one variable.
     groups : array-like of int of shape (n_variables,), default=None
-        The group of each variable, from 0 to at most 1023. By default all are in one. If it is
-        traced, `total` must have an entry for each group.
+        The group of each variable, from 0 to at most 1023 without a gap. By default all are in one.
+        If it is traced, `total` must have an entry for each group.
     sample_weight : array-like of shape (n_samples,), default=None
         A weight of k counts as k copies of the row: it multiplies the bounds of its variables and
         divides their `diagonal`. It leaves `total` as it is.

@@ -5,14 +5,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxsvm.kernels import Kernel
 from jaxsvm.machines.dual import DualMachine, fit_dual
 from jaxsvm.machines.fitting import Inputs
-from jaxsvm.machines.terms import known_or_traced
+from jaxsvm.machines.terms import checked_terms, held_out_bounds, known_or_traced
 from jaxsvm.runtime.pytrees import pytree
 
 USUALLY_TUNED = "C", "nu", "epsilon"
+_NEEDED = "linear", "lower", "upper"
+_OPTIONAL = "total", "diagonal", "rows", "groups", "sample_weight"
 
 
 class Formulation:
@@ -74,7 +77,7 @@ class Formulation:
             The targets. An estimator that classifies gives each row's class as 0, 1, 2 …
         weights : array of shape (n_samples,)
             The weight of each row, which is 1 by default. Return it as `sample_weight`, or multiply
-            the bounds by it. `tuning.cv_loss` holds rows out by giving them a weight of 0.
+            the bounds by it. Otherwise only a weight of 0 has an effect, which removes the row.
 
         Returns
         -------
@@ -129,7 +132,20 @@ class Formulation:
         machine : DualMachine
             The machine that `fit_dual` returns.
         """
-        weights = np.ones(Inputs(kernel, X).n) if sample_weight is None else sample_weight
+        given = Inputs(kernel, X)
+        weights = np.ones(given.n) if sample_weight is None else sample_weight
         y = None if y is None else known_or_traced("y", y)
-        terms = self.dual(X, y, known_or_traced("sample_weight", weights))
+        terms = self._stated(X, y, known_or_traced("sample_weight", weights), given.dtype)
         return fit_dual(kernel, X, **terms, **options)
+
+    def _stated(self, X: Any, y: Any, weights: Any, dtype: DTypeLike) -> dict[str, Any]:
+        """The terms of `dual`, in which a row of weight 0 is held out even if `dual` forgot it."""
+        terms = self.dual(X, y, weights)
+        if not (isinstance(terms, dict) and {*_NEEDED} <= terms.keys() <= {*_NEEDED, *_OPTIONAL}):
+            raise TypeError(
+                f"{type(self).__name__}.dual must return a dict with the keys {_NEEDED} and any of "
+                f"{_OPTIONAL}, got {list(terms) if isinstance(terms, dict) else terms!r}."
+            )
+        if "sample_weight" in terms:
+            return terms
+        return terms | held_out_bounds(checked_terms(len(weights), dtype, **terms), weights)

@@ -55,6 +55,14 @@ def checked_terms(
     )
 
 
+def held_out_bounds(terms: dict[str, Values], weights: Values) -> dict[str, Values]:
+    """The bounds, made 0 on rows without weight. Those that are 0 already keep their derivative."""
+    xp = namespace(weights, *terms.values())
+    kept = xp.asarray(weights != 0)
+    kept = kept if terms["row_map"] is None else kept[terms["row_map"]]
+    return {end: xp.where(kept | (terms[end] == 0), terms[end], 0) for end in ("lower", "upper")}
+
+
 def dual_problem(
     kernel: Kernel,
     rows: Rows,
@@ -128,9 +136,13 @@ def _totals(total: Any, group: Values | None, dtype: DTypeLike) -> Values:
         return np.zeros(0, dtype)
     total = known_or_traced("total", total)
     if group is None or isinstance(group, np.ndarray):
-        size = 1 if group is None else int(group.max()) + 1
-        # A later group may have no variable.
-        size = size if group is None else max(size, total.size)
+        counts = np.ones(1) if group is None else np.bincount(group, minlength=total.size)
+        if not counts.all():
+            raise ValueError(
+                f"Group {counts.argmin()} has no variable. Number the groups 0, 1, 2 … without a "
+                "gap, and give total one number or an entry for each."
+            )
+        size = len(counts)
     elif not total.ndim:
         raise ValueError("When groups is traced, total must have an entry for each group.")
     else:

@@ -1,25 +1,25 @@
 """Loops of many small operations, compiled as a C compiler would."""
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import jax
+from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-P = ParamSpec("P")
+from jaxsvm.runtime.arrays import Values
+
 T = TypeVar("T")
 
 
-def as_one_function(function: Callable[P, T]) -> Callable[P, T]:
-    """Have XLA compile this into one function for a CPU, and not launch each operation by itself.
+def native_loop(going: Callable[[T], Values], step: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop` as one function for a CPU, where launching each operation would be slow.
 
-    Launching takes five times as long. XLA avoids it unasked only for loops that it finds small,
-    and gives their calls the same mark.
+    From JAX 0.11 on, XLA gives such a loop this mark by itself. It aborts on a marked loop that
+    sorts, is under `vmap`, or closes over an array that it has no use for.
     """
-    jitted = jax.jit(function)
-
-    def marked(*args: P.args, **kwargs: P.kwargs) -> T:
-        found = jitted(*args, **kwargs)
-        return set_xla_metadata(found, xla_cpu_small_call="true", inlineable="false")
-
-    return marked
+    if jax.__version_info__ >= (0, 11):
+        return lax.while_loop(going, step, state)
+    last = jax.jit(partial(lax.while_loop, going, step))(state)
+    return set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")
