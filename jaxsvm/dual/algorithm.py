@@ -91,10 +91,11 @@ class State(NamedTuple):
         return found._replace(weights=self.primal and self.primal.weights)
 
 
-def start(problem: Problem, gram: Gram, init: Values | None) -> State:
+def start(problem: Problem, gram: Gram | None, init: Values | None) -> State:
     """The state whose coefficients are `init`, made feasible.
 
-    None stands for β = 0 in a problem that allows it, which leaves much less to compile.
+    None stands for β = 0 in a problem that allows it, which leaves much less to compile. Without
+    a Gram matrix, Kβ is left to the caller.
     """
     xp, lower, upper = problem.xp, problem.lower, problem.upper
     coef, reachable = (xp.zeros_like(lower), True) if init is None else project(problem, init)
@@ -109,6 +110,8 @@ def start(problem: Problem, gram: Gram, init: Values | None) -> State:
     counts = status.astype(np.int32), zero.astype(np.int32), zero.astype(np.int32)
     k_beta, levels = xp.zeros_like(by_row), xp.zeros_like(problem.totals)
     state = State(coef, k_beta, levels, *counts, zero + np.inf, zero, is_cone)
+    if gram is None:
+        return state
     if isinstance(gram, FeatureSpace):
         return in_feature_space(gram, state)
     if isinstance(gram, StoredGram):
@@ -346,7 +349,7 @@ def _improve(
 ) -> tuple[State, Values, Values]:
     """Optimise a working set. Also return its rows and changes, which Kβ still lacks."""
     get = problem.layout.get
-    index = _working_set(problem, found, state.decomposition.kept, gram.size)
+    index = working_set(problem, found, state.decomposition.kept, gram.size)
     new = _optimise(problem, gram, state, found, index, budget)
     lower, upper, before, after = (
         get(values, index) for values in (problem.lower, problem.upper, state.coef, new.coef)
@@ -356,7 +359,7 @@ def _improve(
     return new._replace(decomposition=own), problem.rows_of(index), after - before
 
 
-def _working_set(problem: Problem, found: Violations, kept: Values, size: int) -> Values:
+def working_set(problem: Problem, found: Violations, kept: Values, size: int) -> Values:
     """Half of the last working set, which stops zigzags, and each group's worst other violators."""
     xp, n = problem.xp, len(found.up)
     # Measured from the middle, the gradient keeps its digits in float32 however small the gap.

@@ -60,9 +60,8 @@ class StoredGram:
     def times(self, vector: Values, ops: Operations, error: Values = 0) -> Values:
         """K @ vector. It is added up without rounding if a plain sum might have this `error`."""
         if isinstance(self.matrix, list):
-            # These matrices are large, and few of their coefficients change at a time.
             pairs = zip(vector.T, self.matrix, strict=True)
-            return np.transpose([np.einsum("i,ij->j", v[v != 0], K[v != 0]) for v, K in pairs])
+            return np.transpose([v @ K if v.any() else v for v, K in pairs])
         if vector.ndim > 1:
             return (self.matrix @ vector.T[..., None])[..., 0].T
         return ops.cond(

@@ -21,15 +21,15 @@ from jax import lax
 from jax.typing import DTypeLike
 from scipy.linalg import lapack
 
-from jaxsvm.dual import loops, smo
+from jaxsvm.dual import loops, on_demand, smo
 from jaxsvm.dual.algorithm import RUNNING, State, in_feature_space, iterate, start
 from jaxsvm.dual.certificate import certified
 from jaxsvm.dual.features import FeatureSpace
 from jaxsvm.dual.gram import BLOCK, SHORT, Gram, grown_size, working_set_size
-from jaxsvm.dual.host_gram import HostGram, stored_gram
+from jaxsvm.dual.host_gram import ClassBlocks, HostGram, stored_gram
 from jaxsvm.dual.layout import Function, Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
-from jaxsvm.dual.recheck import rechecked
+from jaxsvm.dual.recheck import rechecked, rechecked_batch
 from jaxsvm.dual.unfinished import usable_solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.accelerated import accelerated
@@ -44,12 +44,15 @@ from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
 _NUMPY_STEPS = 2**14
+NUMPY_ROWS = 2 * BLOCK
 _TRIAL_STEPS = _NUMPY_STEPS // 8
 # Microseconds: a step in NumPy, and a compiled one on a whole block.
 _NUMPY_STEP, _COMPILED_STEP = 20, 1
 _BATCH_ENTRIES = 2**19  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
 _SMALLEST = 32  # The least size to which a compiled block is padded.
+ON_DEMAND = 256  # In a batch of longer problems, dense rows of K are computed only when needed.
+_FINE = 1e-4  # A lower `tol` would be out of float32's reach too often.
 _RECHECKS = 2
 
 Progress = Callable[[int, float], None]  # It is told the new steps and the present gap.
@@ -193,8 +196,10 @@ class HostDriver:
     devices: Sequence[jax.Device] = ()  # That share the kernel's products.
     stores: bool = True  # Whether a problem of one block has its whole matrix computed.
     keeps_weights: bool = False  # Whether the solver ends in feature space.
+    class_blocks: ClassBlocks | None = None  # What the problems of a batch have in common.
 
     @np.errstate(all="ignore")
+    @one_blas_thread()
     def solve(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
         """Solve one problem, or a batch of one-block problems, to a gap that holds in float64."""
         if problem.linear.ndim > 1:
@@ -242,16 +247,20 @@ class HostDriver:
             state = in_feature_space(space, state)
         else:
             state = start(problem, space, init)
-        with one_blas_thread():
-            state = self._run(problem, space, state, budget)
+        state = self._run(problem, space, state, budget)
         doubt = space.noise(state.primal.weights)
         return certified(problem, state, doubt, budget.tol), doubt
 
     def _solve_batch(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
         """SMO takes the problems together. Any that it leaves unfinished are then solved alone."""
-        gram = self._gram(problem, np.float32)
-        state = self._run(problem, gram, start(problem, gram, init), budget, finishes=False)
-        found = rechecked(problem, gram, state, budget.tol)[0].solution(problem)
+        assert isinstance(problem.layout, HostLayout)
+        if problem.layout.compiled and problem.rows.dense and problem.size > ON_DEMAND:
+            state = self._with_rows_on_demand(problem, init, budget)
+        else:
+            gram = stored_gram(problem.rows, problem.live_rows, self.class_blocks)
+            state = self._run(problem, gram, start(problem, gram, init), budget, finishes=False)
+            state = rechecked(problem, gram, state, budget.tol)[0]
+        found = state.solution(problem)
         if self.keeps_weights:
             columns = enumerate(found.coef.T)
             weights = [coef @ problem.rows[:, k].features() for k, coef in columns]
@@ -266,22 +275,34 @@ class HostDriver:
                 whole[..., k] = part
         return found
 
+    def _with_rows_on_demand(self, problem: Problem, init: np.ndarray, budget: Budget) -> State:
+        rows = accelerated(problem.rows, np.float32 if budget.tol.min() >= _FINE else np.float64)
+        state = start(problem, None, init)
+        goes = (state.status == RUNNING) & (time.monotonic() <= self.deadline)
+        limit = budget.limited(problem.layout.newton_cost(problem.size, problem.size // 4) * goes)
+        found = on_demand.solve_batch(problem, rows, state.coef, budget.tol, limit.max_steps)._asdict()
+        diagonal = found.pop("diagonal")
+        status = np.where(found["gap"] <= budget.tol, Status.CONVERGED, Status.OUT_OF_STEPS)
+        status = np.where(state.status == RUNNING, status, state.status).astype(np.int32)
+        state = state._replace(status=status, **found)
+        self.progress(int(state.steps.sum()), state.gap.max())
+        return rechecked_batch(problem, state, diagonal, np.finfo(rows.dtype).eps, budget.tol)
+
     def _gram(self, problem: Problem, dtype: DTypeLike) -> Gram:
         """K in this dtype if there is enough work to accelerate it, and otherwise in float64."""
-        rows, is_batch = problem.rows, problem.linear.ndim > 1
+        rows = problem.rows
         assert isinstance(problem.layout, HostLayout)
-        # Up to SHORT rows, NumPy computes all of K in less time than compiling takes.
-        if len(rows) > (BLOCK if problem.layout.compiled or self.devices else SHORT):
+        if len(rows) > (BLOCK if problem.layout.compiled or self.devices else NUMPY_ROWS):
             problem.layout.compile()
             rows = accelerated(rows, dtype, self.devices)
-        if is_batch or (problem.size <= BLOCK and self.stores):
+        if problem.size <= BLOCK and self.stores:
             return stored_gram(rows, problem.live_rows)
-        return HostGram(rows, problem.rows.diagonal(), working_set_size(problem.size))
+        size = working_set_size(problem.size, small_blocks=len(rows) <= NUMPY_ROWS and rows.dtype == float)
+        return HostGram.of(rows, problem.rows.diagonal(), size, self.cache_size)
 
     def _run(
         self, problem: Problem, gram: Gram, state: State, budget: Budget, finishes: bool = True
     ) -> State:
-        cache = gram.cache(self.cache_size) if isinstance(gram, HostGram) else None
         first_gap = np.inf
         assert isinstance(problem.layout, HostLayout)
         while (state.status == RUNNING).any():
@@ -295,6 +316,6 @@ class HostDriver:
                 if slow and gram.size >= BLOCK:
                     problem.layout.compile()
             before = state.steps
-            state, cache = iterate(problem, gram, state, cache, budget, finishes)
+            state, _ = iterate(problem, gram, state, None, budget, finishes)
             self.progress(int((state.steps - before).sum()), state.gap.max())
         return state

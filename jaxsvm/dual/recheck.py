@@ -14,6 +14,7 @@ from jaxsvm.dual.problem import Problem, Status
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.euclidean import cancellation
 from jaxsvm.kernels.host import HostRows
+from jaxsvm.runtime.workers import in_shares
 
 _SAMPLE = 128  # Rows.
 _BAND = 10  # In units of tol, how near a violation a row counts as deciding the gap.
@@ -32,14 +33,11 @@ def rechecked(
     """
     rows, live, coef = problem.rows, problem.live_rows, problem.by_row(state.coef)
     # Float64 has its own rounding, which recomputing repeats instead of revealing. This bounds it.
-    roots, lost = np.sqrt(abs(gram.diagonal)), rows.by_row(cancellation)
-    rounding = _EPS * (len(coef) ** 0.5 + lost) * roots * (roots * abs(coef)).sum(0)
+    lost = rows.by_row(cancellation)
+    rounding = _EPS * _errors(gram.diagonal, coef, lost)
 
     if isinstance(gram, StoredGram) and gram.rounding <= _EPS:
         k_beta, doubt = gram.times(coef, problem.layout.operations, np.inf), rounding
-    elif coef.ndim > 1:
-        columns = [_exact(rows[:, k], own, live[:, k]) for k, own in enumerate(coef.T)]
-        k_beta, doubt = np.transpose(columns), rounding
     else:
         k_beta, doubt = _by_sample(problem, gram, state, rounding, tol)
     found = certified(problem, state._replace(k_beta=k_beta), doubt, tol)
@@ -55,6 +53,26 @@ def rechecked(
         terms = rows[some].gram(support) * coef[coef != 0]
         k_beta[some], doubt[some] = exact_sums(terms), noise(terms, lost[some])
     return certified(problem, state._replace(k_beta=k_beta), doubt, tol), doubt
+
+
+def rechecked_batch(
+    problem: Problem, state: State, diagonal: np.ndarray, eps: float, tol: np.ndarray
+) -> State:
+    """The same for a batch whose Kβ has this precision. Only rows that may decide a gap need more."""
+    errors = _errors(diagonal, state.coef, problem.rows.by_row(cancellation))
+    band = _SAFETY * eps * errors * np.sqrt(1 + state.steps / len(errors))
+    seen = violations(problem, state.coef, state.negative_gradient(problem), doubt=band)
+    decisive, k_beta = violating(problem, seen, band), state.k_beta.copy()
+    for k, (coef, wanted) in enumerate(zip(state.coef.T, decisive.T, strict=True)):
+        k_beta[wanted, k] = problem.rows[wanted, k].sums(problem.rows[coef != 0, k], coef[coef != 0])
+    doubt = np.where(decisive, _EPS * errors, band)
+    return certified(problem, state._replace(k_beta=k_beta), doubt, tol)
+
+
+def _errors(diagonal: np.ndarray, coef: np.ndarray, lost: np.ndarray) -> np.ndarray:
+    """A bound on the rounding in each row's Kβ, in units of eps."""
+    roots = np.sqrt(abs(diagonal))
+    return (len(coef) ** 0.5 + lost) * roots * (roots * abs(coef)).sum(0)
 
 
 def _by_sample(
@@ -88,10 +106,12 @@ def _exact(
     rows: HostRows, coef: np.ndarray, wanted: np.ndarray, compiles: bool = False
 ) -> np.ndarray:
     """Kβ in float64 on the wanted rows, and 0 on the others."""
-    A, B, k_beta = rows[wanted], rows[coef != 0], np.zeros(len(coef))
-    if compiles:
-        A, B = accelerated(A, np.float64), accelerated(B, np.float64)
-    k_beta[wanted] = A.sums(B, coef[coef != 0])
+    A, B, weights, k_beta = rows[wanted], rows[coef != 0], coef[coef != 0], np.zeros(len(coef))
+    if compiles and rows.dense:
+        k_beta[wanted] = accelerated(A, np.float64).sums(accelerated(B, np.float64), weights)
+    elif len(A):
+        parts = in_shares(lambda some: A[some].sums(B, weights), len(A), len(B) * A.entry_cost)
+        k_beta[wanted] = np.concatenate(parts)
     return k_beta
 
 

@@ -130,12 +130,12 @@ class NumPyOperations(Operations):
 
 
 def block_length(size: int) -> int:
-    """The length to which a compiled block is padded: a power of two, or 192 or 1,536.
+    """The length to which a compiled block is padded: a power of two, or 192, 1,536 or 3,072.
 
-    Each length is compiled, so there are few. Those two serve the pairs of many classes.
+    Each length is compiled, so there are few. Those three serve the pairs of many classes.
     """
     whole = power_of_two(size)
-    return 3 * whole // 4 if whole in (256, 2048) and 4 * size <= 3 * whole else whole
+    return 3 * whole // 4 if whole in (256, 2048, 4096) and 4 * size <= 3 * whole else whole
 
 
 def optimise(loop: Callable[..., tuple], given: Subproblem) -> tuple[Values, Values, Values]:

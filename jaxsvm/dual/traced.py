@@ -140,7 +140,7 @@ def gram_of(problem: Problem) -> StoredGram | TracedGram:
     diagonal = kernel.diagonal(rows).astype(dtype)
     if problem.size <= BLOCK and problem.layout.parts == 1:
         return StoredGram(kernel.gram(rows, rows).astype(dtype), diagonal)
-    size = working_set_size(problem.size, small_blocks=hardware.current().small_blocks)
+    size = working_set_size(problem.size, small_blocks=hardware.current().is_cpu)
     return TracedGram(kernel, rows, diagonal, problem.layout, size)
 
 

@@ -1,9 +1,9 @@
-"""Dense rows in large compiled tiles on all cores or devices, for work that repays compiling."""
+"""Dense rows in compiled programs on all cores or devices, for work that repays compiling."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import cycle, islice, product
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Self, TypeVar
 
 import jax
@@ -16,12 +16,15 @@ from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, cast, count, take, unseen
 from jaxsvm.kernels.sparse import padded_width
-from jaxsvm.runtime.arrays import padded
-from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
+from jaxsvm.runtime.arrays import aligned_empty, padded, power_of_two
+from jaxsvm.runtime.settings import own_settings
+from jaxsvm.runtime.workers import CORES, on_all_cores, stop_if_abandoned
 
 T = TypeVar("T")
 
-_COLUMNS = 1024  # The most that one call of `tile_product` sums over.
+_ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
+_CALL_WORK = 2**33  # Products of two numbers in one such call, so that Ctrl-C is soon heard.
+_LEAST_ROOM = 2**23  # The numbers that an array of rows has room for.
 
 
 def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] = ()) -> HostRows:
@@ -29,68 +32,99 @@ def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] 
     if not rows.dense:
         return rows
     kernel = unseen(cast(rows.kernel, dtype))
-    # Columns of zeros leave such a kernel unchanged, and let nearby widths share programs.
-    pads = kernel._runs_in_numpy and not any(leaf.ndim for leaf in jax.tree.leaves(kernel))
-
-    def converted(leaf: np.ndarray) -> np.ndarray:
-        if pads and leaf.ndim == 2:
-            return padded(leaf, padded_width(leaf.shape[1]), dtype=dtype)
-        return cast(leaf, dtype)
-
     prepared, index = rows.buckets[0].rows, rows.index
     if 2 * index.size < count(prepared):
         prepared, index = take(prepared, index.ravel()), np.arange(index.size).reshape(index.shape)
-    bucket = Bucket(jax.tree.map(converted, prepared), hardware.current().tile)
-    return _Accelerated(kernel, [bucket], index, True, False, np.dtype(dtype), devices)
+    # Columns of zeros leave such a kernel unchanged, and let nearby widths share programs.
+    pads = kernel._runs_in_numpy and not any(leaf.ndim for leaf in jax.tree.leaves(kernel))
+
+    def shape_of(leaf: np.ndarray) -> tuple[int, ...]:
+        return (padded_width(leaf.shape[1]),) if pads and leaf.ndim == 2 else leaf.shape[1:]
+
+    # A program depends on the length of its arrays. So they have one of a few lengths, and the
+    # room past the rows is never touched, which costs no memory.
+    n, width = count(prepared), max(math.prod(shape_of(a)) for a in jax.tree.leaves(prepared))
+    room = power_of_two(pieces(_LEAST_ROOM, width))
+    room = room if n <= room else power_of_two(n)
+
+    def with_room(leaf: np.ndarray) -> np.ndarray:
+        larger = aligned_empty((room, *shape_of(leaf)), cast(leaf[:0], dtype).dtype)
+        larger[tuple(map(slice, leaf.shape))] = leaf
+        if pads and leaf.ndim == 2:
+            larger[:n, leaf.shape[1] :] = 0
+        return larger
+
+    roomy = jax.tree.map(with_room, prepared)
+    bucket = Bucket(jax.tree.map(lambda leaf: leaf[:n], roomy), rows.buckets[0].tile)
+    with own_settings():
+        own = np.dtype(dtype), devices, hardware.current(), roomy
+    return Accelerated(kernel, [bucket], index, True, False, *own)
 
 
 @dataclass(frozen=True, eq=False)
-class _Accelerated(HostRows):
-    """Each share of the rows is one tile, which goes to its device once."""
+class Accelerated(HostRows):
+    """All rows go to each device once, and a call names those that it is about."""
 
     dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
     devices: Sequence[jax.Device] = ()
+    sizes: hardware.Hardware = hardware.CPU
+    roomy: Rows = None  # The rows, in arrays of a length that compiles nothing new.
+    _placed: dict[jax.Device, Rows] = field(default_factory=dict)
+
+    @property
+    def entry_cost(self) -> float:
+        return 0.7 + 0.011 * self.width
 
     def square(self) -> jax.Array:
         """It stays on the device, where SMO will read it."""
-        rows = take(self.buckets[0].rows, self.index)
-        return programs.gram(self.kernel, rows, rows)
+        rows, index = self._on_device(), self.index.astype(np.uint32)
+        return programs.gram_at(self.kernel, rows, index, rows, index)
 
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
-        of_share = columns._by_vector if weights.ndim == 1 else columns._by_matrix
-        return np.concatenate(self.map_shares(of_share(weights)), -1).T
+        if weights.ndim == 1:
+            most = min(_ROWS, pieces(_CALL_WORK, _COLUMNS * self.width))
+            return self._by_shares(columns._by_vector(weights), most)
+        return self._by_shares(columns._by_matrix(weights), self.sizes.tile).T
 
-    def blocks(self, columns: Self, width: int = 0) -> Iterator[tuple[Places, Places, np.ndarray]]:
-        for a, A in self.tiles(hardware.current().chunk // 2, own_size=False):
-            for b, B in columns._placed:
-                yield a, b, self.block(a, A, b, B)
+    def _by_shares(
+        self, function: Callable[[Self], np.ndarray], most: int
+    ) -> np.ndarray:
+        """The function of consecutive parts of the rows, of which each core gets as many."""
+        n, workers = max(len(self), 1), len(self.devices) or (CORES if self.sizes.is_cpu else 1)
+        size = pieces(n, workers * pieces(n, workers * most))
+        size = min(size + -size % self.sizes.square, most)
+        shares = [self[first : first + size] for first in range(0, n, size)]
+        devices = list(islice(cycle(self.devices), len(shares)))
+        return np.concatenate(on_all_cores(function, shares, devices), -1)
 
-    @cached_property
-    def shares(self) -> list[Self]:
-        n = max(len(self), 1)
-        size = pieces(n, max(pieces(n, hardware.current().tile), len(self.devices)))
-        return [self[first : first + size] for first in range(0, n, size)]
+    def _on_device(self) -> Rows:
+        """A CPU reads them where they are."""
+        if (device := jax.default_device.value) not in self._placed:
+            with own_settings():
+                self._placed[device] = jax.device_put(self.roomy)
+        return self._placed[device]
 
-    def map_shares(self, function: Callable[[Self], T]) -> list[T]:
-        devices = list(islice(cycle(self.devices), len(self.shares)))
-        return on_all_cores(function, self.shares, devices)
+    def _indices(self, size: int) -> Iterator[tuple[Places, np.ndarray]]:
+        """The index of the rows, `size` at a time. Row 0 fills up the last."""
+        for first in range(0, len(self), size):
+            some = self.index[first : first + size]
+            yield slice(first, first + len(some)), padded(some, size, dtype=np.uint32)
 
-    @cached_property
-    def _placed(self) -> list[tuple[Places, Rows]]:
-        return [(places, programs.place(tile)) for places, tile in self.tiles(len(self))]
-
-    def _by_vector(self, weights: np.ndarray) -> Callable[[Self], np.ndarray]:
+    def _by_vector(
+        self, weights: np.ndarray
+    ) -> Callable[[Self], np.ndarray]:
         """The function that gives weights @ K(self, share), in a program that never stores K."""
-        chunk, groups = hardware.current().chunk, []
-        for b, B in self.tiles(_COLUMNS, own_size=False):
-            own = padded(weights[b], _COLUMNS, dtype=self.dtype).reshape(-1, chunk)
-            groups.append(programs.place((self.kernel, B, own, length(b))))
+        groups = [
+            (index, padded(weights[b], _COLUMNS, dtype=self.dtype).reshape(-1, self.sizes.chunk), length(b))
+            for b, index in self._indices(_COLUMNS)
+        ]
 
         def of_share(share: Self) -> np.ndarray:
-            sums = np.zeros(len(share))
-            for (_, tile), group in product(share._placed, groups):
+            sums, index = np.zeros(len(share)), padded(share.index, _ROWS, dtype=np.uint32)
+            given = self.kernel, share._on_device(), index, len(share), self._on_device()
+            for group in groups:
                 stop_if_abandoned()
-                sums += np.asarray(programs.tile_product(tile, len(sums), *group))[: len(sums)]
+                sums += np.asarray(programs.tile_product(*given, *group))[: len(sums)]
             return sums
 
         return of_share
@@ -98,14 +132,18 @@ class _Accelerated(HostRows):
     def _by_matrix(self, weights: Matrix) -> Callable[[Self], np.ndarray]:
         """The same for a matrix of weights, of which only a few rows may concern each chunk."""
         chunks = []
-        for b, B in self.tiles(hardware.current().chunk, own_size=False):
+        for b, index in self._indices(self.sizes.chunk):
             used = np.flatnonzero(abs(own := weights[:, b]).sum(1))
-            chunks.append((b, B, used, own[used]))
+            chunks.append((index, used, own[used]))
 
         def of_share(share: Self) -> np.ndarray:
             sums = np.zeros((weights.shape[0], len(share)))
-            for tile, (b, B, used, own) in product(share._placed, chunks):
-                sums[used] += own @ self.block(b, B, *tile)
+            columns = self._on_device()
+            tile = share._on_device(), padded(share.index, self.sizes.tile, dtype=np.uint32)
+            for index, used, own in chunks:
+                stop_if_abandoned()
+                block = np.asarray(programs.gram_at(self.kernel, columns, index, *tile))
+                sums[used] += own @ block[: own.shape[1], : len(share)]
             return sums
 
         return of_share

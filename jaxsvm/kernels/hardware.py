@@ -11,13 +11,13 @@ class Hardware(NamedTuple):
     tile: int  # rows that the solver evaluates together
     chunk: int  # and columns
     square: int  # rows and columns that any other product evaluates together
-    small_blocks: bool  # whether a short problem gains from a smaller block
+    is_cpu: bool
     memory: float = float("inf")  # the MB to which `cache_size` is cut
 
 
 # A processor wants tiles that stay in its cache, and an accelerator wants few launches.
-CPU = Hardware(tile=2048, chunk=128, square=256, small_blocks=True)
-ACCELERATOR = Hardware(tile=32768, chunk=1024, square=4096, small_blocks=False)
+CPU = Hardware(tile=2048, chunk=128, square=256, is_cpu=True)
+ACCELERATOR = Hardware(tile=32768, chunk=1024, square=4096, is_cpu=False)
 
 
 def current() -> Hardware:

@@ -9,9 +9,9 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import combinations_with_replacement
-from typing import NamedTuple, Self, TypeVar
+from operator import itemgetter
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -20,23 +20,21 @@ from scipy import sparse
 from jaxsvm.kernels import programs
 from jaxsvm.kernels.base import Composite, Kernel, is_encoded
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import Rows, count, take, unseen
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text.base import lengths_of, padded_texts
 from jaxsvm.kernels.wrappers import Densified, suited
-from jaxsvm.runtime.arrays import Values, power_of_two
-from jaxsvm.runtime.workers import OutOfTime, on_all_cores, stop_if_abandoned
+from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
+from jaxsvm.runtime.workers import OutOfTime, in_shares, stop_if_abandoned
 
 _TILE = 256  # The most rows in a tile.
 _TILE_WORK = 2**28  # Products of two numbers in one compiled call, so that Ctrl-C is soon heard.
 _NUMPY_ENTRIES = 2**17  # In a block that NumPy evaluates, which then stays in the CPU's cache.
-_SHARE = 4096  # The rows that one thread takes at a time.
 _PREPARED = 64  # The most rows that are prepared at once, since a network may run on each.
 _FLAT = 1e-3  # A kernel is nearly flat if taking out a constant leaves this share of it or less.
 _SHORTEST = 64  # The width of the narrowest bucket.
 
-T = TypeVar("T")
 Places = slice | np.ndarray  # Where the rows of a tile are among the rows at hand.
 
 
@@ -87,6 +85,22 @@ class HostRows:
         """Of the entries of K."""
         return np.dtype(np.float64)
 
+    @property
+    def width(self) -> int:
+        """The numbers in an average prepared row."""
+        rows = self.buckets[-1].rows
+        return max(sum(leaf.size for leaf in jax.tree.leaves(rows)) // max(count(rows), 1), 1)
+
+    @property
+    def entry_cost(self) -> float:
+        """About the nanoseconds that an entry of K takes, on two cores of a server.
+
+        Methods are chosen by these rates and not by a clock, so that a fit is always the same.
+        """
+        if type(self.kernel) is Precomputed:
+            return 0
+        return 3 + (0.03 if self.dense else 0.3) * self.width
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -135,10 +149,18 @@ class HostRows:
 
     def gram(self, columns: Self) -> np.ndarray:
         """K(self, columns)."""
-        matrix = np.empty((len(self), len(columns)), self.dtype)
-        for a, b, block in self.blocks(columns):
-            matrix[grid(a, b)] = block
+        matrix = aligned_empty((len(self), len(columns)), self.dtype)
+        self.fill(matrix, np.arange(len(self)), columns)
         return matrix
+
+    def fill(self, matrix: np.ndarray, places: np.ndarray, columns: Self) -> None:
+        """matrix[places] = K(self, columns), on as many cores as that repays."""
+
+        def of_share(some: slice) -> None:
+            for a, b, block in self.blocks(columns[some]):
+                matrix[:, some][grid(places[a], b)] = block
+
+        in_shares(of_share, len(columns), self.entry_cost * len(self))
 
     def square(self) -> Values:
         """K(self, self), for a block of the solver."""
@@ -165,8 +187,10 @@ class HostRows:
 
     def blocks(self, columns: Self, width: int = 0) -> Iterator[tuple[Places, Places, np.ndarray]]:
         """K(self, columns) in pieces, each after the rows and the columns that it is for."""
-        height = min(max(8 * _NUMPY_ENTRIES // max(width, 1), 1), max(len(self), 1), _TILE)
-        others = list(columns.tiles(width or _NUMPY_ENTRIES // height))
+        # A product of sparse rows first makes passes over them, which larger blocks repay.
+        side = 2 if self.kernel._runs_in_numpy and not self.dense else 1
+        height = min(max(8 * _NUMPY_ENTRIES // max(width, 1), 1), max(len(self), 1), side * _TILE)
+        others = list(columns.tiles(width or side**2 * _NUMPY_ENTRIES // height))
         return ((a, b, self.block(a, A, b, B)) for a, A in self.tiles(height) for b, B in others)
 
     def block(self, a: Places, A: Rows, b: Places, B: Rows) -> np.ndarray:
@@ -190,16 +214,8 @@ class HostRows:
                 if tile:
                     own = np.append(own, np.full(step - len(some), n - 1))
                 adjacent = len(self.buckets) == 1
-                yield slice(first, first + len(some)) if adjacent else some, take(rows, own)
+                yield slice(first, first + len(some)) if adjacent else some, _picked(rows, own)
             index = index - n
-
-    @cached_property
-    def shares(self) -> list[Self]:
-        """The rows in consecutive parts, each of which is one thread's work."""
-        return [self[first : first + _SHARE] for first in range(0, len(self), _SHARE)]
-
-    def map_shares(self, function: Callable[[Self], T]) -> list[T]:
-        return on_all_cores(function, self.shares)
 
 
 class OnHost(Composite):
@@ -235,6 +251,13 @@ def grid(rows: Places, columns: Places) -> tuple[Places, ...]:
     """The index of a matrix's entries in these rows and columns."""
     both_listed = isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray)
     return np.ix_(rows, columns) if both_listed else (rows, columns)  # type: ignore[arg-type]
+
+
+def _picked(rows: Rows, index: np.ndarray) -> Rows:
+    """`take`, without a copy if the rows are neighbours."""
+    if index[-1] < count(rows) and (index[1:] - index[:-1] == 1).all():
+        return jax.tree.map(itemgetter(slice(index[0], index[-1] + 1)), rows)
+    return take(rows, index)
 
 
 def _prepared(kernel: Kernel, X: Rows) -> Bucket:

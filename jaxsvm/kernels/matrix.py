@@ -9,6 +9,8 @@ from scipy import sparse
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
 _DENSE = 0.25  # the share of entries from which dense products are quicker
+_SPARSE_PRODUCT = 400  # SciPy multiplies two entries in the time that BLAS takes for so many.
+_FEW_ENTRIES = 2**13  # In a product that is too small to repay splitting its columns.
 _SLAB = 2**18  # entries
 
 
@@ -57,19 +59,42 @@ def narrowed(A: sparse.csr_array, B: sparse.csr_array) -> tuple[sparse.csr_array
 
     SciPy's products allocate memory for every column, and hashed features have billions.
     """
-    if A.shape[1] <= A.nnz + B.nnz:
+    if A.shape[1] <= 16 * (A.nnz + B.nnz):
         return A, B
     A, columns = without_empty_columns(A)
     places = np.searchsorted(columns, B.indices)
-    places[np.append(columns, -1)[places] != B.indices] = len(columns)
+    places[np.r_[columns, -1][places] != B.indices] = len(columns)
     parts = (A.data, A.indices, A.indptr), (B.data, places, B.indptr)
     return tuple(sparse.csr_array(part, (len(part[2]) - 1, len(columns) + 1)) for part in parts)
+
+
+def sparse_dots(A: sparse.csr_array, B: sparse.csr_array) -> np.ndarray:
+    """A @ B.T. Columns that many rows use, such as common words, are multiplied as dense ones."""
+    A, B = narrowed(A, B)
+    entries = A.shape[0] * B.shape[0]
+    if entries < _FEW_ENTRIES:
+        return (B @ A.T).toarray().T
+    pairs = math.prod(np.bincount(side.indices, minlength=A.shape[1]) for side in (A, B))
+    common = pairs * _SPARSE_PRODUCT > entries
+    places = np.r_[0, common.cumsum()]
+
+    def split(X: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:
+        moves, rows = common[X.indices], np.arange(X.shape[0]).repeat(np.diff(X.indptr))
+        part = np.zeros((X.shape[0], places[-1]), X.dtype)
+        part[rows[moves], places[X.indices[moves]]] = X.data[moves]
+        starts = np.r_[0, (~moves).cumsum()][X.indptr]
+        return part, sparse.csr_array((X.data[~moves], X.indices[~moves], starts), X.shape)
+
+    (dense_A, A), (dense_B, B) = split(A), split(B)
+    found = (A @ B.T).toarray()
+    found += dense_A @ dense_B.T
+    return found
 
 
 def row_sums(X: sparse.csr_array, terms: np.ndarray) -> np.ndarray:
     """For each row, the sum of the terms, of which there is one for each stored entry."""
     # `reduceat` gives an empty row the entry at which it would start.
-    sums = np.add.reduceat(np.append(terms, 0), X.indptr[:-1])
+    sums = np.add.reduceat(np.r_[terms, 0], X.indptr[:-1])
     return np.where(np.diff(X.indptr) > 0, sums, 0)
 
 

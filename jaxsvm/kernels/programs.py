@@ -12,7 +12,7 @@ from jaxsvm.kernels import hardware
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.product import chunked_sums
-from jaxsvm.kernels.rows import Rows, count, float_dtype, take
+from jaxsvm.kernels.rows import Rows, float_dtype, take
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.devices import default_device
 from jaxsvm.runtime.settings import own_settings
@@ -25,7 +25,7 @@ def program(
     function: Callable[P, T], device: Callable[[], jax.Device] = default_device
 ) -> Callable[P, T]:
     """Compile a function that the host calls, under the estimators' settings."""
-    compiled = jax.jit(function)
+    compiled = jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512})
 
     @wraps(function)
     def called(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -51,26 +51,24 @@ def gram(kernel: Kernel, A: Rows, B: Rows) -> Array:
 
 
 @program
-def place(tree: T) -> T:
-    """The arrays on the device. A compiled call gets them there sooner than `device_put` does."""
-    return tree
+def gram_at(kernel: Kernel, A: Rows, a: Values, B: Rows, b: Values) -> Array:
+    """K(A[a], B[b])."""
+    return kernel.gram(take(A, a), take(B, b)).astype(float_dtype(A))
 
 
 @program
 def tile_product(
-    tile: Rows, n_rows: int, kernel: Kernel, columns: Rows, weights: Values, n_columns: int
+    kernel: Kernel, A: Rows, a: Values, n_a: int, B: Rows, b: Values, weights: Values, n_b: int
 ) -> Array:
-    """K(tile, columns) @ weights, without storing K. The weights are (chunks, size).
+    """K(A[a], B[b]) @ weights, without storing K. The weights are (chunks, size).
 
     The counts are values and not shapes, so the padding past them costs little and compiles
-    nothing. The tile is taken in parts that stay in the cache of the one core that works on it.
+    nothing. The rows are taken in parts that stay in the cache of the one core that works on them.
     """
-    size, used = hardware.current().square, pieces(n_columns, weights.shape[1])
-    chunks = jax.tree.map(lambda leaf: leaf.reshape(*weights.shape, *leaf.shape[1:]), columns)
-    parts = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), tile)
+    size, used = hardware.current().square, pieces(n_b, weights.shape[1])
+    chunks, parts = take(B, b.reshape(weights.shape)), a.reshape(-1, size)
 
     def fill(p: Array, sums: Array) -> Array:
-        return sums.at[p].set(chunked_sums(kernel, take(parts, p), chunks, weights, used))
+        return sums.at[p].set(chunked_sums(kernel, take(A, parts[p]), chunks, weights, used))
 
-    sums = jnp.zeros((count(parts), size), weights.dtype)
-    return lax.fori_loop(0, pieces(n_rows, size), fill, sums).ravel()
+    return lax.fori_loop(0, pieces(n_a, size), fill, jnp.zeros(parts.shape, weights.dtype)).ravel()

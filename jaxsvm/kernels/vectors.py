@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.matrix import narrowed, row_sums
+from jaxsvm.kernels.matrix import row_sums, sparse_dots
 from jaxsvm.kernels.rows import Rows, float_dtype
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.runtime.arrays import Values, matmul, namespace
@@ -56,8 +56,7 @@ def dots(A: Rows, B: Rows) -> Values:
     if width_of(A) != width_of(B):
         raise ValueError(f"Cannot compare rows of {width_of(A)} and of {width_of(B)} features.")
     if isinstance(A, sparse.csr_array):
-        A, B = narrowed(A, B)
-        return (B @ A.T).toarray().T
+        return sparse_dots(A, B)
     return A.dots(B) if isinstance(A, SparseRows) else matmul(A, B.T)
 
 

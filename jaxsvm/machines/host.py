@@ -11,7 +11,8 @@ from scipy import sparse
 from jaxsvm.dual.feasible import carry_over, carry_over_by_row
 from jaxsvm.dual.features import are_few
 from jaxsvm.dual.gram import BLOCK, SHORT
-from jaxsvm.dual.host import HostDriver, HostLayout, Progress, padded_block
+from jaxsvm.dual.host import ON_DEMAND, HostDriver, HostLayout, Progress, padded_block
+from jaxsvm.dual.host_gram import ClassBlocks
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.presolve import Presolve, first_equal
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
@@ -37,7 +38,9 @@ _NUMPY_ROWS = 2**14
 _SHARING = 8  # The most repeats that share the steps which one fit may take in NumPy.
 _RESOLVED = 20  # How many gaps a machine's own scale must span.
 _REFINEMENTS = 5
-_AT_ONCE = 2**21  # Entries in the matrices of one batch of problems.
+_AT_ONCE = 2**21  # Numbers in the arrays of one batch of problems.
+_MOST_PADDING = 2**15  # Rows, in all pairs of one length.
+_VECTORS = 16  # About how many a problem holds, if it has no matrix.
 
 
 class Task(NamedTuple):
@@ -79,8 +82,7 @@ class Solver:
             except workers.OutOfTime:
                 self._driver = replace(self._driver, stores=False)
         merges = n > BLOCK and not holds_precomputed(self.kernel)
-        self._row_ids = np.empty(self._rows.index.max() + 1, int)
-        self._row_ids[self._rows.index] = first_equal(task.rows) if merges else np.arange(n)
+        self._row_ids = self._by_index(first_equal(task.rows) if merges else np.arange(n))
 
     def single(
         self,
@@ -130,8 +132,8 @@ class Solver:
         many = sizes.sum() > _NUMPY_ROWS
         if many or sizes.max() > SHORT:
             self._host.compile()
-        # Up to two blocks, a problem by itself would spend most of its time in Python.
-        small = (sizes <= BLOCK * (2 if many and self._rows.dense else 1)) & self._driver.stores
+        # A short problem by itself would spend most of its time in Python.
+        small = (sizes <= (SHORT if many else BLOCK)) & self._driver.stores
         items = list(self._batches(sizes, small))
         short = sizes.max() <= SHORT
         threads = workers.THREADS if short and self._host.compiled and not self._rows.dense else 1
@@ -142,6 +144,7 @@ class Solver:
             cache_size=task.cache_size / threads,
             devices=() if whole else task.layout.device_list,
             keeps_weights=are_few(self._rows.features(), sizes.mean()),
+            class_blocks=ClassBlocks(self._by_index(labels), task.cache_size / 2),
         )
         rows = self._rows.lowered()
 
@@ -166,13 +169,27 @@ class Solver:
         sample = self._rows[even_sample(weights)]
         return sample.gram(sample)
 
+    def _by_index(self, values: np.ndarray) -> np.ndarray:
+        """A value for each row, at the row's place in `HostRows`."""
+        table = np.zeros(self._rows.index.max() + 1, int)
+        table[self._rows.index] = values
+        return table
+
     def _batches(self, sizes: np.ndarray, small: np.ndarray) -> Iterator[_Batch]:
         """The numbers of the pairs that are solved together, and the length of their problems."""
         for number in np.flatnonzero(~small):
             yield number, max(sizes[number], 1)
         lengths = np.array([padded_block(size) for size in sizes.tolist()]) * small
+        on_demand = self._host.compiled & self._rows.dense & (lengths > ON_DEMAND)
+        longer = lengths.max()
+        for length in np.unique(lengths[on_demand])[::-1]:
+            # Each length is compiled, which a little more padding avoids.
+            own = lengths == length
+            longer = longer if own.sum() * (longer - length) <= _MOST_PADDING else length
+            lengths[own] = longer
         for length in np.unique(lengths[small]):
-            numbers, most = np.flatnonzero(lengths == length), max(_AT_ONCE // length**2, 4)
+            each = length * (_VECTORS if on_demand[lengths == length].any() else length)
+            numbers, most = np.flatnonzero(lengths == length), max(_AT_ONCE // each, 1)
             for first in range(0, len(numbers), most):
                 some = numbers[first : first + most]
                 yield some, length if self._host.compiled else max(sizes[some].max(), 1)

@@ -4,6 +4,7 @@ Compiled code needs static shapes, so an index array is padded with the position
 end. Reading there gives a filler, and writing there does nothing.
 """
 
+import math
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -60,6 +61,13 @@ def padded(values: np.ndarray, *sizes: int, dtype: DTypeLike | None = None) -> n
     larger = np.zeros(shape, dtype or values.dtype)
     larger[tuple(map(slice, values.shape))] = values
     return larger
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """`np.empty` at a multiple of 64 bytes, from where JAX reads it on a CPU without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def power_of_two(least: int) -> int:

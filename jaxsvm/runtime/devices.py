@@ -15,7 +15,7 @@ def cpu() -> Any:
 
     It is the default device if JAX has been told to leave the CPU out.
     """
-    if "cpu" not in (jax.config.values["jax_platforms"] or "cpu"):
+    if "cpu" not in (getattr(jax.config, "jax_platforms", None) or "cpu"):
         return default_device()
     return jax.local_devices(backend="cpu")[0]
 

@@ -2,12 +2,26 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import Any
 
 import jax
 
 from jaxsvm.runtime.devices import float64_device
+
+_STANDARD = (
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.default_matmul_precision, "highest"),
+)
+# The solver uses infinities on purpose, and an estimator moves its arrays itself.
+_OWN = (jax.enable_x64, True), (jax.debug_nans, False), (jax.debug_infs, False)
+_GUARDS = (
+    jax.transfer_guard_host_to_device,
+    jax.transfer_guard_device_to_device,
+    jax.transfer_guard_device_to_host,
+)
 
 
 @contextmanager
@@ -18,11 +32,7 @@ def standard_numerics() -> Iterator[None]:
     would keep 10 bits. It decorates the functions through which a caller enters the package, and
     the rules that JAX calls later to differentiate or to batch them.
     """
-    with (
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.default_matmul_precision("highest"),
-    ):
+    with _changed(*_STANDARD):
         yield
 
 
@@ -40,19 +50,21 @@ def own_settings() -> Iterator[None]:
             "kernel can still predict here."
         )
     _first_user()
-    # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
-    unset = jax.sharding.get_abstract_mesh().empty
-    with (
-        jax.enable_x64(True),
-        jax.default_device(float64_device()),
-        nullcontext() if unset else jax.set_mesh(None),
-        standard_numerics(),
-        # The solver uses infinities on purpose, and an estimator moves its arrays itself.
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-    ):
+    guards = ((guard, "allow") for guard in _GUARDS if guard.value)
+    with _changed(*_STANDARD, *_OWN, *guards, (jax.default_device, float64_device())) as stack:
+        # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(None))
         yield
+
+
+def _changed(*settings: tuple[Any, object]) -> ExitStack:
+    """Enter those that differ. Entering all would take as long as a compiled call."""
+    stack = ExitStack()
+    for setting, value in settings:
+        if setting.value != value:
+            stack.enter_context(setting(value))
+    return stack
 
 
 def forked() -> bool:

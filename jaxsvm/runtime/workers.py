@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache
 from math import inf
@@ -12,8 +13,11 @@ from typing import TypeVar
 
 import jax
 
+from jaxsvm.runtime.blas import one_blas_thread
+
 THREADS = 4  # more would only wait for the interpreter
-_MOST_THREADS = 16  # For work that is nearly all outside the interpreter.
+CORES = min(os.cpu_count() or 1, 16)  # For work that is nearly all outside the interpreter.
+_HANDOVER = 2e5  # Nanoseconds of work that repay giving it to another thread.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,27 +39,36 @@ def on_all_cores(
     items: Sequence[Item],
     devices: Sequence[jax.Device] | None = None,
 ) -> list[Result]:
-    """work(item) for each item, on its device if any. The work must not call this again."""
+    """work(item) for each item, on its device if any. The calling thread takes its turn too."""
     default = jax.default_device.value
 
     def run(k: int) -> Result:
         with jax.default_device(devices[k] if devices else default):
             return work(items[k])
 
-    if len(items) <= 1:
-        return [run(k) for k in range(len(items))]
-    futures = [_pool(os.getpid()).submit(copy_context().run, run, k) for k in range(len(items))]
+    futures = [_pool(os.getpid()).submit(copy_context().run, run, k) for k in range(len(items) - 1)]
     try:
-        return [future.result() for future in futures]
+        own = {k: run(k) for k in range(len(items))[::-1] if k == len(futures) or futures[k].cancel()}
+        return [own[k] if k in own else futures[k].result() for k in range(len(items))]
     finally:
         for future in futures:
             future.cancel()
 
 
+def in_shares(
+    work: Callable[[slice], Result], n: int, cost: float, multiple: int = 1
+) -> list[Result]:
+    """The work on consecutive parts of n items, on as many cores as their cost in ns repays."""
+    size = -(-n // int(min(max(n * cost / _HANDOVER, 1), CORES)))
+    size = max(size + -size % multiple, 1)
+    with one_blas_thread() if size < n else nullcontext():
+        return on_all_cores(work, [slice(k, min(k + size, n)) for k in range(0, n, size)])
+
+
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """A forked process has none of its parent's threads, and so needs a pool of its own."""
-    return ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, _MOST_THREADS))
+    return ThreadPoolExecutor(CORES)
 
 
 def side_by_side(

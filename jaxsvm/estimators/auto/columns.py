@@ -161,7 +161,7 @@ def _ranks(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Tied values get their mean rank, without the jump that `QuantileTransformer` has there."""
     quantiles = np.quantile(ordered, np.linspace(0, 1, _QUANTILES), method="nearest")
     firsts = np.flatnonzero(_apart(quantiles, _TIE))
-    return quantiles[firsts], (firsts + np.append(firsts[1:], _QUANTILES)) / 2
+    return quantiles[firsts], (firsts + np.r_[firsts[1:], _QUANTILES]) / 2
 
 
 def _standardised(

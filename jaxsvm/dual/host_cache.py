@@ -1,0 +1,83 @@
+"""Rows of K that the host keeps, once computing them again would cost more than that."""
+
+import numpy as np
+from scipy import sparse
+
+from jaxsvm.kernels.host import HostRows
+from jaxsvm.kernels.ordering import pieces
+from jaxsvm.runtime.arrays import aligned_empty
+from jaxsvm.runtime.workers import in_shares
+
+# Nanoseconds for an entry, as in `HostRows.entry_cost`: to read it with its row, to write it into
+# new memory, and to pick it out of its row.
+_READ, _WRITE, _PICK = 0.25, 1.6, 2.0
+_PICKED = 2**16  # Entries at a time.
+_TERMS = 32  # The most that are added up in float32, whose rounding grows with their number.
+
+
+class HostCache:
+    """Whole rows of K, of which those that were used longest ago make room for new ones."""
+
+    def __init__(self, slots: int, rows: HostRows) -> None:
+        self.rows, self.uses, n = rows, 0, len(rows)
+        self.values = np.empty((slots, n), rows.dtype)
+        self.slot_of, self.spent = np.full(n + 1, -1), np.zeros(n)
+        self.row_in, self.last_use = np.full(slots, n), np.zeros(slots, int)
+
+    @staticmethod
+    def pays(rows: HostRows) -> bool:
+        """Whether reading a row back twice makes up for writing it."""
+        return 2 * (rows.entry_cost - _READ) > _WRITE
+
+    def serves(self, index: np.ndarray, n_wanted: int) -> np.ndarray:
+        """A mask of the rows to take from here, when so many entries of each are wanted.
+
+        A row is let in once twice the cost of writing it would have been spent on computing it.
+        """
+        cost, n = self.rows.entry_cost * n_wanted, len(self.rows)
+        self.spent[index] += cost
+        worthy = (self.slot_of[index] >= 0) | (self.spent[index] > 2 * _WRITE * n)
+        return worthy & (cost > _READ * n) & (worthy.cumsum() <= len(self.values))
+
+    def product(self, index: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """weights @ K[index]."""
+        slots, weights = self._loaded(index), weights.astype(self.rows.dtype)
+
+        def of_share(some: slice) -> np.ndarray:
+            # As a sparse matrix, the weights read the cached rows where they lie, without a copy.
+            n = some.stop - some.start
+            parts = weights[some], slots[some], np.r_[0:n:_TERMS, n]
+            by_slot = sparse.csr_array(parts, (pieces(n, _TERMS), len(self.values)))
+            return (by_slot @ self.values).sum(0, float)
+
+        return np.sum(in_shares(of_share, len(index), _READ * len(self.rows), 2), 0)
+
+    def block(self, index: np.ndarray) -> np.ndarray | None:
+        """K[index, index], or None if it is quicker to compute it all than to pick entries."""
+        slots, cost = self.slot_of[index], self.rows.entry_cost
+        old, new = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+        if _PICK * len(old) + (cost + _WRITE) * len(new) > cost * len(index):
+            return None
+        matrix, step = aligned_empty((len(index),) * 2, self.rows.dtype), _PICKED // len(index)
+
+        def pick(some: slice) -> None:
+            for first in range(some.start, some.stop, step):
+                own = old[first : min(first + step, some.stop)]
+                places = slots[own, None] * len(self.rows) + index
+                matrix[own] = self.values.take(places, mode="clip")
+
+        in_shares(pick, len(old), _PICK * len(index))
+        self.rows[index[new]].fill(matrix, new, self.rows[index])
+        return matrix
+
+    def _loaded(self, index: np.ndarray) -> np.ndarray:
+        """The slots of these rows, after any that were missing have been computed."""
+        self.uses += 1
+        slots = self.slot_of[index]
+        self.last_use[slots[slots >= 0]] = self.uses
+        if len(missing := np.unique(index[slots < 0])):
+            free = self.last_use.argsort(kind="stable")[: len(missing)]
+            self.slot_of[self.row_in[free]] = -1
+            self.slot_of[missing], self.row_in[free], self.last_use[free] = free, missing, self.uses
+            self.rows[missing].fill(self.values, free, self.rows)
+        return self.slot_of[index]
