@@ -32,7 +32,7 @@ from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_s
 from jaxsvm.dual.recheck import rechecked, rechecked_batch
 from jaxsvm.dual.unfinished import usable_solution
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.accelerated import accelerated
+from jaxsvm.kernels.accelerated import Accelerated, accelerated
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.programs import program
@@ -44,7 +44,7 @@ from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
 _NUMPY_STEPS = 2**14
-NUMPY_ROWS = 2 * BLOCK
+NUMPY_ROWS = 2 * BLOCK  # A problem of more rows is compiled from its start.
 _TRIAL_STEPS = _NUMPY_STEPS // 8
 # Microseconds: a step in NumPy, and a compiled one on a whole block.
 _NUMPY_STEP, _COMPILED_STEP = 20, 1
@@ -277,10 +277,13 @@ class HostDriver:
 
     def _with_rows_on_demand(self, problem: Problem, init: np.ndarray, budget: Budget) -> State:
         rows = accelerated(problem.rows, np.float32 if budget.tol.min() >= _FINE else np.float64)
+        assert isinstance(rows, Accelerated)
         state = start(problem, None, init)
         goes = (state.status == RUNNING) & (time.monotonic() <= self.deadline)
         limit = budget.limited(problem.layout.newton_cost(problem.size, problem.size // 4) * goes)
-        found = on_demand.solve_batch(problem, rows, state.coef, budget.tol, limit.max_steps)._asdict()
+        found = on_demand.solve_batch(
+            problem, rows, state.coef, budget.tol, limit.max_steps
+        )._asdict()
         diagonal = found.pop("diagonal")
         status = np.where(found["gap"] <= budget.tol, Status.CONVERGED, Status.OUT_OF_STEPS)
         status = np.where(state.status == RUNNING, status, state.status).astype(np.int32)
@@ -297,7 +300,8 @@ class HostDriver:
             rows = accelerated(rows, dtype, self.devices)
         if problem.size <= BLOCK and self.stores:
             return stored_gram(rows, problem.live_rows)
-        size = working_set_size(problem.size, small_blocks=len(rows) <= NUMPY_ROWS and rows.dtype == float)
+        in_numpy = len(rows) <= NUMPY_ROWS and rows.dtype == np.float64
+        size = working_set_size(problem.size, small_blocks=in_numpy)
         return HostGram.of(rows, problem.rows.diagonal(), size, self.cache_size)
 
     def _run(

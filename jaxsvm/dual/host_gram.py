@@ -41,7 +41,7 @@ class HostGram:
 
     def block(self, index: np.ndarray) -> np.ndarray | jax.Array:
         index = np.where(index < len(self.rows), index, index.min())
-        found = self.cache and self.cache.block(index)
+        found = self.cache.block(index) if self.cache else None
         return self.rows[index].square() if found is None else found
 
     def product(

@@ -15,7 +15,8 @@ _BURST = 32  # Sweeps.
 
 
 class _Native(Operations):
-    repeat = staticmethod(native_loop)
+    def repeat(self, going: Callable[[T], Array], sweep: Callable[[T], T], state: T) -> T:
+        return native_loop(going, sweep, state)
 
 
 class _InBursts(Operations):

@@ -79,13 +79,15 @@ def _solve_some(kernel: Kernel, table: Rows, batch: tuple, n: int) -> Found:
     problems, coef, tol, max_steps = batch
 
     def solve(k: Array, carried: tuple[Array, Found]) -> tuple[Array, Found]:
-        problem, *rest = jax.tree.map(lambda leaf: leaf[k], batch)
+        problem, coef, tol, max_steps = jax.tree.map(lambda leaf: leaf[k], batch)
         problem = problem.with_rows(kernel, take(table, problem.rows))
-        matrix, found = _solve(problem, *rest, carried[0])
+        matrix, found = _solve(problem, coef, tol, max_steps, carried[0])
         return matrix, jax.tree.map(lambda all_, own: all_.at[k].set(own), carried[1], found)
 
     matrix = jnp.zeros((coef.shape[1],) * 2, float_dtype(table))
-    return lax.fori_loop(0, n, solve, (matrix, Found(coef, coef, coef, problems.totals, max_steps, tol)))[1]
+    return lax.fori_loop(
+        0, n, solve, (matrix, Found(coef, coef, coef, problems.totals, max_steps, tol))
+    )[1]
 
 
 def _solve(
@@ -114,8 +116,8 @@ def _solve(
         # Solving much further than the variables without rows allow would be wasted.
         goal = jnp.maximum(tol / 4, found.gap / jnp.where(lacking.any(), 10, 200)).astype(dtype)
         left = (max_steps - state.steps) * ~starting.any()
-        box = (jnp.where(known, end, state.coef) for end in (problem.lower, problem.upper))
-        block = Block(matrix, diagonal, *box, problem.members)
+        lower, upper = (jnp.where(known, end, state.coef) for end in (problem.lower, problem.upper))
+        block = Block(matrix, diagonal, lower, upper, problem.members)
         coef, centred, steps = loops.on_cpu(block, state.coef, centred, goal, left)
         changed = (steps > 0) | (lacking | starting).any()
         levels = state.levels + found.middle
@@ -125,4 +127,6 @@ def _solve(
     last = lax.while_loop(going, turn, _State(matrix, *first, 0 * max_steps, jnp.array(True)))
     k_beta = problem.linear - problem.spread(last.levels) - last.negative_gradient
     gap = violations(problem, last.coef, last.negative_gradient).gap.astype(float)
-    return last.matrix, Found(last.coef, k_beta, diagonal.astype(float), last.levels, last.steps, gap)
+    return last.matrix, Found(
+        last.coef, k_beta, diagonal.astype(float), last.levels, last.steps, gap
+    )

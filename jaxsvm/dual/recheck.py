@@ -31,7 +31,7 @@ def rechecked(
 
     The doubt about each row's Kβ comes second.
     """
-    rows, live, coef = problem.rows, problem.live_rows, problem.by_row(state.coef)
+    rows, coef = problem.rows, problem.by_row(state.coef)
     # Float64 has its own rounding, which recomputing repeats instead of revealing. This bounds it.
     lost = rows.by_row(cancellation)
     rounding = _EPS * _errors(gram.diagonal, coef, lost)
@@ -58,13 +58,15 @@ def rechecked(
 def rechecked_batch(
     problem: Problem, state: State, diagonal: np.ndarray, eps: float, tol: np.ndarray
 ) -> State:
-    """The same for a batch whose Kβ has this precision. Only rows that may decide a gap need more."""
+    """The same for a batch whose Kβ has this precision. Only rows that may set a gap need more."""
     errors = _errors(diagonal, state.coef, problem.rows.by_row(cancellation))
     band = _SAFETY * eps * errors * np.sqrt(1 + state.steps / len(errors))
     seen = violations(problem, state.coef, state.negative_gradient(problem), doubt=band)
     decisive, k_beta = violating(problem, seen, band), state.k_beta.copy()
     for k, (coef, wanted) in enumerate(zip(state.coef.T, decisive.T, strict=True)):
-        k_beta[wanted, k] = problem.rows[wanted, k].sums(problem.rows[coef != 0, k], coef[coef != 0])
+        k_beta[wanted, k] = problem.rows[wanted, k].sums(
+            problem.rows[coef != 0, k], coef[coef != 0]
+        )
     doubt = np.where(decisive, _EPS * errors, band)
     return certified(problem, state._replace(k_beta=k_beta), doubt, tol)
 

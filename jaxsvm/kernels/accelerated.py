@@ -86,9 +86,7 @@ class Accelerated(HostRows):
             return self._by_shares(columns._by_vector(weights), most)
         return self._by_shares(columns._by_matrix(weights), self.sizes.tile).T
 
-    def _by_shares(
-        self, function: Callable[[Self], np.ndarray], most: int
-    ) -> np.ndarray:
+    def _by_shares(self, function: Callable[[Self], np.ndarray], most: int) -> np.ndarray:
         """The function of consecutive parts of the rows, of which each core gets as many."""
         n, workers = max(len(self), 1), len(self.devices) or (CORES if self.sizes.is_cpu else 1)
         size = pieces(n, workers * pieces(n, workers * most))
@@ -110,12 +108,14 @@ class Accelerated(HostRows):
             some = self.index[first : first + size]
             yield slice(first, first + len(some)), padded(some, size, dtype=np.uint32)
 
-    def _by_vector(
-        self, weights: np.ndarray
-    ) -> Callable[[Self], np.ndarray]:
+    def _by_vector(self, weights: np.ndarray) -> Callable[[Self], np.ndarray]:
         """The function that gives weights @ K(self, share), in a program that never stores K."""
         groups = [
-            (index, padded(weights[b], _COLUMNS, dtype=self.dtype).reshape(-1, self.sizes.chunk), length(b))
+            (
+                index,
+                padded(weights[b], _COLUMNS, dtype=self.dtype).reshape(-1, self.sizes.chunk),
+                length(b),
+            )
             for b, index in self._indices(_COLUMNS)
         ]
 

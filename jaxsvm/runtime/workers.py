@@ -48,7 +48,9 @@ def on_all_cores(
 
     futures = [_pool(os.getpid()).submit(copy_context().run, run, k) for k in range(len(items) - 1)]
     try:
-        own = {k: run(k) for k in range(len(items))[::-1] if k == len(futures) or futures[k].cancel()}
+        own = {
+            k: run(k) for k in range(len(items))[::-1] if k == len(futures) or futures[k].cancel()
+        }
         return [own[k] if k in own else futures[k].result() for k in range(len(items))]
     finally:
         for future in futures:

@@ -81,8 +81,8 @@ def leave_one_out(machine: Machine, *, cache_size: float = CACHE_SIZE) -> Array:
     """
     if not isinstance(machine, Machine):
         raise TypeError(
-            "leave_one_out needs one kernel machine, such as fit_svc's for two classes or an "
-            f"estimator's machine_, got {type(machine).__name__}. Use cv_loss for other models."
+            "leave_one_out needs one kernel machine, such as fit_svc's or an estimator's machine_, "
+            f"got {type(machine).__name__}. Use cv_loss for several classes and for other models."
         )
     if not isinstance(shared := _shares_a_row(machine), jax.core.Tracer) and np.any(shared):
         raise ValueError(
