@@ -69,7 +69,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
     @machine_.setter
     def machine_(self, machine: Fitted) -> None:
         self.__dict__.pop("_compact", None)
-        self._machine = expansion.on_host(machine)
+        self._machine = machine
 
     @property
     def coef_(self) -> Matrix:

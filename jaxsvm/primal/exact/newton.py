@@ -58,21 +58,21 @@ class LinearProblem:
     level: float = 0  # What was taken from the user's targets.
     cap: float = np.inf  # The most that one row's loss adds to an iterate's `scale`.
 
-    def iterates(self, tol: float) -> Iterator[Iterate]:
+    def iterates(self, tol: float, start: Iterate | None = None) -> Iterator[Iterate]:
         """The best point at the start and after each step, until rounding prevents progress.
 
         A gap within `tol` allows for rounding errors. A larger one is an estimate.
         """
-        scores = np.zeros(self.loss.targets.shape)
-        weights = np.zeros((self.matrix.shape[1], self.loss.targets.shape[1]))
-        stretch, violations = self.stretch, np.array(np.inf)
-        width = self.loss.width(_FIRST_BLUR, stretch)
-        blurred = _Blurred(np.zeros_like(scores), weights[: self.features], _FIRST_BLUR, width)
+        zeros = np.zeros((self.matrix.shape[1], self.loss.targets.shape[1]))
+        best = start or Iterate(zeros, np.inf, 0, np.zeros(self.loss.targets.shape), np.inf, 1)
+        weights, stretch, violations = best.weights, self.stretch, np.array(np.inf)
+        scores, u = self.matrix @ weights, self.pull(best.alpha)[: self.features].clip(-1, 1)
+        blurred = _Blurred(best.alpha, u, _FIRST_BLUR, self.loss.width(_FIRST_BLUR, stretch))
         alpha, u = self._multipliers(blurred, weights, scores)
-        best, stalled, still = Iterate(weights, np.inf, 0, alpha, np.inf, 1), 0, False
+        stalled, still = 0, False
         while stalled < _PATIENCE:
-            pull = self._transposed @ (self.costs * alpha)
-            found = self._assessed(weights, scores, alpha, u, pull, tol)
+            pull = self.pull(alpha)
+            found = self.assessed(weights, scores, alpha, u, pull, tol)
             slow = best.gap / 2 < found.gap and (still or best.gap < 1e-8)
             stalled, best = stalled + 1 if slow else 0, _better(best, found, tol)
             yield best
@@ -83,8 +83,8 @@ class LinearProblem:
             if best.gap > tol and -slope < _EPS * best.scale:
                 # The weights have settled, so the gap may be only the scores' rounding in α.
                 exact = self._predicted(blurred, alpha, u, gradient)
-                pull = self._transposed @ (self.costs * exact)
-                best = _better(best, self._assessed(weights, scores, exact, u, pull, tol), tol)
+                pull = self.pull(exact)
+                best = _better(best, self.assessed(weights, scores, exact, u, pull, tol), tol)
             length = self._line_search(blurred, weights, scores, step, change, slope)
             weights = weights + length * step
             # A wild row's running score would keep the rounding errors of its huge first values.
@@ -103,6 +103,10 @@ class LinearProblem:
                     blur = max(blur / _SHARPENING, least)
                 blurred = _Blurred(alpha, u, blur, self.loss.width(blur, stretch))
                 alpha, u = self._multipliers(blurred, weights, scores)
+
+    def pull(self, alpha: np.ndarray) -> np.ndarray:
+        """Xᵀ(cost · α), which at the optimum is the penalty's gradient."""
+        return self._transposed @ (self.costs * alpha)
 
     def objective(self, weights: np.ndarray) -> float:
         """An upper bound on the objective, whatever the scores' rounding errors are."""
@@ -212,7 +216,7 @@ class LinearProblem:
             return 0
         return 1 if slope(1.0) <= 0 else brentq(slope, 0, 1, xtol=1e-300, rtol=1e-6, disp=False)
 
-    def _assessed(
+    def assessed(
         self,
         weights: np.ndarray,
         scores: np.ndarray,

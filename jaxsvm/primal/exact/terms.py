@@ -48,12 +48,12 @@ class Margins:
         pull = self.targets - scores + width * anchor
         if self.epsilon:
             pull -= pull.clip(-self.epsilon, self.epsilon)
-        lower, upper = self._bounds
+        lower, upper = self.bounds
         return np.minimum(np.maximum(pull * self.curvature(width), lower), upper)
 
     def free(self, alpha: np.ndarray) -> np.ndarray:
         """Where α responds to the score."""
-        lower, upper = self._bounds
+        lower, upper = self.bounds
         free = (lower < alpha) & (alpha < upper)
         return free & (alpha != 0) if self.epsilon else free
 
@@ -72,7 +72,7 @@ class Margins:
         return kinks[order.take(ends, mode="clip")].mean()
 
     @cached_property
-    def _bounds(self) -> tuple[np.ndarray | float, np.ndarray | float]:
+    def bounds(self) -> tuple[np.ndarray | float, np.ndarray | float]:
         reach = np.inf if self.loss.squared else 1.0
         if self.loss.regression:
             return -reach, reach
