@@ -244,12 +244,13 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
             elif len(present) == 2:
                 fits = [solver.margins(loss, np.where(codes == present[1], 1.0, -1.0), costs)]
             else:
-                # As in scikit-learn, a class's weight counts only in its own fit.
-                own = (codes == code for code in present)
-                fits = [
-                    solver.margins(loss, 2.0 * rows - 1, np.where(rows, costs, C * weights))
-                    for rows in own
-                ]
+
+                def against_rest(code: np.intp) -> LinearFit:
+                    """As in scikit-learn, a class's weight counts only in its own fit."""
+                    own = codes == code
+                    return solver.margins(loss, 2.0 * own - 1, np.where(own, costs, C * weights))
+
+                fits = solver.each(against_rest, list(present))
         self._arrange(np.vstack([np.c_[fit.coef, fit.intercept] for fit in fits]), present)
         self._conclude(fits)
         return fits

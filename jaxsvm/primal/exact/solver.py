@@ -1,9 +1,9 @@
 """Linear machines solved to a tolerance, in time linear in the entries of X."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -11,17 +11,20 @@ from scipy import sparse
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form
 from jaxsvm.kernels.origin import bulk_origin, even_sample
 from jaxsvm.primal.exact.coordinates import CoordinateDescent
-from jaxsvm.primal.exact.newton import Iterate, LinearProblem, stretches
-from jaxsvm.primal.exact.system import column_squares, factors_at_once
+from jaxsvm.primal.exact.newton import LinearProblem, stretches
+from jaxsvm.primal.exact.system import column_squares
 from jaxsvm.primal.exact.terms import CrammerSinger, Lasso, Margins, Penalty, Ridge, RowTerm
 from jaxsvm.primal.losses import Loss
+from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.runtime.settings import forked
+from jaxsvm.runtime.workers import on_all_cores
+
+T = TypeVar("T")
 
 # From gradients in `coef` and `intercept`, those in each row's log cost and in epsilon.
 Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
 
 _WILD_TARGET = 100  # in median deviations from the median target
-_FEW_ENTRIES = 2**13  # in a matrix that does not repay compiling coordinate descent
 _TIGHT = 1e-12  # the `tol` of the best constant
 
 
@@ -61,9 +64,17 @@ class LinearSolver:
             shares = weights / np.ravel(self._stretch)
             self._origin += (shares @ self._matrix)[:features] / shares.sum()
             np.subtract(X, self._origin, out=self._matrix[:, :features])
-        wide = is_sparse(self._matrix) and not factors_at_once(self._matrix)
-        suits = wide and self._matrix.size > _FEW_ENTRIES and not np.ndim(self._stretch)
-        self._descent = CoordinateDescent(self._matrix, features) if suits and not forked() else None
+        self._descent: CoordinateDescent | None = None
+        # Coordinate descent is compiled, which a forked process cannot do.
+        if is_sparse(self._matrix) and not np.ndim(self._stretch) and not forked():
+            self._descent = CoordinateDescent.if_quicker(self._matrix, features, settings.l1)
+
+    def each(self, fit: Callable[[T], LinearFit], items: Sequence[T]) -> list[LinearFit]:
+        """Several fits. They run side by side where one of them would use a single core."""
+        if not self._descent:
+            return list(map(fit, items))
+        with one_blas_thread():
+            return on_all_cores(fit, items)
 
     def margins(
         self, loss: Loss, targets: np.ndarray, costs: np.ndarray, epsilon: float = 0
@@ -103,7 +114,10 @@ class LinearSolver:
             squares = column_squares(matrix, costs)[:n] / costs.sum()
             penalty = Lasso(term.unit / np.sqrt(np.where(squares > 0, squares, 1)))
         problem = LinearProblem(matrix, n, costs, term, penalty, stretch, self._origin, level, cap)
-        for steps, best in enumerate(self._iterates(problem, tol)):
+        iterates = enumerate(problem.iterates(tol))
+        if max_steps and self._descent and self._descent.suits(problem):
+            iterates = enumerate(self._descent.iterates(problem, tol), 1)
+        for steps, best in iterates:
             weights, gap = best.weights, best.gap
             if progress:
                 progress(next(self._steps), gap)
@@ -121,13 +135,6 @@ class LinearSolver:
             return problem.slopes(best, gradient[: len(weights)], tol)
 
         return weights, gap, steps, slopes
-
-    def _iterates(self, problem: LinearProblem, tol: float) -> Iterator[Iterate]:
-        newton = problem.iterates(tol)
-        if self._descent:
-            yield next(newton)
-            newton = problem.iterates(tol, (yield from self._descent.iterates(problem, tol)))
-        yield from newton
 
     def _fit(self, weights: np.ndarray, level: float, *rest: Any) -> LinearFit:
         coef, offset = weights[: self._features].T, weights[self._features :].sum(0)

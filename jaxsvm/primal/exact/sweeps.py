@@ -23,32 +23,39 @@ _put = partial(lax.dynamic_update_index_in_dim, axis=0)
 
 
 class Chunks(NamedTuple):
-    """A sparse matrix whose rows are cut into chunks of one width, and filled up with zeros."""
+    """A sparse matrix whose rows are cut into chunks of one width, and filled up with zeros.
+
+    Its arrays have room past their ends. The first and the last chunk belong to no row.
+    """
 
     data: Values  # (chunks, width)
     places: Values  # (chunks, width) Each entry's column, plus the number of rows.
-    row_of: Values  # (chunks,) The first and the last chunk belong to no row.
+    row_of: Values  # (chunks,)
     first_of: Values  # (rows + 1,)
+    rows: int
 
     @classmethod
     def of(cls, A: sparse.csr_array) -> Self:
-        lengths = np.diff(A.indptr)
+        lengths, n = np.diff(A.indptr), A.shape[0]
         counts = np.maximum(-(-lengths // _WIDTH), 1)
         starts = np.r_[1, counts].cumsum()
         index = np.arange(A.nnz) + np.repeat(_WIDTH * starts[:-1] - A.indptr[:-1], lengths)
-        data, places = (np.zeros((starts[-1] + 1, _WIDTH), kind) for kind in (float, np.uint32))
-        data.ravel()[index], places.ravel()[index] = A.data, A.indices + len(counts)
-        row_of = np.r_[-1, np.arange(len(counts)).repeat(counts), -1]
-        return cls(data, places, row_of.astype(np.uint32), starts.astype(np.uint32))
+        data, places = (np.zeros((starts[-1], _WIDTH), kind) for kind in (float, np.uint32))
+        data.ravel()[index], places.ravel()[index] = A.data, A.indices + n
+        row_of, first_of = (a.astype(np.uint32) for a in (np.r_[n, np.arange(n).repeat(counts), n], starts))
+        return cls(_roomy(data), _roomy(places), _roomy(row_of), _roomy(first_of), n)
 
     def scaled(self, factors: np.ndarray) -> Self:
         """With each column multiplied by its factor."""
-        by_place = np.r_[np.zeros(len(self.first_of) - 1), factors]
-        return self._replace(data=self.data * by_place[self.places])
+        data, used = aligned_empty(self.data.shape, float), slice(self.first_of[self.rows])
+        by_entry = np.r_[np.zeros(self.rows), factors].take(self.places[used])
+        np.multiply(self.data[used], by_entry, out=data[used])
+        return self._replace(data=data)
 
     def squares(self) -> np.ndarray:
         """The squared length of each row."""
-        return np.add.reduceat(np.einsum("ij,ij->i", self.data, self.data), self.first_of)[:-1]
+        data = self.data[: self.first_of[self.rows]]
+        return np.add.reduceat(np.einsum("ij,ij->i", data, data), self.first_of[: self.rows])
 
 
 class Terms(NamedTuple):
@@ -67,7 +74,7 @@ class Sweeps:
 
     def __init__(self, A: Chunks, terms: Terms, cap: float = np.inf) -> None:
         table = np.column_stack(np.broadcast_arrays(*terms))
-        self._fixed = Chunks._make(map(_roomy, A)), _roomy(table), cap
+        self._fixed = A, _roomy(table), cap
 
     def __call__(self, order: np.ndarray, x: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
         """The new x and v, after a step on each of these variables in turn."""
