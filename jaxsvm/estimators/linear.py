@@ -99,7 +99,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
     random_state : int or RandomState instance, default=None
         It is accepted as in scikit-learn, and has no effect.
     max_iter : int, default=1000
-        The limit on Newton steps.
+        The limit on Newton steps. On wide sparse rows, a round of coordinate descent counts as one.
 
     Attributes
     ----------

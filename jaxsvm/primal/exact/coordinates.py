@@ -20,13 +20,14 @@ from scipy import sparse
 
 from jaxsvm.primal.exact.newton import Iterate, LinearProblem
 from jaxsvm.primal.exact.sweeps import Chunks, Sweeps, Terms
-from jaxsvm.primal.exact.system import FACTORED, factors_at_once
+from jaxsvm.primal.exact.system import factors_at_once
 from jaxsvm.primal.exact.terms import Margins
-from jaxsvm.runtime.workers import stop_if_abandoned
+from jaxsvm.primal.losses import LOSSES
 
 _FEW_ENTRIES = 2**13  # In a matrix that does not repay compiling.
+_TALL = 4  # Rows for each column.
 _FIRST_SWEEPS = 8  # Between two checks of the gap. Later there are a third as many as so far.
-_MOST_ENTRIES = 2**26  # That the sweeps of one call read, so that Ctrl-C is soon heard.
+_MOST_ENTRIES = 2**26  # That are read between two checks, unless one sweep has more.
 # About the passes over X in which Newton's method halves the gap, without and with any kink.
 _SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
 _INTERCEPT = 0.25  # The square of its column's entries, over the mean square of a row's length.
@@ -54,7 +55,6 @@ class _Schedule:
 
     def order(self, active: np.ndarray) -> np.ndarray:
         """Several sweeps, each in a new order, which takes far fewer than one order would."""
-        stop_if_abandoned()
         index = np.flatnonzero(active)
         entries = int(self._lengths[index].sum()) + 1
         sweeps = min(self._next, _MOST_ENTRIES // entries + 1)
@@ -91,21 +91,22 @@ class CoordinateDescent:
 
     @classmethod
     def if_quicker(cls, matrix: sparse.csr_array, features: int, l1: bool) -> Self | None:
-        """On a few columns and many rows it crawls, and Newton's system is cheap to factor."""
-        wide = matrix.shape[1] > min(matrix.shape[0], FACTORED) and not factors_at_once(matrix)
+        """On far more rows than columns it crawls, and Newton's method needs few steps."""
+        wide = _TALL * matrix.shape[1] > matrix.shape[0] and not factors_at_once(matrix)
         return cls(matrix, features, l1) if wide and matrix.nnz > _FEW_ENTRIES else None
 
     def suits(self, problem: LinearProblem) -> bool:
         """The weights can move one at a time only if the loss is smooth."""
         loss = problem.loss
-        return isinstance(loss, Margins) and (loss.loss == (False, True) or not self._l1)
+        return isinstance(loss, Margins) and (not self._l1 or loss.loss == LOSSES["squared_hinge"])
 
     def iterates(self, problem: LinearProblem, tol: float) -> Iterator[Iterate]:
         """Its own points after the start, for as long as they come quickly, and then Newton's."""
         # From the multipliers, the objective's excess is nearly the whole gap. Other methods leave
         # far less, and a few more sweeps do too.
         goal, method = (tol, self._on_weights) if self._l1 else (tol / 20, self._on_multipliers)
-        assert isinstance(loss := problem.loss, Margins)
+        loss = problem.loss
+        assert isinstance(loss, Margins)
         smooth = loss.loss.squared and not self._l1
         schedule = _Schedule(self._lengths, goal, _SMOOTH_PASSES if smooth else _KINKED_PASSES)
         for point in method(problem, loss, schedule):

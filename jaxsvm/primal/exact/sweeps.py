@@ -12,11 +12,11 @@ from jaxsvm.kernels.programs import program
 from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
 from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.native import native_loop
+from jaxsvm.runtime.workers import stop_if_abandoned
 
 _WIDTH = 8  # The entries in a chunk.
-# A program depends on the lengths of its arrays, so they have at least these. Room that is only
-# read costs nothing, and room that is written is copied by each call.
-_LEAST_READ, _LEAST_WRITTEN = 2**20, 2**15
+_STEPS = 2**17  # The most in one call.
+_LEAST = 2**15  # The length of an array. A program depends on those, so they are powers of two.
 
 _Counted = tuple[Array, Array]  # A loop's counter, and the array that it works on.
 _put = partial(lax.dynamic_update_index_in_dim, axis=0)
@@ -40,10 +40,15 @@ class Chunks(NamedTuple):
         counts = np.maximum(-(-lengths // _WIDTH), 1)
         starts = np.r_[1, counts].cumsum()
         index = np.arange(A.nnz) + np.repeat(_WIDTH * starts[:-1] - A.indptr[:-1], lengths)
-        data, places = (np.zeros((starts[-1], _WIDTH), kind) for kind in (float, np.uint32))
-        data.ravel()[index], places.ravel()[index] = A.data, A.indices + n
-        row_of, first_of = (a.astype(np.uint32) for a in (np.r_[n, np.arange(n).repeat(counts), n], starts))
-        return cls(_roomy(data), _roomy(places), _roomy(row_of), _roomy(first_of), n)
+        shape = _length(starts[-1] + 1), _WIDTH
+        data, places = aligned_empty(shape, float), aligned_empty(shape, np.uint32)
+        for array, values in (data, A.data), (places, A.indices + n):
+            array[: starts[-1]] = 0
+            array.ravel()[index] = values
+        row_of = np.r_[n, np.arange(n).repeat(counts), n]
+        return cls(
+            data, places, _roomy(row_of.astype(np.uint32)), _roomy(starts.astype(np.uint32)), n
+        )
 
     def scaled(self, factors: np.ndarray) -> Self:
         """With each column multiplied by its factor."""
@@ -78,20 +83,26 @@ class Sweeps:
 
     def __call__(self, order: np.ndarray, x: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
         """The new x and v, after a step on each of these variables in turn."""
-        visits = _roomy(order.astype(np.uint32)), np.uint32(len(order))
-        both = _steps(*self._fixed, *visits, _roomy(np.r_[x, v], _LEAST_WRITTEN))
-        return np.split(np.asarray(both)[: len(x) + len(v)].copy(), [len(x)])
+        both = _roomy(np.r_[x, v])
+        for first in range(0, len(order), _STEPS):
+            stop_if_abandoned()
+            some = order[first : first + _STEPS].astype(np.uint32)
+            both = np.asarray(_steps(*self._fixed, _roomy(some, _STEPS), len(some), both))
+        return np.split(both[: len(x) + len(v)].copy(), [len(x)])
 
 
-def _roomy(values: np.ndarray, least: int = _LEAST_READ) -> np.ndarray:
-    length = power_of_two(max(len(values), least))
-    larger = aligned_empty((length, *values.shape[1:]), values.dtype)
+def _length(needed: int, least: int = _LEAST) -> int:
+    return power_of_two(max(needed, least))
+
+
+def _roomy(values: np.ndarray, least: int = _LEAST) -> np.ndarray:
+    larger = aligned_empty((_length(len(values), least), *values.shape[1:]), values.dtype)
     larger[: len(values)] = values
     return larger
 
 
 @partial(program, device=cpu)
-def _steps(A: Chunks, table: Array, cap: Array, order: Array, n: Array, both: Array) -> Array:
+def _steps(A: Chunks, table: Values, cap: float, order: Values, n: int, both: Values) -> Array:
     """`both` is x followed by v.
 
     XLA makes one function of these loops only if each has a few operations, or a single chain of

@@ -14,7 +14,7 @@ from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, slabs
 Map = Callable[[np.ndarray], np.ndarray]
 
 _ITERATIONS = 200
-FACTORED = 2000  # the largest matrix to factor
+_FACTORED = 2000  # the largest matrix to factor
 _SMALL = 300  # a matrix that is quick to factor, however it comes about
 _SPARSE_GRAM = 0.05  # the share of entries below which a sparse XᵀX is quicker
 
@@ -60,7 +60,7 @@ def newton_step(
 
     hessian = operator(lambda v: diagonal * v + transposed @ response(matrix @ v))
     solve = partial(cg, hessian, -gradient.ravel(), rtol=residual)
-    factorable = min(matrix.shape) <= FACTORED
+    factorable = min(matrix.shape) <= _FACTORED
     iterations = min(_factoring_cost(matrix), _ITERATIONS) if factorable else _ITERATIONS
     if not factors_at_once(matrix):
         # The whole diagonal would scatter the many eigenvalues that the penalty alone sets.
@@ -75,7 +75,7 @@ def newton_step(
 
 
 def factors_at_once(matrix: Matrix) -> bool:
-    return min(matrix.shape) <= FACTORED and _factoring_cost(matrix) <= 5
+    return min(matrix.shape) <= _FACTORED and _factoring_cost(matrix) <= 5
 
 
 def _factoring_cost(matrix: Matrix) -> int:
