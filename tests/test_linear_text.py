@@ -29,7 +29,7 @@ MODELS = [
 
 @pytest.fixture
 def without_newton(monkeypatch):
-    monkeypatch.delattr(newton.LinearProblem, "iterates")
+    monkeypatch.delattr(newton.LinearProblem, "_newton_step")
 
 
 def scores(model):
@@ -52,7 +52,7 @@ def test_the_intercept_is_as_free_as_in_newtons_method(kind, options, targets, m
         patch.setattr(solver, "forked", lambda: True)
         patch.delattr(coordinates.CoordinateDescent, "iterates")
         expected = scores(kind(tol=1e-9, **options).fit(X, targets, WEIGHTS))
-    monkeypatch.delattr(newton.LinearProblem, "iterates")
+    monkeypatch.delattr(newton.LinearProblem, "_newton_step")
     found = scores(kind(tol=1e-9, **options).fit(X, targets, WEIGHTS))
     assert_allclose(found, expected, atol=1e-3 * expected.std())
 
