@@ -15,7 +15,7 @@ RANDOM = np.random.default_rng(0)
 LENGTHS = RANDOM.integers(0, 40, 900)
 WORDS = np.minimum(RANDOM.zipf(1.2, LENGTHS.sum()), 10**9) % 3000
 X = sparse.csr_array((np.ones(len(WORDS)), (np.arange(900).repeat(LENGTHS), WORDS)), (900, 3000))
-X = normalize(X.log1p())
+X = sparse.csr_array(normalize(X.log1p().toarray()))
 SCORES = X @ RANDOM.normal(size=(3000, 3)) + 0.3 * RANDOM.normal(size=(900, 3))
 y, VALUES, WEIGHTS = SCORES[:, 0] > 0.3, 50 + 10 * SCORES[:, 0], RANDOM.uniform(0.2, 3, 900)
 MODELS = [
@@ -33,7 +33,9 @@ def without_newton(monkeypatch):
 
 
 def scores(model):
-    return X @ model.coef_.ravel() + model.intercept_
+    """Past the margin they are clipped, since with ‖w‖₁ several optima may differ there."""
+    found = X @ model.coef_.ravel() + model.intercept_
+    return found.clip(-1, 1) if hasattr(model, "classes_") else found
 
 
 @pytest.mark.parametrize(("kind", "options", "targets"), MODELS)

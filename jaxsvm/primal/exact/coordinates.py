@@ -27,6 +27,7 @@ from jaxsvm.primal.losses import LOSSES
 _FEW_ENTRIES = 2**13  # In a matrix that does not repay compiling.
 _TALL = 4  # Rows for each column.
 _FIRST_SWEEPS = 8  # Between two checks of the gap. Later there are a third as many as so far.
+_STEP = 16  # What a step costs apart from its entries, in entries.
 _MOST_ENTRIES = 2**26  # That are read between two checks, unless one sweep has more.
 # About the passes over X in which Newton's method halves the gap, without and with any kink.
 _SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
@@ -48,7 +49,7 @@ class _Schedule:
     """Which variables to visit between two checks of the gap, and when to give up."""
 
     def __init__(self, lengths: np.ndarray, goal: float, patience: int) -> None:
-        self._lengths, self._goal, self._patience = lengths + 1, goal, patience
+        self._lengths, self._goal, self._patience = lengths + _STEP, goal, patience
         self._random, self._entries = np.random.default_rng(0), int(self._lengths.sum())
         self._done, self._next = 0, _FIRST_SWEEPS
         self._halved, self._passes = np.inf, 0.0  # A gap, and the passes over X since then.
@@ -111,6 +112,8 @@ class CoordinateDescent:
         schedule = _Schedule(self._lengths, goal, _SMOOTH_PASSES if smooth else _KINKED_PASSES)
         for point in method(problem, loss, schedule):
             found = problem.assessed(*point, goal)
+            if math.isnan(found.gap):
+                raise FloatingPointError("Coordinate descent overflowed.")
             if not schedule.goes_on(found.gap):
                 break
             if not goal < found.gap <= tol:

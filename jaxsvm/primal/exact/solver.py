@@ -50,7 +50,7 @@ class LinearSolver:
     def __init__(self, X: Matrix, weights: np.ndarray, settings: Settings) -> None:
         """The matrix is X less an origin, and has a last column of ones for an intercept."""
         X, (n, features), ones = quickest_form(X), X.shape, int(settings.intercept)
-        self._settings, self._features, self._steps = settings, features, itertools.count()
+        self._settings, self._features = settings, features
         if sparse.issparse(X):
             self._origin = np.zeros(features)
             self._matrix = sparse.hstack([X, sparse.csr_array(np.ones((n, ones)))], format="csr")
@@ -120,7 +120,7 @@ class LinearSolver:
         for steps, best in iterates:
             weights, gap = best.weights, best.gap
             if progress:
-                progress(next(self._steps), gap)
+                progress(min(steps, 1), gap)
             # With a tiny C or tiny rows, the scores move the objective too little for `tol`
             # alone to settle them.
             enough = min(tol, max(10 * tol * best.spread, 1e-13))
