@@ -78,7 +78,8 @@ def test_a_class_with_no_weight_keeps_its_column_and_is_never_predicted(model, c
     model = clone(model).set_params(class_weight=class_weight)
     expected = model.fit(rows[kept], classes[kept]).predict(rows)
     assert_array_equal(model.fit(rows, classes, kept).predict(rows), expected)
-    assert (model.decision_function(rows).argmin(1) == 0).all()
+    values = model.decision_function(rows)
+    assert_allclose(values[:, 0], values[:, 1:].mean(1) - 1, atol=1e-5)
 
 
 @each(CLASSIFIERS)

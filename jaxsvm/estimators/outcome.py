@@ -1,9 +1,5 @@
 """Telling the user how a fit is going, and how it ended."""
 
-import inspect
-import itertools
-import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,6 +22,7 @@ from jaxsvm.kernels import (
     Subsequence,
     SubsetTree,
 )
+from jaxsvm.runtime.callers import warn_caller
 from jaxsvm.runtime.workers import stop_if_abandoned
 
 NOT_SEPARABLE = (
@@ -81,14 +78,8 @@ def raise_unless_finite(*results: Any) -> None:
 
 
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
-    """Warn at the line that called into the package."""
-    if _silent.get():
-        return
-    frames = itertools.takewhile(
-        lambda entry: entry[0].f_globals.get("__name__", "").startswith("jaxsvm."),
-        traceback.walk_stack(inspect.currentframe()),
-    )
-    warnings.warn(message, category, stacklevel=len(list(frames)) + 1)
+    if not _silent.get():
+        warn_caller(message, category)
 
 
 def warn_of_gap(

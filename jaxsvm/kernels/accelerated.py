@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
 _CALL_WORK = 2**33  # Products of two numbers in one such call, so that Ctrl-C is soon heard.
-_LEAST_ROOM = 2**23  # The numbers that an array of rows has room for.
+_LEAST_ROOM = 2**21  # The numbers that an array of rows has room for.
 
 
 def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] = ()) -> HostRows:
@@ -90,7 +90,6 @@ class Accelerated(HostRows):
         """The function of consecutive parts of the rows, of which each core gets as many."""
         n, workers = max(len(self), 1), len(self.devices) or (CORES if self.sizes.is_cpu else 1)
         size = pieces(n, workers * pieces(n, workers * most))
-        size = min(size + -size % self.sizes.square, most)
         shares = [self[first : first + size] for first in range(0, n, size)]
         devices = list(islice(cycle(self.devices), len(shares)))
         return np.concatenate(on_all_cores(function, shares, devices), -1)

@@ -1,6 +1,5 @@
 """C-support vector classification."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -18,6 +17,7 @@ from jaxsvm.kernels.rows import Rows, on_host
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.callers import warn_caller
 from jaxsvm.runtime.pytrees import pytree
 
 Loss = Literal["hinge", "squared_hinge"]
@@ -185,10 +185,9 @@ def warn_if_one_sided(y: Any) -> None:
     labels = np.unique(on_host(fetched(y), "y"))
     labels = labels[~np.isnan(labels)]
     if len(labels) > 1 and (labels[0] > 0) == (labels[-1] > 0):
-        warnings.warn(
+        warn_caller(
             f"y has the labels {labels[0]:g} to {labels[-1]:g}, which are all one class here: only "
-            "y > 0 tells the classes apart. Use ±1, or 0 and 1, or fit_multiclass.",
-            stacklevel=3,
+            "y > 0 tells the classes apart. Use ±1, or 0 and 1, or fit_multiclass."
         )
 
 

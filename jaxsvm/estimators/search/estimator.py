@@ -312,7 +312,9 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
                 loss = scoring.loss(steps.last, values, steps.transform_targets(y), weights)[0]
         if params and get_config()["enable_metadata_routing"]:
             params = dict(process_routing(self, "score", **params).scorer.score)
-        params |= {} if sample_weight is None else dict(sample_weight=weights)
+        if sample_weight is not None:
+            # Weights that the scorer requests under another name come first.
+            params.setdefault("sample_weight", weights)
         return float(scoring.scores(steps.whole, X, y, scoring.accepted(params), loss)[scoring.key])
 
     def get_metadata_routing(self) -> MetadataRouter:
