@@ -1,6 +1,6 @@
 """Time SVC beside scikit-learn, and beside oneDAL if it is installed, and check every answer.
 
-python experiments/benchmark.py [--data DIR] [--only NAME ...]
+python experiments/benchmark.py [--data DIR] [--only NAME ...] [--rows N]
 """
 
 import argparse
@@ -47,6 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the suite's folder; else generated problems")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these sets")
+    parser.add_argument("--rows", type=int, help="fit a seeded sample of so many rows")
     arguments = parser.parse_args()
 
     others = peers("SVC")
@@ -56,6 +57,9 @@ def main() -> None:
     for case, X, y in suite.public(arguments.data) if arguments.data else suite.generated():
         if arguments.only and case.name not in arguments.only:
             continue
+        if arguments.rows:
+            sample = np.random.default_rng(0).permutation(len(y))[: arguments.rows]
+            case, X, y = case._replace(objective=None), X[sample], y[sample]
         options = dict(C=case.C, gamma=case.gamma, tol=TOL, cache_size=CACHE_SIZE)
         model = jaxsvm.SVC(**options)
         jax.clear_caches()
@@ -65,13 +69,13 @@ def main() -> None:
             fitted[name] = kind(**options)
             seconds = median_seconds(fitted[name], form(X), y)
             ratios[name].append(seconds / warm)
-            cells.append(f"{seconds:.2f} s ({seconds / warm:.1f} ×)")
+            cells.append(f"{seconds:.3g} s ({seconds / warm:.1f} ×)")
 
         objective, gap = objective_and_gap(model, X, y)
         best = max(objective_and_gap(fitted["scikit-learn"], X, y)[0], case.objective or 0)
         if objective < best * (1 - 1e-5) or gap > 2 * TOL:
             misses.append(case.name)
-        figures = f"{objective:.2f}", f"{gap:.4f}", f"{first:.1f} s", f"{warm:.2f} s"
+        figures = f"{objective:.2f}", f"{gap:.4f}", f"{first:.1f} s", f"{warm:.3g} s"
         print_row(case.name, f"{len(X):,} × {X.shape[1]}", *figures, *cells)
 
     if not ratios["scikit-learn"]:

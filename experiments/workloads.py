@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import svm
 from sklearn.datasets import load_iris
-from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 
 import jaxsvm
 
@@ -62,14 +62,44 @@ def documents(rows: int, words: int = 100_000, topics: int = 20) -> tuple[sparse
     return TfidfTransformer().fit_transform(counts), y
 
 
-def text() -> Iterator[Race]:
-    X, y = documents(22_000)
-    X, y, X_test = X[:20_000], y[:20_000], X[20_000:]
-    for kernel in "linear", "rbf":
-        models = [package.SVC(kernel=kernel, cache_size=2000) for package in (jaxsvm, svm)]
-        yield f"Text, {kernel}: fit", *(partial(model.fit, X, y) for model in models)
-        yield f"Text, {kernel}: predict", *(partial(model.predict, X_test) for model in models)
-    yield "Text, LinearSVC", *(partial(package.LinearSVC().fit, X, y) for package in (jaxsvm, svm))
+def _corpora(
+    folder: Path,
+) -> Iterator[tuple[str, sparse.csr_matrix, np.ndarray, sparse.csr_matrix]]:
+    if (file := folder / "trec_qc_trees.npz").exists():
+        with np.load(file) as arrays:
+            words = TfidfVectorizer()
+            X = words.fit_transform(arrays["text"])
+            yield "TREC", X, arrays["y"], words.transform(arrays["text_test"])
+    X, y = documents(8_000)
+    yield "Generated", X[:6_000], y[:6_000], X[6_000:]
+
+
+def text(folder: Path) -> Iterator[Race]:
+    for name, X, classes, X_test in _corpora(folder):
+        halves = np.unique(classes, return_inverse=True)[1] % 2
+        for kernel, y in ("linear", classes), ("rbf", classes), ("rbf", halves):
+            work = f"{name}, {len(set(y))} classes, `SVC` {kernel}"
+            models = [package.SVC(kernel=kernel, cache_size=2000) for package in (jaxsvm, svm)]
+            yield f"{work}: fit", *(partial(model.fit, X, y) for model in models)
+            if kernel == "linear":
+                yield f"{work}: predict", *(partial(model.predict, X_test) for model in models)
+
+
+def linear_text(folder: Path) -> Iterator[Race]:
+    for name, X, y, _ in _corpora(folder):
+        for penalty in "l2", "l1":
+            models = [package.LinearSVC(penalty) for package in (jaxsvm, svm)]
+            work = f"{name}, `LinearSVC` {penalty}"
+            yield work, *(partial(model.fit, X, y) for model in models)
+            ours, theirs = (_objective(model, X, y) for model in models)
+            measure.print_row(f"{work}: objective", "", f"{ours:.4f}", f"{theirs:.4f}")
+
+
+def _objective(model: svm.LinearSVC, X: sparse.csr_matrix, y: np.ndarray) -> float:
+    """Of all classes against the rest, without liblinear's penalty on the intercept."""
+    margins = np.where(y[:, None] == model.classes_, 1, -1) * model.decision_function(X)
+    penalty = abs(model.coef_) if model.penalty == "l1" else model.coef_**2 / 2
+    return penalty.sum() + ((1 - margins).clip(min=0) ** 2).sum()
 
 
 def iris() -> Iterator[Race]:
@@ -81,11 +111,12 @@ def iris() -> Iterator[Race]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path(), help="the folder that holds magic")
-    names = "iris", "small", "path", "text"
+    parser.add_argument("--data", type=Path, default=Path(), help="the folder that holds the sets")
+    names = "iris", "small", "path", "text", "linear_text"
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
-    workloads = dict(iris=iris, small=small, path=partial(path, arguments.data), text=text)
+    workloads = {work.__name__: partial(work, arguments.data) for work in (path, text, linear_text)}
+    workloads |= dict(iris=iris, small=small)
     measure.print_machine()
     measure.print_header("Work", "First call", "Warm", "scikit-learn")
     for name in arguments.only:

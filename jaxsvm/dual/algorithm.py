@@ -350,10 +350,11 @@ def _improve(
     """Optimise a working set. Also return its rows and changes, which Kβ still lacks."""
     get = problem.layout.get
     index = working_set(problem, found, state.decomposition.kept, gram.size)
-    new = _optimise(problem, gram, state, found, index, budget)
+    new = _optimise(problem, gram, state, found, problem.layout.in_order(index), budget)
     lower, upper, before, after = (
         get(values, index) for values in (problem.lower, problem.upper, state.coef, new.coef)
     )
+    # Among equals the newest stay, which takes far fewer iterations than any other choice.
     free_first = problem.xp.argsort(~((lower < after) & (after < upper)), stable=True)
     own = state.decomposition._replace(kept=index[free_first[: gram.size // 2]])
     return new._replace(decomposition=own), problem.rows_of(index), after - before
@@ -402,7 +403,7 @@ def _optimise(
     goal = _goal(problem, state, budget)
     holds_all = index is None or layout.sum(at(needed, index)) == layout.sum(needed)
     tol = xp.where(
-        holds_all, xp.maximum(goal / 10, state.gap / 200), xp.maximum(goal / 2, state.gap / 5)
+        holds_all, xp.maximum(goal / 10, state.gap / 200), xp.maximum(goal / 2, state.gap / 10)
     )
     centred = found.negative_gradient - problem.spread(found.middle)
     block = gram.block(problem.row_map if index is None else problem.rows_of(index))

@@ -83,6 +83,9 @@ class HostLayout(Layout):
             return index[scores[index].argpartition(-k)[-k:]]
         return np.append(index, np.full(k - len(index), len(scores)))
 
+    def in_order(self, index: np.ndarray) -> np.ndarray:
+        return np.sort(index)
+
     def selected(self, mask: np.ndarray) -> np.ndarray:
         return np.flatnonzero(mask)
 
@@ -319,7 +322,9 @@ class HostDriver:
                 gram.size = grown_size(gram.size, problem.free(state.coef).sum(), slow)
                 if slow and gram.size >= BLOCK:
                     problem.layout.compile()
-            before = state.steps
+            before, cold = state.steps, isinstance(gram, HostGram) and not state.coef.any()
             state, _ = iterate(problem, gram, state, None, budget, finishes)
+            if cold and isinstance(gram, HostGram) and gram.cache:
+                gram.cache.expect(np.count_nonzero(state.coef) / gram.size, self.deadline)
             self.progress(int((state.steps - before).sum()), state.gap.max())
         return state

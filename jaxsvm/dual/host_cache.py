@@ -1,16 +1,19 @@
 """Rows of K that the host keeps, once computing them again would cost more than that."""
 
+from contextlib import suppress
+
 import numpy as np
 from scipy import sparse
 
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.runtime.arrays import aligned_empty
-from jaxsvm.runtime.workers import in_shares
+from jaxsvm.runtime.workers import OutOfTime, in_shares
 
 # Nanoseconds for an entry, as in `HostRows.entry_cost`: to read it with its row, to write it into
 # new memory, and to pick it out of its row.
 _READ, _WRITE, _PICK = 0.25, 1.6, 2.0
+_GROWTH = 1.5  # About how many rows move in the end, for each that moves in the first working set.
 _PICKED = 2**16  # Entries at a time.
 _TERMS = 32  # The most that are added up in float32, whose rounding grows with their number.
 
@@ -28,6 +31,17 @@ class HostCache:
     def pays(rows: HostRows) -> bool:
         """Whether reading a row back twice makes up for writing it."""
         return 2 * (rows.entry_cost - _READ) > _WRITE
+
+    def expect(self, share: float, deadline: float) -> None:
+        """Compute all rows now if that is quicker, given the share of a sample that has moved.
+
+        By symmetry they cost as much as half of them would one by one.
+        """
+        n, cost = len(self.rows), self.rows.entry_cost
+        if len(self.values) == n and _GROWTH * share * (cost + _WRITE) > cost / 2 + _WRITE:
+            with suppress(OutOfTime):
+                self.values, self.row_in = self.rows.symmetric_gram(deadline), np.arange(n)
+                self.slot_of[:n] = self.row_in
 
     def serves(self, index: np.ndarray, n_wanted: int) -> np.ndarray:
         """A mask of the rows to take from here, when so many entries of each are wanted.

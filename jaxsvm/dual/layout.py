@@ -62,6 +62,10 @@ class Layout:
         """Each part's own `index` into n rows, end to end in a block of `size` places."""
         return index
 
+    def in_order(self, index: Values) -> Values:
+        """The same variables, in the order in which their block of K is quickest to get."""
+        return index
+
     def max(self, values: Values, mask: Values) -> Values:
         return self.xp.where(mask, values, -jnp.inf).max(0)
 

@@ -9,7 +9,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations_with_replacement
 from operator import itemgetter
 from typing import NamedTuple, Self
 
@@ -26,7 +25,8 @@ from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text.base import lengths_of, padded_texts
 from jaxsvm.kernels.wrappers import Densified, suited
 from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
-from jaxsvm.runtime.workers import OutOfTime, in_shares, stop_if_abandoned
+from jaxsvm.runtime.blas import one_blas_thread
+from jaxsvm.runtime.workers import OutOfTime, in_shares, on_all_cores, stop_if_abandoned
 
 _TILE = 256  # The most rows in a tile.
 _TILE_WORK = 2**28  # Products of two numbers in one compiled call, so that Ctrl-C is soon heard.
@@ -101,6 +101,11 @@ class HostRows:
             return 0
         return 3 + (0.03 if self.dense else 0.3) * self.width
 
+    @property
+    def _side(self) -> int:
+        """Of a block, in tiles. A sparse product first passes over its rows, which more repay."""
+        return 2 if self.kernel._runs_in_numpy and not self.dense else 1
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -168,12 +173,23 @@ class HostRows:
 
     def symmetric_gram(self, deadline: float = math.inf) -> np.ndarray:
         """K(self, self), from half of it. Raise `OutOfTime` past the monotonic deadline."""
-        matrix, tiles = np.empty((len(self), len(self))), list(self.tiles(_TILE))
-        for (a, A), (b, B) in combinations_with_replacement(tiles, 2):
-            if time.monotonic() > deadline:
-                raise OutOfTime
-            block = self.block(a, A, b, B)
-            matrix[grid(b, a)], matrix[grid(a, b)] = block.T, block
+        matrix = aligned_empty((len(self),) * 2, self.dtype)
+        tiles = list(self.tiles(self._side * _TILE))
+
+        def fill(first: int) -> None:
+            a, A = tiles[first]
+            for b, B in tiles[: first + 1]:
+                if time.monotonic() > deadline:
+                    raise OutOfTime
+                block = self.block(a, A, b, B)
+                matrix[grid(b, a)], matrix[grid(a, b)] = block.T, block
+
+        # A compiled call uses all cores by itself.
+        if self.buckets[0].tile:
+            list(map(fill, range(len(tiles))))
+        else:
+            with one_blas_thread():
+                on_all_cores(fill, range(len(tiles)))
         return matrix
 
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
@@ -187,8 +203,7 @@ class HostRows:
 
     def blocks(self, columns: Self, width: int = 0) -> Iterator[tuple[Places, Places, np.ndarray]]:
         """K(self, columns) in pieces, each after the rows and the columns that it is for."""
-        # A product of sparse rows first makes passes over them, which larger blocks repay.
-        side = 2 if self.kernel._runs_in_numpy and not self.dense else 1
+        side = self._side
         height = min(max(8 * _NUMPY_ENTRIES // max(width, 1), 1), max(len(self), 1), side * _TILE)
         others = list(columns.tiles(width or side**2 * _NUMPY_ENTRIES // height))
         return ((a, b, self.block(a, A, b, B)) for a, A in self.tiles(height) for b, B in others)
