@@ -418,3 +418,19 @@ def test_a_damaged_file_is_refused_or_means_what_it_does_to_libsvm(path, text):
         assert_allclose(our_values(model, NEW[:2]), their_values(path, NEW[:2]), atol=1e-10)
         accepted += 1
     assert accepted > 50
+
+
+def test_switching_probabilities_off_gives_the_plain_labels_and_values(path):
+    model = from_text(path, SMALL).set_params(probability=False)
+    plain = from_text(path, WITHOUT_PROBABILITIES)
+    assert_allclose(model.decision_function(NEW), plain.decision_function(NEW), rtol=0, atol=0)
+    assert_same_values(model, path)
+
+
+def test_a_subclass_with_its_own_predictions_is_refused(path):
+    class Cautious(SVC):
+        def predict(self, X):
+            return self.decision_function(X) > 0.8
+
+    with pytest.raises(TypeError, match="Cautious, which has its own predict"):
+        write_libsvm(Cautious().fit(X, TWO), path)

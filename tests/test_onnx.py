@@ -268,7 +268,8 @@ def test_the_features_of_a_table():
     (rows, y), new = table(100, 0), table(200, 1)[0]
     new[::5, 2], new[::3, 1], new[::2, 4] = np.nan, 0.5, 1
     model = make_pipeline(Columns(), SVR(gamma=0.1))
-    check(model.fit(rows, y), np.r_[rows, new])
+    with pytest.warns(UserWarning, match="'x5' varies too little"):
+        check(model.fit(rows, y), np.r_[rows, new])
     assert set(model[0].kinds_) == {"value", "rank", "category", "missing"}
     check(model.fit(rows[:, 3:5], y), new[:, 3:5])
 
@@ -321,7 +322,18 @@ def test_sparse_rows_are_made_dense_or_refused():
 @pytest.mark.parametrize("kernel", ["linear", "poly", "rbf"])
 def test_a_model_from_a_libsvm_file(kernel, tmp_path):
     jaxsvm.write_libsvm(SVC(kernel=kernel).fit(X, np.arange(60) % 3), tmp_path / "model")
-    check(jaxsvm.read_libsvm(tmp_path / "model"))
+    model = jaxsvm.read_libsvm(tmp_path / "model")
+    for rows in NEW, NEW[:, :2], np.c_[NEW, NEW / 3]:
+        check(model, rows)
+    check(make_pipeline(MaxAbsScaler().fit(rows), model), rows)
+
+
+def test_dates_that_float32_would_blur_bring_a_warning():
+    seconds = np.arange(60) * 30
+    table = pd.DataFrame({"when": pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s")})
+    pipeline = make_pipeline(Columns(), SVC()).fit(table, seconds > 900)
+    with pytest.warns(UserWarning, match="'when' varies too little"):
+        to_onnx(pipeline)
 
 
 class Wider(RBF):

@@ -94,9 +94,9 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         if len(self.classes_) > 2 and self.decision_function_shape == "ovr":
             return self._values(rows, then=self._class_scores)
         values = _by_pair(self._values(rows))
-        if self._calibration is not None:
+        if self._sigmoids is not None:
             pairs = self._present_pairs()
-            values[:, pairs] = self._calibration.log_odds(values[:, pairs])
+            values[:, pairs] = self._sigmoids.log_odds(values[:, pairs])
         return values if len(self.classes_) > 2 else -values[:, 0]
 
     def predict(self, X: Any) -> np.ndarray:
@@ -131,7 +131,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             The log-probability of each class, in the order of `classes_`.
         """
         rows = self._new_rows(X)
-        if self._calibration is None:
+        if self._sigmoids is None:
             raise NotFittedError(
                 "predict_proba is not available when fitted with probability=False."
             )
@@ -218,19 +218,24 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         dense_codes = np.unique(codes[live], return_inverse=True)[1]
         return Calibration.fitted(values[:, self._present_pairs()], dense_codes, costs[live])
 
+    @property
+    def _sigmoids(self) -> Calibration | None:
+        """The calibration, unless `probability` has been switched off since the fit."""
+        return None if self.probability in _OFF else self._calibration
+
     def _labels(self, values: np.ndarray) -> np.ndarray:
         scores = self._class_scores(values)
-        whole_votes = not self.break_ties and self._calibration is None
+        whole_votes = not self.break_ties and self._sigmoids is None
         return self.classes_[(scores.round() if whole_votes else scores).argmax(1)]
 
     def _class_scores(self, values: np.ndarray) -> np.ndarray:
         present, values = self._present(), _by_pair(values)
         if not (complete := present.all()):
             values = values[:, self._present_pairs()]
-        if self._calibration is None:
+        if self._sigmoids is None:
             found, absent = votes(values, int(np.count_nonzero(present))), -1.0
         else:
-            found = self._calibration.log_probabilities(values)
+            found = self._sigmoids.log_probabilities(values)
             absent = found.min(1, keepdims=True) - 1
         if complete:
             return found

@@ -31,7 +31,7 @@ class Dropped:
             raise AttributeError(f"{kind!r} object has no attribute {self._name!r}")
         raise AttributeError(
             f"This {kind} is compact: it holds only what prediction needs, and {self._need}. Use "
-            "the model that it was made from, or fit it again."
+            "a model that is not compact, or fit this one again."
         )
 
 

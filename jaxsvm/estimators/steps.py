@@ -10,6 +10,8 @@ from sklearn.compose import TransformedTargetRegressor
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import Tags, get_tags
 
+_PREDICTING = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
+
 
 class Steps:
     """The parts of any nest of Pipelines and TransformedTargetRegressors, fitted or not."""
@@ -107,3 +109,12 @@ def _with_last(whole: Any, last: Any) -> Any:
     else:
         whole.regressor = _with_last(whole.regressor, last)
     return whole
+
+
+def check_predicts_as_usual(estimator: Any, function: str) -> None:
+    """Refuse a subclass whose own way to predict an exported model would lack."""
+    for base in type(estimator).__mro__:
+        own = [method for method in _PREDICTING if method in vars(base)]
+        if own and not base.__module__.startswith(("jaxsvm.", "sklearn.")):
+            name = type(estimator).__name__
+            raise TypeError(f"{function} cannot convert {name}, which has its own {own[0]}.")

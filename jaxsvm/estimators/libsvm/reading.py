@@ -55,9 +55,10 @@ def read_libsvm(path: str | os.PathLike[str]) -> Any:
     decision value of exactly 0 may also fall on the other side.
 
     A classifier with probabilities predicts the likeliest class, as `svm-predict -b 1` does, and
-    its `decision_function` gives log-odds. With more than two classes LIBSVM stops iterating
-    early, so its probabilities can differ in the third decimal. The probability lines of a
-    regression or one-class model are kept for `write_libsvm`, and are not used.
+    its `decision_function` gives log-odds. After `set_params(probability=False)` it gives
+    LIBSVM's plain labels and values. With more than two classes LIBSVM stops iterating early, so
+    its probabilities can differ in the third decimal. The probability lines of a regression or
+    one-class model are kept for `write_libsvm`, and are not used.
 
     Examples
     --------

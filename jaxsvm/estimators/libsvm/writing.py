@@ -14,7 +14,7 @@ from jaxsvm.estimators.libsvm.formatting import lines
 from jaxsvm.estimators.libsvm.model import CLASSIFIERS, KERNEL_PARAMETERS, LARGEST, Model
 from jaxsvm.estimators.libsvm.reading import ESTIMATORS
 from jaxsvm.estimators.outliers import SVDD
-from jaxsvm.estimators.steps import Steps
+from jaxsvm.estimators.steps import Steps, check_predicts_as_usual
 from jaxsvm.estimators.writing import replacing
 from jaxsvm.kernels import RBF, Linear, Polynomial, Sigmoid
 from jaxsvm.kernels.base import Scaled
@@ -28,8 +28,8 @@ _KERNEL_TYPES = {Linear: "linear", Polynomial: "polynomial", RBF: "rbf", Sigmoid
 def write_libsvm(estimator: Any, path: str | os.PathLike[str]) -> None:
     """Write a fitted SVM as a model file that LIBSVM can run, whole or not at all.
 
-    Column j of X is the file's feature j + 1. A linear model is written as its weights, so the
-    file holds none of its training rows.
+    Column j of X is the file's feature j + 1. The file holds the support vectors, or with
+    `kernel="linear"` only the weights.
 
     Parameters
     ----------
@@ -43,7 +43,7 @@ def write_libsvm(estimator: Any, path: str | os.PathLike[str]) -> None:
     Raises
     ------
     TypeError
-        If the estimator is of another class.
+        If the estimator is of another class, or of a subclass with its own `predict`.
     ValueError
         If the format cannot hold the model. It has no place for other kernels, a gamma for each
         feature, preprocessing, labels other than 32-bit integers, a class without weight, or the
@@ -99,6 +99,7 @@ def _bare(estimator: Any) -> Any:
             f"write_libsvm takes jaxsvm's {', '.join(kind.__name__ for kind in _SVM_TYPES)}, "
             f"got {type(last).__module__}.{type(last).__name__}."
         )
+    check_predicts_as_usual(last, "write_libsvm")
     check_is_fitted(last)
     return last
 
@@ -174,7 +175,7 @@ def _labels(svm: Any) -> np.ndarray:
 
 
 def _sigmoids(svm: Any) -> dict[str, np.ndarray]:
-    if (calibration := svm._calibration) is None:
+    if (calibration := svm._sigmoids) is None:
         return {}
     if calibration.sharpness != 1:
         raise _refusal(

@@ -38,13 +38,14 @@ def to_onnx(estimator: Any) -> "ModelProto":
     Notes
     -----
     float32 keeps about seven digits. A column that varies only in its last few, such as 1e6 ± 1,
-    loses them before the model sees it, so subtract a constant from it before fitting.
+    loses them before the model sees it, so subtract a constant from it before fitting. Dates and
+    durations, which `AutoSVC` and `AutoSVR` take, must be given in seconds, and dates since 1970.
 
     The model does not check its input. A row that the estimator would refuse for NaN or infinity
     still gets a label, which means nothing. A kernel model holds a few float64 matrices of shape
     (n, n_support_vectors) while it runs, so give it many rows in batches.
 
-    For an estimator from `read_libsvm`, n_features is the highest feature number in its file.
+    An estimator from `read_libsvm` gives a model that takes rows of any width, as it does itself.
 
     Examples
     --------

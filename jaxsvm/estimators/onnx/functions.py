@@ -34,8 +34,9 @@ def of_dual(svm: Any, x: Tensor) -> Tensor:
     """The formula of `Predictor`, so the estimator must be compact."""
     model = svm._predictor
     kernel, rest = kernels.checked(model.kernel), model.rest
-    # A model from a LIBSVM file may pad its rows with zeros, for inputs that are wider than they.
-    rows = stored(model.rows)[:, : svm.shape_fit_[1]]
+    rows = stored(model.rows)
+    if rest.any_width:
+        x = _to_width(x, svm.shape_fit_[1], with_norm=rows.shape[1] > svm.shape_fit_[1])
     if not len(rows):
         return repeated(np.atleast_1d(rest.offset), x)
     if rest.origin is not None:
@@ -51,6 +52,18 @@ def of_dual(svm: Any, x: Tensor) -> Tensor:
     if rest.similarity is not None:
         sums = 2 * sums - kernels.diagonal(kernel, x)
     return sums + rest.offset
+
+
+def _to_width(x: Tensor, width: int, with_norm: bool) -> Tensor:
+    """As `libsvm.widths.to_width`."""
+    x = beside(x, repeated(np.zeros(width + 1), x))
+    ends = (0, width), (width, np.iinfo(np.int64).max)
+    own, others = (x.op("Slice", *np.array([[a], [b], [1]], np.int64)) for a, b in ends)
+    return (
+        beside(own, (others * others).op("ReduceSum", np.array([1], np.int64)).op("Sqrt"))
+        if with_norm
+        else own
+    )
 
 
 def _pair_sums(gram: Tensor, by_rival: np.ndarray, counts: np.ndarray) -> Tensor:

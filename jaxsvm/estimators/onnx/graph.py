@@ -81,7 +81,7 @@ class Output(NamedTuple):
 class Graph:
     """The nodes and constants so far. `rows` is the float32 input, widened to float64."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int | None) -> None:
         self._nodes: list[NodeProto] = []
         self._constants: dict[object, TensorProto] = {}
         self._names, self._bytes = (f"t{number}" for number in count()), 0
@@ -156,5 +156,5 @@ def _check_size(size: int, shape: tuple[int, ...]) -> None:
     if size > _MAX_BYTES:
         raise ValueError(
             f"With a dense array of shape {shape}, the model would be past ONNX's limit of 2 GB. "
-            "Reduce the columns first, or use a linear estimator."
+            "It needs fewer columns or fewer support vectors."
         )

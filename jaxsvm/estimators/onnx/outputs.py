@@ -42,7 +42,7 @@ def outputs_of(svm: Any, x: Tensor) -> dict[str, Output]:
 
 def _by_pairs(svm: DualClassifier, values: Tensor) -> dict[str, Output]:
     """The rules of `DualClassifier`, in which only the classes that had weight take part."""
-    present, live, calibration = svm._present(), svm._present_pairs(), svm._calibration
+    present, live, calibration = svm._present(), svm._present_pairs(), svm._sigmoids
     k, n_present = len(present), int(present.sum())
     # A pair's value is positive for its first class, and a lone machine's for its second.
     values = -values if k == 2 else values

@@ -20,13 +20,13 @@ from jaxsvm.estimators.onnx.outputs import outputs_of
 from jaxsvm.estimators.onnx.preprocessing import SCALERS, transformed
 from jaxsvm.estimators.outliers import SVDD, OneClassSVM
 from jaxsvm.estimators.search import GradientSearchCV
+from jaxsvm.estimators.steps import check_predicts_as_usual
 from jaxsvm.estimators.svr import DualRegressor
 from jaxsvm.estimators.training import PrimalEstimator
 
 _DUAL = DualClassifier, DualRegressor, OneClassSVM, SVDD, FormulationEstimator
 _SVMS = *_DUAL, LinearSVC, LinearSVR, PrimalEstimator
 _SEARCHES = GradientSearchCV, GridSearchCV, RandomizedSearchCV, AutoEstimator
-_METHODS = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
 
 
 def model_of(estimator: Any) -> ModelProto:
@@ -41,7 +41,7 @@ def model_of(estimator: Any) -> ModelProto:
     _check_svm(svm)
     for step, following in pairwise(steps):
         given = len(step.columns_) if type(step) is Columns else _width(step)
-        if given != _width(following):
+        if _width(following) not in (given, None):
             raise ValueError(
                 f"{type(step).__name__} gives {given} columns, but {type(following).__name__} "
                 f"takes {_width(following)}."
@@ -56,10 +56,7 @@ def model_of(estimator: Any) -> ModelProto:
 def _steps(estimator: Any) -> list[Any]:
     """The steps that predict, in order. Pipelines and searches may hold one another."""
     name = type(estimator).__name__
-    for base in type(estimator).__mro__:
-        own = [method for method in _METHODS if method in vars(base)]
-        if own and not base.__module__.startswith(("jaxsvm.", "sklearn.")):
-            raise TypeError(f"to_onnx cannot convert {name}, which has its own {own[0]}.")
+    check_predicts_as_usual(estimator, "to_onnx")
     if isinstance(estimator, Pipeline):
         steps = (step for _, step in estimator.steps if step not in (None, "passthrough"))
         return [inner for step in steps for inner in _steps(step)]
@@ -71,7 +68,10 @@ def _steps(estimator: Any) -> list[Any]:
     return _steps(estimator.best_estimator_)
 
 
-def _width(step: Any) -> int:
+def _width(step: Any) -> int | None:
+    """None if it takes rows of any width."""
+    if getattr(getattr(step, "_compact", None), "any_width", False):
+        return None
     return step.shape_fit_[1] if hasattr(step, "shape_fit_") else step.n_features_in_
 
 
