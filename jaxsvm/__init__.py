@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from jaxsvm import runtime as runtime  # It notes the process, to tell a later fork from it.
+
 if TYPE_CHECKING:
     from jaxsvm import datasets, features, kernels, plot, tuning
     from jaxsvm.dual.problem import Status

@@ -109,6 +109,20 @@ assert os.waitpid(child, 0)[1] == 0
 """)
 
 
+@pytest.mark.slow
+def test_a_linear_machine_fits_text_in_the_fork_of_a_process_that_ran_jax():
+    run("""
+import os
+import jax.numpy as jnp, numpy as np, scipy.sparse
+import jaxsvm
+jnp.ones(3).sum().item()
+X = scipy.sparse.random(800, 3000, density=0.01, random_state=0, format="csr")
+if (child := os.fork()) == 0:
+    os._exit(int(not jaxsvm.LinearSVC().fit(X, np.arange(800) % 2).converged_))
+assert os.waitpid(child, 0)[1] == 0
+""")
+
+
 def test_no_step_of_feature_elimination_compiles():
     rows, labels = blobs(62, 300, distance=0.2)
     with compilations() as compiled:

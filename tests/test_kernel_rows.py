@@ -1,5 +1,8 @@
 """However the host comes by the rows of K, it has the same entries and reaches the same optimum."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -14,6 +17,7 @@ from jaxsvm.dual.host_gram import HostGram
 from jaxsvm.kernels import RBF, matrix
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.machines import host as machines
+from jaxsvm.runtime import workers
 
 from reference import all_coefficients, blobs, optimality_gap
 
@@ -100,3 +104,36 @@ def test_pairs_with_rows_on_demand_reach_libsvms_solution(kind, tol, monkeypatch
     assert_allclose(model.decision_function(X), peer.decision_function(X), atol=max(5 * tol, 1e-4))
     cold = model.steps_
     assert model.fit(X, y, weights).steps_ < cold / 10
+
+
+@pytest.fixture
+def four_classes(monkeypatch):
+    monkeypatch.setattr(machines, "_NUMPY_ROWS", 0)
+    y = np.arange(800) % 4
+    return np.random.default_rng(0).normal(size=(800, 6)) + np.eye(6)[y], y
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1e19])
+def test_pairs_are_right_on_rows_past_the_range_of_float32(four_classes, scale):
+    X, y = four_classes
+    expected = svm.SVC(decision_function_shape="ovo").fit(X, y).decision_function(X)
+    model = SVC(decision_function_shape="ovo").fit(scale * X, y)
+    assert_allclose(model.decision_function(scale * X), expected, atol=1e-2)
+
+
+def test_pairs_take_no_more_steps_once_time_is_up(four_classes, monkeypatch):
+    calls, solve = [], on_demand._solve_some
+
+    def counted(*arguments):
+        calls.append(found := solve(*arguments))
+        return found
+
+    monkeypatch.setattr(workers, "CORES", 1)
+    monkeypatch.setattr(on_demand, "_CALL_WORK", 2**12)
+    monkeypatch.setattr(on_demand, "_solve_some", on_demand.program(partial(solve.__wrapped__)))
+    solve = on_demand._solve_some
+    monkeypatch.setattr(on_demand, "_solve_some", counted)
+    monkeypatch.setattr(on_demand, "time", SimpleNamespace(monotonic=lambda: len(calls) * 1e99))
+    SVC(max_time=1e6).fit(*four_classes)
+    stepped = sum(np.count_nonzero(found.steps) for _, found in calls)
+    assert stepped == 1 and sum(int(n) for n, _ in calls) == 6

@@ -51,7 +51,7 @@ def test_it_reaches_liblinears_weights(kind, options, targets, without_newton):
 @pytest.mark.parametrize(("kind", "options", "targets"), MODELS)
 def test_the_intercept_is_as_free_as_in_newtons_method(kind, options, targets, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(solver, "forked", lambda: True)
+        patch.setattr(solver, "may_be_forked", lambda: True)
         patch.delattr(coordinates.CoordinateDescent, "iterates")
         expected = scores(kind(tol=1e-9, **options).fit(X, targets, WEIGHTS))
     monkeypatch.delattr(newton.LinearProblem, "_newton_step")
@@ -94,3 +94,16 @@ def test_an_overflow_is_an_error(penalty):
 def test_rows_of_any_scale_converge(scale):
     assert LinearSVC(C=scale**-2).fit(scale * X, y).gap_ <= 1e-4
     assert LinearSVC().fit(scale * X, y).gap_ <= 1e-4
+
+
+def test_rows_may_have_weights_that_all_but_vanish():
+    weights = np.exp(-np.arange(900.0))
+    expected = LinearSVC(tol=1e-9).fit(X[:40], y[:40], weights[:40])
+    assert_allclose(scores(LinearSVC(tol=1e-9).fit(X, y, weights)), scores(expected), atol=1e-3)
+
+
+def test_a_single_free_row_among_sparse_ones():
+    rows = sparse.random(800, 3000, density=0.01, random_state=0, format="csr")
+    targets = np.random.default_rng(0).lognormal(12, 0.5, 800)
+    model = LinearSVR(C=1e-3).fit(rows, targets)
+    assert model.intercept_[0] == pytest.approx(np.median(targets), rel=1e-2)

@@ -282,11 +282,9 @@ class HostDriver:
         rows = accelerated(problem.rows, np.float32 if budget.tol.min() >= _FINE else np.float64)
         assert isinstance(rows, Accelerated)
         state = start(problem, None, init)
-        goes = (state.status == RUNNING) & (time.monotonic() <= self.deadline)
-        limit = budget.limited(problem.layout.newton_cost(problem.size, problem.size // 4) * goes)
-        found = on_demand.solve_batch(
-            problem, rows, state.coef, budget.tol, limit.max_steps
-        )._asdict()
+        most = problem.layout.newton_cost(problem.size, problem.size // 4)
+        brief = budget.limited(most * (state.status == RUNNING))
+        found = on_demand.solve_batch(problem, rows, state.coef, brief, self.deadline)._asdict()
         diagonal = found.pop("diagonal")
         status = np.where(found["gap"] <= budget.tol, Status.CONVERGED, Status.OUT_OF_STEPS)
         status = np.where(state.status == RUNNING, status, state.status).astype(np.int32)

@@ -3,6 +3,7 @@
 Most pairs of classes are far apart, and need a tenth of their matrix.
 """
 
+import time
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from jaxsvm.dual import loops
 from jaxsvm.dual.algorithm import working_set
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.optimality import violating, violations
-from jaxsvm.dual.problem import Problem
+from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.dual.smo import Block
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.accelerated import Accelerated
@@ -28,6 +29,7 @@ from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.workers import in_shares, stop_if_abandoned
 
 _PLACES = 16  # The problems in one compiled call.
+_CALL_WORK = 2**27  # Steps times variables, after which it starts no more, so that Ctrl-C is heard.
 _NEW = 64  # The rows that are computed at a time.
 
 
@@ -42,6 +44,9 @@ class Found(NamedTuple):
     gap: Values
 
 
+_Carried = tuple[Array, Found, Array]  # The next problem, the results so far, and the matrix.
+
+
 class _State(NamedTuple):
     matrix: Array  # K in the rows that are known. The others hold anything.
     known: Array  # A mask. Only these variables move, and only they are in the gradient.
@@ -53,41 +58,48 @@ class _State(NamedTuple):
 
 
 def solve_batch(
-    problem: Problem, rows: Accelerated, coef: np.ndarray, tol: np.ndarray, max_steps: np.ndarray
+    problem: Problem, rows: Accelerated, coef: np.ndarray, budget: Budget, deadline: float
 ) -> Found:
     """From feasible coefficients, on all cores. Kβ has the rounding errors of the rows' dtype."""
     bare = replace(problem.with_rows(None, rows.index.astype(np.uint32)), layout=ONE_DEVICE)
-    given = bare, coef, tol, max_steps.astype(np.int32)
+    given = bare, coef, budget.tol, budget.max_steps.astype(np.int32)
 
     def of_share(share: slice) -> list[Found]:
-        found = []
-        for first in range(share.start, share.stop, _PLACES):
+        found, first = [], share.start
+        while first < share.stop:
             stop_if_abandoned()
-            n = min(_PLACES, share.stop - first)
-            own = jax.tree.map(lambda a, k=first, n=n: padded(a[..., k : k + n], _PLACES).T, given)
-            solved = _solve_some(rows.kernel, rows.roomy, own, n)
-            found.append(Found._make(np.asarray(part)[:n].T for part in solved))
+            some = slice(first, min(first + _PLACES, share.stop))
+            *own, steps = jax.tree.map(lambda a, some=some: padded(a[..., some], _PLACES).T, given)
+            batch = *own, steps * (time.monotonic() <= deadline)
+            n, solved = _solve_some(rows.kernel, rows.roomy, batch, some.stop - first)
+            found.append(Found._make(np.asarray(part)[: int(n)].T for part in solved))
+            first += int(n)
         return found
 
-    parts = [part for share in in_shares(of_share, len(tol), np.inf) for part in share]
+    parts = [part for share in in_shares(of_share, coef.shape[1], np.inf) for part in share]
     return Found._make(np.concatenate(leaves, -1) for leaves in zip(*parts, strict=True))
 
 
 @partial(program, device=cpu)
-def _solve_some(kernel: Kernel, table: Rows, batch: tuple, n: int) -> Found:
-    """The first n problems. They take turns with one matrix, since clearing it would be slow."""
+def _solve_some(kernel: Kernel, table: Rows, batch: tuple, n: int) -> tuple[Array, Found]:
+    """How many of the first n it solved, and their results. They take turns with one matrix."""
     problems, coef, tol, max_steps = batch
+    size = coef.shape[1]
 
-    def solve(k: Array, carried: tuple[Array, Found]) -> tuple[Array, Found]:
+    def going(carried: _Carried) -> Array:
+        k, found, _ = carried
+        return (k < n) & (found.steps.sum() < _CALL_WORK // size)
+
+    def solve(carried: _Carried) -> _Carried:
+        k, found, matrix = carried
         problem, coef, tol, max_steps = jax.tree.map(lambda leaf: leaf[k], batch)
         problem = problem.with_rows(kernel, take(table, problem.rows))
-        matrix, found = _solve(problem, coef, tol, max_steps, carried[0])
-        return matrix, jax.tree.map(lambda all_, own: all_.at[k].set(own), carried[1], found)
+        matrix, own = _solve(problem, coef, tol, max_steps, matrix)
+        return k + 1, jax.tree.map(lambda all_, one: all_.at[k].set(one), found, own), matrix
 
-    matrix = jnp.zeros((coef.shape[1],) * 2, float_dtype(table))
-    return lax.fori_loop(
-        0, n, solve, (matrix, Found(coef, coef, coef, problems.totals, max_steps, tol))
-    )[1]
+    blank = Found(coef, coef, coef, problems.totals, 0 * max_steps, tol)
+    first = jnp.array(0), blank, jnp.zeros((size, size), float_dtype(table))
+    return lax.while_loop(going, solve, first)[:2]
 
 
 def _solve(

@@ -63,11 +63,14 @@ def rechecked_batch(
     band = _SAFETY * eps * errors * np.sqrt(1 + state.steps / len(errors))
     seen = violations(problem, state.coef, state.negative_gradient(problem), doubt=band)
     decisive, k_beta = violating(problem, seen, band), state.k_beta.copy()
+    # The band does not hold if the dtype has overflowed or underflowed, which any row will show.
+    decisive[abs(state.coef).argmax(0), np.arange(len(tol))] = True
     for k, (coef, wanted) in enumerate(zip(state.coef.T, decisive.T, strict=True)):
         k_beta[wanted, k] = problem.rows[wanted, k].sums(
             problem.rows[coef != 0, k], coef[coef != 0]
         )
-    doubt = np.where(decisive, _EPS * errors, band)
+    seen_error = abs(k_beta - state.k_beta).max(0)
+    doubt = np.where(decisive, _EPS * errors, np.maximum(band, _SAFETY * seen_error))
     return certified(problem, state._replace(k_beta=k_beta), doubt, tol)
 
 

@@ -99,7 +99,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
     random_state : int or RandomState instance, default=None
         It is accepted as in scikit-learn, and has no effect.
     max_iter : int, default=1000
-        The limit on Newton steps. On wide sparse rows, a round of coordinate descent counts as one.
+        The limit on steps, which are Newton steps or rounds of coordinate descent.
 
     Attributes
     ----------
@@ -114,7 +114,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
     gap_ : float
         The relative duality gap, or the largest if there are several fits.
     n_iter_ : int
-        The number of Newton steps, or the largest if there are several fits.
+        The number of steps, or the largest if there are several fits.
     n_features_in_ : int
         The number of features seen in `fit`.
     feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -294,7 +294,7 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
     random_state : int or RandomState instance, default=None
         It is accepted as in scikit-learn, and has no effect.
     max_iter : int, default=1000
-        The limit on Newton steps.
+        The limit on steps, which are Newton steps or rounds of coordinate descent.
 
     Attributes
     ----------
@@ -307,7 +307,7 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
     gap_ : float
         The relative duality gap.
     n_iter_ : int
-        The number of Newton steps.
+        The number of steps.
     n_features_in_ : int
         The number of features seen in `fit`.
     feature_names_in_ : ndarray of shape (n_features_in_,)

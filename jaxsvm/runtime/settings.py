@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxsvm.runtime import IMPORTER
 from jaxsvm.runtime.devices import float64_device
 
 _STANDARD = (
@@ -70,6 +71,11 @@ def _changed(*settings: tuple[Any, object]) -> ExitStack:
 def forked() -> bool:
     """Whether this package has run JAX in a process of which this one is a fork."""
     return _first_user.cache_info().currsize > 0 and _first_user() != os.getpid()
+
+
+def may_be_forked() -> bool:
+    """Whether this process is a fork of one that may have run JAX, for this package or another."""
+    return os.getpid() != IMPORTER
 
 
 @cache

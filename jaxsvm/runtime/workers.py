@@ -40,19 +40,23 @@ def on_all_cores(
     devices: Sequence[jax.Device] | None = None,
 ) -> list[Result]:
     """work(item) for each item, on its device if any. The calling thread takes its turn too."""
-    default = jax.default_device.value
+    default, abandoned = jax.default_device.value, Event()
 
     def run(k: int) -> Result:
         with jax.default_device(devices[k] if devices else default):
             return work(items[k])
 
-    futures = [_pool(os.getpid()).submit(copy_context().run, run, k) for k in range(len(items) - 1)]
+    def elsewhere(k: int) -> Result:
+        _abandoned.set((*_abandoned.get(), abandoned))
+        return run(k)
+
+    pool, last = _pool(os.getpid()), len(items) - 1
+    futures = [pool.submit(copy_context().run, elsewhere, k) for k in range(last)]
     try:
-        own = {
-            k: run(k) for k in range(len(items))[::-1] if k == len(futures) or futures[k].cancel()
-        }
+        own = {k: run(k) for k in range(last, -1, -1) if k == last or futures[k].cancel()}
         return [own[k] if k in own else futures[k].result() for k in range(len(items))]
     finally:
+        abandoned.set()
         for future in futures:
             future.cancel()
 

@@ -131,13 +131,13 @@ class CoordinateDescent:
         """
         costs, n, near = problem.costs[:, 0], self._features, _NEAR * loss.unit
         lower, upper = (costs * np.ravel(end) for end in loss.bounds)
-        curvature = loss.loss.squared / (2 * costs)
+        curvature = loss.loss.squared / (2 * costs.clip(_TINY))
         terms = Terms(loss.targets[:, 0], curvature, loss.epsilon, lower, upper, self._squares)
         sweeps, active = Sweeps(self._chunks, terms), np.ones(len(costs), bool)
         x, v = np.zeros(len(costs)), np.zeros(len(self._units))
         while True:
             x, v = sweeps(schedule.order(active), x, v)
-            weights, alpha = (self._units * v)[:, None], (x / costs)[:, None]
+            weights, alpha = (self._units * v)[:, None], (x / costs.clip(_TINY))[:, None]
             scores = self._matrix @ weights
             yield _Point(weights, scores, alpha, weights[:n], problem.pull(alpha))
             v[n:] += self._units[n:] * x.sum()

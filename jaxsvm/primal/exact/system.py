@@ -97,6 +97,7 @@ def _inverse(matrix: Matrix, weights: np.ndarray, diagonal: np.ndarray) -> Map:
     # Woodbury's identity loses as many digits as the diagonal is smaller than the rest.
     units = (diagonal + 1e-9 * (rows**2).sum(0)) ** -0.5
     rows = rows * units
+    rows = rows.tocsr() if sparse.issparse(rows) else rows
     inner = _cholesky(_gram(rows.T) + np.eye(len(used)))
     return lambda v: units * (units * v - rows.T @ inner(rows @ (units * v)))
 
