@@ -62,7 +62,8 @@ def solve_batch(
 ) -> Found:
     """From feasible coefficients, on all cores. Kβ has the rounding errors of the rows' dtype."""
     bare = replace(problem.with_rows(None, rows.index.astype(np.uint32)), layout=ONE_DEVICE)
-    given = bare, coef, budget.tol, budget.max_steps.astype(np.int32)
+    most = np.minimum(budget.max_steps, 2 * _CALL_WORK // problem.size)
+    given = bare, coef, budget.tol, most.astype(np.int32)
 
     def of_share(share: slice) -> list[Found]:
         found, first = [], share.start
