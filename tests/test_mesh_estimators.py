@@ -61,10 +61,11 @@ def test_regression_on_three_devices_is_that_of_one():
 
 
 @pytest.mark.slow
-def test_pairs_of_classes_are_assigned_to_the_devices(mesh, used):
+def test_long_pairs_of_classes_are_assigned_to_the_devices(mesh, used, monkeypatch):
+    monkeypatch.setattr("jaxsvm.machines.host.SHORT", 512)
     rows, labels = blobs(3640)[0], np.arange(3640) % 7
     found = SVC(decision_function_shape="ovo", mesh=mesh).fit(rows, labels)
-    assert used["_compiled_one"] == set(jax.devices())
+    assert used["tile_product"] == set(jax.devices())
     expected = clone(found).set_params(mesh=None).fit(rows, labels)
     assert_allclose(found.decision_function(rows), expected.decision_function(rows), atol=1e-10)
 
@@ -73,9 +74,12 @@ def test_pairs_of_classes_are_assigned_to_the_devices(mesh, used):
 def test_a_search_assigns_its_folds_to_the_devices(used, monkeypatch):
     mesh = jax.make_mesh((2,), ("rows",))
     monkeypatch.setattr(host, "_NUMPY_STEPS", 0)
-    found = GradientSearchCV(SVC(mesh=mesh), max_evaluations=3).fit(X[:60], y[:60])
-    assert used["_compiled_one"] == set(mesh.devices)
-    expected = GradientSearchCV(SVC(), max_evaluations=3).fit(X[:60], y[:60])
+    rows, labels = blobs(2100)
+    options = dict(cv=2, max_evaluations=3)
+    GradientSearchCV(SVC(mesh=mesh), refit=False, **options).fit(rows, labels)
+    assert used["tile_product"] == set(mesh.devices)
+    found = GradientSearchCV(SVC(mesh=mesh), **options).fit(X[:60], y[:60])
+    expected = GradientSearchCV(SVC(), **options).fit(X[:60], y[:60])
     assert found.history_ == expected.history_ and found.best_estimator_.mesh == mesh
 
 

@@ -45,7 +45,7 @@ def compact(estimator: E) -> E:
     Examples
     --------
     >>> from jaxsvm import SVC
-    >>> small = compact(SVC(C=100).fit([[0], [1], [2], [3], [4]], [0, 0, 0, 1, 1]))
+    >>> small = compact(SVC(C=100, gamma=0.1).fit([[0], [1], [2], [3], [4]], [0, 0, 0, 1, 1]))
     >>> small.support_vectors_.tolist(), small.predict([[0], [5]]).tolist()
     ([[2.0], [3.0]], [0, 1])
     """
