@@ -1,6 +1,6 @@
 """Time SVC beside scikit-learn, and beside oneDAL if it is installed, and check every answer.
 
-python experiments/benchmark.py [--data DIR] [--only NAME ...] [--rows N]
+python experiments/benchmark.py [--data DIR] [--only NAME ...] [--rows N] [--without-peers]
 """
 
 import argparse
@@ -48,12 +48,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the suite's folder; else generated problems")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run only these sets")
     parser.add_argument("--rows", type=int, help="fit a seeded sample of so many rows")
+    parser.add_argument("--without-peers", action="store_true")
     arguments = parser.parse_args()
 
-    others = peers("SVC")
+    others = {} if arguments.without_peers else peers("SVC")
     print_machine()
     print_header(*COLUMNS, *others)
-    ratios, misses = {name: [] for name in others}, []
+    ratios, times, misses = {name: [] for name in others}, [], []
     for case, X, y in suite.public(arguments.data) if arguments.data else suite.generated():
         if arguments.only and case.name not in arguments.only:
             continue
@@ -64,6 +65,7 @@ def main() -> None:
         model = jaxsvm.SVC(**options)
         jax.clear_caches()
         first, warm = fit_seconds(model, X, y), median_seconds(model, X, y)
+        times.append(warm)
         cells, fitted = [], {}
         for name, (kind, form) in others.items():
             fitted[name] = kind(**options)
@@ -72,16 +74,19 @@ def main() -> None:
             cells.append(f"{seconds:.3g} s ({seconds / warm:.1f} ×)")
 
         objective, gap = objective_and_gap(model, X, y)
-        best = max(objective_and_gap(fitted["scikit-learn"], X, y)[0], case.objective or 0)
+        best = case.objective or 0
+        if others:
+            best = max(best, objective_and_gap(fitted["scikit-learn"], X, y)[0])
         if objective < best * (1 - 1e-5) or gap > 2 * TOL:
             misses.append(case.name)
         figures = f"{objective:.2f}", f"{gap:.4f}", f"{first:.1f} s", f"{warm:.3g} s"
         print_row(case.name, f"{len(X):,} × {X.shape[1]}", *figures, *cells)
 
-    if not ratios["scikit-learn"]:
+    if not times:
         sys.exit("No set was found.")
     means = (f"{statistics.geometric_mean(values):.1f} ×" for values in ratios.values())
-    print_row("Geometric mean", *[""] * (len(COLUMNS) - 1), *means)
+    warm = f"{statistics.geometric_mean(times):.3g} s"
+    print_row("Geometric mean", *[""] * (len(COLUMNS) - 2), warm, *means)
     if misses:
         sys.exit(f"Short of LIBSVM's objective, or past twice tol, on: {', '.join(misses)}")
 
