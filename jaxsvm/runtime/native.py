@@ -21,5 +21,11 @@ def native_loop(going: Callable[[T], Values], step: Callable[[T], T], state: T) 
     """
     if jax.__version_info__ >= (0, 11):
         return lax.while_loop(going, step, state)
-    last = jax.jit(partial(lax.while_loop, going, step))(state)
-    return set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")
+    loop = jax.make_jaxpr(partial(lax.while_loop, going, step))(state)
+    leaves, structure = jax.tree.flatten(state)
+    # XLA would copy a constant argument into the loop, and so leave that argument without a use.
+    closed_over, leaves = lax.optimization_barrier((loop.consts, leaves))
+    last = jax.jit(partial(jax.core.eval_jaxpr, loop.jaxpr))(closed_over, *leaves)
+    return structure.unflatten(
+        set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")
+    )
