@@ -275,6 +275,7 @@ def test_the_features_of_a_table():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The column .x5. varies too little")
 def test_auto_estimators(tmp_path):
     (rows, y), new = table(80, 0), table(200, 1)[0]
     check(model := jaxsvm.AutoSVR().fit(rows, y), new)
