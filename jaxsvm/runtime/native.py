@@ -26,6 +26,5 @@ def native_loop(going: Callable[[T], Values], step: Callable[[T], T], state: T) 
     # XLA would copy a constant argument into the loop, and so leave that argument without a use.
     closed_over, leaves = lax.optimization_barrier((loop.consts, leaves))
     last = jax.jit(partial(jax.core.eval_jaxpr, loop.jaxpr))(closed_over, *leaves)
-    return structure.unflatten(
-        set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")
-    )
+    marked = set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(structure, marked)
