@@ -11,7 +11,7 @@ from jaxsvm.dual import pallas
 from jaxsvm.dual.smo import UNROLLED, Block, Operations, T, descend
 from jaxsvm.runtime.native import native_loop
 
-_BURST = 32  # Sweeps.
+_BURST = 32  # A burst is so many sweeps in a row, with no test of the condition between them.
 
 
 class _Native(Operations):

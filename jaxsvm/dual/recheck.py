@@ -66,9 +66,7 @@ def rechecked_batch(
     # The band does not hold if the dtype has overflowed or underflowed, which any row will show.
     decisive[abs(state.coef).argmax(0), np.arange(len(tol))] = True
     for k, (coef, wanted) in enumerate(zip(state.coef.T, decisive.T, strict=True)):
-        k_beta[wanted, k] = problem.rows[wanted, k].sums(
-            problem.rows[coef != 0, k], coef[coef != 0]
-        )
+        k_beta[wanted, k] = _exact(problem.rows[:, k], coef, wanted)[wanted]
     seen_error = abs(k_beta - state.k_beta).max(0)
     doubt = np.where(decisive, _EPS * errors, np.maximum(band, _SAFETY * seen_error))
     return certified(problem, state._replace(k_beta=k_beta), doubt, tol)

@@ -15,16 +15,16 @@ class Estimator(_AutoRequest, BaseEstimator):
     """A copy is whole, although a pickle leaves out a mesh and an optax object."""
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        copied = object.__new__(type(self))
+        copied.__dict__.update(vars(self))
+        return copied
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = object.__new__(type(self))
+        copied = memo[id(self)] = object.__new__(type(self))
         for name, value in vars(self).items():
-            twin.__dict__[name] = value if isinstance(value, Mesh) else deepcopy(value, memo)
-        twin._restored()
-        return twin
+            copied.__dict__[name] = value if isinstance(value, Mesh) else deepcopy(value, memo)
+        copied._restored()
+        return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import numpy as np
@@ -19,8 +19,6 @@ from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime.arrays import aligned_empty, padded, power_of_two
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.runtime.workers import CORES, on_all_cores, stop_if_abandoned
-
-T = TypeVar("T")
 
 _ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
 _CALL_WORK = 2**33  # Products of two numbers in one such call, so that Ctrl-C is soon heard.

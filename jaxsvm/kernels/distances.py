@@ -20,7 +20,7 @@ from jaxsvm.kernels.vectors import scaled, times, vectors, width_of
 from jaxsvm.runtime.arrays import Values, namespace
 
 _FLAT = 0.35  # The norm at which two typical rows are half as similar as equal ones.
-_CUSP = 1e-4  # The squared distance within which a power below 2 has its cusp rounded off.
+CUSP = 1e-4  # The squared distance within which a power below 2 has its cusp rounded off.
 
 
 class _Radial(Kernel):
@@ -231,15 +231,15 @@ class PoweredExponential(_Radial):
 
     def _terms(self, squared: Values) -> tuple[Values | None, Values]:
         xp, half = namespace(squared, self.power), self.power / 2
-        return None, xp.exp(half * xp.log(squared + _CUSP)) - xp.exp(half * math.log(_CUSP))
+        return None, xp.exp(half * xp.log(squared + CUSP)) - xp.exp(half * math.log(CUSP))
 
     def _slope(self, squared: np.ndarray, decay: np.ndarray, values: np.ndarray) -> np.ndarray:
         half = np.divide(self.power, 2)
-        return -half * values * (decay + _CUSP**half) / (squared + _CUSP)
+        return -half * values * (decay + CUSP**half) / (squared + CUSP)
 
     def _decay_by_power(self, squared: np.ndarray, decay: np.ndarray) -> np.ndarray:
-        floor = _CUSP ** np.divide(self.power, 2)
-        return ((decay + floor) * np.log(squared + _CUSP) - floor * math.log(_CUSP)) / 2
+        floor = CUSP ** np.divide(self.power, 2)
+        return ((decay + floor) * np.log(squared + CUSP) - floor * math.log(CUSP)) / 2
 
 
 class Laplacian(Kernel):

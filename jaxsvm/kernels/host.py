@@ -214,14 +214,14 @@ class HostRows:
             return self.kernel.gram(A, B)
         return np.asarray(programs.gram(self.kernel, A, B))[: length(a), : length(b)]
 
-    def tiles(self, size: int, own_size: bool = True) -> Iterator[tuple[Places, Rows]]:
+    def tiles(self, size: int) -> Iterator[tuple[Places, Rows]]:
         """The rows, `size` at a time. A program gets them filled up to the bucket's own size."""
         if self.in_order and len(self) <= size and not self.buckets[0].tile:
             yield slice(0, len(self)), self.buckets[0].rows
             return
         index = self.index
         for rows, tile in self.buckets:
-            n, step = count(rows), tile if tile and own_size else size
+            n, step = count(rows), tile or size
             places = np.flatnonzero((index >= 0) & (index < n))
             for first in range(0, len(places), step):
                 some = places[first : first + step]

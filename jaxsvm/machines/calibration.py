@@ -9,7 +9,7 @@ from scipy.special import expit, log_expit, log_softmax
 from jaxsvm.machines.pairs import class_pairs
 
 _PRIOR = 0.5  # in rows: the pull of a slope or a sharpness towards 1, which keeps it positive
-_SUREST = 1e-9  # the least probability that a pair gives a class
+SUREST = 1e-9  # the least probability that a pair gives a class
 _SLAB = 2**22  # numbers in the linear systems that are solved at once
 
 
@@ -53,7 +53,7 @@ class Calibration(NamedTuple):
             return log_expit(np.c_[odds, -odds])
         parts = np.array_split(odds, 4 * odds.size // _SLAB + 1)
         coupled = np.concatenate([_coupled(part) for part in parts])
-        logs = log_softmax(np.log(coupled.clip(min=_SUREST**2)), 1)
+        logs = log_softmax(np.log(coupled.clip(min=SUREST**2)), 1)
         sharpened = log_softmax(self.sharpness * logs, 1)
         return np.logaddexp(sharpened + np.log(self.trust), logs + np.log(1 - self.trust))
 
@@ -86,7 +86,7 @@ def _coupled(odds: np.ndarray) -> np.ndarray:
     k = round((2 * odds.shape[1]) ** 0.5 + 0.5)
     (first, second), own = class_pairs(k), np.arange(k)
     chances = np.zeros((len(odds), k, k))
-    chances[:, first, second] = expit(odds).clip(_SUREST, 1 - _SUREST)
+    chances[:, first, second] = expit(odds).clip(SUREST, 1 - SUREST)
     chances[:, second, first] = 1 - chances[:, first, second]
     # On the plane Σp = 1, adding 1 to every entry changes nothing, and makes the matrix regular.
     matrix = 1 - chances * chances.transpose(0, 2, 1)

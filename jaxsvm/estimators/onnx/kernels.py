@@ -19,7 +19,7 @@ from jaxsvm.kernels import (
     Sigmoid,
 )
 from jaxsvm.kernels.base import Product, Scaled, Sum
-from jaxsvm.kernels.distances import _CUSP
+from jaxsvm.kernels.distances import CUSP
 from jaxsvm.kernels.euclidean import Normed
 
 _OF_PRODUCTS = Linear, Polynomial, Sigmoid
@@ -98,7 +98,7 @@ def _radial(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool) -> Tensor:
     known, excess = kernel.prepare(rows), None
     decay = _squared_distances(x, known, kernel.gamma.ravel())
     if type(kernel) is PoweredExponential:
-        decay = (decay + _CUSP) ** (kernel.power / 2) - _CUSP ** (kernel.power / 2)
+        decay = (decay + CUSP) ** (kernel.power / 2) - CUSP ** (kernel.power / 2)
     elif type(kernel) is Matern and kernel.nu < math.inf:
         decay = (decay * (4 * kernel.nu)).op("Sqrt")
         if kernel.nu > 1:

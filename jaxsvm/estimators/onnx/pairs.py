@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxsvm.estimators.onnx.graph import Tensor, beside, repeated
-from jaxsvm.machines.calibration import _SUREST, Calibration
+from jaxsvm.machines.calibration import SUREST, Calibration
 from jaxsvm.machines.pairs import class_pairs
 
 
@@ -19,7 +19,7 @@ def log_probabilities(odds: Tensor, calibration: Calibration, k: int) -> Tensor:
     """`Calibration.log_probabilities`, from the pairs' log-odds."""
     if k == 2:
         return _log_softmax(odds * [1, 0])
-    logs = _log_softmax(_coupled(odds, k).clip(_SUREST**2, np.inf).op("Log"))
+    logs = _log_softmax(_coupled(odds, k).clip(SUREST**2, np.inf).op("Log"))
     sharpened, trust = _log_softmax(logs * calibration.sharpness), calibration.trust
     return (sharpened.op("Exp") * trust + logs.op("Exp") * (1 - trust)).op("Log")
 
@@ -42,7 +42,7 @@ def _coupled(odds: Tensor, k: int) -> Tensor:
         row, column = (system.take(number.as_index(), axis) for axis in (1, 2))
         return system - (column - unit) * (row / row.take(number.as_index(), 2))
 
-    chance = (1 / (1 + (-odds).op("Exp"))).clip(_SUREST, 1 - _SUREST)
+    chance = (1 / (1 + (-odds).op("Exp"))).clip(SUREST, 1 - SUREST)
     chances, against = _table(chance, 1 - chance, k), _table(1 - chance, chance, k)
     matrix = 1 - chances * against + (against * against).sum(2) * np.eye(k)
     system = beside(matrix, repeated(np.ones(k), odds).with_axis(2), axis=2)

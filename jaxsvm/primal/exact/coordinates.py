@@ -88,7 +88,8 @@ class CoordinateDescent:
             parts = matrix.data * self._units[matrix.indices], matrix.indices, matrix.indptr
             variables = sparse.csr_array(parts, matrix.shape)
         self._chunks, self._lengths = Chunks.of(variables), np.diff(variables.indptr)
-        self._squares = self._chunks.squares() + _TINY
+        # With ‖w‖₁ each problem scales the entries in its own way first.
+        self._squares = None if l1 else self._chunks.squares() + _TINY
 
     @classmethod
     def if_quicker(cls, matrix: sparse.csr_array, features: int, l1: bool) -> Self | None:
