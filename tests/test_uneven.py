@@ -28,6 +28,7 @@ from jaxsvm.kernels import (
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.rows import cast
 
+import conditions
 from reference import blobs, compilations, values
 
 RANDOM = np.random.default_rng(0)
@@ -176,3 +177,12 @@ def test_each_call_on_long_strings_is_short_and_max_time_ends_them(monkeypatch):
         model = SVC(kernel=Normalized(Subsequence(2)), max_time=1000).fit(texts, y)
     assert max(cells) <= 2**24 and len(cells) < 10  # The whole matrix needs 153 calls.
     assert np.isfinite(model.decision_function(texts[:2])).all()
+
+
+@pytest.mark.parametrize("largest", [245, 247, 391])
+def test_a_fit_that_begins_to_compile_between_two_batches(largest):
+    """The small pairs use up the steps that NumPy may take, and the large ones come after."""
+    y = np.r_[np.repeat(np.arange(14), 10), np.full(largest, 14)]
+    X = np.random.default_rng(0).normal(size=(len(y), 2))
+    model = SVC(C=100, gamma=0.5, tol=1e-6).fit(X, y)
+    assert conditions.violation(model, X, y, np.ones(len(y))) <= 2e-6

@@ -6,6 +6,7 @@ whose shapes do not depend on the number of rows. That choice follows counts of 
 the same call always gives the same result.
 """
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -40,6 +41,7 @@ from jaxsvm.kernels.rows import Rows
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.runtime.devices import cpu
+from jaxsvm.runtime.settings import forked
 from jaxsvm.runtime.workers import on_all_cores
 
 # NumPy takes this many SMO steps in about the time that compiling them takes.
@@ -51,7 +53,6 @@ _NUMPY_STEP, _COMPILED_STEP = 20, 1
 _BATCH_ENTRIES = 2**19  # In the matrices of the small problems that one compiled call optimises.
 _FEW = 8  # Fewer problems than this do not share a call.
 _SMALLEST = 32  # The least size to which a compiled block is padded.
-ON_DEMAND = 256  # In a batch of longer problems, dense rows of K are computed only when needed.
 _FINE = 1e-4  # A lower `tol` would be out of float32's reach too often.
 _RECHECKS = 2
 
@@ -67,11 +68,12 @@ class HostLayout(Layout):
     operations = smo.NumPyOperations()
 
     def __init__(self) -> None:
-        self.numpy_steps = _NUMPY_STEPS  # How many are left.
+        self.numpy_steps = sys.maxsize if forked() else _NUMPY_STEPS  # How many are left.
 
     def compile(self) -> None:
-        """Use the compiled programs from now on."""
-        self.numpy_steps = 0
+        """Use the compiled programs from now on, unless JAX cannot run in this process."""
+        if not forked():
+            self.numpy_steps = 0
 
     @property
     def compiled(self) -> bool:
@@ -200,6 +202,7 @@ class HostDriver:
     stores: bool = True  # Whether a problem of one block has its whole matrix computed.
     keeps_weights: bool = False  # Whether the solver ends in feature space.
     class_blocks: ClassBlocks | None = None  # What the problems of a batch have in common.
+    on_demand: bool = False  # Whether a batch is sized for `on_demand.solve_batch`.
 
     @np.errstate(all="ignore")
     @one_blas_thread()
@@ -256,8 +259,7 @@ class HostDriver:
 
     def _solve_batch(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
         """SMO takes the problems together. Any that it leaves unfinished are then solved alone."""
-        assert isinstance(problem.layout, HostLayout)
-        if problem.layout.compiled and problem.rows.dense and problem.size > ON_DEMAND:
+        if self.on_demand:
             state = self._with_rows_on_demand(problem, init, budget)
         else:
             gram = stored_gram(problem.rows, problem.live_rows, self.class_blocks)

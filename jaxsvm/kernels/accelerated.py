@@ -17,7 +17,7 @@ from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, cast, count, take, unseen
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime.arrays import aligned_empty, padded, power_of_two
-from jaxsvm.runtime.settings import own_settings
+from jaxsvm.runtime.settings import forked, own_settings
 from jaxsvm.runtime.workers import CORES, on_all_cores, stop_if_abandoned
 
 _ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
@@ -26,8 +26,11 @@ _LEAST_ROOM = 2**21  # The numbers that an array of rows has room for.
 
 
 def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] = ()) -> HostRows:
-    """A copy of dense rows in this dtype, for these devices or the default one. Others stay."""
-    if not rows.dense:
+    """A copy of dense rows in this dtype, for these devices or the default one.
+
+    Other rows stay as they are, and so do all rows in a process where JAX cannot run.
+    """
+    if not rows.dense or forked():
         return rows
     kernel = unseen(cast(rows.kernel, dtype))
     prepared, index = rows.buckets[0].rows, rows.index

@@ -11,7 +11,7 @@ from scipy import sparse
 from jaxsvm.dual.feasible import carry_over, carry_over_by_row
 from jaxsvm.dual.features import are_few
 from jaxsvm.dual.gram import BLOCK, SHORT
-from jaxsvm.dual.host import ON_DEMAND, HostDriver, HostLayout, Progress, padded_block
+from jaxsvm.dual.host import HostDriver, HostLayout, Progress, padded_block
 from jaxsvm.dual.host_gram import ClassBlocks
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.presolve import Presolve, first_equal
@@ -30,7 +30,6 @@ from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime import workers
 
 M = TypeVar("M", bound=Machine)
-_Batch = tuple[np.ndarray | np.intp, int]
 
 # With more rows than this in all its pairs or repeats, a fit compiles SMO at once.
 _NUMPY_ROWS = 2**14
@@ -40,6 +39,7 @@ _RESOLVED = 20  # How many gaps a machine's own scale must span.
 _REFINEMENTS = 5
 _AT_ONCE = 2**21  # Numbers in the arrays of one batch of problems.
 _MOST_PADDING = 2**15  # Rows, in all pairs of one length.
+_ON_DEMAND = 256  # In a batch of longer problems, dense rows of K are computed only when needed.
 _VECTORS = 16  # About how many a problem holds, if it has no matrix.
 
 
@@ -59,6 +59,14 @@ class Task(NamedTuple):
     @property
     def is_text(self) -> bool:
         return sparse.issparse(self.rows) and self.rows.dtype.kind in "iu"
+
+
+class _Batch(NamedTuple):
+    """Pairs of classes that are solved together, or one pair by itself."""
+
+    numbers: np.ndarray | np.intp
+    length: int  # The rows to which each pair is padded.
+    on_demand: bool = False  # Whether rows of K are computed only when they are needed.
 
 
 class Solver:
@@ -149,14 +157,15 @@ class Solver:
         rows = self._rows.lowered()
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
-            pair = machine.pair(members, *item)
+            pair = machine.pair(members, item.numbers, item.length)
             built = machine.pair_problem(pair, OnHost(self.kernel), take(rows, pair.rows))
             problem, init = replace(built, layout=self._host), np.zeros(pair.rows.shape)
             if last is not None:
                 before = last.pair_problem(pair, self.kernel, None)
                 init = carry_over(before, last.pair_solution(pair).coef, problem)
             method = self._presolved if init.ndim == 1 else self._refined
-            return pair, method(driver, machine_class, problem, init, task.tol)[0]
+            own = replace(driver, on_demand=item.on_demand)
+            return pair, method(own, machine_class, problem, init, task.tol)[0]
 
         if len(items) > 1 and (threads > 1 or devices):
             return machine.with_solutions(
@@ -176,11 +185,11 @@ class Solver:
         return table
 
     def _batches(self, sizes: np.ndarray, small: np.ndarray) -> Iterator[_Batch]:
-        """The numbers of the pairs that are solved together, and the length of their problems."""
+        """Group the pairs. A batch keeps its method even if the fit compiles SMO later."""
         for number in np.flatnonzero(~small):
-            yield number, max(sizes[number], 1)
+            yield _Batch(number, max(sizes[number], 1))
         lengths = np.array([padded_block(size) for size in sizes.tolist()]) * small
-        on_demand = self._host.compiled & self._rows.dense & (lengths > ON_DEMAND)
+        on_demand = self._host.compiled & self._rows.dense & (lengths > _ON_DEMAND)
         longer = lengths.max()
         for length in np.unique(lengths[on_demand])[::-1]:
             # Each length is compiled, which a little more padding avoids.
@@ -188,11 +197,13 @@ class Solver:
             longer = longer if own.sum() * (longer - length) <= _MOST_PADDING else length
             lengths[own] = longer
         for length in np.unique(lengths[small]):
-            each = length * (_VECTORS if on_demand[lengths == length].any() else length)
+            lazy = bool(on_demand[lengths == length].any())
+            each = length * (_VECTORS if lazy else length)
             numbers, most = np.flatnonzero(lengths == length), max(_AT_ONCE // each, 1)
             for first in range(0, len(numbers), most):
                 some = numbers[first : first + most]
-                yield some, length if self._host.compiled else max(sizes[some].max(), 1)
+                own_length = length if self._host.compiled else max(sizes[some].max(), 1)
+                yield _Batch(some, own_length, lazy)
 
     def _presolved(
         self,
