@@ -8,10 +8,11 @@ from scipy import linalg, sparse
 from sklearn import decomposition
 from sklearn.cross_decomposition import CCA
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import KernelCCA, KernelICA, KernelPCA
-from jaxsvm.kernels import RBF
+from jaxsvm.kernels import RBF, Transformed
 from jaxsvm.unsupervised import ica, pca
 
 import methods
@@ -46,6 +47,26 @@ def test_pca_is_scikit_learns(options):
     if ours.fit_inverse_transform:
         back = [model.inverse_transform(model.transform(NEW)) for model in (ours, peer)]
         assert_allclose(*back, atol=1e-7)
+
+
+def test_the_inverse_transform_takes_the_mean_of_a_gamma_for_each_feature():
+    options = dict(n_components=2, kernel="rbf", fit_inverse_transform=True)
+    gammas = np.full(X.shape[1], 0.3)
+    models = KernelPCA(**options, gamma=gammas), decomposition.KernelPCA(**options, gamma=0.3)
+    back = [model.inverse_transform(model.fit(X).transform(NEW)) for model in models]
+    assert_allclose(*back, atol=1e-7)
+
+    gammas[0] = 3
+    model = KernelPCA(**options | dict(kernel=1.0 * RBF(gammas)))
+    scores = model.fit_transform(X)
+    ridge = KernelRidge(kernel="rbf", gamma=gammas.mean()).fit(scores, X)
+    assert_allclose(model.inverse_transform(scores), ridge.predict(scores), atol=1e-7)
+
+
+def test_the_inverse_transform_refuses_a_kernel_that_cannot_take_the_scores():
+    network = Transformed(RBF(), lambda W, x: x @ W, np.eye(X.shape[1]))
+    with pytest.raises(ValueError, match="applies the kernel to the scores"):
+        KernelPCA(2, kernel=network, fit_inverse_transform=True).fit(X)
 
 
 @pytest.mark.parametrize("cache_size", [1000, 0.1], ids=["stored", "recomputed"])

@@ -99,12 +99,12 @@ expected = model.decision_function(X)
 if (child := os.fork()) == 0:
     same = all(np.allclose(model.decision_function(X[:n]), expected[:n]) for n in (1, 4200))
     refused = 0
-    for call in lambda: own.predict(X[:1]), lambda: SVC().fit(X, y), lambda: PrimalSVC().fit(X, y):
+    for call in lambda: own.predict(X[:1]), lambda: PrimalSVC().fit(X, y):
         try:
             call()
         except RuntimeError as error:
             refused += "forked" in str(error)
-    os._exit(0 if same and refused == 3 else 1)
+    os._exit(0 if same and refused == 2 else 1)
 assert os.waitpid(child, 0)[1] == 0
 """)
 

@@ -128,7 +128,7 @@ def test_pairs_take_no_more_steps_once_time_is_up(four_classes, monkeypatch):
         calls.append(found := solve(*arguments))
         return found
 
-    monkeypatch.setattr(workers, "CORES", 1)
+    monkeypatch.setattr(workers, "cores", lambda: 1)
     monkeypatch.setattr(on_demand, "_CALL_WORK", 2**12)
     monkeypatch.setattr(on_demand, "_solve_some", on_demand.program(partial(solve.__wrapped__)))
     solve = on_demand._solve_some

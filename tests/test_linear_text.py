@@ -51,7 +51,7 @@ def test_it_reaches_liblinears_weights(kind, options, targets, without_newton):
 @pytest.mark.parametrize(("kind", "options", "targets"), MODELS)
 def test_the_intercept_is_as_free_as_in_newtons_method(kind, options, targets, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(solver, "may_be_forked", lambda: True)
+        patch.setattr(solver, "forked", lambda: True)
         patch.delattr(coordinates.CoordinateDescent, "iterates")
         expected = scores(kind(tol=1e-9, **options).fit(X, targets, WEIGHTS))
     monkeypatch.delattr(newton.LinearProblem, "_newton_step")

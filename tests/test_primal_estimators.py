@@ -11,6 +11,7 @@ from sklearn import svm
 from sklearn.base import clone
 from sklearn.datasets import load_iris, make_moons
 from sklearn.exceptions import ConvergenceWarning, PositiveSpectrumWarning
+from sklearn.model_selection import cross_val_score
 
 from jaxsvm import LinearSVC, LinearSVR, PrimalSVC, PrimalSVR
 from jaxsvm.kernels import RBF, Linear
@@ -120,6 +121,22 @@ def test_partial_fit_keeps_the_optimisers_state_even_through_a_pickle():
         parts.set_params(**options)
     assert_allclose(parts.history_, whole.history_)
     assert parts.steps_ == whole.steps_ == 12
+
+
+@pytest.mark.slow
+def test_an_optax_object_reaches_the_workers_of_cross_validation():
+    model = PrimalSVC(optimizer=optax.adam(0.1), tol=None, max_iter=5)
+    scores = [cross_val_score(model, X, y, cv=2, n_jobs=n, error_score="raise") for n in (1, 2)]
+    assert_allclose(*scores)
+
+
+def test_only_the_same_python_and_optax_load_an_unfitted_pickles_optimiser(monkeypatch):
+    model = PrimalSVC(optimizer=optax.adam(0.05), tol=None, max_iter=3)
+    stored = pickle.dumps(model)
+    assert_allclose(pickle.loads(stored).fit(X, y).history_, model.fit(X, y).history_)
+    monkeypatch.setattr("jaxsvm.estimators.optimizers._VERSIONS", ((3, 99), optax.__version__))
+    with pytest.raises(ValueError, match="pickling left out"):
+        pickle.loads(stored).fit(X, y)
 
 
 def test_a_stream_of_single_rows_and_classes_that_come_late():

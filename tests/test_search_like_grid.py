@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from threadpoolctl import threadpool_limits
 
 from jaxsvm import SVC, SVDD, SVR, GradientSearchCV, LinearSVC, OneClassSVM, load, plot, save
 
@@ -144,7 +145,8 @@ def test_n_jobs_sets_the_threads_and_not_the_result():
         most.append(len(running))
         return found
 
-    assert history(1) == history(None) == history(2)
+    with threadpool_limits(2):
+        assert history(1) == history(None) == history(2)
     assert most == [1, 1, min(2, os.cpu_count())]
 
 

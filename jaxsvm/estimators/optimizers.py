@@ -1,26 +1,48 @@
 """The `optimizer` parameter: an optax name, a factory or an optax object."""
 
 import inspect
+import pickle
+import sys
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import optax
+from joblib import wrap_non_picklable_objects
 
 from jaxsvm.estimators.base import Estimator
 
 _LEFT_OUT = "an optax object, which pickling left out"
+_VERSIONS = sys.version_info[:2], optax.__version__
 
 
 class OptaxEstimator(Estimator):
-    """An estimator whose pickle leaves out an optax object, since its closures cannot be stored."""
+    """An optax object is made of closures, which only the same Python and optax can load again.
+
+    A pickle therefore has a note in its place. That of an unfitted estimator, such as joblib sends
+    to a worker, also holds the closures, as bytes that other versions leave unread.
+    """
 
     optimizer: Any
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        if _is_made(self.optimizer):
-            return state | {"optimizer": _LEFT_OUT}
+        if not _is_made(self.optimizer):
+            return state
+        state = state | {"optimizer": _LEFT_OUT}
+        if not any(name.endswith("_") for name in state):
+            with suppress(pickle.PicklingError, TypeError):
+                wrapped = wrap_non_picklable_objects(self.optimizer, keep_wrapper=False)
+                state["_closures"] = _VERSIONS, pickle.dumps(wrapped)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        versions, closures = state.pop("_closures", (None, None))
+        if versions == _VERSIONS:
+            with suppress(ImportError, AttributeError):  # They may name code that is gone.
+                state["optimizer"] = pickle.loads(closures)
+        super().__setstate__(state)
 
 
 def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTransformation, bool]:

@@ -99,9 +99,9 @@ def warn_of_gap(
 
 def known_definite(kernel: Kernel) -> bool:
     if type(kernel) is Polynomial:
-        return bool(np.greater_equal(kernel.coef0, 0))
+        return bool(np.asarray(kernel.coef0) >= 0)
     if type(kernel) is PoweredExponential:
-        return bool(np.less_equal(kernel.power, 2))
+        return bool(np.asarray(kernel.power) <= 2)
     return type(kernel) in (Linear, RBF, Laplacian, Matern, Spectrum, Subsequence, SubsetTree)
 
 

@@ -134,8 +134,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         text = self.kernel_._has_encode and not hasattr(self, "n_features_in_")
         X = np.asarray(self.kernel_.encode(X)) if text else inputs.new_rows(self, X)  # type: ignore[attr-defined]
         weights = Weights(self._weights().coef, self.intercept_)
-        with own_settings():
-            return labels.decisions(stream.scores(self._map, weights, X, self._layout()))
+        return labels.decisions(stream.scores(self._map, weights, X, self._layout()))
 
     def _coef(self) -> np.ndarray:
         check_is_fitted(self)

@@ -18,7 +18,7 @@ from jaxsvm.kernels.rows import Rows, cast, count, take, unseen
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime.arrays import aligned_empty, padded, power_of_two
 from jaxsvm.runtime.settings import forked, own_settings
-from jaxsvm.runtime.workers import CORES, on_all_cores, stop_if_abandoned
+from jaxsvm.runtime.workers import cores, on_all_cores, stop_if_abandoned
 
 _ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
 _CALL_WORK = 2**33  # Products of two numbers in one such call, so that Ctrl-C is soon heard.
@@ -89,7 +89,7 @@ class Accelerated(HostRows):
 
     def _by_shares(self, function: Callable[[Self], np.ndarray], most: int) -> np.ndarray:
         """The function of consecutive parts of the rows, of which each core gets as many."""
-        n, workers = max(len(self), 1), len(self.devices) or (CORES if self.sizes.is_cpu else 1)
+        n, workers = max(len(self), 1), len(self.devices) or (cores() if self.sizes.is_cpu else 1)
         size = pieces(n, workers * pieces(n, workers * most))
         shares = [self[first : first + size] for first in range(0, n, size)]
         devices = list(islice(cycle(self.devices), len(shares)))

@@ -26,7 +26,7 @@ from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.predictor import Predictor
 from jaxsvm.machines.stack import Stack
-from jaxsvm.runtime.settings import forked
+from jaxsvm.runtime.forks import forked
 
 M = TypeVar("M", bound=Machine | Stack)
 

@@ -10,10 +10,11 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.kernels.base import Scaled
+from jaxsvm.kernels.origin import bulk_origin, even_sample
 from jaxsvm.kernels.product import whole_gram
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.vectors import dots, vectors
-from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.arrays import Values, matmul, namespace
 
 
 class Nystroem(NamedTuple):
@@ -43,6 +44,13 @@ class Nystroem(NamedTuple):
     def scores(self, rows: Rows, coef: Array) -> Array:
         """φ(rows) · coef, without a product by the basis for each row."""
         return matmul(self.kernel(rows, self.landmarks), matmul(self.basis, coef))
+
+    def numpy_scores(self, rows: np.ndarray, coef: Values) -> np.ndarray:
+        """Compute `scores` for a kernel that runs in NumPy, on rows centred as in its own call."""
+        sample = even_sample(np.ones(self.size))
+        origin = bulk_origin(self.landmarks, sample) if self.kernel.shift_invariant else 0
+        new, landmarks = (self.kernel.prepare(part - origin) for part in (rows, self.landmarks))
+        return self.kernel.gram(new, landmarks) @ (self.basis @ coef)
 
 
 def whitened(similarities: Array, gram: Array) -> Array:
@@ -81,7 +89,7 @@ class Fourier(NamedTuple):
         # Each frequency serves twice, a quarter turn apart, which cancels the noise of its phase.
         pairs, turns = np.divmod(np.arange(size), 2)
         normal_key, phase_key = jax.random.split(key)
-        normal = jax.random.normal(normal_key, (pairs[-1] + 1, rows.shape[1]), rows.dtype)
+        normal = jax.random.normal(normal_key, ((size + 1) // 2, rows.shape[1]), rows.dtype)
         phases = jax.random.uniform(phase_key, (len(normal),), rows.dtype)[pairs]
         return cls(
             jnp.sqrt(2 * jnp.ravel(jnp.asarray(kernel.gamma))) * normal[pairs],
@@ -93,10 +101,11 @@ class Fourier(NamedTuple):
     def size(self) -> int:
         return len(self.phases)
 
-    def features(self, rows: Array) -> Array:
-        return self.amplitude * jnp.cos(dots(vectors(rows), self.frequencies) + self.phases)
+    def features(self, rows: Values) -> Values:
+        angles = dots(vectors(rows), self.frequencies) + self.phases
+        return self.amplitude * namespace(angles).cos(angles)
 
-    def scores(self, rows: Array, coef: Array) -> Array:
+    def scores(self, rows: Values, coef: Values) -> Values:
         return matmul(self.features(rows), coef)
 
 

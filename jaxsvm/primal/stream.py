@@ -14,8 +14,10 @@ from jaxsvm.kernels.ordering import pieces
 from jaxsvm.primal.chunks import Data, chunks
 from jaxsvm.primal.descent import Batch, State, Trainer
 from jaxsvm.primal.frame import Moments, Weights
-from jaxsvm.primal.maps import FeatureMap
+from jaxsvm.primal.maps import FeatureMap, Fourier
 from jaxsvm.primal.wild import wild_rows
+from jaxsvm.runtime.forks import forked
+from jaxsvm.runtime.settings import own_settings
 
 Schedule = Callable[[np.ndarray, int, int], np.ndarray]  # `descent.annealed` or `streaming`
 
@@ -71,6 +73,9 @@ def scores(
     """f(X), with a column for each output."""
     if feature_map is None:
         return X @ np.asarray(weights.coef) + np.asarray(weights.intercept)
+    if forked() and (in_numpy := _numpy_scores(feature_map)):
+        parts = [in_numpy(dense(X[some]), weights.coef) for some in _tiles(X)]
+        return np.concatenate(parts)[: X.shape[0]] + weights.intercept
     return _tiled(_products, X, feature_map, weights.coef, layout) + np.asarray(weights.intercept)
 
 
@@ -137,11 +142,26 @@ def _train(trainer: Trainer, state: State, chunk: Batch, count: Array) -> State:
     return trainer.leave(lax.fori_loop(0, count, step, trainer.enter(state)))
 
 
+def _numpy_scores(feature_map: FeatureMap) -> Callable[[Any, Any], Any] | None:
+    """The map's `scores` in a form that needs no JAX, if it has one."""
+    if isinstance(feature_map, Fourier):
+        return feature_map.scores
+    kernel = feature_map.kernel
+    return feature_map.numpy_scores if kernel._runs_in_numpy and not kernel._has_encode else None
+
+
+def _tiles(X: Matrix) -> Iterator[np.ndarray]:
+    """The indices of the rows in tiles of one size. The last row fills up the last tile."""
+    n = X.shape[0]
+    return (np.arange(first, first + _TILE).clip(max=n - 1) for first in range(0, n, _TILE))
+
+
+@own_settings()
 def _tiled(function: Any, X: Matrix, *arguments: Any) -> np.ndarray:
-    """function(rows, *arguments) on tiles of one shape."""
-    n, arguments = X.shape[0], jax.device_put(arguments)
-    tiles = (np.arange(first, first + _TILE).clip(max=n - 1) for first in range(0, n, _TILE))
-    return np.concatenate([np.asarray(function(dense(X[tile]), *arguments)) for tile in tiles])[:n]
+    """Apply a compiled function(rows, *arguments) to each tile of X."""
+    arguments = jax.device_put(arguments)
+    parts = [np.asarray(function(dense(X[some]), *arguments)) for some in _tiles(X)]
+    return np.concatenate(parts)[: X.shape[0]]
 
 
 @jax.jit

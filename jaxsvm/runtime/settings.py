@@ -1,15 +1,13 @@
 """The JAX settings under which the package computes, whatever its caller has set."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 import jax
 
-from jaxsvm.runtime import IMPORTER
 from jaxsvm.runtime.devices import float64_device
+from jaxsvm.runtime.forks import forked
 
 _STANDARD = (
     (jax.numpy_rank_promotion, "allow"),
@@ -47,10 +45,9 @@ def own_settings() -> Iterator[None]:
         raise RuntimeError(
             "This process was forked from one that had already run JAX, whose threads do not "
             "survive a fork, so this call would hang. Fit or load the model after the fork, or "
-            "start workers with the 'spawn' or 'forkserver' method. Models with a built-in vector "
-            "kernel can still predict here."
+            "start workers with the 'spawn' or 'forkserver' method. With a built-in vector kernel, "
+            "every estimator can still predict here, and SVC and its kin can fit."
         )
-    _first_user()
     guards = ((guard, "allow") for guard in _GUARDS if guard.value)
     with _changed(*_STANDARD, *_OWN, *guards, (jax.default_device, float64_device())) as stack:
         # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
@@ -66,18 +63,3 @@ def _changed(*settings: tuple[Any, object]) -> ExitStack:
         if setting.value != value:
             stack.enter_context(setting(value))
     return stack
-
-
-def forked() -> bool:
-    """Whether this package has run JAX in a process of which this one is a fork."""
-    return _first_user.cache_info().currsize > 0 and _first_user() != os.getpid()
-
-
-def may_be_forked() -> bool:
-    """Whether this process is a fork of one that may have run JAX, for this package or another."""
-    return os.getpid() != IMPORTER
-
-
-@cache
-def _first_user() -> int:
-    return os.getpid()

@@ -1,22 +1,26 @@
-"""Solves side by side in threads, which stop when their caller gives up."""
+"""Work that is shared among threads, which stop when their caller gives up.
+
+`on_all_cores` is the one mechanism. `in_shares` gives it the parts of a range, and `side_by_side`
+gives it whole fits, which may have a deadline.
+"""
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
-from functools import cache
+from functools import cache, partial
 from math import inf
 from threading import Event
 from typing import TypeVar
 
 import jax
 
-from jaxsvm.runtime.blas import one_blas_thread
+from jaxsvm.runtime.blas import one_blas_thread, thread_limit
 
-THREADS = 4  # more would only wait for the interpreter
-CORES = min(os.cpu_count() or 1, 16)  # For work that is nearly all outside the interpreter.
+THREADS = 4  # For whole fits. More would only wait for the interpreter.
+_MOST_THREADS = 16  # For work that is nearly all outside the interpreter.
 _HANDOVER = 2e5  # Nanoseconds of work that repay giving it to another thread.
 
 Item = TypeVar("Item")
@@ -34,47 +38,53 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
+def cores() -> int:
+    """How many threads may work at once: one for each usable core, within the caller's limit."""
+    affinity = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    return int(min(_cpu_count(affinity), thread_limit(), _MOST_THREADS))
+
+
+@cache
+def _cpu_count(affinity: frozenset[int] | None) -> int:
+    """joblib also reads a container's quota from files, so it is asked once for each affinity."""
+    from joblib import cpu_count  # which is slow to import
+
+    return cpu_count()
+
+
 def on_all_cores(
     work: Callable[[Item], Result],
     items: Sequence[Item],
     devices: Sequence[jax.Device] | None = None,
+    threads: int = _MOST_THREADS,
 ) -> list[Result]:
-    """work(item) for each item, on its device if any. The calling thread takes its turn too."""
-    default, abandoned = jax.default_device.value, Event()
+    """Return work(item) for each item. The calling thread does any that no other has begun.
+
+    The items go to the `devices` in turn, and there is at least a thread for each device.
+    """
+    devices = devices or [jax.default_device.value]
 
     def run(k: int) -> Result:
-        with jax.default_device(devices[k] if devices else default):
+        with jax.default_device(devices[k % len(devices)]):
             return work(items[k])
 
-    def elsewhere(k: int) -> Result:
-        _abandoned.set((*_abandoned.get(), abandoned))
-        return run(k)
-
-    pool, last = _pool(os.getpid()), len(items) - 1
-    futures = [pool.submit(copy_context().run, elsewhere, k) for k in range(last)]
-    try:
-        own = {k: run(k) for k in range(last, -1, -1) if k == last or futures[k].cancel()}
-        return [own[k] if k in own else futures[k].result() for k in range(len(items))]
-    finally:
-        abandoned.set()
-        for future in futures:
-            future.cancel()
+    helpers = max(min(threads, cores()), len(set(devices))) - 1 if len(items) > 1 else 0
+    if not helpers:
+        return list(map(run, range(len(items))))
+    with _offered(_pool(os.getpid(), helpers), run, range(1, len(items))) as futures:
+        own = {k: run(k) for k in range(len(items)) if k not in futures or futures[k].cancel()}
+        return [own[k] if k in own else _result(futures[k]) for k in range(len(items))]
 
 
 def in_shares(
     work: Callable[[slice], Result], n: int, cost: float, multiple: int = 1
 ) -> list[Result]:
     """The work on consecutive parts of n items, on as many cores as their cost in ns repays."""
-    size = -(-n // int(min(max(n * cost / _HANDOVER, 1), CORES)))
+    repaid = n * cost / _HANDOVER
+    size = -(-n // int(min(repaid, cores()) if repaid >= 2 else 1))
     size = max(size + -size % multiple, 1)
     with one_blas_thread() if size < n else nullcontext():
         return on_all_cores(work, [slice(k, min(k + size, n)) for k in range(0, n, size)])
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads, and so needs a pool of its own."""
-    return ThreadPoolExecutor(CORES)
 
 
 def side_by_side(
@@ -84,35 +94,59 @@ def side_by_side(
     deadline: float = inf,
     devices: Sequence[jax.Device] = (),
 ) -> list[Result]:
-    """work(item) for each item, with x64 on. The deadline is on the clock of `time.monotonic`.
+    """Return work(item) for each item, with x64 on, or raise `OutOfTime` at the deadline.
 
-    Given `devices`, the items are assigned to them in order, so a second call compiles nothing.
+    The deadline is on the clock of `time.monotonic`. An item's device depends only on its position,
+    so a second call compiles nothing.
     """
-    abandoned, devices = Event(), devices or [jax.default_device.value]
+    devices = devices or [jax.default_device.value]
 
-    def run(item: Item, device: jax.Device) -> Result:
-        _abandoned.set((*_abandoned.get(), abandoned))
-        with jax.enable_x64(True), jax.default_device(device):
+    def run(item: Item) -> Result:
+        stop_if_abandoned()
+        with jax.enable_x64(True):
             return work(item)
 
-    def start(k: int) -> Future[Result]:
-        place = k % len(devices)
-        return pools[place].submit(copy_context().run, run, items[k], devices[place])
-
-    def result(future: Future[Result]) -> Result:
-        """Waits in short spells, since not every interrupt wakes a thread that waits for good."""
-        while not wait([future], timeout=0.1).done:
-            if time.monotonic() > deadline:
-                raise OutOfTime
-        return future.result()
-
-    each = max(min(os.cpu_count() or 1, threads) // len(devices), 1)
-    pools = [ThreadPoolExecutor(each) for _ in devices]
-    try:
+    def run_all(_: int) -> list[Result]:
         # Where threads share a device the first item goes alone, so that only one compiles.
-        first = [result(start(0))] if each > 1 else []
-        return [*first, *map(result, [start(k) for k in range(len(first), len(items))])]
+        alone, spread = int(len(devices) == 1), partial(on_all_cores, run, devices=devices)
+        return spread(items[:alone]) + spread(items[alone:], threads=threads)
+
+    # Compiling cannot be interrupted, so a caller with a deadline only waits.
+    with _offered(ThreadPoolExecutor(1), run_all, range(deadline < inf)) as futures:
+        return _result(futures[0], deadline) if futures else run_all(0)
+
+
+@cache
+def _pool(process: int, size: int) -> ThreadPoolExecutor:
+    """Nested calls share a pool, which bounds their threads. A forked process needs its own."""
+    return ThreadPoolExecutor(size)
+
+
+@contextmanager
+def _offered(
+    pool: ThreadPoolExecutor, run: Callable[[int], Result], numbers: range
+) -> Iterator[dict[int, Future[Result]]]:
+    """The future of run(k) for each number that the pool accepts. All are abandoned on leaving."""
+    abandoned, futures = Event(), {}
+
+    def elsewhere(k: int) -> Result:
+        _abandoned.set((*_abandoned.get(), abandoned))
+        return run(k)
+
+    try:
+        with suppress(RuntimeError):  # Once the main thread has ended, a pool accepts nothing.
+            for k in numbers:
+                futures[k] = pool.submit(copy_context().run, elsewhere, k)
+        yield futures
     finally:
         abandoned.set()
-        for pool in pools:
-            pool.shutdown(wait=False, cancel_futures=True)
+        for future in futures.values():
+            future.cancel()
+
+
+def _result(future: Future[Result], deadline: float = inf) -> Result:
+    """Wait in short spells, since not every interrupt wakes a thread that waits for good."""
+    while not wait([future], timeout=0.1).done:
+        if time.monotonic() > deadline:
+            raise OutOfTime
+    return future.result()

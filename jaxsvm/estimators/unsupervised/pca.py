@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
+import jax
 import numpy as np
 from scipy import linalg, sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -297,7 +298,14 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         self.X_transformed_fit_ = scores = self._training_scores()
         alpha = inputs.number("alpha", self.alpha, strict=False)
         # The scores are centred, so a kernel that vanishes at 0 cannot give the rows' mean.
-        if not np.nan_to_num(self._between_scores(0 * scores[:1])).any():
+        try:
+            at_zero = self._between_scores(0 * scores[:1])
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "fit_inverse_transform applies the kernel to the scores, and this kernel does not "
+                f"take rows of {scores.shape[1]} numbers: {error}"
+            ) from error
+        if not np.nan_to_num(at_zero).any():
             self._mean = np.mean(X, 0)
             X = X - self._mean
         if type(self.kernel_) is Linear:
@@ -319,7 +327,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
     def _between_scores(self, scores: np.ndarray) -> np.ndarray:
         if self._training_rows is not None:
             return self._called_kernel(scores, self.X_transformed_fit_)
-        A, B = (HostRows.of(self._sums.kernel, rows) for rows in (scores, self.X_transformed_fit_))
+        kernel = _for_width(self._sums.kernel, self.X_transformed_fit_.shape[1])
+        A, B = (HostRows.of(kernel, rows) for rows in (scores, self.X_transformed_fit_))
         return A.gram(B)
 
     def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
@@ -331,3 +340,13 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
     def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
         return pairwise_kernels(A, B, metric=self.kernel, **self.kernel_params or {}).astype(float)
+
+
+def _for_width(kernel: Kernel, width: int) -> Kernel:
+    """The kernel for rows of this width, with the mean of any gammas that are for another width."""
+
+    def suited(path: tuple[Any, ...], leaf: Any) -> Any:
+        is_gamma = path[-1] == jax.tree_util.GetAttrKey("gamma")
+        return np.asarray(np.mean(leaf)) if is_gamma and np.size(leaf) != width else leaf
+
+    return jax.tree.map_with_path(suited, kernel)

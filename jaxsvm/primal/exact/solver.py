@@ -16,7 +16,7 @@ from jaxsvm.primal.exact.system import column_squares
 from jaxsvm.primal.exact.terms import CrammerSinger, Lasso, Margins, Penalty, Ridge, RowTerm
 from jaxsvm.primal.losses import Loss
 from jaxsvm.runtime.blas import one_blas_thread
-from jaxsvm.runtime.settings import may_be_forked
+from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.workers import on_all_cores
 
 T = TypeVar("T")
@@ -65,8 +65,8 @@ class LinearSolver:
             self._origin += (shares @ self._matrix)[:features] / shares.sum()
             np.subtract(X, self._origin, out=self._matrix[:, :features])
         self._descent: CoordinateDescent | None = None
-        # Coordinate descent is compiled, which may hang in a forked process.
-        if is_sparse(self._matrix) and not np.ndim(self._stretch) and not may_be_forked():
+        # Coordinate descent is compiled, which would hang in a forked process.
+        if is_sparse(self._matrix) and not np.ndim(self._stretch) and not forked():
             self._descent = CoordinateDescent.if_quicker(self._matrix, features, settings.l1)
 
     def each(self, fit: Callable[[T], LinearFit], items: Sequence[T]) -> list[LinearFit]:
