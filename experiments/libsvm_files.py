@@ -85,13 +85,13 @@ def compare(kind: type, X: np.ndarray, y: np.ndarray, new: np.ndarray, path: Pat
         written.append(abs(our_values(model, new) - their_values(path, new)).max())
     cells = [f"{max(read):.0e}", f"{max(written):.0e}"]
     if kind not in (SVC, NuSVC):
-        return [*cells, "", ""]
+        return [*cells, "", "", ""]
     model = trained("")
     differ = model.predict(new) != their_predictions(path, new)
     votes = np.sort(model.decision_function(new).reshape(len(new), -1).round())
     tied = (votes == votes[:, -1:]).sum(1) > 1
     apart = abs(trained("-b 1").predict_proba(new) - their_probabilities(path, new)).max()
-    return [*cells, f"{differ.sum()} ({(differ & tied).sum()})", f"{apart:.0e}"]
+    return [*cells, str(tied.sum()), str(differ.sum()), f"{apart:.0e}"]
 
 
 def main() -> None:
@@ -103,7 +103,7 @@ def main() -> None:
     print_machine()
     # The sigmoid kernel is not positive semi-definite, which does not matter to a file.
     warnings.simplefilter("ignore", PositiveSpectrumWarning)
-    print_header("Set", "Model", "Read", "Written", "Other labels (tied)", "Probabilities")
+    print_header("Set", "Model", "Read", "Written", "Tied rows", "Other labels", "Probabilities")
     for name in arguments.only:
         X, y, new, _ = suite.read_split(arguments.data, name)
         random, scaler = np.random.default_rng(0), MaxAbsScaler().fit(X)

@@ -1,8 +1,13 @@
 """LIBSVM's model files, in both directions, against LIBSVM's own library."""
 
+import os
 import pickle
 import re
 import tracemalloc
+import warnings
+from contextlib import suppress
+from itertools import permutations, product
+from threading import Thread
 
 import numpy as np
 import pandas as pd
@@ -14,6 +19,7 @@ from sklearn import svm
 from sklearn.base import clone
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -42,6 +48,7 @@ TWO, TARGETS = np.where(MANY > 5, 9, 3), random.normal(size=60)
 # LIBSVM writes eight digits of a vector, which hold these rows exactly.
 X = (random.normal(size=(60, 3)) + 3 * np.c_[MANY > 5, MANY % 2, MANY < 0]).round(3)
 NEW = 1 + 2 * random.normal(size=(20, 3))
+CLOUD = 1 + 2 * random.normal(size=(500, 3))
 KINDS = SVC, NuSVC, OneClassSVM, SVR, NuSVR  # They are in the order of LIBSVM's option -s.
 KERNELS = "linear", "poly", "rbf", "sigmoid"
 TASKS = [(kind, y) for kind in KINDS[:2] for y in (TWO, MANY)] + [(k, TARGETS) for k in KINDS[2:]]
@@ -102,10 +109,6 @@ def assert_same_values(model, path, rows=NEW):
 
 
 def assert_same_predictions(model, path, rows=NEW):
-    """Rows whose votes are tied are left out."""
-    if len(getattr(model, "classes_", ())) > 2:
-        votes = np.sort(model.decision_function(rows).round())
-        rows = rows[votes[:, -1] > votes[:, -2]]
     assert_allclose(model.predict(rows), their_predictions(path, rows), rtol=0, atol=1e-10)
 
 
@@ -132,6 +135,8 @@ def test_our_models_run_there_whole_or_compact(path, kind, y, kernel):
     model = kind(kernel=kernel, gamma=0.03, coef0=0.2).fit(X + shift, y)
     write_libsvm(model, path)
     assert_same_values(model, path, NEW + shift)
+    if kind in (SVC, NuSVC):
+        model.set_params(break_ties=False)
     assert_same_predictions(model, path, NEW + shift)
     whole = path.read_bytes()
     write_libsvm(compact(model), path)
@@ -153,7 +158,10 @@ def test_the_attributes_are_scikit_learns(path, kind, y, kernel):
         if hasattr(peer, name):
             # Both solvers keep the kernel in float32, and take the classes in different orders.
             assert_allclose(getattr(model, name), getattr(peer, name), atol=1e-3, err_msg=name)
-    assert_allclose(model.predict(NEW), peer.predict(NEW), atol=1e-3)
+    # scikit-learn sorts the labels, so a tied vote goes to another than in LIBSVM.
+    votes = np.sort(peer.decision_function(NEW).round()) if y is MANY else None
+    rows = NEW if votes is None else NEW[votes[:, -1] > votes[:, -2]]
+    assert_allclose(model.predict(rows), peer.predict(rows), atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -220,9 +228,9 @@ def test_memory_follows_the_entries(path, kernel):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("y", "atol"), [(TWO, 1e-7), (MANY, 5e-3)])
+@pytest.mark.parametrize(("y", "atol"), [(TWO, 1e-7), (MANY, 1e-12)])
 def test_their_probabilities(path, y, atol):
-    """LIBSVM clips them at 1e-7, and stops coupling several classes at a residual of 0.005 / k."""
+    """LIBSVM clips those of two classes at 1e-7."""
     model = trained(path, y, "-b 1")
     for _ in range(2):
         assert_allclose(model.predict_proba(NEW), their_probabilities(path, NEW), rtol=0, atol=atol)
@@ -230,9 +238,12 @@ def test_their_probabilities(path, y, atol):
     assert_array_equal(read_libsvm(path).predict_proba(NEW), model.predict_proba(NEW))
 
 
-def test_our_probabilities_for_two_classes(path):
-    write_libsvm(model := SVC(probability=True).fit(X, TWO), path)
+def test_our_probabilities_for_two_classes_give_our_labels_without_b_too(path):
+    model = SVC(probability=True, C=0.1).fit(X, np.where(X[:, 1] > 2, 9, 3))
+    write_libsvm(model, path)
     assert_allclose(model.predict_proba(NEW), their_probabilities(path, NEW), rtol=0, atol=1e-7)
+    assert_same_predictions(model, path, CLOUD)
+    assert (model.predict(CLOUD) != model.set_params(probability=False).predict(CLOUD)).any()
 
 
 @pytest.mark.parametrize(
@@ -256,11 +267,106 @@ def test_a_model_keeps_everything_through_files_and_fits_again(path, options, ke
     assert (key in path.read_text()) == (key == "probB")
 
 
-def test_ties_go_to_the_lowest_label(path):
-    text = "svm_type c_svc\nkernel_type linear\nnr_class 3\ntotal_sv 0\nrho -1 2 -3\n"
-    model = from_text(path, text + "label 5 1 2\nnr_sv 0 0 0\nSV\n")
-    assert model.predict([[0]]) == 1
-    assert their_predictions(path, np.zeros((1, 1))) == 5
+def test_tied_votes_go_as_in_libsvm_through_every_kind_of_file(path):
+    model = trained(path, np.tile([5, 1, 9, 2, 7], 12), "-c 100")
+    votes, expected = (
+        np.sort(model.decision_function(CLOUD).round()),
+        their_predictions(path, CLOUD),
+    )
+    assert (votes[:, -1] == votes[:, -2]).sum() > 20
+    save(model, path)
+    for copy in model, load(path), pickle.loads(pickle.dumps(model)):
+        assert_array_equal(copy.predict(CLOUD), expected)
+        write_libsvm(copy, path)
+        assert_array_equal(their_predictions(path, CLOUD), expected)
+    write_libsvm(model.fit(X, np.tile([5, 1, 9, 2, 7], 12)), path)
+    assert "label 1 2 5 7 9\n" in path.read_text()
+    assert_same_predictions(model, path, CLOUD)
+
+
+@pytest.mark.parametrize("labels", [(1, 2), (2, 1), *permutations([1, 2, 3])], ids=str)
+def test_values_of_exactly_zero_go_as_in_libsvm(path, labels):
+    k = len(labels)
+    for rho in product(["-1", "0", "1"], repeat=k * (k - 1) // 2):
+        text = f"svm_type c_svc\nkernel_type linear\nnr_class {k}\ntotal_sv 0\nnr_sv{' 0' * k}\n"
+        text += f"rho {' '.join(rho)}\nlabel {' '.join(map(str, labels))}\nSV\n"
+        assert_same_predictions(from_text(path, text), path, np.zeros((1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "y", "boundary"),
+    [
+        (SVC(break_ties=False), [[-1], [1]], [0, 1], [[0.0]]),
+        (SVC(break_ties=False), [[-1], [1], [3]], [0, 1, 2], [[0.0], [2.0]]),
+    ],
+)
+def test_our_values_of_exactly_zero_go_the_same_way_there(path, model, rows, y, boundary):
+    write_libsvm(model.set_params(kernel="linear").fit(rows, y), path)
+    assert (our_values(model, boundary).reshape(len(boundary), -1) == 0).any(1).all()
+    assert_same_predictions(model, path, np.array(boundary))
+
+
+def test_a_value_of_exactly_zero_is_an_outlier_as_in_libsvm(path):
+    text = "svm_type one_class\nkernel_type linear\nnr_class 2\ntotal_sv 1\nrho 4\nSV\n1 1:2\n"
+    model, rows = from_text(path, text), np.array([[1.0], [2], [3]])
+    assert_same_predictions(model, path, rows)
+    write_libsvm(model, path)
+    assert_same_predictions(model, path, rows)
+
+
+@pytest.mark.parametrize("kernel", range(4))
+@pytest.mark.parametrize("has_feature_0", [True, False])
+def test_features_numbered_from_0(path, kernel, has_feature_0):
+    def numbered(rows):
+        return [{j: value for j, value in enumerate(row) if value} for row in rows]
+
+    theirs = svmutil.svm_train(MANY, numbered(X * [has_feature_0, 1, 1]), f"-q -t {kernel}")
+    svmutil.svm_save_model(str(path), theirs)
+    expected = svmutil.svm_predict([], numbered(CLOUD), theirs, "-q")[0]
+    assert_array_equal(read_libsvm(path, zero_based=True).predict(CLOUD), expected)
+    if has_feature_0:
+        assert_array_equal(read_libsvm(path).predict(CLOUD), expected)
+        with pytest.raises(ValueError, match=r"line \d+: .*zero_based=False"):
+            read_libsvm(path, zero_based=False)
+    else:
+        assert_same_values(read_libsvm(path), path)
+        assert_same_values(read_libsvm(path, zero_based=False), path)
+    with pytest.raises(ValueError, match="zero_based must be one of"):
+        read_libsvm(path, zero_based="yes")
+
+
+@pytest.mark.parametrize(("kind", "y"), TASKS)
+def test_a_precomputed_kernel(path, kind, y):
+    def numbered(gram):
+        return [dict(enumerate([number, *row])) for number, row in enumerate(gram, 1)]
+
+    problem = svmutil.svm_problem(y, numbered(rbf_kernel(X)), isKernel=True)
+    theirs = svmutil.svm_train(problem, f"-q -s {KINDS.index(kind)} -t 4")
+    svmutil.svm_save_model(str(path), theirs)
+    new, model = rbf_kernel(NEW, X), read_libsvm(path)
+    nodes = (svmutil.gen_svm_nodearray(row, isKernel=True)[0] for row in numbered(new))
+    expected = [svmutil.libsvm.svm_predict(theirs, row) for row in nodes]
+    assert_array_equal(np.sort(model.support_) + 1, np.sort(theirs.get_sv_indices()))
+    with_numbers = read_libsvm(path, zero_based=True).predict(np.c_[np.arange(20), new])
+    save(model, path)
+    for found in with_numbers, model.predict(new), load(path).predict(sparse.csr_array(new)):
+        assert_allclose(found, expected, rtol=0, atol=1e-10)
+    with pytest.raises(ValueError, match="one for each training row"):
+        model.predict(new[:, : model.support_.max()])
+
+
+@pytest.mark.parametrize("kind", ["nu_svr", "one_class"])
+def test_the_lines_of_classes_that_e1071_writes_for_any_model(path, kind):
+    text = REGRESSION.replace("nu_svr", kind).replace("probA 0.7", "label 0 0\nnr_sv 0 0")
+    assert_same_predictions(from_text(path, text), path)
+
+
+@pytest.mark.parametrize("weights", ["0.5 -1.25 3 ", ""])
+def test_the_block_of_weights_that_thundersvm_writes(path, weights):
+    text = WITHOUT_PROBABILITIES.replace("rbf\ngamma 0.5", "linear")
+    model = from_text(path, text.replace("SV\n", f"coef \n{weights}\nSV \n"))
+    path.write_text(text)
+    assert_same_values(model, path)
 
 
 def test_searches_float_labels_and_column_names(path):
@@ -350,7 +456,7 @@ def test_files_as_people_have_them(path, text):
     [
         ("svm_type c_svc", "solver_type L2R_LR", "1: expected one of svm_type"),
         ("c_svc", "one_class", "4: nr_class must be 2"),
-        ("rbf", "precomputed", "2: .*'precomputed'"),
+        ("rbf", "precomputed", "12: .*one entry, 0:row"),
         ("gamma 0.5", "", "11: .*no gamma"),
         ("gamma 0.5", "gamma 0,5", "3: expected a finite number"),
         ("gamma 0.5", "gamma 0.5\ndegree two", "4: expected an integer"),
@@ -366,7 +472,7 @@ def test_files_as_people_have_them(path, text):
         ("nr_sv 1", "nr_sv 2", "10: .*adds up to 4"),
         ("SV\n", "prob_density_marks 1\nSV\n", "11: .*no place"),
         ("1 0.5 1:1", "1 1:1", "12: too few"),
-        ("1:1", "0:1", "12: indices start at 1"),
+        ("1:1", "-1:1", "12: expected an integer"),
         ("1:1", "3:1", "12: indices must increase"),
         ("3:2.5", "2147483648:1", "12: expected an integer"),
         ("3:2.5", "3", "12: expected index:value"),
@@ -380,10 +486,50 @@ def test_an_inconsistent_file_names_its_line(path, old, new, message):
 
 def test_every_truncation_is_noticed(path):
     for length in range(len(SMALL)):
-        with pytest.raises(ValueError, match=r"line \d+: .*truncated"):
-            from_text(path, SMALL[:length])
+        # A cut in the last vector may leave a whole model, which has fewer entries or digits.
+        with warnings.catch_warnings(action="error"):
+            in_last = length > SMALL.index("-0.5 -0")
+            errors = (ValueError, UserWarning) if in_last else ValueError
+            with pytest.raises(errors, match=r"line \d+.*truncated"):
+                from_text(path, SMALL[:length])
 
 
+def test_a_file_without_its_last_newline_is_read_with_a_warning(path):
+    with pytest.warns(UserWarning, match="No newline ends line 12"):
+        model = from_text(path, REGRESSION.removesuffix("\n") + " 2:1.5")
+    assert_same_values(model, path)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="It needs a named pipe.")
+@pytest.mark.parametrize(
+    ("start", "repeated", "message"),
+    [
+        ("", "\0", "1: .*limit of 10,000 characters"),
+        ("", "+1 1:0.5 2:0.25\n", "1: expected one of svm_type"),
+        ("", "\n", "10001: .*blank lines"),
+        ("svm_type c_svc\nrho", " 1", "2: .*limit of 100,000,000 characters"),
+        (SMALL, "1 1 1:1\n", "5: .*at least 4 vectors"),
+    ],
+    ids=["line", "data", "blank", "header", "vectors"],
+)
+def test_an_endless_file_is_refused(path, start, repeated, message):
+    def feed():
+        with suppress(BrokenPipeError), open(path, "w") as pipe:
+            pipe.write(start)
+            for _ in range(2**28 // (len(repeated) * 2**16)):
+                pipe.write(repeated * 2**16)
+            exhausted.append(True)
+
+    os.mkfifo(path)
+    exhausted, writer = [], Thread(target=feed)
+    writer.start()
+    with pytest.raises(ValueError, match=f"line {message}"):
+        read_libsvm(path)
+    writer.join()
+    assert not exhausted
+
+
+@pytest.mark.filterwarnings("ignore:No newline ends")
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "text",
@@ -415,7 +561,9 @@ def test_a_damaged_file_is_refused_or_means_what_it_does_to_libsvm(path, text):
             continue
         # LIBSVM would take a blank line for a vector.
         path.write_bytes(re.sub(rb"\n\s*\n", b"\n", damaged))
-        assert_allclose(our_values(model, NEW[:2]), their_values(path, NEW[:2]), atol=1e-10)
+        # LIBSVM's rows have no feature 0.
+        rows = np.c_[[0, 0], NEW[:2]] if re.search(rb"\s[-+]?0+:", damaged) else NEW[:2]
+        assert_allclose(our_values(model, rows), their_values(path, NEW[:2]), atol=1e-10)
         accepted += 1
     assert accepted > 50
 

@@ -8,10 +8,11 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+from libsvm import svmutil
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import svm
-from sklearn.base import ClassifierMixin, OutlierMixin, RegressorMixin, clone
+from sklearn.base import ClassifierMixin, OutlierMixin, RegressorMixin, clone, is_classifier
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
@@ -56,24 +57,24 @@ GAMMAS = np.array([0.2, 0.5, 1.0])
 METHODS = dict(prediction="predict", decision="decision_function", probabilities="predict_proba")
 
 
-def run(estimator, rows):
-    model = to_onnx(estimator)
+def run(estimator, rows, dtype="float32"):
+    model = to_onnx(estimator, dtype=dtype)
     onnx.checker.check_model(model, full_check=True)
     assert [(one.domain, one.version) for one in model.opset_import] == [("", 15)]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    found = session.run(None, {"X": np.asarray(rows, np.float32)})
+    found = session.run(None, {"X": np.asarray(rows, dtype)})
     for output, values in zip(model.graph.output, found, strict=True):
         stated = [axis.dim_value for axis in output.type.tensor_type.shape.dim[1:]]
         assert values.shape == (len(rows), *stated)
     return {output.name: values for output, values in zip(model.graph.output, found, strict=True)}
 
 
-def check(estimator, rows=NEW):
-    """The rows are rounded to float32 and widened again, or a scaler would compute in float32."""
-    rows = rows.astype(np.float32).astype(float)
-    found = run(estimator, rows)
+def check(estimator, rows=NEW, dtype="float32"):
+    """The rows are rounded to `dtype` and widened again, or a scaler would compute in float32."""
+    rows = rows.astype(dtype).astype(float)
+    found = run(estimator, rows, dtype)
     assert list(found) == [name for name in METHODS if hasattr(estimator, METHODS[name])]
     for name, values in found.items():
         expected = getattr(estimator, METHODS[name])(rows)
@@ -268,19 +269,19 @@ def test_the_features_of_a_table():
     (rows, y), new = table(100, 0), table(200, 1)[0]
     new[::5, 2], new[::3, 1], new[::2, 4] = np.nan, 0.5, 1
     model = make_pipeline(Columns(), SVR(gamma=0.1))
-    with pytest.warns(UserWarning, match="'x5' varies too little"):
-        check(model.fit(rows, y), np.r_[rows, new])
+    check(model.fit(rows, y), np.r_[rows, new], "float64")
+    assert np.isnan(run(model, np.r_[new[:1, :5].ravel(), np.inf][None], "float64")["prediction"])
     assert set(model[0].kinds_) == {"value", "rank", "category", "missing"}
     check(model.fit(rows[:, 3:5], y), new[:, 3:5])
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The column .x5. varies too little")
 def test_auto_estimators(tmp_path):
     (rows, y), new = table(80, 0), table(200, 1)[0]
-    check(model := jaxsvm.AutoSVR().fit(rows, y), new)
-    assert to_onnx(reloaded(model, tmp_path)) == to_onnx(model)
-    check(compact(jaxsvm.AutoSVC(probability=True).fit(rows, np.digitize(y, [0, 1]))), new)
+    check(model := jaxsvm.AutoSVR().fit(rows, y), new, "float64")
+    assert to_onnx(reloaded(model, tmp_path), dtype="float64") == to_onnx(model, dtype="float64")
+    model = jaxsvm.AutoSVC(probability=True).fit(rows[:, :5], np.digitize(y, [0, 1]))
+    check(compact(model), new[:, :5])
 
 
 @pytest.mark.parametrize("kernel", [RBF(0.5), Matern(0.5, 0.5), Laplacian(0.5) + RBF(0.5)])
@@ -329,12 +330,105 @@ def test_a_model_from_a_libsvm_file(kernel, tmp_path):
     check(make_pipeline(MaxAbsScaler().fit(rows), model), rows)
 
 
-def test_dates_that_float32_would_blur_bring_a_warning():
+@pytest.mark.parametrize("probability", [False, True])
+@pytest.mark.parametrize("y", [TWO, np.arange(60) * 3 % 5], ids=["two", "five"])
+def test_a_libsvm_model_keeps_its_ties_and_its_probabilities(y, probability, tmp_path):
+    theirs = svmutil.svm_train(y, X, f"-q -c 10 -b {probability:d}")
+    svmutil.svm_save_model(str(tmp_path / "model"), theirs)
+    check(model := jaxsvm.read_libsvm(tmp_path / "model"))
+    assert len(run(model, NEW[:0])["prediction"]) == 0
+    assert np.isnan(run(model, [[np.nan]])["decision"]).all()
+
+
+@pytest.mark.parametrize("labels", ["1 2", "2 1", "1 2 3", "2 3 1", "3 2 1"])
+def test_a_value_of_zero_in_a_libsvm_model(labels, tmp_path):
+    k = len(labels.split())
+    (tmp_path / "model").write_text(
+        f"svm_type c_svc\nkernel_type linear\nnr_class {k}\ntotal_sv 0\nlabel {labels}\n"
+        f"rho{' 0' * (k * (k - 1) // 2)}\nnr_sv{' 0' * k}\nSV\n"
+    )
+    assert run(jaxsvm.read_libsvm(tmp_path / "model"), [[1]])["prediction"] == int(labels[-1])
+
+
+def test_dates_that_float32_would_blur_are_refused_and_years_are_not():
     seconds = np.arange(60) * 30
     table = pd.DataFrame({"when": pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s")})
     pipeline = make_pipeline(Columns(), SVC()).fit(table, seconds > 900)
-    with pytest.warns(UserWarning, match="'when' varies too little"):
+    with pytest.raises(ValueError, match=r"'when' varies too little.*dtype=.float64."):
         to_onnx(pipeline)
+    years = 2020.0 + np.arange(60)[:, None] % 2
+    check(pipeline.fit(years, seconds % 60), years)
+
+
+def ten_minutes(n, seed):
+    """Rows with a time in seconds since 1970, and a target that depends on it."""
+    noise, time = np.random.default_rng(seed).uniform(-1, 1, (2, n))
+    return np.c_[300 * noise, 1.7e9 + 300 * time], time + noise / 3
+
+
+@pytest.mark.parametrize("scalers", [[], [StandardScaler()], [RobustScaler(), MinMaxScaler()]])
+@pytest.mark.parametrize(
+    "model",
+    [
+        SVC(gamma=1e-5, C=1e5),
+        SVC(kernel="linear"),
+        SVR(kernel="linear"),
+        LinearSVC(),
+        jaxsvm.LinearSVR(tol=0.1),
+        jaxsvm.OneClassSVM(gamma=1e-5),
+        pytest.param(PrimalSVR(max_iter=20, tol=None), marks=pytest.mark.slow),
+        pytest.param(PrimalSVC(kernel=RBF(1e-5), max_iter=20, tol=None), marks=pytest.mark.slow),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_epoch_seconds_need_float64(model, scalers):
+    (rows, y), new = ten_minutes(60, 0), ten_minutes(200, 1)[0]
+    y = y > 0 if is_classifier(model) else y
+    pipeline = clone(make_pipeline(*scalers, model))
+    for fitted in pipeline.fit(rows, y), compact(pipeline):
+        with pytest.raises(ValueError, match=r"'x1' varies too little.*dtype=.float64."):
+            to_onnx(fitted)
+    check(pipeline, new, "float64")
+    check(pipeline.fit(rows - [0, 1.7e9], y), new - [0, 1.7e9])
+
+
+def test_only_digits_that_the_model_needs_count():
+    start = 1.7e9 + 1e6 * X[:, 0]
+    with pytest.raises(ValueError, match="float64"):  # The target is a duration.
+        to_onnx(jaxsvm.LinearSVR(tol=0.1).fit(np.c_[start, start + 60 * X[:, 1]], X[:, 1]))
+    latitudes = 47.6 + 1e-4 * X[:, :1]
+    check(SVC(gamma=0.3).fit(np.c_[X, latitudes], TWO), np.c_[X, latitudes])
+    whole = 1e6 + (3 * X).round()
+    check(make_pipeline(StandardScaler(), SVC()).fit(whole, TWO), whole)
+    with pytest.raises(ValueError, match="dtype must be one of"):
+        to_onnx(SVC().fit(X, TWO), dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "invalid"),
+    [
+        (SVC(), TWO.astype(np.int32), 2**31 - 1),
+        (SVC(), (255 * (TWO > 0)).clip(min=1).astype(np.uint8), 0),
+        (SVC(decision_function_shape="ovo"), FOUR, ""),
+        (SVC(probability=True), TWO.astype(float), np.nan),
+        (make_pipeline(MinMaxScaler(clip=True), SVC(kernel=Laplacian())), FOUR, ""),
+        (LinearSVC(), FOUR, ""),
+        (jaxsvm.OneClassSVM(), None, 2**63 - 1),
+        (SVR(epsilon=100), Y, np.nan),
+        (QuantileSVR(quantile=[0.2, 0.8]), Y, np.nan),
+    ],
+)
+def test_a_row_with_nan_or_infinity_gets_no_valid_answer(model, y, invalid):
+    rows = np.r_[NEW[:2], [[0, np.nan, 0], [0, 0, np.inf], [0, -np.inf, 0]]]
+    found, alone = run(model.fit(X, y), rows), check(model, rows[:2])
+    for name, values in found.items():
+        assert_array_equal(values[:2], alone[name])
+        assert_array_equal(values[2:], invalid if name == "prediction" else np.nan)
+
+
+def test_a_row_with_nan_stops_a_model_with_boolean_labels():
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(SVC().fit(X, TWO > 0), [[0, np.nan, 0]])
 
 
 class Wider(RBF):

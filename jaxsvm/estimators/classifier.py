@@ -11,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
 from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.libsvm.coupling import IteratedCalibration
 from jaxsvm.machines import expansion
 from jaxsvm.machines.calibration import Calibration
 from jaxsvm.machines.host import Solver
@@ -35,6 +36,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
     random_state: Any
 
     _kind: type[Classifier]
+    _places: np.ndarray | None = None  # Where each class was listed, if read from a LIBSVM file.
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -59,6 +61,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, self.class_weight_, costs = self._weigh(y, weights)
+        vars(self).pop("_places", None)
         codes = np.searchsorted(self.classes_, y)
         inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
         calibrates = inputs.choice("probability", self.probability, (True, *_OFF)) not in _OFF
@@ -219,14 +222,38 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return Calibration.fitted(values[:, self._present_pairs()], dense_codes, costs[live])
 
     @property
-    def _sigmoids(self) -> Calibration | None:
+    def _sigmoids(self) -> Calibration | IteratedCalibration | None:
         """The calibration, unless `probability` has been switched off since the fit."""
         return None if self.probability in _OFF else self._calibration
 
     def _labels(self, values: np.ndarray) -> np.ndarray:
-        scores = self._class_scores(values)
-        whole_votes = not self.break_ties and self._sigmoids is None
-        return self.classes_[(scores.round() if whole_votes else scores).argmax(1)]
+        if self.break_ties or self._sigmoids is not None:
+            scores = self._class_scores(values)
+        else:
+            values = np.where(values == 0, self._values_for_zero(), values)
+            scores = self._class_scores(values).round()
+        order = self._tie_order()
+        return self.classes_[order[scores[:, order].argmax(1)]]
+
+    def _listed_places(self) -> np.ndarray:
+        """Give each class's place in LIBSVM's list of labels, by which whole votes are counted.
+
+        With the second of two classes listed first, LIBSVM's values have scikit-learn's sign.
+        """
+        k = len(self.classes_)
+        if self._places is not None:
+            return self._places
+        return np.array([1, 0]) if k == 2 else np.arange(k)
+
+    def _values_for_zero(self) -> np.ndarray:
+        """Give each machine's stand-in for a value of 0, a vote for the class listed later."""
+        places = self._listed_places()
+        first, second = places[np.array(class_pairs(len(places)))]
+        return np.sign(second - first if len(places) == 2 else first - second)
+
+    def _tie_order(self) -> np.ndarray:
+        """Order the classes so that, of those with equal scores, the earliest is predicted."""
+        return np.arange(len(self.classes_)) if self._places is None else self._places.argsort()
 
     def _class_scores(self, values: np.ndarray) -> np.ndarray:
         present, values = self._present(), _by_pair(values)

@@ -28,6 +28,16 @@ class _LinearEstimator(Estimator):
     coef_: Any
     intercept_: Any
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Before format 8, a fitted model kept nothing about where its rows lay."""
+        super().__setstate__(
+            {"_centre": None, "_spread": None} | state if "coef_" in state else state
+        )
+
+    def _locate(self, X: Matrix, spread: float) -> None:
+        """Keep the mean of dense rows and the spread of f, by which `to_onnx` judges float32."""
+        self._centre, self._spread = None if sparse.issparse(X) else X.mean(0), spread
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -252,6 +262,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
 
                 fits = solver.each(against_rest, list(present))
         self._arrange(np.vstack([np.c_[fit.coef, fit.intercept] for fit in fits]), present)
+        self._locate(X, 1.0)
         self._conclude(fits)
         return fits
 
@@ -382,5 +393,6 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
         with self._solver(X, weights) as solver:
             fit = solver.margins(loss, y, C * weights, epsilon)
         self.coef_, self.intercept_ = fit.coef[0], fit.intercept
+        self._locate(X, float(y.std()))
         self._conclude([fit])
         return [fit]

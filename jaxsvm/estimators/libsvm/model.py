@@ -13,6 +13,7 @@ KERNEL_PARAMETERS = {
     "polynomial": ("degree", "gamma", "coef0"),
     "rbf": ("gamma",),
     "sigmoid": ("gamma", "coef0"),
+    "precomputed": (),
 }
 LARGEST = 2**31 - 1  # Labels, counts and indices are C's `int`.
 
@@ -23,7 +24,9 @@ class Model(NamedTuple):
     svm_type: str
     kernel_type: str
     parameters: dict[str, float]  # They are the kernel's.
-    vectors: sparse.csr_array  # They are grouped by class. Column j has the index j + 1.
+    # They are grouped by class, and have the columns of X. With a precomputed kernel, each is a
+    # single 1 in the column that holds the similarities to its training row.
+    vectors: sparse.csr_array
     coef: np.ndarray  # Row j is against the j-th of the classes other than a vector's own.
     rho: np.ndarray
     # Any of probA, probB and prob_density_marks. A pair's log-odds are −(probA · f + probB).

@@ -7,13 +7,18 @@ distance. So for the RBF kernel both sides get one more column, which holds that
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.kernels import RBF, Kernel
+from jaxsvm.kernels import RBF, Kernel, Precomputed
 from jaxsvm.kernels.matrix import Matrix, is_sparse
 from jaxsvm.kernels.vectors import squares
 
 
 def to_width(X: Matrix, width: int, kernel: Kernel) -> Matrix:
     """X with `width` columns, and for the RBF kernel the norm of any others."""
+    if X.shape[1] < width and type(kernel) is Precomputed:
+        raise ValueError(
+            f"X has {X.shape[1]} columns, but a precomputed kernel needs one for each training "
+            f"row, and this model reads the first {width}."
+        )
     if X.shape[1] < width or is_sparse(X):
         # Sparse rows are widened at no cost, even to billions of columns.
         X = sparse.csr_array(X)

@@ -55,9 +55,8 @@ def write_libsvm(estimator: Any, path: str | os.PathLike[str]) -> None:
 
     Notes
     -----
-    LIBSVM gives a tied vote in this file to the lowest label, as `break_ties=False` does. A
-    decision value of exactly 0 may fall on the other side. A model with probabilities predicts the
-    same under `svm-predict -b 1`.
+    LIBSVM counts only whole votes, so it runs the file as the estimator with `break_ties=False`.
+    A classifier with probabilities gives its labels with or without `svm-predict -b 1`.
 
     Examples
     --------
@@ -124,6 +123,13 @@ def _model(svm: Any) -> Model:
     if isinstance(svm, SVDD):
         # A ball's function is twice the sum less k(x, x), which for this kernel is its scale.
         coef, rho = 2 * coef, rho + scale
+    if svm_type == "one_class":
+        # LIBSVM takes a value of 0 for an outlier, and the estimator takes it for an inlier.
+        rho = np.nextafter(rho, -np.inf)
+    if len(labels) == 2 and probability and svm._places is None:
+        # The intercept takes over the sigmoid's shift, so that f is 0 where the label changes.
+        rho = rho + probability["probB"] / probability["probA"]
+        probability["probB"] = np.zeros(1)
     vectors = sparse.csr_array(vectors)
     if vectors.indices.max(initial=0) >= LARGEST:
         raise _refusal(f"features past number {LARGEST}")
@@ -131,9 +137,8 @@ def _model(svm: Any) -> Model:
         svm_type, kernel_type, parameters, vectors, coef, rho, probability, labels, counts
     )
     if len(labels) == 2:
-        # With the second class listed first, LIBSVM's decision values have scikit-learn's sign.
-        return model._replace(coef=-coef, rho=-rho).reordered(np.array([1, 0]))
-    return model
+        model = model._replace(coef=-coef, rho=-rho)
+    return model.reordered(svm._listed_places().argsort()) if len(labels) else model
 
 
 def _kernel(svm: Any) -> tuple[str, dict[str, float], float]:
@@ -146,7 +151,7 @@ def _kernel(svm: Any) -> tuple[str, dict[str, float], float]:
         raise _refusal("a kernel that is precomputed or a function, with the rows that it needs")
     if (name := _KERNEL_TYPES.get(type(kernel))) is None:
         raise _refusal(
-            f"the kernel {type(kernel).__name__}. It has only {', '.join(KERNEL_PARAMETERS)}"
+            f"the kernel {type(kernel).__name__}. It has only {', '.join(_KERNEL_TYPES.values())}"
         )
     if np.size(getattr(kernel, "gamma", 1)) != 1:
         raise _refusal("a gamma for each feature. Multiply the columns by √gamma, and use gamma=1")
@@ -177,7 +182,7 @@ def _labels(svm: Any) -> np.ndarray:
 def _sigmoids(svm: Any) -> dict[str, np.ndarray]:
     if (calibration := svm._sigmoids) is None:
         return {}
-    if calibration.sharpness != 1:
+    if getattr(calibration, "sharpness", 1) != 1:
         raise _refusal(
             "these probabilities: with more than two classes they are sharpened after coupling, "
             "which LIBSVM cannot do. Fit with probability=False"

@@ -2,15 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from jaxsvm.estimators.inputs import choice
+
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 
-def to_onnx(estimator: Any) -> "ModelProto":
+def to_onnx(estimator: Any, *, dtype: Any = "float32") -> "ModelProto":
     """Convert a fitted SVM to an ONNX model, which predicts without Python or JAX.
 
-    The model uses only standard operators, of opset 15. It takes float32 rows, and computes in
-    float64. This function needs the extra `jaxsvm[onnx]`.
+    The model uses only standard operators, of opset 15. It computes in float64, whatever the type
+    of its input. This function needs the extra `jaxsvm[onnx]`.
 
     Parameters
     ----------
@@ -19,6 +23,9 @@ def to_onnx(estimator: Any) -> "ModelProto":
         search over one. In a `Pipeline`, the earlier steps may be `StandardScaler`, `MinMaxScaler`,
         `MaxAbsScaler` and `RobustScaler`. The kernel must be made of the built-in kernels on
         vectors, and the columns of an `AutoSVC` or `AutoSVR` must hold numbers.
+    dtype : {"float32", "float64"}, default="float32"
+        The type of the model's input. float32 keeps about seven digits, which is too few for a
+        column such as 1e6 ± 1, or for times in seconds since 1970.
 
     Returns
     -------
@@ -32,24 +39,23 @@ def to_onnx(estimator: Any) -> "ModelProto":
     TypeError
         If the estimator or one of its steps is of a kind that cannot be converted.
     ValueError
-        If its kernel, its columns or its labels cannot be converted, or if the model would be past
-        ONNX's limit of 2 GB.
+        If its kernel, its columns or its labels cannot be converted, if rounding its input to
+        float32 would change its outputs, or if the model would be past ONNX's limit of 2 GB.
 
     Notes
     -----
-    float32 keeps about seven digits. A column that varies only in its last few, such as 1e6 ± 1,
-    loses them before the model sees it, so subtract a constant from it before fitting. Dates and
-    durations, which `AutoSVC` and `AutoSVR` take, must be given in seconds, and dates since 1970.
+    A row that the estimator would refuse for NaN or infinity gets NaN in every output of floats.
+    An integer label is then the largest of its type, and a string label is empty. Boolean labels
+    have no value to spare, so the run fails.
 
-    The model does not check its input. A row that the estimator would refuse for NaN or infinity
-    still gets a label, which means nothing. A kernel model holds a few float64 matrices of shape
-    (n, n_support_vectors) while it runs, so give it many rows in batches.
+    Dates and durations, which `AutoSVC` and `AutoSVR` take, must be given in seconds, and dates
+    since 1970. A kernel model holds a few float64 matrices of shape (n, n_support_vectors) while it
+    runs, so give it many rows in batches.
 
     An estimator from `read_libsvm` gives a model that takes rows of any width, as it does itself.
 
     Examples
     --------
-    >>> import numpy as np
     >>> from onnxruntime import InferenceSession
     >>> from jaxsvm import SVC
     >>> model = to_onnx(SVC().fit([[0], [1], [3], [4]], ["no", "no", "yes", "yes"]))
@@ -57,10 +63,11 @@ def to_onnx(estimator: Any) -> "ModelProto":
     >>> session.run(["prediction"], {"X": np.float32([[0.5], [3.5]])})[0].tolist()
     ['no', 'yes']
     """
+    choice("dtype", dtype, ("float32", "float64", np.float32, np.float64))
     try:
         import onnx  # noqa: F401
     except ImportError as error:
         raise ImportError("to_onnx needs the package onnx: pip install 'jaxsvm[onnx]'") from error
     from jaxsvm.estimators.onnx.steps import model_of
 
-    return model_of(estimator)
+    return model_of(estimator, np.dtype(dtype))

@@ -7,12 +7,17 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from jaxsvm.kernels.matrix import Matrix, dense
 
 _OPSET, _IR_VERSION = 15, 8  # Those of ONNX 1.10, from 2021.
 _MAX_BYTES = 2**31 - 2**26  # A protocol buffer holds 2 GB, and the nodes need some of that.
+
+_Type = tuple[
+    int, tuple[None, ...] | None
+]  # A tensor's kind of number, and its axes if they are known.
+_NUMBERS: _Type = TensorProto.DOUBLE, None
 
 
 def _operator(kind: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
@@ -79,13 +84,14 @@ class Output(NamedTuple):
 
 
 class Graph:
-    """The nodes and constants so far. `rows` is the float32 input, widened to float64."""
+    """The nodes and constants so far. `rows` is the input, widened to float64."""
 
-    def __init__(self, width: int | None) -> None:
+    def __init__(self, width: int | None, dtype: np.dtype) -> None:
         self._nodes: list[NodeProto] = []
         self._constants: dict[object, TensorProto] = {}
         self._names, self._bytes = (f"t{number}" for number in count()), 0
-        self._input = helper.make_tensor_value_info("X", TensorProto.FLOAT, ["n", width])
+        kind = helper.np_dtype_to_tensor_dtype(dtype)
+        self._input = helper.make_tensor_value_info("X", kind, ["n", width])
         self.rows = Tensor(self, "X").as_float()
 
     def node(self, kind: str, *inputs: Any, results: int = 1, **attributes: Any) -> Tensor:
@@ -107,15 +113,33 @@ class Graph:
 
     def scan(self, step: Callable[..., Tensor], start: Tensor, *sequences: Any) -> Tensor:
         """Repeat state = step(state, *slices), for the slices along the sequences' first axis."""
-        outer, self._nodes = self._nodes, []
-        arguments = [Tensor(self, next(self._names)) for _ in range(1 + len(sequences))]
-        result = step(*arguments)
-        *inputs, output = (
-            helper.make_tensor_value_info(one.name, TensorProto.DOUBLE, None)
-            for one in (*arguments, result)
+        body = self._body(
+            lambda *given: [step(*given)], [_NUMBERS] * (1 + len(sequences)), [_NUMBERS]
         )
-        body, self._nodes = helper.make_graph(self._nodes, result.name, inputs, [output]), outer
         return self.node("Scan", start, *sequences, body=body, num_scan_inputs=len(sequences))
+
+    def loop(self, step: Callable[[Tensor], list[Tensor]], start: Tensor, most: int) -> Tensor:
+        """Repeat again, matrix = step(matrix), while `again` is true, at most `most` times."""
+        number, again = (TensorProto.INT64, ()), (TensorProto.BOOL, ())
+        state = TensorProto.DOUBLE, (None, None)
+        body = self._body(lambda *given: step(given[2]), [number, again, state], [again, state])
+        return self.node("Loop", np.int64(most), np.True_, start, body=body)
+
+    def _body(
+        self, function: Callable[..., list[Tensor]], takes: list[_Type], gives: list[_Type]
+    ) -> GraphProto:
+        outer, self._nodes = self._nodes, []
+        arguments = [Tensor(self, next(self._names)) for _ in takes]
+        results = function(*arguments)
+        inputs, outputs = (
+            [
+                helper.make_tensor_value_info(tensor.name, *kind)
+                for tensor, kind in zip(*side, strict=True)
+            ]
+            for side in ((arguments, takes), (results, gives))
+        )
+        body, self._nodes = helper.make_graph(self._nodes, results[0].name, inputs, outputs), outer
+        return body
 
     def model(self, name: str, outputs: dict[str, Output]) -> ModelProto:
         results = []

@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 
-from jaxsvm.estimators import outcome
 from jaxsvm.estimators.auto.columns import Columns, Numbers
 from jaxsvm.estimators.onnx.graph import Tensor, repeated, where
 
 SCALERS = StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler
-_NARROW = 1e-3  # A range below this share of its size keeps under four digits in float32.
 
 
 def transformed(step: Any, x: Tensor) -> Tensor:
@@ -68,11 +66,5 @@ def _numbers(columns: Columns) -> list[Any]:
             raise ValueError(
                 f"to_onnx takes only columns of numbers, and {name!r} holds categories. Encode it "
                 "as numbers before fitting."
-            )
-        if any(np.ptp(one.knots) < _NARROW * abs(one.knots).max() for one in encoding.curves):
-            outcome.warn(
-                f"The column {name!r} varies too little for its size, so the model's float32 input "
-                "will blur it. Subtract a constant, or the first date, before fitting.",
-                UserWarning,
             )
     return columns.encodings_

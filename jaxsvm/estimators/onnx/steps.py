@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
@@ -15,9 +16,10 @@ from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
 from jaxsvm.estimators.onnx import kernels
-from jaxsvm.estimators.onnx.graph import Graph
+from jaxsvm.estimators.onnx.graph import Graph, where
 from jaxsvm.estimators.onnx.outputs import outputs_of
 from jaxsvm.estimators.onnx.preprocessing import SCALERS, transformed
+from jaxsvm.estimators.onnx.rounding import check_float32
 from jaxsvm.estimators.outliers import SVDD, OneClassSVM
 from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.estimators.steps import check_predicts_as_usual
@@ -29,7 +31,7 @@ _SVMS = *_DUAL, LinearSVC, LinearSVR, PrimalEstimator
 _SEARCHES = GradientSearchCV, GridSearchCV, RandomizedSearchCV, AutoEstimator
 
 
-def model_of(estimator: Any) -> ModelProto:
+def model_of(estimator: Any, dtype: np.dtype) -> ModelProto:
     *earlier, svm = steps = _steps(estimator) or [estimator]
     for step in earlier:
         if type(step) not in (*SCALERS, Columns):
@@ -46,11 +48,17 @@ def model_of(estimator: Any) -> ModelProto:
                 f"{type(step).__name__} gives {given} columns, but {type(following).__name__} "
                 f"takes {_width(following)}."
             )
-    graph = Graph(_width(steps[0]))
+    graph = Graph(_width(steps[0]), dtype)
     x = graph.rows
     for step in earlier:
         x = transformed(step, x)
-    return graph.model(type(svm).__name__, outputs_of(svm, x))
+    # To `Columns`, NaN is a missing value.
+    takes_nan = Columns in map(type, earlier)
+    checked = where(graph.rows.equals(graph.rows), graph.rows, 0) if takes_nan else graph.rows
+    outputs = outputs_of(svm, x, checked)
+    if dtype == np.float32:
+        check_float32(earlier, svm)
+    return graph.model(type(svm).__name__, outputs)
 
 
 def _steps(estimator: Any) -> list[Any]:
