@@ -2,27 +2,33 @@ import contextlib
 import io
 import json
 import pickle
+import re
+import tracemalloc
 import zipfile
 from functools import partial
+from pathlib import Path
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
 import pytest
+from flax import linen
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn import svm
+from sklearn import config_context, model_selection, svm
 from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.pipeline import make_pipeline
 
-from jaxsvm import SVC, LinearSVC, PrimalSVC, kernels, load, save
+import jaxsvm
+from jaxsvm import SVC, GradientSearchCV, LinearSVC, PrimalSVC, kernels, load, save
 from jaxsvm.estimators import encoding
 from jaxsvm.estimators.files import FORMAT
 
 from reference import values
-from saved_models import FOLDER, MODELS, X, y
+from saved_models import FOLDER, MODELS, NAMES, WIDE, X, y
 
 
 @pytest.fixture
@@ -284,3 +290,210 @@ def test_rows_that_a_file_would_change_are_refused_at_saving(path):
     with pytest.raises(TypeError, match="joblib"):
         save(model, path)
     assert not path.exists()
+
+
+def test_a_write_protected_file_is_left_alone(path):
+    save(LinearSVC(C=3), path)
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="write-protected") as raised:
+        save(LinearSVC(C=4), path)
+    assert raised.value.filename == str(path)
+    assert load(path).C == 3 and list(path.parent.iterdir()) == [path]
+
+
+def test_the_true_error_shows_where_an_open_file_cannot_be_removed(path, monkeypatch):
+    files, unlink = [], Path.unlink
+
+    def full_disk(file, **arrays):
+        files.append(file)
+        raise OSError("No space left on device")
+
+    def as_on_windows(self, **options):
+        if not files[0].closed:
+            raise PermissionError("The file is being used by another process")
+        unlink(self, **options)
+
+    monkeypatch.setattr(np, "savez", full_disk)
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    with pytest.raises(OSError, match="No space"):
+        save(LinearSVC(), path)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("write", "first"),
+    [(np.savez, "data"), (np.savez_compressed, "data"), (np.savez_compressed, "jaxsvm_format")],
+)
+def test_a_foreign_archive_is_refused_before_it_is_read(path, write, first):
+    with open(path, "wb") as file:
+        write(file, **{first: np.zeros(2**20)})
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="is not a file that"):
+            load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("part", "place", "value"),
+    [("indices", 0, 2**30), ("indices", 0, -1), ("indptr", 1, 2**30), ("indptr", -1, 0)],
+)
+def test_a_sparse_matrix_with_a_wrong_index_is_refused(path, part, place, value):
+    model = SVC().fit(WIDE, y)
+    getattr(model._machine.rows, part)[place] = value
+    save(model, path)
+    with pytest.raises(ValueError, match="damaged"):
+        load(path)
+
+
+def test_a_wrong_index_in_the_padded_rows_of_an_early_format_is_refused(path):
+    path.write_bytes((FOLDER / "format_3" / "SVC_sparse.npz").read_bytes())
+    with np.load(path) as arrays:
+        name = re.search(rb'"indices": {"array": "(.+?)"', arrays["estimator"].tobytes())[
+            1
+        ].decode()
+        indices = arrays[name]
+    rewritten(path, **{name: indices + 2**30})
+    with pytest.raises(ValueError, match="damaged"):
+        load(path)
+
+
+def test_the_pickled_optimiser_of_a_pickle_is_never_read_from_a_file(path):
+    model = PrimalSVC()
+    model._closures = None, np.frombuffer(pickle.dumps(1), np.uint8)
+    save(model, path)
+    with pytest.raises(ValueError, match="damaged"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("KFold", dict(n_splits=3, shuffle=True, random_state=1)),
+        ("RepeatedKFold", dict(n_splits=3, n_repeats=2, random_state=1)),
+        ("ShuffleSplit", dict(n_splits=2, test_size=None, train_size=None, random_state=1)),
+        ("TimeSeriesSplit", dict(n_splits=2, max_train_size=5, test_size=2, gap=1)),
+        ("PredefinedSplit", dict(test_fold=np.arange(12) % 3)),
+        ("LeaveOneOut", {}),
+    ],
+)
+def test_a_splitter_is_saved_as_its_arguments(path, name, arguments):
+    cv = getattr(model_selection, name)(**arguments)
+    loaded = reloaded(GradientSearchCV(SVC(), cv=cv), path).cv
+    np.testing.assert_equal(list(loaded.split(X)), list(cv.split(X)))
+    with np.load(path) as arrays:
+        saved = json.loads(arrays["estimator"].tobytes())["instance"][1]["cv"]["instance"][1]
+    assert saved.keys() == arguments.keys()
+
+
+def test_a_splitters_request_for_groups_survives(path):
+    with config_context(enable_metadata_routing=True):
+        cv = model_selection.GroupKFold(2).set_split_request(groups="sites")
+        loaded = reloaded(GradientSearchCV(SVC(), cv=cv), path).cv
+    assert loaded.get_metadata_routing().split.requests == {"groups": "sites"}
+
+
+def with_flax(activation, seed=0):
+    network = linen.Sequential([linen.Dense(4), activation, linen.Dense(2)])
+    params = network.init(jax.random.key(seed), np.zeros(3, np.float32))
+    return kernels.Transformed(kernels.RBF(), network.apply, params)
+
+
+def called(network, x):
+    return network(x)
+
+
+def with_equinox(activation, seed=0):
+    network = equinox.nn.MLP(3, 2, 4, 1, activation, key=jax.random.key(seed))
+    return kernels.Transformed(kernels.RBF(), called, network)
+
+
+def with_two_alike(activation, seed=0):
+    return with_equinox(jnp.sin, seed) + with_equinox(activation, seed + 1)
+
+
+def with_partial(activation, seed=0):
+    return kernels.Transformed(
+        kernels.RBF(), partial(lambda f, w, x: f(w * x), activation), X[seed]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("network", "searched"),
+    [(with_flax, False), (with_two_alike, False), (with_partial, False), (with_equinox, True)],
+)
+def test_a_network_is_saved_and_another_activation_is_refused(path, network, searched):
+    model = SVC(kernel=network(jax.nn.silu))
+    model = GradientSearchCV(model, cv=2, max_evaluations=2) if searched else model
+    loaded = reloaded(model.fit(X, y), path, kernel=network(jax.nn.silu, seed=5))
+    assert_array_equal(loaded.decision_function(X), model.decision_function(X))
+    if searched:
+        jax.tree.map(assert_array_equal, *(numbers(one.best_params_) for one in (loaded, model)))
+    with pytest.raises(ValueError, match="other values"):
+        load(path, kernel=network(jnp.tanh))
+
+
+def test_a_searchs_candidate_with_other_code_is_not_taken_for_its_kernel(path):
+    kernel, other = with_partial(jnp.sin), with_partial(jnp.cos)
+    with pytest.raises(TypeError, match="not part of"):
+        save(GradientSearchCV(SVC(kernel=kernel), choices={"kernel": [kernel, other]}), path)
+
+
+def numbers(tree):
+    return [leaf for leaf in jax.tree.leaves(tree) if not callable(leaf)]
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    ("model", "rows", "targets"),
+    [
+        (SVC(), X, NAMES),
+        (SVC(), WIDE, y),
+        (PrimalSVC(n_components=5, max_iter=2, tol=None), X, y),
+        (jaxsvm.KernelPCA(2), X, None),
+        (jaxsvm.KernelCCA(), X, X[::-1]),
+        (jaxsvm.SupportVectorClustering(), X, None),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_other_code_under_the_same_name_is_refused_for_any_estimator(path, model, rows, targets):
+    def kernel(power):
+        class Cauchy(kernels.Kernel):
+            def pair(self, a, b):
+                return (1 + jnp.sum((a - b) ** 2)) ** -power
+
+        return Cauchy()
+
+    model = clone(model).set_params(kernel=kernel(1)).fit(rows, targets)
+    for saved in model, jaxsvm.compact(model):
+        loaded = reloaded(saved, path, kernel=kernel(1))
+        assert_array_equal(values(loaded, rows), values(saved, rows))
+        with pytest.raises(ValueError, match="other values"):
+            load(path, kernel=kernel(2))
+
+
+def test_the_second_views_function_is_checked_too(path):
+    first, second = partial(rbf_kernel, gamma=0.5), partial(rbf_kernel, gamma=0.1)
+    model = jaxsvm.KernelCCA(kernel=first, kernel_y=second).fit(X, X[::-1])
+    loaded = reloaded(model, path, kernel=(first, second))
+    assert_array_equal(loaded.transform(X, X), model.transform(X, X))
+    with pytest.raises(ValueError, match="other values"):
+        load(path, kernel=(first, first))
+
+
+@pytest.mark.parametrize("kernel", [dot, transformed(np.arange(3.0))], ids=["function", "network"])
+def test_a_file_of_format_7_with_the_users_code_opens(path, kernel):
+    """It has a plain function's values as a matrix, and none of a `Kernel`."""
+    model = SVC(kernel=kernel).fit(X, y)
+    save(model, path)
+    rewritten(path, jaxsvm_format=7, kernel_values=dot(X[:8], X[:8]) if kernel is dot else X[0, :0])
+    assert_array_equal(load(path, kernel=kernel).decision_function(X), model.decision_function(X))
+
+
+def test_the_machine_cannot_be_replaced():
+    model = SVC().fit(X, y)
+    with pytest.raises(AttributeError, match="no setter"):
+        model.machine_ = SVC().fit(X, 1 - y).machine_

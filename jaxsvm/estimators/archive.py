@@ -2,17 +2,31 @@
 
 import io
 import math
+import os
 import zipfile
 from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
+_NAME_AT = 30  # Where a zip file has the name of its first entry.
 
-def read_arrays(file: BinaryIO) -> dict[str, np.ndarray]:
-    """Unlike `np.load`, this verifies an entry's checksum before it believes the header."""
+
+def read_arrays(file: BinaryIO, first: str) -> dict[str, np.ndarray]:
+    """Read an uncompressed archive that starts with the array named `first`.
+
+    Any other file is refused by its first bytes, and the arrays never outgrow the file. Unlike
+    `np.load`, this verifies an entry's checksum before it believes the header.
+    """
+    if file.read(_NAME_AT + len(first))[_NAME_AT:] != first.encode():
+        raise ValueError(f"The file does not start with {first}.")
+    size = file.seek(0, os.SEEK_END)
     with zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
+        if any(one.compress_type != zipfile.ZIP_STORED for one in entries):
+            raise ValueError("An entry is compressed, and could expand to any size.")
+        if sum(max(one.file_size, one.compress_size) for one in entries) > size:
+            raise ValueError(f"The entries claim more than the file's {size} bytes.")
         return {one.filename.removesuffix(".npy"): _array(archive.read(one)) for one in entries}
 
 

@@ -66,11 +66,6 @@ class DualEstimator(KernelMethod, MeshEstimator):
         check_is_fitted(self)
         return expansion.traceable(self._machine)
 
-    @machine_.setter
-    def machine_(self, machine: Fitted) -> None:
-        self.__dict__.pop("_compact", None)
-        self._machine = machine
-
     @property
     def coef_(self) -> Matrix:
         """The weights w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""

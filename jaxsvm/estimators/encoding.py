@@ -5,8 +5,10 @@ listed names and fields are part of the file format: see CONTRIBUTING.md before 
 """
 
 import dataclasses
+import inspect
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from jaxsvm.estimators.auto import AutoSVC, AutoSVR
 from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
 from jaxsvm.estimators.devices import MeshEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
+from jaxsvm.estimators.libsvm.coupling import IteratedCalibration
 from jaxsvm.estimators.quantile import QuantileSVR
 from jaxsvm.estimators.unsupervised.cca import KernelCCA
 from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
@@ -64,7 +67,7 @@ _RECORDS = (
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
-    Remainder,
+    *(Remainder, IteratedCalibration),
 )
 _SPLITTERS = [
     getattr(model_selection, name)
@@ -76,6 +79,7 @@ _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 _SPARSE = {kind.__name__: kind for kind in (sparse.csr_array, sparse.csr_matrix)}
 _OF_DEVICES = "mesh", "layout"  # which belong to one process
 _REQUESTS = "_metadata_request"  # where scikit-learn keeps what `set_fit_request` was told
+_PICKLED = "_closures"  # where a pickle has its optax object, which `__setstate__` would unpickle
 _LEFT_OUT = "an object of the user's own, which saving left out"
 
 
@@ -91,6 +95,21 @@ class OwnCode(NamedTuple):
     def name(self) -> str:
         return getattr(self.code, "__name__", type(self.code).__name__)
 
+    def resembles(self, other: "OwnCode") -> bool:
+        """Tell whether one may be a copy of the other, such as a fit makes.
+
+        A copy of a function or class is itself, but that of a method or an object is not equal.
+        """
+        if inspect.isfunction(self.code) or inspect.isclass(self.code):
+            same = self.code is other.code
+        else:
+            same = type(self.code) is type(other.code)
+        return same and _shapes(self.holder) == _shapes(other.holder)
+
+
+def has_own_code(kernel: Any) -> bool:
+    return next(_own_code(kernel), None) is not None
+
 
 class Encoder:
     def __init__(self, estimator: Any) -> None:
@@ -98,6 +117,11 @@ class Encoder:
         inner = getattr(estimator, "estimator", estimator)
         names = getattr(inner, "_kernel_names", ())
         self._code = list(_own_code([getattr(inner, name) for name in names]))
+        self._turns: Counter[object] = Counter()
+        # A search's candidates are no copies, so to resemble the kernel's code is not enough.
+        for candidate in _own_code(list((getattr(estimator, "choices", None) or {}).values())):
+            if not any(candidate.code == own.code for own in self._code):
+                raise _not_in_kernel(candidate.code)
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
@@ -146,8 +170,10 @@ class Encoder:
             return "Transformed", [self._place(layout.fn, value), *self._each([inner, arrays])]
         if isinstance(value, Kernel):
             return "own kernel", [self._place(kind), self._state(value)]
-        if isinstance(value, type) and value in _SPLITTERS:
-            return "class", value.__name__
+        if places := self._networks_for(value):
+            # A search's results hold the `params` of a `Transformed` kernel on their own.
+            (_, arrays), _ = Transformed(kernels.Linear(), callable, value)._flatten()
+            return "params", [self._in_turn("params", places), self.encode(arrays)]
         if callable(value):
             return "own code", self._place(value)
         raise TypeError(f"save cannot write a {kind.__name__}. Use joblib.dump for this estimator.")
@@ -157,6 +183,8 @@ class Encoder:
 
     def _state(self, value: Any) -> dict[str, Any]:
         state = dict(getattr(value, "__dict__", None) or getattr(value, "_asdict", dict)())
+        if type(value) in _SPLITTERS:
+            state = _arguments(value) | {name: None for name in state if name == _REQUESTS}
         if type(value) in ESTIMATORS and "optimizer" in state:
             state["optimizer"] = _optimizer_name(state["optimizer"])
         if isinstance(value, MeshEstimator | Problem | Stack) or type(value) in ESTIMATORS:
@@ -165,15 +193,30 @@ class Encoder:
             state[_REQUESTS] = _requests(value)
         return {name: self.encode(part) for name, part in state.items()}
 
+    def _networks_for(self, params: Any) -> list[int]:
+        """Find the places of the `Transformed` kernels that could have these `params`."""
+        structure: Any = jax.tree.structure(params)
+        return [
+            place
+            for place, (code, holder) in enumerate(self._code)
+            if type(holder) is Transformed
+            and structure.num_nodes > 1
+            and structure == jax.tree.structure(holder.params)
+            and _shapes(Transformed(holder.kernel, code, params)) == _shapes(holder)
+        ]
+
     def _place(self, code: Any, holder: Any = None) -> list[Any]:
         """Where the code comes in the kernel's own, and the names of all of that."""
-        for place, own in enumerate(self._code):
-            if own.code == code and (holder is None or _shapes(own.holder) == _shapes(holder)):
-                return [place, [own.name for own in self._code]]
-        raise TypeError(
-            f"save cannot write {code!r}, which is not part of the estimator's present kernel. "
-            "Use joblib.dump for this estimator."
-        )
+        wanted = OwnCode(code, holder)
+        if not (places := [place for place, own in enumerate(self._code) if own.resembles(wanted)]):
+            raise _not_in_kernel(code)
+        return self._in_turn("code", places)
+
+    def _in_turn(self, purpose: str, places: list[int]) -> list[Any]:
+        """Take places that look alike in turn, as each copy of a kernel has its parts in order."""
+        turn = self._turns[purpose, *places]
+        self._turns[purpose, *places] += 1
+        return [places[turn % len(places)], [own.name for own in self._code]]
 
 
 class Decoder:
@@ -214,7 +257,7 @@ class Decoder:
                 return pandas.DataFrame(self.decode(content))
             case "sparse":
                 name, parts, shape = map(self.decode, content)
-                return _SPARSE[name](parts, shape)
+                return _checked(_SPARSE[name](parts, shape))
             case "random":
                 random = np.random.RandomState()
                 random.set_state(self.decode(content))
@@ -229,24 +272,39 @@ class Decoder:
                 return self._own_kernel(self._given(*content[0]).code, content[1])
             case "own code":
                 return self._given(*content).code
+            case "params":
+                return self._transformed(content[0], None, self.decode(content[1])).params
             case "Transformed":
-                inner, arrays = map(self.decode, content[1:])
-                (_, given), layout = self._given(*content[0]).holder._flatten()
-                if list(map(np.shape, given)) != list(map(np.shape, arrays)):
-                    raise ForeignCode("The kernel's params do not have the shapes that were saved.")
-                return Transformed._unflatten(layout, (inner, arrays))
+                return self._transformed(content[0], *map(self.decode, content[1:]))
         raise KeyError(tag)
+
+    def _transformed(
+        self, place: list[Any], inner: Kernel | None, arrays: list[Any]
+    ) -> Transformed:
+        (_, given), layout = self._given(*place).holder._flatten()
+        if list(map(np.shape, given)) != list(map(np.shape, arrays)):
+            raise ForeignCode("The kernel's params do not have the shapes that were saved.")
+        return Transformed._unflatten(layout, (inner, arrays))
 
     def _instance(self, kind: Any, state: dict[str, Any]) -> Any:
         state = {name: self.decode(part) for name, part in state.items()}
+        if _PICKLED in state and issubclass(kind, BaseEstimator):
+            raise ValueError("The file holds a pickle, and loading it could run any code.")
         requests = state.pop(_REQUESTS, {})
         migrates = hasattr(kind, "__setstate__")
+        if kind is SparseRows:
+            _checked(SparseRows(**state).compressed())
         if not migrates and (issubclass(kind, tuple) or dataclasses.is_dataclass(kind)):
             return kind(**state)
-        # The constructor gives the mesh, which no file has, its default.
-        instance = kind() if issubclass(kind, MeshEstimator) else object.__new__(kind)
-        # A class brings its older states up to date in `__setstate__`, which serves pickles too.
-        instance.__setstate__(state) if migrates else vars(instance).update(state)
+        if kind in _SPLITTERS:
+            # Before format 8 a file held the attributes, with `n_splits` perhaps among "cvargs".
+            state |= state.get("cvargs", {})
+            instance = kind(**{name: state[name] for name in state.keys() & _parameters(kind)})
+        else:
+            # The constructor gives the mesh, which no file has, its default.
+            instance = kind() if issubclass(kind, MeshEstimator) else object.__new__(kind)
+            # A class brings older states up to date in `__setstate__`, which serves pickles too.
+            instance.__setstate__(state) if migrates else vars(instance).update(state)
         with config_context(enable_metadata_routing=True):
             for method, aliases in requests.items():
                 getattr(instance, f"set_{method}_request")(**aliases)
@@ -284,6 +342,28 @@ class Decoder:
         return self._code[place]
 
 
+def _checked(matrix: Any) -> Any:
+    """Check every index, which SciPy's constructor does not, and its compiled code relies on."""
+    matrix.check_format(full_check=True)
+    if (np.diff(matrix.indptr) < 0).any():  # SciPy skips this if the last pointer is 0.
+        raise ValueError("A row of a sparse matrix ends before it starts.")
+    return matrix
+
+
+def _parameters(kind: type) -> list[str]:
+    return list(inspect.signature(kind).parameters)
+
+
+def _arguments(splitter: Any) -> dict[str, Any]:
+    """Give the arguments of a splitter's constructor. A repeated one has no `n_splits`."""
+    return {
+        name: splitter.get_n_splits() // splitter.n_repeats
+        if name == "n_splits" and hasattr(splitter, "n_repeats")
+        else getattr(splitter, name)
+        for name in _parameters(type(splitter))
+    }
+
+
 def _requests(consumer: Any) -> dict[str, dict[str, Any]]:
     """The arguments of each `set_*_request` that give the metadata requests which it has now."""
     found = get_routing_for_object(BaseEstimator.get_metadata_routing(consumer))
@@ -308,8 +388,16 @@ def _own_code(value: Any) -> Iterator[OwnCode]:
         yield OwnCode(value, None)
 
 
-def _shapes(kernel: Transformed) -> list[tuple[int, ...]]:
-    return [np.shape(leaf) for leaf in jax.tree.leaves(kernel.params)]
+def _shapes(kernel: Any) -> list[tuple[int, ...]]:
+    params = kernel.params if type(kernel) is Transformed else None
+    return [np.shape(leaf) for leaf in jax.tree.leaves(params)]
+
+
+def _not_in_kernel(code: Any) -> TypeError:
+    return TypeError(
+        f"save cannot write {code!r}, which is not part of the estimator's present kernel. "
+        "Use joblib.dump for this estimator."
+    )
 
 
 def _optimizer_name(optimizer: Any) -> str | None:
