@@ -9,9 +9,18 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import metrics, svm
+from sklearn.datasets import make_moons
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 
-from jaxsvm import fit_multiclass, fit_one_class, fit_quantile, fit_svc, fit_svr, tuning
+from jaxsvm import (
+    Formulation,
+    fit_multiclass,
+    fit_one_class,
+    fit_quantile,
+    fit_svc,
+    fit_svr,
+    tuning,
+)
 from jaxsvm.kernels import RBF
 from jaxsvm.tuning import losses
 
@@ -62,6 +71,61 @@ def test_cv_loss_takes_a_splitter_under_jit(cv, groups):
     # Only a stratified splitter needs to know y.
     found = jax.jit(partial(ours, target=y))(X) if groups is None else jax.jit(ours)(X, y)
     assert_allclose(found, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize("cv", [7, SPLITS], ids=["number", "pairs"])
+def test_a_loss_of_one_number_sees_only_the_held_out_rows(cv):
+    def of_all(rows, **options):
+        return tuning.cv_loss(
+            WeightedMean, rows, y, loss=lambda f, y: ((f - y) ** 2).mean(), cv=cv, **options
+        )
+
+    expected = jax.value_and_grad(partial(loss_of_means, target=y, cv=cv))(X)
+    jax.tree.map(
+        partial(assert_allclose, rtol=1e-5), jax.jit(jax.value_and_grad(of_all))(X), expected
+    )
+    with pytest.raises(ValueError, match="one number for all rows"):
+        of_all(X, sample_weight=1 + y)
+
+
+@pytest.mark.slow
+def test_a_fold_that_float32_cannot_finish_names_x64():
+    rows, labels = make_moons(120, noise=0.3, random_state=0)
+
+    def loss(C):
+        return tuning.cv_loss(partial(fit_svc, RBF(1.0), C=C), rows, labels, cv=splits)
+
+    def theirs(train, test):
+        model = svm.SVC(C=1000, gamma=1, tol=1e-8).fit(rows[train], labels[train])
+        margins = signs(labels[test]) * model.decision_function(rows[test])
+        return np.logaddexp(0, 4 * (1 - margins)).mean() / 4
+
+    splits = list(KFold(5).split(rows))
+    for call in loss, jax.grad(loss):
+        with pytest.raises(FloatingPointError, match="jax_enable_x64"):
+            call(1000.0)
+    with jax.enable_x64(True):
+        assert_allclose(loss(1000.0), np.mean([theirs(*split) for split in splits]), rtol=1e-2)
+
+
+@pytest.mark.slow
+def test_cv_loss_takes_a_formulations_own_loss(x64):
+    class Ridge(Formulation):
+        def dual(self, X, y, weights):
+            box = dict(lower=-np.inf, upper=np.inf, sample_weight=weights)
+            return dict(linear=y, diagonal=0.1, **box)
+
+        def loss(self, f, y, multipliers):
+            return abs(f - y) + multipliers[0] ** 2
+
+    def theirs(train, test):
+        gram, ones = np.asarray(RBF(0.5)(X, X[train])), np.ones((len(train), 1))
+        system = np.block([[gram[train] + 0.1 * np.eye(len(train)), ones], [ones.T, 0]])
+        *beta, b = np.linalg.solve(system, np.r_[X[train, 0], 0])
+        return abs(gram[test] @ beta + b - X[test, 0]).mean() + b**2
+
+    found = tuning.cv_loss(partial(Ridge().fit, RBF(0.5), tol=1e-9), X, X[:, 0], cv=SPLITS)
+    assert_allclose(found, np.mean([theirs(*split) for split in SPLITS]), rtol=1e-6)
 
 
 def test_cv_loss_says_what_a_splitter_lacks():
@@ -120,7 +184,7 @@ def test_an_unconverged_fold_gives_nan_and_the_descent_lowers_the_loss():
         return tuning.cv_loss(fit, X, y)
 
     start = dict(gamma=2.0, C=0.0)
-    assert np.isnan(loss(start, 2))
+    assert np.isnan(jax.jit(loss, static_argnums=1)(start, 2))
     found = tuning.descend(loss, start)
     assert found.loss < 0.8 * found.history[0] and found.params["gamma"] < 0
 

@@ -1,6 +1,7 @@
 """The cross-validated loss of any `fit_*` function."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Integral
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,14 +13,19 @@ from jax.sharding import Mesh
 
 from jaxsvm.dual.axes import explicit_mesh
 from jaxsvm.dual.meshes import fetched, layout_of
+from jaxsvm.dual.problem import Status
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, as_array, as_rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
+from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.quantile import QuantileRegressor, pinball
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.tuning import losses
+
+# For each fold, how often each row trains, and the held-out rows, padded at the end with n.
+Folds = tuple[Array, Array]
 
 
 @runtime_checkable
@@ -46,7 +52,7 @@ def cv_loss(
     """Compute the cross-validated loss: the mean over the folds of the mean held-out loss.
 
     The function composes with `jit`, `vmap` and `grad`. If a fold does not converge, the loss and
-    its derivatives are NaN.
+    its derivatives are NaN, but see "Raises" for float32.
 
     Parameters
     ----------
@@ -66,9 +72,10 @@ def cv_loss(
     groups : array-like of shape (n_samples,), default=None
         The group of each row, for a splitter such as `GroupKFold`. It is static.
     loss : callable, default=None
-        `loss(f, y)`, or `loss(f)` without y, which gives a value for each row. The default is a
-        smoothed hinge loss for a kernel classifier, the squared error for a kernel regressor, and
-        the pinball loss for `fit_quantile`.
+        `loss(f, y)`, or `loss(f)` without y, which gives a value for each row. Without
+        `sample_weight` it may give one number for the fold. The default is a smoothed hinge loss
+        for a kernel classifier, the squared error for a kernel regressor, the pinball loss for
+        `fit_quantile`, and a formulation's own `loss` if `fit` is a `partial` of its `fit`.
     sample_weight : array-like of shape (n_samples,), default=None
         The weight of each row. It counts in the fits and in the means.
     mesh : jax.sharding.Mesh, default=None
@@ -79,6 +86,12 @@ def cv_loss(
     -------
     loss : Array of shape ()
         The cross-validated loss.
+
+    Raises
+    ------
+    FloatingPointError
+        If a fold stops short of `tol` in float32, as it may with a large C. Under `jit` or `vmap`
+        the loss is NaN instead.
 
     References
     ----------
@@ -102,29 +115,61 @@ def cv_loss(
     if weights.shape != (n,):
         raise ValueError(f"sample_weight must have shape {(n,)}, got {weights.shape}.")
 
-    def of_fold(fold: tuple[Array, Array], rows: Rows, weights: Array, y: Any = y) -> Array:
-        copies, held = fold
-        targets = () if y is None else (y,)
-        machine = fit(rows, *targets, sample_weight=copies * weights)
-        held_weights = weights.at[held].get(mode="fill", fill_value=0)
-        # A row without weight may hold NaN.
-        held = jnp.where(held_weights > 0, held, weights.argmax())
-        f = machine.decision_function(take(rows, held))
-        wanted = [as_array(target, "y")[held] for target in targets]
-        if loss is None:
-            value = _default_loss(machine)(f, wanted[0], held_weights)
-        else:
-            value = losses.averaged(loss(f, *wanted), held_weights)
-        return value * jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
-
     if isinstance(cv, Splitter):
         cv = _split(cv, n, y, groups)
     elif groups is not None:
         raise ValueError("groups needs a splitter as cv, such as scikit-learn's GroupKFold().")
-    folds = _interleaved(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
+    folds, sizes = _interleaved(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
+
+    def of_fold(fold: Folds, rows: Rows, weights: Array, y: Any = y) -> tuple[Array, Array]:
+        copies, held = fold
+        targets = () if y is None else (y,)
+        machine = fit(rows, *targets, sample_weight=copies * weights)
+        size, held_weights = (held < n).sum(), weights.at[held].get(mode="fill", fill_value=0)
+        # A row without weight may hold NaN.
+        held = jnp.where(held_weights > 0, held, weights.argmax())
+        f = machine.decision_function(take(rows, held))
+        wanted = [as_array(target, "y")[held] for target in targets]
+        if own := loss or _stated_loss(fit, machine):
+            found = _on_first(own, size, sizes, f, *wanted)
+            value = losses.averaged(found, held_weights, weighted=sample_weight is not None)
+        else:
+            value = _default_loss(machine)(f, wanted[0], held_weights)
+        unfinished = jnp.any(getattr(machine, "status", None) == Status.OUT_OF_STEPS.value)
+        value *= jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
+        return value, unfinished & (f.dtype == np.float32)
+
     # Known labels are closed over, so that a fit can still count their classes.
     traced = [y] if isinstance(y, jax.core.Tracer) else []
-    return layout.map(of_fold, *layout.adopted((folds, rows, weights, *traced))).mean()
+    values, short = layout.map(of_fold, *layout.adopted((folds, rows, weights, *traced)))
+    if not _is_traced(short) and short.any():
+        raise FloatingPointError(
+            "A fold stopped short of tol in float32, whose rounding errors grow with C. Compute in "
+            'float64: call jax.config.update("jax_enable_x64", True) first, and pass X as float64. '
+            "Or raise tol, or max_steps if you have set it."
+        )
+    return values.mean()
+
+
+def _on_first(loss: Callable[..., Array], size: Array, sizes: list[int], *arrays: Array) -> Array:
+    """Apply a loss to padded arrays. One that gives one number sees only the first `size` rows.
+
+    `size` is traced, and is one of `sizes`, which are sorted.
+    """
+    if jnp.shape(found := loss(*arrays)) or len(sizes) == 1:
+        return found
+    branches = [lambda k=k: loss(*(array[:k] for array in arrays)) for k in sizes]
+    return jax.lax.switch((jnp.array(sizes) < size).sum(), branches)
+
+
+def _stated_loss(fit: Callable[..., Any], machine: Any) -> Callable[..., Array] | None:
+    """The loss of the formulation whose `fit` this is, if it defines one."""
+    if not isinstance(fit, partial):
+        return None
+    owner = getattr(fit.func, "__self__", None)
+    if not isinstance(owner, Formulation) or type(owner).loss is Formulation.loss:
+        return None
+    return lambda f, y=None: owner.loss(f, y, machine.multipliers)
 
 
 def _refuse_explicit_axes(data: Any, mesh: Mesh | None) -> None:
@@ -149,13 +194,14 @@ def _default_loss(machine: Any) -> losses.Surrogate:
     raise ValueError("Only kernel classifiers and regressors have a default loss. Pass loss=.")
 
 
-def _interleaved(k: int, n: int, y: Any) -> tuple[Array, Array]:
-    """For each fold, how often each row trains, and the held-out rows, padded with n."""
+def _interleaved(k: int, n: int, y: Any) -> tuple[Folds, list[int]]:
+    """Deal the rows to k folds. The list has the distinct numbers of held-out rows."""
     if not 2 <= k <= n:
         raise ValueError(f"cv must be between 2 and the number of rows, {n}, got {k}.")
     order = jnp.arange(n) if y is None else as_array(y, "y").argsort()
     held = jnp.pad(order, (0, k * pieces(n, k) - n), constant_values=n).reshape(-1, k).T
-    return jnp.ones((k, n)).at[jnp.arange(k)[:, None], held].set(0, mode="drop"), held
+    copies = jnp.ones((k, n)).at[jnp.arange(k)[:, None], held].set(0, mode="drop")
+    return (copies, held), sorted({n // k, pieces(n, k)})
 
 
 def _split(splitter: Splitter, n: int, y: Any, groups: Any) -> list[tuple[Any, Any]]:
@@ -179,13 +225,13 @@ def _is_traced(values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
-def _listed(cv: Iterable[tuple[Any, Any]], n: int) -> tuple[Array, Array]:
+def _listed(cv: Iterable[tuple[Any, Any]], n: int) -> tuple[Folds, list[int]]:
     if not isinstance(cv, Iterable) or isinstance(cv, str):
         raise TypeError(f"cv must be a number, a splitter or (train, test) pairs, got {cv!r}.")
     splits = [[np.arange(n)[np.asarray(part)] for part in split] for split in cv]
     if not splits:
         raise ValueError("cv holds no folds. A generator is spent after one use: make it a list.")
-    size = max(len(test) for _, test in splits)
+    sizes = sorted({len(test) for _, test in splits})
     copies = [np.bincount(train, minlength=n) for train, _ in splits]
-    held = [np.pad(test, (0, size - len(test)), constant_values=n) for _, test in splits]
-    return jnp.asarray(np.array(copies)), jnp.asarray(np.array(held))
+    held = [np.pad(test, (0, sizes[-1] - len(test)), constant_values=n) for _, test in splits]
+    return (jnp.asarray(np.array(copies)), jnp.asarray(np.array(held))), sizes

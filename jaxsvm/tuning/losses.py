@@ -92,8 +92,13 @@ def unexplained(f: Array, y: Array, weights: Array) -> Array:
     return _ratio(squared_error(f, y, weights), _variance(y, weights))
 
 
-def averaged(losses: Any, weights: Array | np.ndarray) -> Array:
-    """A user's losses as one number: they may have one for each row, or be that number already."""
+def averaged(losses: Any, weights: Array | np.ndarray, weighted: bool = True) -> Array:
+    """Average a user's loss of each row. If the rows are not `weighted`, it may be one number."""
+    if weighted and not jnp.shape(losses):
+        raise ValueError(
+            "The loss gives one number for all rows, so sample_weight cannot count in it. Return "
+            "the loss of each row instead."
+        )
     if jnp.shape(losses) not in ((), weights.shape):
         raise ValueError(
             f"A loss must give one number, or one for each row: expected shape {weights.shape}, "
