@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn import svm
+from sklearn import config_context, svm
 from sklearn.metrics import recall_score
 from sklearn.preprocessing import scale
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -256,8 +256,27 @@ def test_every_kind_of_time_is_a_number_and_numerals_get_a_warning():
     columns = Columns().fit(table)
     found = columns.transform(table)[:, columns.kinds_ == "value"]
     assert_allclose(found, scale(np.c_[(np.arange(40.0),) * 4]))
-    with pytest.warns(UserWarning, match="'x0' holds text"):
-        Columns().fit([[str(k / 7)] for k in range(20)] + [["?"]])
+
+
+@pytest.mark.parametrize("marks", [",.", ".,"])
+def test_numbers_that_are_written_as_text_are_numbers(marks):
+    amounts = np.r_[np.random.default_rng(0).uniform(-50, 3000, 40).round(2), np.nan, np.nan]
+    texts = [f"{amount:,}".translate(str.maketrans(",.", marks)) for amount in amounts[:40]]
+    table, expected = pd.DataFrame({"a": [*texts, "?", " "]}), pd.DataFrame({"a": amounts})
+    columns = Columns().fit(table)
+    assert_array_equal(columns.transform(table), Columns().fit_transform(expected))
+    assert_array_equal(columns.transform(table), columns.transform(expected))
+    # Numerals that repeat may be codes, and stay categories.
+    assert set(Columns().fit(pd.DataFrame({"a": texts[:9] * 4})).kinds_) == {"category"}
+
+
+def test_scikit_learns_pandas_output_changes_nothing():
+    table = pd.DataFrame({"size": X[:, 0], "colour": np.array(["red", "blue"])[y]})
+    expected = AutoSVC().fit(table, y).decision_function(table)
+    with config_context(transform_output="pandas"):
+        model = AutoSVC().fit(table, y)
+        assert_array_equal(model.decision_function(table), expected)
+        assert_array_equal(model.best_estimator_.decision_function(table), expected)
 
 
 def test_rare_classes_suit_a_score_that_needs_them_all():

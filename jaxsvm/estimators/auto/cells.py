@@ -1,5 +1,6 @@
 """A table's columns, read as numbers or as categories."""
 
+import re
 from datetime import UTC, date, datetime, time, timedelta
 from numbers import Number
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from sklearn.utils.validation import validate_data
 from jaxsvm.estimators import inputs
 
 _EPOCH = date(1970, 1, 1)
+_SWAPPED = str.maketrans(".,", ",.")
+_NUMERAL = re.compile(r"[-+]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
 
 
 class Cells(NamedTuple):
@@ -26,10 +29,15 @@ class Cells(NamedTuple):
             return all(_is_number(v) or _missing(v) for v in self.values)
         return self.values.dtype.kind in "biufmM" and not self.declared
 
-    def numbers(self) -> np.ndarray:
-        """With NaN where one is missing. Dates and durations are in seconds."""
+    def numbers(self, decimal_mark: str | None = None) -> np.ndarray:
+        """With NaN where one is missing. Dates and durations are in seconds.
+
+        Given a `decimal_mark`, numerals are read too, and any other text counts as missing.
+        """
         values = self.values
-        if not self._replace(declared=False).are_numbers():
+        if decimal_mark:
+            values = np.array([_parsed(value, decimal_mark) for value in values], object)
+        elif not self._replace(declared=False).are_numbers():
             raise ValueError(f"The column {self.name!r} held numbers in fit, and now holds text.")
         if values.dtype.kind in "mM":
             values = (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
@@ -81,6 +89,14 @@ def _number(value: Any) -> float:
     if isinstance(value, datetime):
         value -= datetime.combine(_EPOCH, time(), value.tzinfo and UTC)
     return value.total_seconds() if isinstance(value, timedelta) else float(value)
+
+
+def _parsed(value: Any, decimal_mark: str) -> Any:
+    """The number in a cell, or NaN. The mark that is not the decimal one separates thousands."""
+    if not isinstance(value, str):
+        return value if _is_number(value) else np.nan
+    text = (value if decimal_mark == "." else value.translate(_SWAPPED)).strip()
+    return float(text.replace(",", "")) if _NUMERAL.fullmatch(text) else np.nan
 
 
 def _category(value: Any) -> str:

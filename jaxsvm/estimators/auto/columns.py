@@ -4,24 +4,21 @@ What is learned of a column is kept in plain arrays, so that a saved model does 
 private state of another package.
 """
 
-import re
 from collections import Counter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.auto.cells import Cells, columns_of
 from jaxsvm.tuning.left_out import tamed
 
 _QUANTILES = 65  # Between these, ranks are interpolated.
 _FEW = 8  # With at most so many distinct values, numbers may be codes for categories.
 _CATEGORIES = 128  # The most that a column has features for. They are the commonest.
-_NUMERAL = re.compile(r"=\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")  # As `Cells.categories` writes it.
 # Relative differences: one that is only rounding, and one that float32 would blur.
 _ROUNDING, _TIE = 1e-12, 1e-4
 
@@ -39,10 +36,11 @@ class Numbers(NamedTuple):
     curves: list[Curve]
     median: float  # It stands for a missing value.
     flags_missing: bool
+    decimal_mark: str | None = None  # It is set if the numbers are written as text.
 
     @classmethod
-    def of(cls, cells: Cells) -> Self:
-        values = cells.numbers()
+    def of(cls, cells: Cells, decimal_mark: str | None = None) -> Self:
+        values = cells.numbers(decimal_mark)
         known = np.sort(values[~np.isnan(values)])
         if not len(known):
             return cls([], 0.0, False)
@@ -59,7 +57,7 @@ class Numbers(NamedTuple):
             curves += [Curve("category", f"={at:g}", distinct, heights) for at, heights in peaks]
         elif len((ranks := _ranks(known))[0]) > 2:
             curves.append(_standardised("rank", " (rank)", known, *ranks))
-        return cls(curves, float(np.median(known)), len(known) < len(values))
+        return cls(curves, float(np.median(known)), len(known) < len(values), decimal_mark)
 
     def labels(self) -> list[tuple[str, str]]:
         """Each feature's kind, and the suffix of its name."""
@@ -70,7 +68,7 @@ class Numbers(NamedTuple):
     def features(self, cells: Cells) -> list[np.ndarray]:
         if not self.labels():
             return []
-        missing = np.isnan(values := cells.numbers())
+        missing = np.isnan(values := cells.numbers(self.decimal_mark))
         values = np.where(missing, self.median, values)
         found = [np.interp(values, curve.knots, curve.heights) for curve in self.curves]
         return found + [2.0 * missing] * self.flags_missing
@@ -85,37 +83,26 @@ class Categories(NamedTuple):
     def of(cls, cells: Cells) -> Self:
         names = sorted(cells.categories())
         common = [(name, k) for name, k in Counter(names).most_common(_CATEGORIES) if k > 1]
-        numerals = sum(bool(_NUMERAL.fullmatch(name)) for name in names)
-        if not cells.declared and 2 * sum(k for _, k in common) < len(names) < 2 * numerals:
-            outcome.warn(
-                f"The column {cells.name!r} holds text, so it is read as categories, and most of "
-                'them are too rare to use. If they are numbers, convert them, with NaN for "?" '
-                "and the like. If they are names, drop the column.",
-                UserWarning,
-            )
         return cls([name for name, k in common if k < len(names)])
 
     def labels(self) -> list[tuple[str, str]]:
         return [("category", level or " (missing)") for level in self.levels]
 
     def features(self, cells: Cells) -> list[np.ndarray]:
-        if not self.levels:
-            return []
-        encoder = OneHotEncoder(categories=[np.array(self.levels, object)], handle_unknown="ignore")
-        return list(
-            2**0.5
-            * encoder.fit(np.array([self.levels], object).T)
-            .transform(cells.categories()[:, None])
-            .T.toarray()
-        )
+        places = {level: k for k, level in enumerate(self.levels)}
+        codes = np.array([places.get(name, -1) for name in cells.categories()])
+        return [2**0.5 * (codes == k) for k in range(len(self.levels))]
 
 
-class Columns(TransformerMixin, BaseEstimator):
-    """The first step of an `AutoSVC` or `AutoSVR`. docs/tuning.md lists its features."""
+class Columns(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """The first step of an `AutoSVC` or `AutoSVR`. docs/tuning.md lists its features.
+
+    It gives an array whatever scikit-learn's `transform_output` is, since the SVM expects one.
+    """
 
     def fit(self, X: Any, y: Any = None) -> Self:
         table = columns_of(self, X, reset=True)
-        self.encodings_ = [(Numbers if one.are_numbers() else Categories).of(one) for one in table]
+        self.encodings_ = [_encoding_of(cells) for cells in table]
         labels = [
             (j, kind, f"{cells.name}{suffix}")
             for j, (cells, encoding) in enumerate(zip(table, self.encodings_, strict=True))
@@ -145,6 +132,20 @@ class Columns(TransformerMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         return reading_tables(super().__sklearn_tags__())
+
+
+def _encoding_of(cells: Cells) -> Numbers | Categories:
+    """Text is read as numbers if most cells are numerals that are too rare to be categories."""
+    if cells.are_numbers():
+        return Numbers.of(cells)
+    categories, names = Categories.of(cells), cells.categories()
+    written, known = names[names != ""], set(categories.levels)
+    if not cells.declared and 2 * sum(name in known for name in written) < len(written):
+        counts = {mark: np.isfinite(cells.numbers(mark)).sum() for mark in ".,"}
+        mark = max(counts, key=counts.__getitem__)
+        if 2 * counts[mark] > len(written):
+            return Numbers.of(cells, mark)
+    return categories
 
 
 def reading_tables(tags: Tags) -> Tags:

@@ -51,7 +51,8 @@ def refined(
         # Every fold needs a row of every class, so a class of one row is left out.
         classes, sizes = np.unique(y[rows], return_counts=True)
         classes, sizes = classes[sizes > 1], sizes[sizes > 1]
-        rows, k = rows[np.isin(y[rows], classes)], sizes.min(initial=_FOLDS) * (len(classes) > 1)
+        rows = rows[np.isin(y[rows], classes)]
+        k = int(sizes.min(initial=_FOLDS)) * (len(classes) > 1)
         if isinstance(stated := svm.class_weight, dict):
             plain.class_weight = {label: stated.get(label, 1) for label in classes.tolist()}
     k = min(k, 3) if len(rows) > BLOCK else k  # Long folds vary less, and cost more.
