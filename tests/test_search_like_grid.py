@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import config_context, metrics, svm
 from sklearn.base import clone
-from sklearn.compose import TransformedTargetRegressor
+from sklearn.compose import ColumnTransformer, TransformedTargetRegressor
 from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold, cross_val_score
@@ -17,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from threadpoolctl import threadpool_limits
 
-from jaxsvm import SVC, SVDD, SVR, GradientSearchCV, LinearSVC, OneClassSVM, load, plot, save
+from jaxsvm import SVC, SVDD, SVR, GradientSearchCV, LinearSVC, NuSVC, OneClassSVM, load, plot, save
 
 from reference import blobs
 
@@ -121,9 +122,9 @@ def test_choices_alone_are_a_grid_and_may_set_earlier_steps():
     assert search.best_estimator_[0].n_components == search.best_params_["pca__n_components"]
 
 
-def test_values_in_params_get_a_warning():
-    with pytest.warns(UserWarning, match="bounds.*choices"):
-        assert list(search_of(SVC(), params={"C": [0.01, 0.1]}).fit(X, y).best_params_) == ["C"]
+def test_values_in_params_are_refused():
+    with pytest.raises(ValueError, match=r"choices=.*bounds="):
+        search_of(SVC(), params={"C": [0.01, 0.1]}).fit(X, y)
 
 
 def test_an_integer_is_the_same_as_a_float():
@@ -228,10 +229,13 @@ def test_an_error_of_the_users_own_is_not_taken_for_a_failed_fit():
         search_of(make_pipeline(FunctionTransformer(tiring), SVC()), n_jobs=1).fit(X, y)
 
 
-def test_a_point_without_a_solution_ranks_last():
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_point_without_a_solution_ranks_last(order):
     with pytest.warns(ConvergenceWarning, match="no solution"):
-        search = search_of(SVC(kernel="linear"), choices={"C": [1, np.inf]}).fit(X, y)
-    assert search.cv_results_["rank_test_score"].tolist() == [1, 2]
+        search = search_of(SVC(kernel="linear"), choices={"C": [1, np.inf][::order]}).fit(X, y)
+    assert search.cv_results_["rank_test_score"].tolist() == [1, 2][::order]
+    with pytest.raises(ValueError, match="not separable"):
+        search.set_params(choices={"C": [np.inf]}).fit(X, y)
 
 
 def test_a_detectors_labels_may_be_0_and_1():
@@ -239,3 +243,129 @@ def test_a_detectors_labels_may_be_0_and_1():
     scores = [search.fit(X, labels).score(X, labels) for labels in (y, 2 * y - 1)]
     assert scores[0] == scores[1] == metrics.f1_score(2 * y - 1, search.predict(X))
     assert_array_equal(search.score_samples(X), search.best_estimator_.score_samples(X))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, dict(scoring=["accuracy", "f1"], refit="f1"), dict(refit=False)]
+)
+def test_the_results_have_all_that_a_grid_search_has(options, tmp_path):
+    grid = [{"C": [1.0], "gamma": [0.5]}, {"C": [2.0], "kernel": ["linear"]}]
+    search = search_of(SVC(tol=1e-8), choices=grid, params=[], **options).fit(X, y)
+    peer = GridSearchCV(svm.SVC(tol=1e-8), grid, cv=FOLDS, **options).fit(X, y)
+    save(search, tmp_path / "search")
+    for found in search, load(tmp_path / "search"):
+        assert found.cv_results_.keys() == peer.cv_results_.keys()
+        assert_array_equal(*(one.cv_results_["param_gamma"].mask for one in (found, peer)))
+        assert all((found.cv_results_[f"mean_{part}_time"] > 0).all() for part in ("fit", "score"))
+        assert all(hasattr(found, name) for name in vars(peer) if name[0] != "_" == name[-1])
+        assert found.multimetric_ == peer.multimetric_
+        assert (getattr(found, "refit_time_", 0) > 0) == bool(peer.refit)
+        ours, theirs = (s.scorer_["f1"] if s.multimetric_ else s.scorer_ for s in (found, peer))
+        model = SVC().fit(X, y)
+        assert ours(model, X, y) == theirs(model, X, y)
+
+
+def test_the_scorer_of_a_loss_is_its_negative():
+    search = search_of(SVR(), scoring=lambda f, y: (f - y) ** 2, max_evaluations=1).fit(X, y)
+    expected = -metrics.mean_squared_error(X[:, 1], search.predict(X), sample_weight=WEIGHTS)
+    assert_allclose(search.scorer_(search.best_estimator_, X, X[:, 1], WEIGHTS), expected)
+    assert_allclose(search.score(X, X[:, 1], WEIGHTS), expected)
+
+
+@config_context(transform_output="pandas")
+def test_the_folds_threads_keep_scikit_learns_settings():
+    table = pd.DataFrame(X, columns=["a", "b", "c"])
+    by_name = ColumnTransformer([("kept", "passthrough", ["a", "c"])])
+    pipeline = make_pipeline(StandardScaler(), by_name, SVC(tol=1e-8))
+    search = search_of(pipeline, max_evaluations=2, n_jobs=2).fit(table, y)
+    assert_allclose(search.best_score_, own_score(search, table, y))
+
+
+def test_the_folds_threads_obey_the_warning_filters_and_leave_them_alone():
+    def scorer(estimator, X, y):
+        warnings.warn("from a thread", stacklevel=1)
+        warnings.filterwarnings("ignore", "left behind")
+        return estimator.score(X, y)
+
+    search = search_of(SVC(), scoring=scorer, max_evaluations=1, n_jobs=2)
+    with pytest.raises(UserWarning, match="from a thread"):
+        search.fit(X, y)
+    warnings.filterwarnings("ignore", "from a thread")
+    before = list(warnings.filters)
+    search.fit(X, y)
+    assert warnings.filters == before
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("choices", [None, {"nu": [0.18, 0.1]}])
+def test_the_chosen_nu_is_feasible_on_all_rows(choices):
+    """A fold of 1, 9 and 9 rows allows a nu of 0.2, and all rows allow only 1/6."""
+    labels = np.repeat([0, 1, 2], [1, 11, 11])
+    search = GradientSearchCV(NuSVC(), choices=choices, max_evaluations=4).fit(X[:23], labels)
+    assert 0.1 <= search.best_params_["nu"] <= 1 / 6
+    peer = svm.NuSVC(**search.best_params_).fit(X[:23], labels)
+    assert_array_equal(search.predict(X[:23]), peer.predict(X[:23]))
+
+
+@pytest.mark.parametrize("model", [SVC(), SVR()], ids=["classes", "targets"])
+@pytest.mark.parametrize("routes", [False, True])
+def test_a_number_of_folds_keeps_groups_together(model, routes):
+    rows, held = np.c_[X, GROUPS], []
+
+    def scorer(estimator, X, y):
+        held.append(X[:, -1])
+        return estimator.score(X, y)
+
+    with config_context(enable_metadata_routing=routes):
+        search_of(model, cv=4, scoring=scorer, max_evaluations=1).fit(rows, y, groups=GROUPS)
+    assert len(held) == 4 and sum(map(len, held)) == len(y)
+    assert sum(len(set(groups)) for groups in held) == len(set(GROUPS))
+
+
+@config_context(enable_metadata_routing=True)
+@pytest.mark.parametrize("asks", [True, None])
+@pytest.mark.parametrize("refit", ["weighted", "plain"])
+def test_each_scorer_gets_the_weights_that_it_requests(asks, refit):
+    def accuracy(request):
+        return metrics.make_scorer(metrics.accuracy_score).set_score_request(sample_weight=request)
+
+    scoring = dict(weighted=accuracy(True), plain=accuracy(False), other=accuracy("worth"))
+    grid, options = {"C": [1.0], "gamma": [0.5]}, dict(scoring=scoring, refit=refit, cv=FOLDS)
+    params = dict(sample_weight=WEIGHTS**2 * (GROUPS > 0), worth=WEIGHTS[::-1])
+    ours = GradientSearchCV(
+        SVC(tol=1e-8).set_fit_request(sample_weight=asks), choices=grid, **options
+    )
+    peer = GridSearchCV(svm.SVC(tol=1e-8).set_fit_request(sample_weight=True), grid, **options)
+    found, expected = (search.fit(X, y, **params).cv_results_ for search in (ours, peer))
+    for name in scoring:
+        assert_allclose(found[f"mean_test_{name}"], expected[f"mean_test_{name}"], err_msg=name)
+    weights = WEIGHTS if refit == "weighted" else None
+    expected = metrics.accuracy_score(y, peer.predict(X), sample_weight=weights)
+    assert_allclose(ours.score(X, y, WEIGHTS), expected)
+
+
+@pytest.mark.parametrize(
+    ("scoring", "error", "message"),
+    [
+        (lambda f, y: ((f - y) ** 2).mean(), ValueError, "one number for all rows"),
+        (cost_of_misses, TypeError, "takes no sample_weight"),
+        (metrics.make_scorer(metrics.max_error), TypeError, "takes no sample_weight"),
+    ],
+)
+def test_a_score_that_cannot_be_weighted_is_refused(scoring, error, message):
+    search = search_of(SVC(), scoring=scoring, max_evaluations=1).fit(X, y)
+    with pytest.raises(error, match=message):
+        search.fit(X, y, sample_weight=WEIGHTS)
+
+
+def test_a_loss_of_one_number_skips_a_class_that_the_fold_never_saw():
+    def each(f, y):
+        return -f[np.arange(len(y)), y]
+
+    labels, split = np.r_[np.arange(110) % 3, [3] * 10], [(np.arange(80), np.arange(80, 120))]
+    found = [
+        search_of(SVC(), scoring=loss, cv=split, max_evaluations=1).fit(X, labels).best_score_
+        for loss in (each, lambda f, y: each(f, y).mean())
+    ]
+    assert_allclose(*found)

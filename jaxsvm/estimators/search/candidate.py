@@ -54,7 +54,9 @@ class Candidate:
         repeats = len(shared.splits) * min(allowance.evaluations, _USUAL_EVALUATIONS)
         data = shared.X, shared.y, shared.metadata, shared.splits
         template = template_of(last, self.y, repeats)
-        folds = make_folds(self._unfitted, *data, template=template, named=named)
+        folds = make_folds(
+            self._unfitted, *data, template=template, named=named, main=shared.scoring.main
+        )
         names = self._steps.column_names(len(self.survey.variances())) if named else []
         devices = last._layout().device_list if hasattr(last, "mesh") else []
 
@@ -63,7 +65,8 @@ class Candidate:
             note(self, record._replace(params=self._chosen | own))
 
         space = self.selection.space(folds)
-        return Trials(space, folds, shared.scoring, names, allowance, devices, on_record)
+        check = self.selection.check_refit
+        return Trials(space, folds, shared.scoring, names, allowance, devices, check, on_record)
 
     def unfitted(self, params: dict[str, Any]) -> Any:
         return clone(self._unfitted.with_last(self._last_with(params)))

@@ -11,18 +11,20 @@ import numpy as np
 from joblib import effective_n_jobs
 from sklearn import get_config
 from sklearn.base import MetaEstimatorMixin, clone, is_classifier, is_regressor
-from sklearn.model_selection import KFold, ParameterGrid, StratifiedKFold, check_cv
-from sklearn.utils import Tags, column_or_1d, get_tags, indexable
-from sklearn.utils.metadata_routing import MetadataRouter, process_routing
-from sklearn.utils.metaestimators import available_if
+from sklearn.model_selection import ParameterGrid, check_cv
+from sklearn.utils import Tags, check_scalar, column_or_1d, get_tags, indexable
+from sklearn.utils.metadata_routing import MetadataRouter
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
+from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.search import results, scorers
 from jaxsvm.estimators.search.candidate import Candidate, Shared
-from jaxsvm.estimators.search.metadata import Metadata, router_of
+from jaxsvm.estimators.search.folds import splitter_of
+from jaxsvm.estimators.search.metadata import Metadata, for_scorer, router_of
+from jaxsvm.estimators.search.refitted import RefittedMixin, if_refitted
 from jaxsvm.estimators.search.results import Record
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.search.selection import Wishes
@@ -30,7 +32,7 @@ from jaxsvm.estimators.search.space import Space
 from jaxsvm.estimators.search.starts import Rough, rough_optimum
 from jaxsvm.estimators.search.strategy import Strategy
 from jaxsvm.estimators.search.trials import Allowance
-from jaxsvm.estimators.search.tunable import check_tunable, checked_rows, values_of
+from jaxsvm.estimators.search.tunable import check_tunable
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer
@@ -38,17 +40,8 @@ from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer
 _RATE = LEARNING_RATE / 2  # The starts are nearer to the optimum than a user's guess would be.
 
 
-def _refitted(method: str) -> Any:
-    def check(search: "GradientSearchCV") -> bool:
-        if not search.refit:
-            raise AttributeError("With refit=False there is no best_estimator_ to predict with.")
-        return hasattr(getattr(search, "best_estimator_", search.estimator), method)
-
-    return available_if(check)
-
-
 @dataclass(eq=False, repr=False)
-class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
+class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
     """Tune an SVM's continuous hyperparameters by gradient descent instead of on a grid.
 
     The search tries a few starting points that come from the data. It then descends a smooth
@@ -79,8 +72,8 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         lowered. The default is accuracy for a classifier, R² for a regressor, and the area under
         the ROC curve for an outlier detector.
     cv : int, splitter or iterable, default=5
-        A number of shuffled folds, which are stratified for a classifier, a scikit-learn splitter,
-        or (train, test) pairs of indices.
+        A number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of indices. The
+        shuffled folds are stratified for a classifier, and keep the `groups` of `fit` together.
     optimizer : str, callable or optax.GradientTransformation, default=None
         An optax optimiser, its name, or a function that returns one.
     max_evaluations : int, default=50
@@ -109,8 +102,14 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
     best_estimator_ : estimator
         The estimator with `best_params_`, fitted on all rows. It exists only with `refit`.
     cv_results_ : dict
-        The parameters, test scores and rank of each evaluation, under the keys that `GridSearchCV`
-        uses.
+        The parameters, test scores, rank and times of each evaluation, under the keys that
+        `GridSearchCV` uses.
+    scorer_ : callable or dict
+        The scorer, or with several scores a dict of them.
+    multimetric_ : bool
+        Whether there are several scores.
+    refit_time_ : float
+        The seconds that fitting the best SVM on all rows took. It exists only with `refit`.
     history_ : list of dict
         For each evaluation, the parameters, `loss`, `score`, `converged` and `start`. The last
         tells a starting point from a step of the descent.
@@ -177,7 +176,8 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         y : array-like of shape (n_samples,)
             The class labels or regression targets.
         groups : array-like of shape (n_samples,), default=None
-            The group of each row, for a splitter such as `GroupKFold`.
+            The group of each row. A number of folds, or a splitter such as `GroupKFold`, keeps each
+            group on one side of every split.
         sample_weight : array-like of shape (n_samples,), default=None
             The weight of each row. It counts in the scores and in the SVM's fits, but not in the
             earlier steps of a Pipeline. With metadata routing, it goes where it is requested.
@@ -194,93 +194,7 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
             raise KeyboardInterrupt
         return self
 
-    @_refitted("predict")
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict with the best estimator.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        predictions : ndarray of shape (n_queries,)
-            The predicted labels or targets.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.predict(X)
-
-    @_refitted("decision_function")
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Compute the best estimator's decision values.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        values : ndarray
-            The result of `best_estimator_.decision_function`, with an entry or a row for each row
-            of X.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.decision_function(X)
-
-    @_refitted("predict_proba")
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Compute the best estimator's class probabilities.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        probabilities : ndarray of shape (n_queries, n_classes)
-            The probability of each class, in the order of `classes_`.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.predict_proba(X)
-
-    @_refitted("predict_log_proba")
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """Compute the logarithms of the best estimator's class probabilities.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        log_probabilities : ndarray of shape (n_queries, n_classes)
-            The log-probability of each class, in the order of `classes_`.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.predict_log_proba(X)
-
-    @_refitted("score_samples")
-    def score_samples(self, X: Any) -> np.ndarray:
-        """Compute the best outlier detector's scores.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        scores : ndarray of shape (n_queries,)
-            The result of `best_estimator_.score_samples`, which is lower for outliers.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.score_samples(X)
-
-    @_refitted("predict")
+    @if_refitted("predict")
     def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
         """Score the best estimator by the metric that `scoring` names.
 
@@ -301,21 +215,24 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
             The score. Higher is better.
         """
         check_is_fitted(self)
-        steps, y = Steps(self.best_estimator_), column_or_1d(indexable(X, y)[1])
-        y = scorers.labels_for(self.scoring, steps.last, y)
-        weights, loss = inputs.row_weights(sample_weight, len(y)), np.nan
-        classes = getattr(steps.last, "classes_", self._classes(y))
-        scoring = Scoring(self.scoring, self.refit, steps.last, classes)
-        if scorers.is_loss(self.scoring):
-            values = values_of(steps.last, checked_rows(steps.last, steps.transform(X)))
-            with own_settings():
-                loss = scoring.loss(steps.last, values, steps.transform_targets(y), weights)[0]
+        best, svm = self.best_estimator_, Steps(self.best_estimator_).last
+        y = scorers.labels_for(self.scoring, svm, column_or_1d(indexable(X, y)[1]))
+        scoring = self._scoring(getattr(svm, "classes_", self._classes(y)))
         if params and get_config()["enable_metadata_routing"]:
-            params = dict(process_routing(self, "score", **params).scorer.score)
-        if sample_weight is not None:
-            # Weights that the scorer requests under another name come first.
-            params.setdefault("sample_weight", weights)
-        return float(scoring.scores(steps.whole, X, y, scoring.accepted(params), loss)[scoring.key])
+            self.get_metadata_routing().validate_metadata(method="score", params=params)
+        weights = None if sample_weight is None else inputs.row_weights(sample_weight, len(y))
+        own = for_scorer(scoring.scorers[scoring.main], svm, params, weights)
+        loss = -scoring.negated_loss(best, X, y, **own) if scorers.is_loss(self.scoring) else np.nan
+        return float(scoring.scores(best, X, y, {scoring.main: own}, loss)[scoring.key])
+
+    @property
+    def scorer_(self) -> Any:
+        """The scorer, or with several scores a dict of them. A loss is negated to give one."""
+        check_is_fitted(self)
+        scoring = self._scoring(getattr(self, "classes_", None))
+        if scorers.are_several(self.scoring):
+            return scoring.scorers
+        return scoring.scorers["score"] or scoring.negated_loss
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Get the routes of metadata, for scikit-learn.
@@ -325,16 +242,23 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         routing : MetadataRouter
             From `fit` to the estimator, scorer and splitter, and from `score` to the scorer.
         """
-        return self._router().add_self_request(self)
+        each = scorers.scorers_of(self.scoring, self.estimator)
+        return router_of(self, self.estimator, each, self.cv).add_self_request(self)
 
     def __sklearn_tags__(self) -> Tags:
         return deepcopy(get_tags(self.estimator))
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        """Arguments that an older format lacks get the class's defaults."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Give an older state the defaults of newer arguments, and NaN for its unknown times."""
         super().__setstate__(state)
         for name in "ard", "scoring", "choices", "n_jobs":
             setattr(self, name, getattr(self, name))
+        if "cv_results_" in state and "multimetric_" not in state:
+            unknown = np.full((len(results.TIMES), len(state["history_"])), np.nan)
+            self.cv_results_ = dict(zip(results.TIMES, unknown, strict=True)) | state["cv_results_"]
+            self.multimetric_ = self._is_multimetric()
+            if "best_estimator_" in state:
+                self.refit_time_ = np.nan
 
     @inputs.fit_method
     @own_settings()
@@ -363,7 +287,8 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
             with tqdm(desc="Tuning", total=limit, disable=not self.verbose) as bar:
                 for done, (chosen, estimator) in enumerate(zip(grid, estimators, strict=True)):
                     left, now = len(grid) - done, time.monotonic()
-                    if records and now > deadline:
+                    needs_one = not any(record.scores for record in records)
+                    if now > deadline and not needs_one:
                         break
                     wishes = Wishes(
                         params=self.params,
@@ -377,15 +302,17 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
                         evaluations=(limit - len(records)) // left,
                         deadline=now + (deadline - now) / left,
                         threads=threads,
-                        needs_one=not records,
+                        needs_one=needs_one,
                     )
                     self._search(Candidate(estimator, chosen, shared, wishes), allowance, note)
                 bar.total = bar.n
             self._adopt(records, candidates, shared)
             if self.refit:
+                began = time.perf_counter()
                 self.best_estimator_ = candidates[self.best_index_].fitted(self.best_params_)
+                self.refit_time_ = time.perf_counter() - began
         except KeyboardInterrupt:
-            if not records:
+            if not any(record.scores for record in records):
                 raise
             with outcome.silence():
                 self._adopt(records, candidates, shared)
@@ -416,10 +343,9 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
                 f"Raise max_evaluations, which is {self.max_evaluations}."
             )
         if isinstance(self.params, dict):
-            outcome.warn(
-                "params names what to tune, so its values are ignored. Give ranges as bounds, and "
-                "lists of values to try as choices.",
-                UserWarning,
+            raise ValueError(
+                f"params must be a list of the names to tune, got {self.params!r}. Give lists of "
+                "values to try as choices=, and ranges as bounds=."
             )
         return list(grid)
 
@@ -427,44 +353,47 @@ class GradientSearchCV(MetaEstimatorMixin, OptaxEstimator):
         validate_data(self, X, y, skip_check_array=True)
         X, y = indexable(X, column_or_1d(y, warn=True))
         y = scorers.labels_for(self.scoring, self.estimator, y)
-        scoring = Scoring(self.scoring, self.refit, self.estimator, self._classes(y))
-        metadata = Metadata.of(params, self._router, Steps(self.estimator).last, len(y))
-        metadata = metadata._replace(score=scoring.accepted(metadata.score))
+        scoring, cv = self._scoring(self._classes(y)), self._splitter(params["groups"])
+        metadata = Metadata.of(params, self.estimator, scoring.scorers, cv, len(y))
         return Shared(X, y, metadata, scoring, lambda: self._splits(X, y, **metadata.split))
 
-    def _classes(self, y: np.ndarray) -> np.ndarray | None:
-        return None if is_regressor(self.estimator) else np.unique(y)
+    def _splitter(self, groups: Any) -> Any:
+        stratified = not is_regressor(self.estimator)
+        return splitter_of(self.cv, stratified, groups is not None, self.random_state)
 
     def _splits(self, X: Any, y: np.ndarray, **params: Any) -> list[tuple[Any, Any]]:
-        stratified = not is_regressor(self.estimator)
-        if isinstance(self.cv, Integral):
-            kind = StratifiedKFold if stratified else KFold
-            splitter = kind(self.cv, shuffle=True, random_state=self.random_state)
-        else:
-            splitter = check_cv(self.cv, y, classifier=stratified)
+        cv = self._splitter(params.get("groups"))
+        splitter = check_cv(cv, y, classifier=not is_regressor(self.estimator))
         if splits := list(splitter.split(X, y, **params)):
             return splits
         raise ValueError("cv gave no folds. A generator is spent after one use: make it a list.")
 
-    def _router(self) -> MetadataRouter:
-        own = scorers.is_loss(self.scoring)
-        scorer = None if own else scorers.scorer_of(self.scoring, self.estimator)
-        return router_of(self, self.estimator, scorer, self.cv)
+    def _scoring(self, classes: np.ndarray | None) -> Scoring:
+        return Scoring(self.scoring, self.refit, self.estimator, classes)
+
+    def _classes(self, y: np.ndarray) -> np.ndarray | None:
+        return None if is_regressor(self.estimator) else np.unique(y)
+
+    def _is_multimetric(self) -> bool:
+        means = [name for name in self.cv_results_ if name.startswith("mean_test_")]
+        return scorers.are_several(self.scoring) or len(means) > 1
 
     def _adopt(self, records: list[Record], candidates: list[Candidate], shared: Shared) -> None:
+        if not any(record.scores for record in records):
+            raise NoSolution(records[0].failure)
         key = shared.scoring.key
         self.history_, self.cv_results_ = results.history(records, key), results.cv_results(records)
-        best = (
-            self.refit(self.cv_results_)
-            if callable(self.refit)
-            else results.best_index(records, key)
-        )
+        self.multimetric_, best = self._is_multimetric(), results.best_index(records, key)
+        if callable(self.refit):
+            chosen, limits = self.refit(self.cv_results_), dict(min_val=0, max_val=len(records) - 1)
+            best = check_scalar(chosen, "The index that refit returns", Integral, **limits)
         self.n_evaluations_, self.n_splits_ = len(records), len(shared.splits)
         self.best_index_, self.best_params_ = int(best), records[best].params
         self.best_score_ = records[best].score(key)
         optional = {
             "classes_": np.unique(shared.y) if is_classifier(self.estimator) else None,
             "best_estimator_": candidates[best].unfitted(self.best_params_) if self.refit else None,
+            "refit_time_": None,
             "feature_relevances_": candidates[best].relevances(self.best_params_),
         }
         for name, value in optional.items():

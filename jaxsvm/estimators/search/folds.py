@@ -1,14 +1,17 @@
 """The folds of a search: each with its own rows, fitted as the estimator itself would be."""
 
 import math
+import time
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import config_context
 from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 from sklearn.utils import _safe_indexing, get_tags
 
 from jaxsvm.estimators import inputs, labels, outcome
@@ -24,6 +27,7 @@ class Tested(NamedTuple):
     rows: Matrix  # The held-out ones, checked.
     values: np.ndarray
     judged: Judged
+    seconds: tuple[float, float]  # Those of the fit, and those of the scoring.
 
 
 @dataclass(frozen=True)
@@ -32,28 +36,40 @@ class Fold:
     template: Any  # Of the last step.
     training: Data  # As the last step sees it, like the next.
     held_out: Data
-    scored: tuple[Any, np.ndarray, dict[str, Any]]  # The scorer's X, y and keyword arguments.
+    scored: tuple[Any, np.ndarray, dict[str, Any]]  # X, y, and each scorer's keyword arguments.
     names: list[Any]  # Of the last step's columns, if they are needed.
 
     def test(self, params: dict[str, Any], scoring: Scoring, near: Tested | None) -> Tested:
         """Fit with these parameters, starting from an earlier solution, and judge the result."""
         model = copy(self.template if near is None else near.fitted.model).set_params(**params)
         if weighs_classes(model):
-            model.class_weight = self.class_weight(model.class_weight)
+            model.class_weight = of_present_classes(model.class_weight, self.training.y)
         with outcome.silence(), config_context(skip_parameter_validation=True):
+            began = time.perf_counter()
             fitted = Fitted.of(model, self.training)
+            fitted_at = time.perf_counter()
             rows = checked_rows(model, self.held_out.X) if near is None else near.rows
             values = values_of(model, rows)
             loss, *gradient = scoring.loss(model, values, *self.held_out[1:])
             scores = scoring.scores(self.steps.with_last(model), *self.scored, loss)
-        return Tested(fitted, rows, values, Judged(scores, loss, *gradient))
+        seconds = fitted_at - began, time.perf_counter() - fitted_at
+        return Tested(fitted, rows, values, Judged(scores, loss, *gradient), seconds)
 
-    def class_weight(self, stated: Any) -> Any:
-        """Without the classes that this fold lacks."""
-        if not isinstance(stated, dict):
-            return stated
-        seen = np.unique(self.training.y).tolist()
-        return {label: weight for label, weight in stated.items() if label in seen}
+
+def of_present_classes(class_weight: Any, y: np.ndarray) -> Any:
+    """Drop the weights of the classes that y lacks."""
+    if not isinstance(class_weight, dict):
+        return class_weight
+    seen = np.unique(y).tolist()
+    return {label: weight for label, weight in class_weight.items() if label in seen}
+
+
+def splitter_of(cv: Any, stratified: bool, grouped: bool, random_state: Any) -> Any:
+    """Turn a number of folds into a shuffling splitter, which keeps any groups together."""
+    if not (isinstance(cv, Integral) or (cv is None and grouped)):
+        return cv
+    kinds = (GroupKFold, StratifiedGroupKFold) if grouped else (KFold, StratifiedKFold)
+    return kinds[stratified](5 if cv is None else cv, shuffle=True, random_state=random_state)
 
 
 def seen_by_last(
@@ -75,14 +91,22 @@ def make_folds(
     *,
     template: Any,
     named: bool,
+    main: str,
 ) -> list[Fold]:
-    """Fit the earlier steps on each training part. Rows without weight are left out."""
+    """Fit the earlier steps on each training part. Rows without weight are left out.
+
+    The smooth loss weighs the held-out rows as the scorer called `main` does.
+    """
     n, folds = len(y), []
     weights = np.ones(n) if metadata.weights is None else metadata.weights
     costs = weights * _stated_weights(steps.last, y)
+    # A row without weight still counts for a scorer that has declined the weights.
+    counts = (weights > 0) | any(
+        own.get("sample_weight") is not weights for own in metadata.score.values()
+    )
     for split in splits:
         train, test = (np.arange(n)[part] for part in split)
-        train, test = train[costs[train] > 0], test[weights[test] > 0]
+        train, test = train[costs[train] > 0], test[counts[test]]
         if is_classifier(template) and len(np.unique(y[train])) < 2:
             raise ValueError(
                 "A training fold has only 1 class. Give each class more rows, or change cv."
@@ -98,8 +122,9 @@ def make_folds(
             None if metadata.weights is None else weights[train],
         )
         own, training = seen_by_last(steps, X_train, y[train], *given)
-        scored = X_test, y[test], of_rows(metadata.score, test, n)
-        held_weights = inputs.row_weights(scored[2].get("sample_weight"), len(test))
+        arguments = {name: of_rows(own, test, n) for name, own in metadata.score.items()}
+        scored = X_test, y[test], arguments
+        held_weights = inputs.row_weights(arguments[main].get("sample_weight"), len(test))
         held_out = Data(own.transform(X_test), own.transform_targets(y[test]), held_weights)
         names = own.column_names(math.prod(inputs.shape_of(training.X)[1:])) if named else []
         folds.append(Fold(own, template, training, held_out, scored, names))

@@ -6,33 +6,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import metrics
-from sklearn.base import is_outlier_detector, is_regressor
+from sklearn.base import is_outlier_detector
 
+from jaxsvm.estimators.search.recognition import Metric, recognised
 from jaxsvm.tuning import losses
 
 _OF_COUNTS = "f1", "precision", "recall", "jaccard"
+_MADE = type(metrics.make_scorer(metrics.r2_score))  # The class of what `make_scorer` returns.
 
 
 class Nearest(NamedTuple):
-    pattern: str  # To find in a scorer's name or repr.
+    pattern: str  # To find in a metric's name.
     surrogate: losses.Surrogate
     binary: bool = False  # Whether the surrogate needs two classes.
     thresholded: bool = True  # Whether weighting the classes can raise the score.
+    one_sided: bool = False  # Whether the surrogate must know which class is positive.
 
 
 # The first that matches is taken, and the last matches anything.
 _FOR_CLASSES = (
     Nearest("roc_auc", losses.roc_auc, binary=True, thresholded=False),
-    Nearest("average_precision", losses.average_precision, binary=True, thresholded=False),
+    Nearest("average_precision", losses.average_precision, thresholded=False, one_sided=True),
     Nearest("balanced_accuracy|recall.*macro", losses.balanced_error),
     Nearest(
-        "accuracy|zero_one|micro|log_loss|hinge_loss|brier|roc_auc|average_precision|^None$",
+        "accuracy|zero_one|micro|log_loss|hinge_loss|brier|roc_auc|average_precision",
         losses.error,
         thresholded=False,
     ),
     Nearest("weighted", losses.f1_weighted),
     Nearest("macro|matthews|kappa", losses.f1_macro),
-    Nearest("f1|fbeta|jaccard|precision|recall", losses.f1, binary=True),
+    Nearest("f1|fbeta|jaccard|precision|recall", losses.f1, one_sided=True),
+    Nearest("f1|fbeta|jaccard|precision|recall", losses.f1_macro),
     Nearest("", losses.error),
 )
 _FOR_TARGETS = (
@@ -72,29 +76,45 @@ def labels_for(scoring: Any, estimator: Any, y: np.ndarray) -> np.ndarray:
     return np.where(y == np.unique(y)[-1], 1, -1)
 
 
-def scorer_of(scoring: Any, estimator: Any, classes: np.ndarray | None = None) -> Any:
-    """It gives a number, or a dict of them if `scoring` has several scorers."""
-    given = {name: _made(one, classes) for name, one in by_name(scoring, estimator).items()}
-    several = isinstance(scoring, list | tuple | set | dict)
-    return metrics.check_scoring(estimator, given if several else given["score"])
+def are_several(scoring: Any) -> bool:
+    return isinstance(scoring, list | tuple | set | dict)
 
 
-def nearest(scoring: Any, estimator: Any, classes: np.ndarray | None) -> Nearest:
-    table = _FOR_TARGETS if is_regressor(estimator) else _FOR_CLASSES
-    several = classes is not None and len(classes) > 2
-    suited = (row for row in table if not (row.binary and several))
-    return next(row for row in suited if re.search(row.pattern, _description(scoring)))
+def scorers_of(scoring: Any, estimator: Any, classes: np.ndarray | None = None) -> dict[str, Any]:
+    """The scorers under the keys of `by_name`. For a loss, the scorer is None."""
+    if is_loss(scoring):
+        return {"score": None}
+    given = by_name(scoring, estimator)
+    if not given or not all(isinstance(name, str) for name in given):
+        raise ValueError(
+            f"Several scores must be a list of names or a dict of named scorers, got {scoring!r}."
+        )
+    return {name: metrics.check_scoring(estimator, _made(s, classes)) for name, s in given.items()}
 
 
-def first_is_positive(scoring: Any, classes: np.ndarray) -> bool:
-    """As in scikit-learn, the label 1 is the positive one unless the scorer names another."""
-    first = classes.tolist()[0]
-    named = re.search(r"pos_label=([^,)]*)", _description(scoring))
-    return named[1] == str(first) if named else first == 1
+def metric_of(scoring: Any, classes: np.ndarray | None) -> Metric:
+    """Identify one score. Of a user's own function, only the name is known."""
+    if isinstance(scoring, _MADE):
+        return recognised(scoring, classes)
+    if scoring is None:
+        return Metric("r2" if classes is None else "accuracy")
+    if not isinstance(scoring, str):
+        return Metric(getattr(getattr(scoring, "func", scoring), "__name__", ""))
+    # As in scikit-learn, the label 1 is positive. Without that label, the second is.
+    two = classes is not None and len(classes) == 2
+    return Metric(scoring, int(np.asarray(classes).tolist()[0] != 1) if two else None)
 
 
-def _description(scoring: Any) -> str:
-    return getattr(scoring, "__name__", None) or str(scoring)
+def nearest(metric: Metric, classes: np.ndarray | None) -> Nearest:
+    if classes is None:
+        return next(row for row in _FOR_TARGETS if re.search(row.pattern, metric.name))
+    return next(
+        row
+        for row in _FOR_CLASSES
+        if re.search(row.pattern, metric.name)
+        and not (row.binary and len(classes) > 2)
+        and not (row.one_sided and metric.positive is None)
+    )
 
 
 def _made(scoring: Any, classes: np.ndarray | None) -> Any:
@@ -104,7 +124,7 @@ def _made(scoring: Any, classes: np.ndarray | None) -> Any:
     family, _, average = scoring.partition("_")
     if len(classes) > 2 and (scoring in _OF_COUNTS or scoring == "roc_auc"):
         raise ValueError(f"scoring={scoring!r} is for 2 classes, and y has {len(classes)}.")
-    positive = classes.tolist()[0 if first_is_positive(scoring, classes) else -1]
+    positive = classes.tolist()[0 if metric_of(scoring, classes).positive == 0 else -1]
     if family in _OF_COUNTS:
         options = dict(average=average or "binary", pos_label=None if average else positive)
         return metrics.make_scorer(getattr(metrics, f"{family}_score"), zero_division=0, **options)

@@ -1,24 +1,27 @@
 """The true scores that a search reports, beside the smooth loss that it descends."""
 
-import inspect
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from sklearn import config_context
 from sklearn.base import is_outlier_detector
 
-from jaxsvm.estimators import outcome
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.quantile import QuantileSVR
 from jaxsvm.estimators.search import scorers
+from jaxsvm.estimators.search.tunable import checked_rows, values_of
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.pairs import class_pairs, least_values
 from jaxsvm.runtime.arrays import padded
+from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning import losses
 
 _ROWS = 4096  # Held-out rows are padded to this times a power of 4, so that few sizes compile.
@@ -38,46 +41,56 @@ class Judged(NamedTuple):
 class Scoring:
     def __init__(self, scoring: Any, refit: Any, estimator: Any, classes: Any) -> None:
         """`classes` is None for regression. Of several scores, `refit` names the one to raise."""
+        self.scorers = scorers.scorers_of(scoring, estimator, classes)
         several = scorers.by_name(scoring, estimator)
-        self.key = refit if isinstance(refit, str) else next(iter(several), "score")
+        self.key = refit if isinstance(refit, str) else next(iter(several))
         if len(several) > 1 and (refit is True or self.key not in several):
             raise ValueError(
                 f"With several scores, refit must be one of {list(several)}, a function or False, "
                 f"got {refit!r}."
             )
         self.key = self.key if self.key in several or callable(scoring) else next(iter(several))
-        main = several.get(self.key, scoring)
+        # A function that returns several scores is one scorer, whatever `refit` names.
+        self.main = self.key if self.key in several else "score"
+        self._own_loss = scoring if scorers.is_loss(scoring) else None
+        self._classes, self._given = classes, several[self.main]
         default = "r2" if classes is None else "accuracy"
         default = "d2_pinball" if isinstance(Steps(estimator).last, QuantileSVR) else default
-        self.name = default if main is None else main if isinstance(main, str) else self.key
-        self._own_loss = scoring if scorers.is_loss(scoring) else None
-        self._scorer = None if self._own_loss else scorers.scorer_of(scoring, estimator, classes)
-        self._classes, self._nearest = classes, scorers.nearest(main, estimator, classes)
-        self.thresholded = self._nearest.thresholded and classes is not None and not self._own_loss
-        # A scorer takes the greater of a detector's labels for the inliers.
-        flips = self._nearest.binary and not self._own_loss and not is_outlier_detector(estimator)
-        self._sign = -1 if flips and scorers.first_is_positive(main, classes) else 1
+        named = default if self._given is None else self._given
+        self.name = named if isinstance(named, str) else self.key
+
+    @cached_property
+    def _nearest(self) -> tuple[scorers.Nearest, int]:
+        """The surrogate loss, and the sign that makes the scorer's positive class the second."""
+        metric = scorers.metric_of(self._given, self._classes)
+        nearest = scorers.nearest(metric, self._classes)
+        return nearest, -1 if nearest.one_sided and metric.positive == 0 else 1
+
+    @property
+    def thresholded(self) -> bool:
+        """Whether weighting the classes can raise the score."""
+        return self._classes is not None and not self._own_loss and self._nearest[0].thresholded
 
     def scores(
-        self, estimator: Any, X: Any, y: Any, params: dict[str, Any], loss: float
+        self, estimator: Any, X: Any, y: Any, params: dict[str, dict[str, Any]], loss: float
     ) -> dict[str, float]:
-        if self._scorer is None:
+        """Call the scorers that `params` names, each with its own keyword arguments."""
+        if self._own_loss:
             return {self.key: -loss}
-        found = self._scorer(estimator, X, y, **params)
-        if not isinstance(found, dict):
-            return {self.key: found}
-        if self.key not in found and self.key != "score":
-            raise ValueError(f"refit must name one of the scores, which are {list(found)}.")
-        return {self.key: next(iter(found.values()))} | found
+        found = {name: self._called(name, estimator, X, y, own) for name, own in params.items()}
+        if not isinstance(several := found.get("score"), dict):
+            return {self.key: found.pop(self.main)} | found
+        if self.key not in several and self.key != "score":
+            raise ValueError(f"refit must name one of the scores, which are {list(several)}.")
+        return {self.key: next(iter(several.values()))} | several
 
-    def accepted(self, params: dict[str, Any]) -> dict[str, Any]:
-        """The scorer's keyword arguments, without weights if it is a function that takes none."""
-        known = inspect.signature(self._scorer).parameters if self._scorer else {}
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values())
-        if "sample_weight" not in params or not known or takes_any or "sample_weight" in known:
-            return params
-        outcome.warn("The scorer takes no sample_weight, so the scores ignore it.", UserWarning)
-        return {name: value for name, value in params.items() if name != "sample_weight"}
+    def negated_loss(self, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Score a fitted estimator by the user's own loss, as a scikit-learn scorer does."""
+        steps, y = Steps(estimator), np.asarray(y)
+        values = values_of(steps.last, checked_rows(steps.last, steps.transform(X)))
+        weights = inputs.row_weights(sample_weight, len(y))
+        with own_settings():
+            return -self.loss(steps.last, values, steps.transform_targets(y), weights)[0]
 
     def loss(
         self, model: Any, values: np.ndarray, y: np.ndarray, weights: np.ndarray
@@ -94,7 +107,9 @@ class Scoring:
             return 0.0, np.zeros_like(values)
         if isinstance(model, FormulationEstimator) and not self._own_loss:
             if model.formulation.loss is not Formulation.loss:
-                return _stated_loss(model._formulation(), values, model.multipliers_, y, weights)
+                return _users_loss(
+                    model._formulation().loss, values, y, weights, model.multipliers_
+                )
             if classes is not None and len(classes) > 2:
                 raise ValueError(
                     f"To be tuned on {len(classes)} classes, {model.formulation.__name__} must "
@@ -103,7 +118,7 @@ class Scoring:
         y = 2 * y - 1.0 if classes is not None and len(classes) <= 2 else y
         if isinstance(model, QuantileSVR):
             return self._with_gradient(values, y, weights, losses.Pinball(tuple(model._quantiles)))
-        surrogate = self._nearest.surrogate
+        surrogate = self._nearest[0].surrogate
         if values.ndim == 1 or not isinstance(model, DualEstimator):
             return self._with_gradient(values, y, weights, surrogate, is_outlier_detector(model))
         f, (first, second) = (
@@ -114,6 +129,21 @@ class Scoring:
         by_first = by_f[:, first] * (f[:, first] == values)
         return loss, by_first - by_f[:, second] * (f[:, second] == -values)
 
+    def _called(self, name: str, estimator: Any, X: Any, y: Any, params: dict[str, Any]) -> Any:
+        # The weights are already dealt out, and a Pipeline that routed them would want a request.
+        routes = False if params.keys() == {"sample_weight"} else None
+        try:
+            with config_context(enable_metadata_routing=routes):
+                return self.scorers[name](estimator, X, y, **params)
+        except TypeError as error:
+            if "unexpected keyword argument 'sample_weight'" not in str(error):
+                raise
+            raise TypeError(
+                f"The scorer {self.scorers[name]!r} takes no sample_weight, so it cannot weigh the "
+                "rows as the fits do. Give it that argument. To weigh only the fits, put the SVM "
+                "in a Pipeline and pass the weights under its prefix, as in svc__sample_weight."
+            ) from error
+
     def _with_gradient(
         self,
         f: np.ndarray,
@@ -121,32 +151,31 @@ class Scoring:
         weights: np.ndarray,
         surrogate: losses.Surrogate,
         standardises: bool = False,
-    ) -> tuple[float, np.ndarray]:
-        if own := self._own_loss:
-            averaged = jax.value_and_grad(lambda f: losses.averaged(own(f, jnp.array(y)), weights))
+    ) -> tuple[Any, ...]:
+        if self._own_loss:
             try:
-                loss, gradient = averaged(f)
+                return _users_loss(self._own_loss, f, y, weights)
             except (jax.errors.JAXTypeError, TypeError) as error:
                 raise ValueError(f"{_NOT_A_LOSS} It raised: {error}") from error
-            return float(loss), np.asarray(gradient)
         size = next(_ROWS * 4**k for k in range(16) if _ROWS * 4**k >= len(y))
-        parts = (padded(part.T, size).T for part in (self._sign * f, self._sign * y, weights))
+        sign = self._nearest[1]
+        parts = (padded(part.T, size).T for part in (sign * f, sign * y, weights))
         loss, gradient = _compiled(*parts, surrogate, standardises)
-        return float(loss), self._sign * np.asarray(gradient)[: len(y)]
+        return float(loss), sign * np.asarray(gradient)[: len(y)]
 
 
-def _stated_loss(
-    formulation: Formulation,
-    f: np.ndarray,
-    multipliers: np.ndarray,
-    y: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[float, np.ndarray, np.ndarray]:
-    def averaged(f: Array, multipliers: Array) -> Array:
-        return losses.averaged(formulation.loss(f, jnp.array(y), multipliers), weights)
+def _users_loss(
+    loss: Callable[..., Array], f: np.ndarray, y: np.ndarray, weights: np.ndarray, *others: Any
+) -> tuple[Any, ...]:
+    """Average `loss(f, y, *others)` over the rows with weight, and give its gradients too."""
+    live = np.flatnonzero(weights)
 
-    loss, (by_f, by_multipliers) = jax.value_and_grad(averaged, (0, 1))(f, multipliers)
-    return float(loss), np.asarray(by_f), np.asarray(by_multipliers)
+    def averaged(f: Array, *others: Array) -> Array:
+        found = loss(f[live], jnp.array(y[live]), *others)
+        return losses.averaged(found, weights[live], weighted=bool(np.ptp(weights[live])))
+
+    value, gradients = jax.value_and_grad(averaged, range(1 + len(others)))(f, *others)
+    return float(value), *map(np.asarray, gradients)
 
 
 @partial(jax.jit, static_argnums=(3, 4))

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import labels
-from jaxsvm.estimators.search.folds import Fold
+from jaxsvm.estimators.search.folds import Fold, of_present_classes
 from jaxsvm.estimators.search.space import REACH, Parameter, Space, bounded
 from jaxsvm.estimators.search.survey import Survey
+from jaxsvm.estimators.search.tunable import Data
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.estimators.svc import NuSVC, largest_nu
 from jaxsvm.kernels import Kernel
@@ -46,13 +48,24 @@ class Selection:
         self.per_feature = any(p.per_feature for p in self._tuned)
 
     def space(self, folds: list[Fold]) -> Space:
-        """A nu for classes must be feasible in every fold."""
+        """A nu for classes must be feasible in every fold, and on all rows for the refit."""
         if not isinstance(self._model, NuSVC):
             return Space(self._tuned)
-        most = _ROOM * min(map(self._largest_nu, folds))
+        parts = self._survey.data, *(fold.training for fold in folds)
+        most = _ROOM * min(_largest_nu(part, self._model.class_weight) for part in parts)
         return Space(
             [replace(p, high=min(p.high, most)) if p.name == "nu" else p for p in self._tuned]
         )
+
+    def check_refit(self, params: dict[str, Any]) -> None:
+        """Refuse a nu that is infeasible on all rows, which the folds' classes may yet allow."""
+        if isinstance(self._model, NuSVC):
+            own = self._model.get_params(deep=False) | params
+            most = _largest_nu(self._survey.data, own["class_weight"])
+            if own["nu"] > most and not np.isclose(own["nu"], most, rtol=1e-12, atol=0):
+                raise NoSolution(
+                    f"nu={own['nu']} is infeasible: on all rows it can be at most {most:.6g}."
+                )
 
     def own_values(self) -> dict[str, Any]:
         return {p.name: p.value for p in self._given}
@@ -93,9 +106,9 @@ class Selection:
             )
         return [name for name in names if name in available and name not in wishes.chosen]
 
-    def _largest_nu(self, fold: Fold) -> float:
-        _, y, weights = fold.training
-        classes, codes = np.unique(y, return_inverse=True)
-        stated = fold.class_weight(self._model.class_weight)
-        by_class = labels.class_weights(stated, classes, codes, weights)
-        return largest_nu(by_class * np.bincount(codes, weights))
+
+def _largest_nu(data: Data, class_weight: Any) -> float:
+    classes, codes = np.unique(data.y, return_inverse=True)
+    stated = of_present_classes(class_weight, data.y)
+    by_class = labels.class_weights(stated, classes, codes, data.weights)
+    return largest_nu(by_class * np.bincount(codes, data.weights))

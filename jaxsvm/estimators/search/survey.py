@@ -39,7 +39,7 @@ class Survey:
     """Of the last step, on all the rows as it sees them."""
 
     def __init__(self, model: Any, data: Data) -> None:
-        self._model, self._data = model, data
+        self._model, self.data = model, data
         X, y, weights = data
         self.kernel: Kernel | None = None
         self._directions: dict[str, int] = {}
@@ -111,7 +111,7 @@ class Survey:
         """The rows that have weight, if the model has a kernel and targets."""
         if self.kernel is None or is_outlier_detector(self._model):
             return None
-        _, y, weights = self._data
+        _, y, weights = self.data
         if is_regressor(self._model):
             examples = Examples(self._rows, y, weights, None)
         else:
@@ -161,7 +161,7 @@ class Survey:
         return values | {p.name: even(values.get(p.name, p.value)) for p in tuned if p.per_feature}
 
     def variances(self) -> np.ndarray:
-        X, _, weights = self._data
+        X, _, weights = self.data
         return Moments.of(X.reshape(X.shape[0], -1), weights).variance
 
     def _spread_out(self, tuned: list[Parameter], strict: bool) -> list[Parameter]:
@@ -173,7 +173,7 @@ class Survey:
                 "ard=True needs the gamma of a kernel of distances, such as RBF, on X itself among "
                 f"the tuned parameters, which are {[p.name for p in tuned]}."
             )
-        ones = np.ones(math.prod(self._data.X.shape[1:]))
+        ones = np.ones(math.prod(self.data.X.shape[1:]))
         return [
             replace(p, value=ones * np.ravel(p.value), per_feature=True) if p.path in paths else p
             for p in tuned
@@ -190,11 +190,11 @@ class Survey:
         return on_features and field.path.endswith("gamma") and not field.path.startswith(hidden)
 
     def _mean_weight(self) -> float:
-        return self._data.weights.mean(where=self._data.weights > 0)
+        return self.data.weights.mean(where=self.data.weights > 0)
 
     def _class_weights(self, class_weight: Any) -> dict[Any, float]:
-        classes, codes = np.unique(self._data.y, return_inverse=True)
-        by_class = labels.class_weights(class_weight, classes, codes, self._data.weights)
+        classes, codes = np.unique(self.data.y, return_inverse=True)
+        by_class = labels.class_weights(class_weight, classes, codes, self.data.weights)
         return dict(zip(classes.tolist(), by_class.tolist(), strict=True))
 
 

@@ -1,12 +1,14 @@
 """Evaluations of the cross-validated loss, within a budget, and their record."""
 
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from sklearn import config_context, get_config
 
 from jaxsvm.dual.gram import SHORT
 from jaxsvm.dual.problem import NoSolution
@@ -46,6 +48,7 @@ class Trials:
     names: list[Any]  # Of the columns, if a parameter has a value for each.
     allowance: Allowance
     devices: list[Any]  # To which the folds are assigned, if any.
+    check: Callable[[dict[str, Any]], None]  # It raises NoSolution if the refit would.
     on_record: Callable[[Record], object]
     count: int = 0
 
@@ -72,11 +75,10 @@ class Trials:
             return self.folds[k].test(self._for_fold(params, k), self.scoring, earlier)
 
         try:
+            self.check(params)
             tested = self._each_fold(test)
-        except NoSolution:
-            if is_first:
-                raise
-            self._record(Record(params, np.nan, {}, False, start))
+        except NoSolution as error:
+            self._record(Record(params, np.nan, {}, False, start, failure=str(error)))
             return Trial(x)
         if tested is None:
             return Trial(x)
@@ -88,8 +90,9 @@ class Trials:
                 f"scoring={self.scoring.name!r} is not finite on every fold. A fold may be too "
                 "small for it, or lack a class."
             )
+        seconds = np.array([fold.seconds for fold in tested])
         converged = all(fold.fitted.model.converged_ for fold in tested)
-        self._record(Record(params, loss, scores, converged, start))
+        self._record(Record(params, loss, scores, converged, start, seconds))
         return Trial(x, loss, score, tested) if converged else Trial(x)
 
     def gradient(self, trial: Trial) -> np.ndarray:
@@ -98,7 +101,7 @@ class Trials:
 
         def of_fold(k: int) -> np.ndarray:
             assert trial.tested
-            fitted, rows, values, judged = trial.tested[k]
+            fitted, rows, values, judged, _ = trial.tested[k]
             found = fitted.hypergradient(
                 rows, values, judged.by_values, in_kernel, judged.by_multipliers
             )
@@ -122,9 +125,17 @@ class Trials:
         short = max(len(fold.training.y) for fold in self.folds) <= SHORT
         deadline = np.inf if self._is_first else self.allowance.deadline
         settings = self.allowance.threads if short else 1, deadline, self.devices
+        config = get_config()  # scikit-learn keeps its settings for each thread.
+
+        def configured(k: int) -> T:
+            with config_context(**config):
+                return work(k)
+
         try:
-            with one_blas_thread() if short else nullcontext():
-                return workers.side_by_side(work, range(len(self.folds)), *settings)
+            # scikit-learn changes the warning filters for a moment in its input checks. Threads
+            # that overlap in doing so restore the wrong ones, so they are restored here.
+            with warnings.catch_warnings(), one_blas_thread() if short else nullcontext():
+                return workers.side_by_side(configured, range(len(self.folds)), *settings)
         except workers.OutOfTime:
             return None
 
