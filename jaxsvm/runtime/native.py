@@ -16,10 +16,10 @@ T = TypeVar("T")
 def native_loop(going: Callable[[T], Values], step: Callable[[T], T], state: T) -> T:
     """`lax.while_loop` as one function for a CPU, where launching each operation would be slow.
 
-    From JAX 0.11 on, XLA gives such a loop this mark by itself. It aborts on a marked loop that
+    From JAX 0.12 on, XLA gives such a loop this mark by itself. It aborts on a marked loop that
     sorts, is under `vmap`, or closes over an array that it has no use for.
     """
-    if jax.__version_info__ >= (0, 11):
+    if jax.__version_info__ >= (0, 12):
         return lax.while_loop(going, step, state)
     loop = jax.make_jaxpr(partial(lax.while_loop, going, step))(state)
     leaves, structure = jax.tree.flatten(state)
