@@ -186,7 +186,7 @@ def _padded(given: smo.Subproblem) -> smo.Subproblem:
     return smo.Subproblem._make((padded(given.gram, size, size), *vectors, *limits))
 
 
-_optimise = partial(smo.optimise, loops.on_cpu)
+_optimise = partial(smo.optimise, loops.for_estimators)
 _compiled_one = program(_optimise, cpu)
 _compiled_batch = program(partial(lax.map, _optimise), cpu)
 

@@ -1,6 +1,5 @@
 """SMO's loop in the form that suits each kind of device."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +8,7 @@ from jax import Array, lax
 
 from jaxsvm.dual import pallas
 from jaxsvm.dual.smo import UNROLLED, Block, Operations, T, descend
+from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.native import native_loop
 
 _BURST = 32  # A burst is so many sweeps in a row, with no test of the condition between them.
@@ -36,7 +36,11 @@ def on_any_device(block: Block, *start: Array) -> tuple[Array, Array, Array]:
     if jax.default_backend() == "cpu":
         # Each form takes time to trace.
         return on_cpu(block, *start)
-    suits = len(block.diagonal) >= pallas.THREADS and len(block.members) <= UNROLLED
-    one_launch = suits and os.environ.get("JAXSVM_PALLAS") == "1"
+    one_launch = len(block.members) <= UNROLLED and pallas.is_supported()
     cuda = pallas.descend_in_one_launch if one_launch else in_bursts
     return lax.platform_dependent(block, *start, cpu=on_cpu, cuda=cuda, default=in_bursts)
+
+
+def for_estimators(block: Block, *start: Array) -> tuple[Array, Array, Array]:
+    """The form for `cpu()`, which is an accelerator if JAX has been told to leave the CPU out."""
+    return (on_cpu if cpu().platform == "cpu" else on_any_device)(block, *start)

@@ -131,7 +131,7 @@ def _solve(
         left = (max_steps - state.steps) * ~starting.any()
         lower, upper = (jnp.where(known, end, state.coef) for end in (problem.lower, problem.upper))
         block = Block(matrix, diagonal, lower, upper, problem.members)
-        coef, centred, steps = loops.on_cpu(block, state.coef, centred, goal, left)
+        coef, centred, steps = loops.for_estimators(block, state.coef, centred, goal, left)
         changed = (steps > 0) | (lacking | starting).any()
         levels = state.levels + found.middle
         return _State(matrix, known, coef, centred, levels, state.steps + steps, changed)

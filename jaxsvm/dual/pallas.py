@@ -10,7 +10,13 @@ from jax import Array
 
 from jaxsvm.dual.smo import Block, Operations, descend
 
-THREADS = 128  # that share a block, which must have an entry for each
+_THREADS = 128  # They share a block, which is padded so that each has as many entries.
+
+
+def is_supported() -> bool:
+    """Whether the GPU and JAX are as new as those on which the kernel is known to run."""
+    major = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")[0]
+    return major.isdigit() and int(major) >= 9 and jax.__version_info__ >= (0, 11)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,11 @@ def descend_in_one_launch(
         found = descend(_Masking(places), own, coef, direction, tol[0], max_steps[0])
         new_coef[...], new_direction[...], steps[0] = found
 
+    n, lacking = len(coef), -len(coef) % _THREADS
+    block, coef, direction = jax.tree.map(
+        lambda leaf: jnp.pad(leaf, (0, lacking)),
+        (block._replace(members=list(block.members)), coef, direction),
+    )
     hessian, *vectors, members = block
     places = jnp.arange(len(coef), dtype=jnp.int32)
     vectors = [places, coef, direction, *vectors, *(group.astype(jnp.int32) for group in members)]
@@ -52,4 +63,4 @@ def descend_in_one_launch(
     warps = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Warpgroup)
     launch = mosaic_gpu.kernel(kernel, out_type=outputs, compiler_params=warps, **options)
     new_coef, new_direction, steps = launch(hessian, *vectors, tol[None], max_steps[None])
-    return new_coef, new_direction, steps[0]
+    return new_coef[:n], new_direction[:n], steps[0]
