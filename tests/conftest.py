@@ -61,4 +61,6 @@ def release_compiled_programs():
 
 @pytest.fixture
 def mesh():
-    return jax.make_mesh((4,), ("rows",))
+    """Four CPU devices, of which one is the default even on a machine with a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))

@@ -15,7 +15,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm import SVC, features, fit_nu_svc, fit_primal, fit_svc, tuning
-from jaxsvm.dual import host, loops
+from jaxsvm.dual import host, loops, pallas
+from jaxsvm.dual.host_cache import HostCache
 from jaxsvm.dual.pallas import descend_in_one_launch
 from jaxsvm.dual.smo import Block
 from jaxsvm.kernels import RBF, Linear, Transformed, hardware, programs
@@ -23,6 +24,7 @@ from jaxsvm.runtime import devices
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning import losses
 
+import conditions
 from reference import all_coefficients, blobs, optimality_gap
 
 
@@ -61,17 +63,34 @@ def placements(monkeypatch, module, name):
     return found
 
 
-def test_an_estimator_takes_its_steps_on_the_cpu_and_its_products_on_the_device(monkeypatch):
-    X, y = blobs(4200, 13, distance=0.5)
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("width", [13, 130])
+def test_an_estimator_takes_its_steps_on_the_cpu_and_its_products_on_the_device(monkeypatch, width):
+    """On a CPU the wider rows would fill a cache on the host."""
+    X, y = blobs(4200, width, distance=2 / width**0.5)
+    monkeypatch.setattr(HostCache, "__init__", Mock(side_effect=AssertionError))
     steps = placements(monkeypatch, host, "_compiled_one")
-    products = placements(monkeypatch, programs, "tile_product")
+    products = placements(monkeypatch, programs, "product_at")
     monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
     with jax.default_device(jax.devices()[-1]):
-        coef = all_coefficients(SVC(gamma=0.1, tol=1e-6).fit(X, y), len(y))
+        coef = all_coefficients(SVC(gamma=1 / width, tol=1e-6).fit(X, y), len(y))
     jax.clear_caches()
     assert (steps, products) == ({jax.devices("cpu")[0]}, {jax.devices()[-1]})
     assert steps != products
-    assert optimality_gap(rbf_kernel(X, gamma=0.1), y, coef, 1.0) <= 2e-6
+    assert optimality_gap(rbf_kernel(X, gamma=1 / width), y, coef, 1.0) <= 2e-6
+
+
+@pytest.mark.parametrize("n", [2047, 2049])
+def test_the_values_of_many_classes_are_summed_on_the_device(monkeypatch, n):
+    X, y = blobs(2100, 13, distance=0)[0], np.arange(2100) % 5
+    model = SVC(gamma=0.1, decision_function_shape="ovo").fit(X, y)
+    products = placements(monkeypatch, programs, "product_at")
+    monkeypatch.setattr(programs, "gram_at", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
+    with jax.default_device(jax.devices()[-1]):
+        found = model.decision_function(X[:n])
+    assert products == {jax.devices()[-1]}
+    assert_allclose(found, conditions.expansions(model, X, y, X[:n]), atol=1e-10)
 
 
 def test_an_estimator_leaves_a_device_without_float64_for_the_cpu(monkeypatch):
@@ -82,18 +101,21 @@ def test_an_estimator_leaves_a_device_without_float64_for_the_cpu(monkeypatch):
 
 @pytest.mark.slow
 def test_an_accelerators_loop_keeps_two_groups_apart(accelerated):
-    X, y = blobs(128, 11, distance=0.5)
+    X, y = blobs(150, 11, distance=0.5)
     expected = svm.NuSVC(gamma=0.1, tol=1e-8).fit(X, y).decision_function(X)
     found = fit_nu_svc(RBF(0.1), X, y, tol=1e-5).decision_function(X)
     assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("narrow", "wide", "groups"), [("f4", "f4", 1), ("f4", "f8", 2), ("f8", "f8", 1)]
+    ("narrow", "wide", "groups", "size"),
+    [("f4", "f4", 1, 1024), ("f4", "f8", 2, 192), ("f8", "f8", 1, 32)],
 )
-def test_the_loop_suits_the_device_that_it_is_compiled_for(monkeypatch, x64, narrow, wide, groups):
+def test_the_loop_suits_the_device_that_it_is_compiled_for(
+    monkeypatch, x64, narrow, wide, groups, size
+):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    low, high = np.ones(1024, narrow), np.ones(1024, wide)
+    low, high = np.ones(size, narrow), np.ones(size, wide)
     block = Block(np.diag(low), low, -high, high, [low > 0] * groups)
 
     def lowered(platform):
@@ -102,9 +124,9 @@ def test_the_loop_suits_the_device_that_it_is_compiled_for(monkeypatch, x64, nar
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         return text.count("stablehlo.while"), text.count("custom_call @mosaic_gpu")
 
-    monkeypatch.delenv("JAXSVM_PALLAS", raising=False)
+    monkeypatch.setattr(pallas, "is_supported", lambda: False)
     assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (2, 0))
-    monkeypatch.setenv("JAXSVM_PALLAS", "1")
+    monkeypatch.setattr(pallas, "is_supported", lambda: True)
     assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (0, 1))
 
 

@@ -95,5 +95,5 @@ def test_nystroem_survives_rounding_on_a_long_line(x64, dtype):
 def test_a_wild_landmark_leaves_the_other_rows_their_nystroem_features():
     landmarks = X[:8].copy()
     landmarks[0, 1] = 1e10
-    mapped = features.nystroem(Linear(), X, landmarks)
+    mapped = np.asarray(features.nystroem(Linear(), X, landmarks))
     assert_allclose(mapped @ mapped.T, X @ X.T, atol=1e-3)

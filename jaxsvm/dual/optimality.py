@@ -62,7 +62,7 @@ def violations(
     return Violations(negative_gradient, up, low, highest, lowest, middle)
 
 
-def violating(problem: Problem, found: Violations, band: float = 0) -> Values:
+def violating(problem: Problem, found: Violations, band: Values = 0) -> Values:
     """A mask of the variables that are in a violating pair, or within `band` of being so."""
     rising = found.up & (found.negative_gradient >= problem.spread(found.lowest) - band)
     return rising | found.low & (found.negative_gradient <= problem.spread(found.highest) + band)

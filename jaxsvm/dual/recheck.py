@@ -14,7 +14,7 @@ from jaxsvm.dual.problem import Problem, Status
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.euclidean import cancellation
 from jaxsvm.kernels.host import HostRows
-from jaxsvm.runtime.workers import in_shares
+from jaxsvm.runtime.workers import in_shares, on_all_cores
 
 _SAMPLE = 128  # Rows.
 _BAND = 10  # In units of tol, how near a violation a row counts as deciding the gap.
@@ -65,8 +65,12 @@ def rechecked_batch(
     decisive, k_beta = violating(problem, seen, band), state.k_beta.copy()
     # The band does not hold if the dtype has overflowed or underflowed, which any row will show.
     decisive[abs(state.coef).argmax(0), np.arange(len(tol))] = True
-    for k, (coef, wanted) in enumerate(zip(state.coef.T, decisive.T, strict=True)):
-        k_beta[wanted, k] = _exact(problem.rows[:, k], coef, wanted)[wanted]
+
+    def recompute(k: int) -> None:
+        rows, coef, wanted = problem.rows[:, k], state.coef[:, k], decisive[:, k]
+        k_beta[wanted, k] = rows[wanted].sums(rows[coef != 0], coef[coef != 0])
+
+    on_all_cores(recompute, range(len(tol)))
     seen_error = abs(k_beta - state.k_beta).max(0)
     doubt = np.where(decisive, _EPS * errors, np.maximum(band, _SAFETY * seen_error))
     return certified(problem, state._replace(k_beta=k_beta), doubt, tol)
@@ -113,8 +117,9 @@ def _exact(
     if compiles and rows.dense:
         k_beta[wanted] = accelerated(A, np.float64).sums(accelerated(B, np.float64), weights)
     elif len(A):
-        parts = in_shares(lambda some: A[some].sums(B, weights), len(A), len(B) * A.entry_cost)
-        k_beta[wanted] = np.concatenate(parts)
+        # The support vectors are the more numerous, so each core gathers only its share of them.
+        cost = len(A) * A.entry_cost
+        k_beta[wanted] = sum(in_shares(lambda some: A.sums(B[some], weights[some]), len(B), cost))
     return k_beta
 
 

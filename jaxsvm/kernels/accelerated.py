@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import cycle, islice
+from operator import add
 from typing import Self
 
 import jax
@@ -12,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxsvm.kernels import hardware, programs
 from jaxsvm.kernels.host import Bucket, HostRows, Places, length
-from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, cast, count, take, unseen
 from jaxsvm.kernels.sparse import padded_width
@@ -22,6 +24,7 @@ from jaxsvm.runtime.workers import cores, on_all_cores, stop_if_abandoned
 
 _ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
 _CALL_WORK = 2**33  # Products of two numbers in one such call, so that Ctrl-C is soon heard.
+_SHORT_TILE, _LONG_TILE = 2**11, 2**17  # The rows in one call on an accelerator.
 _LEAST_ROOM = 2**21  # The numbers that an array of rows has room for.
 
 
@@ -74,7 +77,8 @@ class Accelerated(HostRows):
 
     @property
     def entry_cost(self) -> float:
-        return 0.7 + 0.011 * self.width
+        """An accelerator computes an entry sooner than the host could read it from a cache."""
+        return 0.7 + 0.011 * self.width if self.sizes.is_cpu else 0
 
     def square(self) -> jax.Array:
         """It stays on the device, where SMO will read it."""
@@ -82,6 +86,10 @@ class Accelerated(HostRows):
         return programs.gram_at(self.kernel, rows, index, rows, index)
 
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
+        if not self.sizes.is_cpu:
+            # The host downloads a whole tile for each row of weights, so a matrix gets short ones.
+            tile = min(count(self.roomy), _LONG_TILE) if weights.ndim == 1 else _SHORT_TILE
+            return self._by_shares(columns._on_accelerator(weights, tile), tile).T
         if weights.ndim == 1:
             most = min(_ROWS, pieces(_CALL_WORK, _COLUMNS * self.width))
             return self._by_shares(columns._by_vector(weights), most)
@@ -145,5 +153,24 @@ class Accelerated(HostRows):
                 block = np.asarray(programs.gram_at(self.kernel, columns, index, *tile))
                 sums[used] += own @ block[: own.shape[1], : len(share)]
             return sums
+
+        return of_share
+
+    def _on_accelerator(self, weights: Matrix, tile: int) -> Callable[[Self], np.ndarray]:
+        """The same for any weights. The host queues the chunks, and waits only for their total."""
+
+        def products(share: Self) -> Iterator[jax.Array]:
+            index = padded(share.index, tile, dtype=np.uint32)
+            for b, columns in self._indices(self.sizes.chunk):
+                stop_if_abandoned()
+                own = padded(dense(weights[..., b]), len(columns), dtype=self.dtype)
+                given = share._on_device(), index, self._on_device(), columns, own
+                yield programs.product_at(self.kernel, *given)
+
+        @own_settings()
+        def of_share(share: Self) -> np.ndarray:
+            if not len(self):
+                return np.zeros((*weights.shape[:-1], len(share)))
+            return np.asarray(reduce(add, products(share)))[..., : len(share)]
 
         return of_share

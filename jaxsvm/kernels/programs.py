@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxsvm.kernels import hardware
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.ordering import pieces
-from jaxsvm.kernels.product import chunked_sums
+from jaxsvm.kernels.product import chunked_sums, weighted_sums
 from jaxsvm.kernels.rows import Rows, float_dtype, take
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.devices import default_device
@@ -20,12 +20,19 @@ from jaxsvm.runtime.settings import own_settings
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_COMPILER_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # A GPU takes its products from cuBLAS. Trying out other kernels would take longer than a fit.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+}
+
 
 def program(
     function: Callable[P, T], device: Callable[[], jax.Device] = default_device
 ) -> Callable[P, T]:
     """Compile a function that the host calls, under the estimators' settings."""
-    compiled = jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512})
+    compiled = jax.jit(function, compiler_options=_COMPILER_OPTIONS)
 
     @wraps(function)
     def called(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -72,3 +79,12 @@ def tile_product(
         return sums.at[p].set(chunked_sums(kernel, take(A, parts[p]), chunks, weights, used))
 
     return lax.fori_loop(0, pieces(n_a, size), fill, jnp.zeros(parts.shape, weights.dtype)).ravel()
+
+
+@program
+def product_at(kernel: Kernel, A: Rows, a: Values, B: Rows, b: Values, weights: Values) -> Array:
+    """weights @ K(B[b], A[a]), widened to float64.
+
+    This is the form for an accelerator, which would wait for the host at each turn of a loop.
+    """
+    return weighted_sums(kernel.gram(take(A, a), take(B, b)), weights.T).T.astype(float)

@@ -17,7 +17,7 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.presolve import Presolve, first_equal
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
 from jaxsvm.dual.sharing import keeps_busy
-from jaxsvm.kernels import Kernel
+from jaxsvm.kernels import Kernel, hardware
 from jaxsvm.kernels.host import HostRows, OnHost
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import even_sample
@@ -127,8 +127,7 @@ class Solver:
     ) -> OneAgainstOne:
         """A machine for each pair of classes, with this C or nu.
 
-        Pairs of one block are solved in batches, which costs less than a start for each. Short
-        pairs of sparse rows spend their time in SciPy, on one core, so they run side by side. On a
+        Pairs of one block are solved in batches, which costs less than a start for each. On a
         mesh each device takes pairs of its own, unless they are few and long.
         """
         task, k = self.task, int(codes.max()) + 1
@@ -144,7 +143,7 @@ class Solver:
         small = (sizes <= (SHORT if many else BLOCK)) & self._driver.stores
         items = list(self._batches(sizes, small))
         short = sizes.max() <= SHORT
-        threads = workers.THREADS if short and self._host.compiled and not self._rows.dense else 1
+        threads = workers.THREADS if self._host.compiled and self._leaves_cores_idle(short) else 1
         whole = short or keeps_busy(task.layout, len(items))
         devices = task.layout.device_list if whole and self._host.compiled else []
         driver = replace(
@@ -177,6 +176,13 @@ class Solver:
         """K on an even sample of the rows that have weight."""
         sample = self._rows[even_sample(weights)]
         return sample.gram(sample)
+
+    def _leaves_cores_idle(self, short: bool) -> bool:
+        """Whether one pair of classes uses a single core, so that pairs gain by running together.
+
+        Short pairs of sparse rows spend their time in SciPy, and dense ones may wait for a GPU.
+        """
+        return not hardware.current().is_cpu if self._rows.dense else short
 
     def _by_index(self, values: np.ndarray) -> np.ndarray:
         """A value for each row, at the row's place in `HostRows`."""
