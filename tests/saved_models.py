@@ -31,6 +31,22 @@ WORDS = [k * "ab" + name for k, name in enumerate(NAMES.tolist())]
 TABLE = np.c_[np.where(X > 2, np.nan, X).astype(object), NAMES[::-1], y]
 MIXED = 2.0 * kernels.RBF(0.5) + kernels.Normalized(kernels.Polynomial(2)) * kernels.Matern()
 SPLITTER = RepeatedStratifiedKFold(n_splits=2, n_repeats=1, random_state=0)
+# Its labels are out of order, and it has probabilities for more than two classes.
+LIBSVM_FILE = """svm_type c_svc
+kernel_type rbf
+gamma 0.5
+nr_class 3
+total_sv 3
+rho 0.1 -0.2 0.3
+label 5 -1 2
+probA -1 -2 -3
+probB 0.1 0.2 0.3
+nr_sv 1 1 1
+SV
+1 0.5 1:1 3:2.5
+-1 0.25 2:-0.1
+-0.5 -0.25 1:0.5 2:1.25
+"""
 
 
 class LeastSquares(jaxsvm.Formulation):
@@ -159,6 +175,8 @@ def compact_models():
     with tempfile.TemporaryDirectory() as folder:
         jaxsvm.write_libsvm(model, f"{folder}/model")
         yield f"{name}_libsvm", jaxsvm.read_libsvm(f"{folder}/model"), rows
+        Path(folder, "model").write_text(LIBSVM_FILE)
+        yield "SVC_libsvm", jaxsvm.read_libsvm(f"{folder}/model"), X
 
 
 def write_missing():

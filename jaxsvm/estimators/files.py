@@ -154,7 +154,7 @@ def _grams(estimator: Any) -> Iterator[np.ndarray]:
             model = svm._sums if hasattr(svm, "_sums") else svm._predictor
             rows, kernel = unpadded(model.rows), model.kernel
         if n := rows.shape[0]:
-            some = rows[np.linspace(0, n - 1, _ROWS).astype(int)]
+            some = rows[np.linspace(0, n - 1, min(n, _ROWS)).astype(int)]
             yield HostRows.of(cast(kernel, np.float64), some).symmetric_gram()
 
 
