@@ -46,8 +46,7 @@ def similarity(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     >>> [round(k, 4) for k in similarity(RBF(0.3), [[-1]], [[-2], [1]])[0].tolist()]
     [0.7408, 0.3012]
     """
-    kernel, landmarks = _checked(kernel, landmarks)
-    return kernel(X, landmarks)
+    return _checked(kernel, landmarks)[0]._matrix(X, landmarks)
 
 
 @standard_numerics()
@@ -83,8 +82,8 @@ def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     >>> round(float(a @ b), 4)
     0.3012
     """
-    kernel, landmarks = _checked(kernel, landmarks)
-    return whitened(kernel(X, landmarks), kernel(landmarks))
+    kernel, _ = _checked(kernel, landmarks)
+    return whitened(kernel._matrix(X, landmarks), kernel._matrix(landmarks))
 
 
 @standard_numerics()

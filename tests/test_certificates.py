@@ -129,21 +129,15 @@ def test_a_warning_gives_the_tolerance_that_was_used():
 
 def test_an_impossible_fit_has_no_values():
     for options in dict(C=-1), dict(sample_weight=np.r_[-1e-9, np.ones(59)]):
-        machine = fit_svc(RBF(0.5), X, y, **options)
+        machine = jax.jit(fit_svc)(RBF(0.5), X, y, **options)
         assert np.isnan(machine.decision_function(X)).all()
         assert "status=INFEASIBLE" in repr(machine)
 
 
 @pytest.mark.slow
 def test_nor_has_a_linear_one_or_a_regression():
-    assert np.isnan(fit_svc(Linear(), X, y, C=-1).decision_function(X)).all()
-    assert np.isnan(fit_svr(RBF(0.5), X, y, epsilon=-1).predict(X)).all()
-
-
-@pytest.mark.parametrize("labels", [y + 1, y - 1, (y + 1.5).tolist()])
-def test_labels_that_are_all_one_class_get_a_warning(labels):
-    with pytest.warns(UserWarning, match="all one class"):
-        fit_svc(RBF(0.5), X, labels)
+    assert np.isnan(jax.jit(fit_svc)(Linear(), X, y, C=-1).decision_function(X)).all()
+    assert np.isnan(jax.jit(fit_svr)(RBF(0.5), X, y, epsilon=-1).predict(X)).all()
 
 
 def test_sparse_rows_with_a_fill_value_give_the_dense_result():

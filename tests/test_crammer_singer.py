@@ -84,7 +84,7 @@ def test_weights_repeat_or_remove_rows_and_classes():
     ],
 )
 def test_a_failed_fit_has_a_status_and_no_values(change, status):
-    machine = fit(LINEAR, **dict(X=X, y=y) | change)
+    machine = jax.jit(fit)(LINEAR, **dict(X=X, y=y) | change)
     assert machine.status == status
     assert np.isnan(machine.decision_function(QUERIES)).all()
 

@@ -290,7 +290,7 @@ def test_a_quantile_has_scipys_solution_and_its_share_of_the_rows():
     assert (errors < -1e-8).mean() <= 0.8 <= (errors < 1e-8).mean()
     assert machine.quantile == pytest.approx(0.8)
     for wrong in 0.0, 1.0, 1.5, -1.0:
-        assert jaxsvm.fit_quantile(RBF, X, y, quantile=wrong).status == Status.INFEASIBLE
+        assert jax.jit(jaxsvm.fit_quantile)(RBF, X, y, quantile=wrong).status == Status.INFEASIBLE
 
 
 @pytest.mark.slow
@@ -317,7 +317,9 @@ def test_the_formulations_have_their_derivatives(fit, point):
 def test_a_term_that_is_not_finite_ends_the_fit(term, value):
     terms = dict(linear=y.copy(), lower=-1, upper=1, diagonal=np.ones(len(y)))
     terms[term][0] = value
-    assert fit_dual(RBF, X, **terms).status == Status.NON_FINITE
+    with pytest.raises(ValueError, match=f"{term} must not hold {value}"):
+        fit_dual(RBF, X, **terms)
+    assert jax.jit(fit_dual)(RBF, X, **terms).status == Status.NON_FINITE
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_a_warm_start_saves_steps_and_changes_no_result():
     ],
 )
 def test_a_failure_is_data(changes, status):
-    machine = fit_svc(**dict(kernel=RBF(0.5), X=X, y=y) | changes)
+    machine = jax.jit(fit_svc)(**dict(kernel=RBF(0.5), X=X, y=y) | changes)
     assert machine.status == status and not machine.converged
     assert machine.steps <= changes.get("max_steps", np.inf)
 

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn import svm
 from sklearn.metrics import pairwise
 
-from jaxsvm import kernels
+from jaxsvm import SVC, kernels
 from jaxsvm.kernels import RBF, Laplacian, Linear, Polynomial, Precomputed, Sigmoid
 from jaxsvm.kernels.product import product
 from jaxsvm.machines.nu_svc import NuClassifier
@@ -199,3 +200,43 @@ def test_classes_with_the_same_fields_never_share_a_compiled_program():
     ]
     for first, second in pairs:
         assert jax.tree.structure(first) != jax.tree.structure(second) and first != second
+
+
+def test_a_mixins_methods_replace_the_parents_shortcuts_too():
+    class CauchyPair:
+        def pair(self, a, b):
+            return 1 / (1 + self.gamma * jnp.sum((a - b) ** 2))
+
+    class DoubledGram:
+        def gram(self, A, B):
+            return 2 * super().gram(A, B)
+
+    class Cauchy(CauchyPair, RBF):
+        pass
+
+    class Doubled(DoubledGram, Linear):
+        pass
+
+    expected = 1 / (1 + 0.5 * pairwise.euclidean_distances(A, B, squared=True))
+    assert_allclose(Cauchy(0.5)(A, B), expected)
+    X, y = blobs()
+    peer = svm.SVC(kernel=lambda A, B: 2 * A @ B.T, C=0.01, tol=1e-9).fit(X, y)
+    found = SVC(kernel=Doubled(), C=0.01, tol=1e-9).fit(X, y).decision_function(A)
+    assert_allclose(found, peer.decision_function(A), atol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", [RBF(), Linear() + RBF(), Rational()])
+def test_two_vectors_are_not_taken_for_rows_of_one_feature(kernel):
+    for a, b in (A[0], B[0]), (jnp.array(A[0]), B[0].tolist()):
+        with pytest.raises(ValueError, match=r"kernel.pair\(a, b\)"):
+            kernel(a, b)
+
+
+def test_a_users_kernel_takes_vectors_of_indices_as_rows():
+    class Lookup(kernels.Kernel):
+        table: jax.Array
+
+        def pair(self, a, b):
+            return self.table[a, b]
+
+    assert_allclose(Lookup(jnp.array(A @ A.T))([0, 2], [1, 3]), A[[0, 2]] @ A[[1, 3]].T)

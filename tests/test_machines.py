@@ -125,9 +125,13 @@ def test_traced_labels_absent_classes_and_labels_that_do_not_fit(strategy):
 
 @pytest.mark.parametrize("name", ["nu_svc", "nu_svr", "one_class", "svdd"])
 def test_an_impossible_nu_is_infeasible(name):
+    def fit(nu):
+        return FITS[name](RBF(0.5), X, nu, 2.0, 1.0, sample_weight=WEIGHTS, tol=1e-11)
+
     for nu in 1.5, -0.1:
-        machine = FITS[name](RBF(0.5), X, nu, 2.0, 1.0, sample_weight=WEIGHTS, tol=1e-11)
-        assert machine.status == Status.INFEASIBLE
+        assert jax.jit(fit)(nu).status == Status.INFEASIBLE
+        with pytest.raises(ValueError, match="nu must be from 0 to 1"):
+            fit(nu)
 
 
 def test_pairs_of_classes_work_in_one_precision_after_the_other():

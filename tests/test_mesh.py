@@ -76,11 +76,12 @@ def test_a_sharded_cache_of_sparse_rows_reaches_the_optimum_and_resumes(mesh):
 @pytest.mark.slow
 def test_failures_are_data_on_every_device(mesh):
     fit = partial(fit_svc, RBF(0.5), mesh=mesh)
-    assert fit(np.where(np.arange(60)[:, None] == 59, np.nan, X), y).status == Status.NON_FINITE
-    assert fit(X, y, sample_weight=np.r_[np.ones(59), -1]).status == Status.INFEASIBLE
+    spoilt = np.where(np.arange(60)[:, None] == 59, np.nan, X)
+    assert jax.jit(fit)(spoilt, y).status == Status.NON_FINITE
+    assert jax.jit(fit)(X, y, sample_weight=np.r_[np.ones(59), -1]).status == Status.INFEASIBLE
     assert fit(np.r_[X[:59], X[:1]], y, C=np.inf).status == Status.INFEASIBLE
     long = np.full((1100, 3), np.nan), np.arange(1100) % 2
-    assert fit(*long, mesh=None).status == Status.NON_FINITE
+    assert jax.jit(fit_svc)(RBF(0.5), *long).status == Status.NON_FINITE
     # No variable is free, so the intercept lies between rows of two devices.
     assert_allclose(fit(X, y, C=1e-3).intercept, fit(X, y, C=1e-3, mesh=None).intercept)
 

@@ -55,7 +55,7 @@ def both(name, n, kernel=KERNEL, max_steps=None, **changes):
         targets["y"] += np.sin(X[:, 0])
     arguments = {key: np.float64(value) for key, value in (arguments | changes).items()}
     options = dict(sample_weight=weights, tol=TOL, max_steps=max_steps)
-    traced = fit(kernel, X, *targets.values(), **arguments, **options)
+    traced = jax.jit(fit)(kernel, X, *targets.values(), **arguments, **options)
     with np.errstate(all="ignore"):
         given = arguments | targets | dict(weights=weights)
         return traced, solver(kernel, X, max_steps).single(kind, statement, None, **given)

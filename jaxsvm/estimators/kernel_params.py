@@ -9,16 +9,7 @@ from sklearn.utils import Tags, check_array
 
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.inputs import count, dense, number, shape_of
-from jaxsvm.kernels import (
-    RBF,
-    Kernel,
-    Linear,
-    Polynomial,
-    Precomputed,
-    Sigmoid,
-    Transformed,
-    parameters,
-)
+from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
 from jaxsvm.kernels.matrix import variance
 from jaxsvm.kernels.precomputed import holds_precomputed
 
@@ -157,14 +148,6 @@ def is_precomputed(kernel: Any) -> bool:
 def reads_text(kernel: object, X: object = None) -> bool:
     """Whether the kernel takes X as text. Without X, whether it takes nothing else."""
     return isinstance(kernel, Kernel) and kernel._reads_text(X)
-
-
-def is_users(kernel: object) -> bool:
-    """Whether a `Kernel` runs code of the user's own, which may make sense of NaN."""
-    if not isinstance(kernel, Kernel):
-        return False
-    own = type(kernel) is Transformed or not type(kernel).__module__.startswith("jaxsvm.")
-    return own or any(map(is_users, vars(kernel).values()))
 
 
 def _paths(name: str, kernel: Any) -> dict[str, Any]:

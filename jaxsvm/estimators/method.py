@@ -8,12 +8,13 @@ from sklearn.utils import check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, is_users, reads_text
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.estimators.libsvm.widths import to_width
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import even_sample
 from jaxsvm.kernels.text.base import texts
+from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
 

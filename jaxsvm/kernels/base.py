@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.origin import bulk_origin, even_sample
+from jaxsvm.kernels.origin import Rounded, bulk_origin, even_sample, host_array
 from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.runtime.arrays import Values
@@ -92,15 +92,11 @@ class Kernel:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "pair" in vars(cls):
-            # A parent's shortcuts describe the parent's `pair`, not this one.
-            for name in _SHORTCUTS - vars(cls).keys():
-                setattr(cls, name, vars(Kernel)[name])
-        if "encode" in vars(cls) and "_encoded" not in vars(cls):
-            cls._encoded = Kernel._encoded  # type: ignore[method-assign]
-        if not cls.__module__.startswith("jaxsvm.") and vars(cls).keys() & _SHORTCUTS:
-            for name in _INSIGHTS:
-                setattr(cls, name, vars(Kernel)[name])
+        outdated = _outdated(cls, "pair", _SHORTCUTS) | _outdated(cls, "encode", {"_encoded"})
+        if any(_is_users(_owner(cls, name)) for name in _SHORTCUTS):
+            outdated |= _INSIGHTS
+        for name in outdated:
+            setattr(cls, name, vars(Kernel)[name])
         dataclasses.dataclass(frozen=True, eq=False)(cls)._register()
 
     @classmethod
@@ -233,7 +229,6 @@ class Kernel:
         """A user's X as rows for this kernel."""
         return as_rows(self.encode(X) if not is_encoded(X) and self._reads_text(X) else X)
 
-    @standard_numerics()
     def __call__(self, A: Any, B: Any = None) -> Array:
         """Compute the Gram matrix between the rows of A and those of B.
 
@@ -249,12 +244,29 @@ class Kernel:
         gram : array of shape (n_a, n_b)
             The kernel value of each row of A with each row of B.
         """
-        A = self._rows(A)
-        B = A if B is None else self._rows(B)
+        if B is not None and self._is_vector(A) and self._is_vector(B):
+            raise ValueError(
+                "A kernel is called on two arrays of rows, got two vectors. For their similarity, "
+                "call kernel.pair(a, b). For rows of one feature each, pass A[:, None]."
+            )
+        return self._matrix(A, B)
+
+    def _is_vector(self, X: Any) -> bool:
+        """Whether X may be meant as one row. To a user's kernel, integers may name many."""
+        array = X if isinstance(X, Array) else host_array(X)
+        if array is None or array.ndim != 1:
+            return False
+        return self._runs_in_numpy or jnp.issubdtype(array.dtype, jnp.floating)
+
+    @standard_numerics()
+    def _matrix(self, X: Any, Z: Any = None) -> Array:
+        """The Gram matrix, in which each entry of a vector counts as a row."""
+        A = self._rows(X)
+        B = A if Z is None else self._rows(Z)
         B = B if self._keeps_sparse else dense(B)
         A = in_form_of(A, B)
         if self.shift_invariant and isinstance(B, Array) and len(B) and A.shape[1:] == B.shape[1:]:
-            A, B = _centred(A, B)
+            A, B = _centred(Rounded.of(X, A), Rounded.of(X if Z is None else Z, B))
         return self.gram(self.prepare(A), self.prepare(B))
 
     def __add__(self, other: Kernel | int) -> Kernel:
@@ -289,10 +301,29 @@ class Kernel:
         return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
 
 
+def _owner(cls: type, name: str) -> type:
+    """The class from which `cls` has this attribute, which may be a mixin."""
+    return next((base for base in cls.__mro__ if name in vars(base)), Kernel)
+
+
+def _is_users(cls: type) -> bool:
+    return not cls.__module__.startswith("jaxsvm.")
+
+
+def _outdated(cls: type, method: str, shortcuts: set[str]) -> set[str]:
+    """The inherited shortcuts that were written for a `method` which has since been overridden."""
+    author = _owner(cls, method)
+    earlier = cls.__mro__[cls.__mro__.index(author) + 1 :]
+    # A mixin's method outdates only the shortcuts of a class that had such a method itself.
+    stale = [base for base in earlier if author is cls or _owner(base, method) is not Kernel]
+    return {name for name in shortcuts if _owner(cls, name) in stale}
+
+
 @jax.jit
-def _centred(A: Array, B: Array) -> tuple[Array, Array]:
-    origin = bulk_origin(lax.stop_gradient(B).astype(float_dtype(B)), even_sample(np.ones(len(B))))
-    return A - origin, B - origin
+def _centred(A: Rounded, B: Rounded) -> tuple[Array, Array]:
+    rows = lax.stop_gradient(B.rows).astype(float_dtype(B.rows))
+    origin = bulk_origin(rows, even_sample(np.ones(len(rows))))
+    return A.less(origin), B.less(origin)
 
 
 def is_encoded(X: object) -> bool:
@@ -311,7 +342,7 @@ class Composite(Kernel):
     """A kernel made of others, each of which may need its rows prepared."""
 
     def pair(self, a: Rows, b: Rows) -> Array:
-        return self(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
+        return self._matrix(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
 
     def encode(self, X: Any) -> np.ndarray:
         """Encode text as rows of integers, if the kernel's parts are kernels on text.

@@ -71,7 +71,7 @@ def product(
 @jax.jit
 def whole_gram(kernel: Kernel, A: Rows, B: Rows | None = None) -> Array:
     """kernel(A, B) as one compiled program, for a matrix that memory holds."""
-    return kernel(A, B)
+    return kernel._matrix(A, B)
 
 
 def chunked_sums(

@@ -19,7 +19,13 @@ def as_array(values: Any, name: str = "X") -> Array:
     """A JAX array from an array, a list (of tracers, too) or a DataFrame."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
         return jnp.asarray(values)
-    return jnp.asarray(unseen(on_host(values, name)))
+    array = on_host(values, name)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    # JAX reads a NumPy array in place and later, by when the caller may have changed it.
+    with np.errstate(over="ignore"):
+        copy = array.astype(dtype)
+    overflows = dtype != array.dtype and dtype.kind in "iu" and (copy != array).any()
+    return jnp.asarray(array.astype(np.float32) if overflows else copy)
 
 
 def on_host(values: Any, name: str = "X") -> np.ndarray:
@@ -36,6 +42,11 @@ def on_host(values: Any, name: str = "X") -> np.ndarray:
 def unseen(tree: Any) -> Any:
     """New views of the NumPy arrays. JAX remembers the dtype it gave one, even if x64 changes."""
     return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def copied(tree: Any) -> Any:
+    """With copies of the NumPy arrays, which their owner cannot change while JAX reads them."""
+    return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def as_rows(X: Any) -> Rows:

@@ -215,6 +215,14 @@ def prepared_rows(kernel: Kernel, X: Rows) -> tuple[Rows, Array]:
     return rows, kernel.diagonal(rows)
 
 
+def is_users(kernel: object) -> bool:
+    """Whether a `Kernel` runs code of the user's own, which may make sense of NaN."""
+    if not isinstance(kernel, Kernel):
+        return False
+    own = type(kernel) is Transformed or not type(kernel).__module__.startswith("jaxsvm.")
+    return own or any(map(is_users, vars(kernel).values()))
+
+
 def suited(kernel: Kernel, rows: Rows) -> Kernel:
     """The kernel, made able to take these rows."""
     return (

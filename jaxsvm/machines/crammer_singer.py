@@ -14,8 +14,10 @@ from jaxsvm.dual.joint.solver import JointSolution, solve
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Budget, Status, failed
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, count
+from jaxsvm.machines.checks import has_negative_field
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import centred, costs_of
 from jaxsvm.machines.machine import per_machine
@@ -131,7 +133,7 @@ class CrammerSinger(Multiclass):
 def fit_crammer_singer(
     cache_size: float,
     kernel: Kernel,
-    rows: Rows,
+    given: Rounded,
     y: Array,
     C: Array,
     weights: Array,
@@ -140,12 +142,13 @@ def fit_crammer_singer(
 ) -> CrammerSinger:
     """Fit checked arguments. `start` is a `dual_coef`, whose shape tells the number of classes."""
     # No intercept can make up for a shift of a linear kernel's rows.
-    rows, origin = centred(kernel, rows, weights, ONE_DEVICE, moves_with_rows=False)
+    rows, origin = centred(kernel, given, weights, ONE_DEVICE, moves_with_rows=False)
     own, costs = y[:, None] == jnp.arange(len(start)), costs_of(C, weights)
     present = (own & (weights != 0)[:, None]).any(0)
     programme = Programme(kernel, kernel.prepare(rows), own, costs, present)
 
     invalid = (C < 0) | ((weights < 0) | (weights != 0) & ~own.any(1)).any() | ~present.any()
+    invalid |= has_negative_field(kernel)
     unknown = jnp.isnan(C) | jnp.isnan(weights).any()
     held = lax.stop_gradient(programme._replace(costs=jnp.where(invalid | unknown, 0, costs)))
     held, differentiated = held.stored(cache_size), is_differentiated((kernel, rows, costs))

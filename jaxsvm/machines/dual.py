@@ -181,8 +181,9 @@ def fit_dual(
     Raises
     ------
     ValueError
-        If a shape is wrong. Also if bounds cross, a total is out of their reach, or an index is out
-        of range, unless a term is traced: then the status is `INFEASIBLE`.
+        If a shape is wrong. Also if a term or X holds NaN, bounds cross, a total is out of their
+        reach, or an index is out of range. If a term is traced, the fit has a failed `status`
+        instead.
 
     References
     ----------
@@ -206,10 +207,10 @@ def fit_dual(
     terms = checked_terms(
         given.n, given.dtype, **box, rows=rows, groups=groups, sample_weight=sample_weight
     )
-    check_feasible(terms)
+    kept = check_feasible(terms)
     terms = with_inner_type(jax.tree.map(jnp.asarray, given.layout.adopted(unseen(terms))))
     start, budget = _start(given, init, terms["linear"].shape), given.budget(tol, max_steps)
-    return fit_checked(DualMachine, dual_problem, given, terms, start, budget, cache_size)
+    return fit_checked(DualMachine, dual_problem, given, kept, terms, start, budget, cache_size)
 
 
 def _start(given: Inputs, init: Any, shape: tuple[int, ...]) -> Init:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.origin import Rounded
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.stack import Stack, by_output
 from jaxsvm.machines.svc import Classifier
@@ -54,14 +54,21 @@ class Multiclass(Stack):
         Returns
         -------
         labels : Array of shape (n_queries,)
-            The class with the highest score, in 0 … n_classes − 1.
+            The class with the highest score, in 0 … n_classes − 1. It is −1, which is no label,
+            where a score is NaN or the fit failed.
+
+        Raises
+        ------
+        ValueError
+            If X is known to hold NaN or infinity, or this one machine's fit to have failed.
         """
-        return self.decision_function(X).argmax(-1)
+        scores = self.decision_function(X)
+        return self._labels(scores.argmax(-1), jnp.isnan(scores).any(-1), -1)
 
     margin = by_output("margin")
 
     @per_machine
-    def _scores(self, X: Rows) -> Values:
+    def _scores(self, X: Rounded) -> Values:
         scores = self._raw_scores(prepare_new(self.kernel, X, self.rows, self.origin))
         lowest = scores.min(1, keepdims=True, where=self.present, initial=jnp.inf)
         return jnp.where(self.present, scores, lowest - 1)

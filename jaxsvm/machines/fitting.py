@@ -21,9 +21,10 @@ from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
 from jaxsvm.dual.sharing import one_row_each
 from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import Kernel, Linear
-from jaxsvm.kernels.origin import SAMPLE, bulk_origin
-from jaxsvm.kernels.rows import Rows, as_array, cast, count, float_dtype, take
+from jaxsvm.kernels.origin import SAMPLE, Rounded, bulk_origin
+from jaxsvm.kernels.rows import Rows, as_array, cast, copied, count, float_dtype, take
 from jaxsvm.kernels.wrappers import suited
+from jaxsvm.machines import checks
 from jaxsvm.machines.machine import Machine
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.settings import standard_numerics
@@ -53,15 +54,24 @@ class Inputs:
                 "jaxsvm.shard_rows pads them with rows of weight 0."
             )
         rows = self.layout.placed(rows)
-        kernel = with_inner_type(self.layout.adopted(suited(kernel, rows)))
+        kernel = with_inner_type(self.layout.adopted(copied(suited(kernel, rows))))
         self.kernel, self.rows = cast((kernel, rows), self.dtype)
+        self._X = X
+
+    def training_rows(self, kept: np.ndarray) -> Rounded:
+        """The rows to fit on, once the kernel's values and those of the `kept` rows are checked."""
+        checks.check_kernel(self.kernel)
+        checks.check_rows(self.kernel, self.rows, kept)
+        if not _is_movable(self.kernel):
+            return Rounded(self.rows)
+        return Rounded(self.rows, self.layout.placed(Rounded.of(self._X, self.rows).remainder))
 
     def number(self, name: str, value: ArrayLike) -> Array:
         if np.ndim(value) != 0:
             raise ValueError(
                 f"{name} must be one number, got shape {np.shape(value)}. Use jax.vmap for several."
             )
-        return with_inner_type(jnp.asarray(self.layout.adopted(value), self.dtype))
+        return with_inner_type(jnp.asarray(self.layout.adopted(copied(value)), self.dtype))
 
     def per_row(self, name: str, values: Any) -> Array:
         array = as_array(values, name)
@@ -96,12 +106,15 @@ class Inputs:
         return cast(self.layout.adopted((problem, machine.solution.coef)), self.dtype)
 
 
+def _is_movable(kernel: Kernel, moves_with_rows: bool = True) -> bool:
+    return kernel.shift_invariant or (type(kernel) is Linear and moves_with_rows)
+
+
 def origin_of(
     kernel: Kernel, rows: Rows, sample: Values, moves_with_rows: bool = True
 ) -> Values | None:
     """A point among the rows, if moving it to 0 leaves the model unchanged."""
-    movable = kernel.shift_invariant or (type(kernel) is Linear and moves_with_rows)
-    if not movable or not isinstance(rows, jax.Array | np.ndarray):
+    if not _is_movable(kernel, moves_with_rows) or not isinstance(rows, jax.Array | np.ndarray):
         return None
     return bulk_origin(rows.astype(float_dtype(rows)) if rows.dtype.kind != "f" else rows, sample)
 
@@ -115,7 +128,7 @@ def traced_sample(weights: Array, layout: Layout) -> Array:
 
 def centred(
     kernel: Kernel,
-    rows: Rows,
+    given: Rounded,
     weights: Array,
     layout: Layout,
     moves_with_rows: bool = True,
@@ -126,10 +139,10 @@ def centred(
         removed = (weights == 0).reshape(-1, *[1] * (leaf.ndim - 1))
         return jnp.where(removed & ~jnp.isfinite(leaf), take(leaf, weights.argmax()[None]), leaf)
 
-    rows = jax.tree.map(filled, rows)
+    rows = jax.tree.map(filled, given.rows)
     sample = traced_sample(weights, layout)
     origin = origin_of(kernel, lax.stop_gradient(rows), sample, moves_with_rows)
-    return rows if origin is None else rows - origin, origin
+    return given._replace(rows=rows).less(origin), origin
 
 
 def solved(
@@ -186,14 +199,22 @@ def fit(
 
     checked = {name: check(name, value) for name, value in arguments.items()}
     checked["weights"] = given.weights(sample_weight)
+    kept = checks.kept_rows(sample_weight, given.n)
+    for name, value in arguments.items():
+        checks.check_range(name, value, kept)
+    if machine_class.separates_two_classes:
+        checks.check_two_classes(arguments["y"], kept)
     rest = given.init(init, machine_class), given.budget(tol, max_steps), cache_size
-    return fit_checked(machine_class, build_problem, given, checked, *rest, bool(fit_intercept))
+    return fit_checked(
+        machine_class, build_problem, given, kept, checked, *rest, bool(fit_intercept)
+    )
 
 
 def fit_checked(
     machine_class: type[M],
     build_problem: BuildProblem,
     given: Inputs,
+    kept: np.ndarray,
     arguments: dict[str, Any],
     init: Init,
     budget: Budget,
@@ -202,7 +223,8 @@ def fit_checked(
 ) -> M:
     """Build and solve the QP, in one compiled program."""
     run = partial(_fit, machine_class, build_problem, cache_size, fit_intercept, given.layout)
-    return given.layout.entered(run)(given.kernel, given.rows, arguments, init, budget)
+    rows = given.training_rows(kept)
+    return given.layout.entered(run)(given.kernel, rows, arguments, init, budget)
 
 
 @partial(jax.jit, static_argnames=("machine_class", "build_problem", "cache_size", "fit_intercept"))
@@ -214,13 +236,18 @@ def _fit(
     fit_intercept: bool,
     layout: Layout,
     kernel: Kernel,
-    rows: Rows,
+    given: Rounded,
     arguments: dict[str, Array],
     init: Init,
     budget: Budget,
 ) -> M:
     weights, moves = arguments["weights"], fit_intercept and machine_class.moves_with_rows
-    rows, origin = centred(kernel, rows, weights, layout, moves)
+    rows, origin = centred(kernel, given, weights, layout, moves)
+    valid = ~checks.has_negative_field(kernel)
+    if machine_class.separates_two_classes:
+        valid &= checks.has_two_classes(arguments["y"], weights)
+    # A negative weight makes a QP infeasible, and its derivative NaN.
+    arguments = arguments | dict(weights=jnp.where(valid, weights, -1))
     problem = replace(build_problem(kernel, layout.split(rows), **arguments), layout=layout)
     if not fit_intercept:
         problem = replace(problem, totals=problem.totals[:0])

@@ -11,13 +11,16 @@ import numpy as np
 from jax import Array
 
 from jaxsvm.dual.layout import Layout
-from jaxsvm.dual.problem import Problem, Solution, Status
+from jaxsvm.dual.problem import Problem, Solution, Status, failed
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.rows import Rows, as_rows, cast, check_like, count, float_dtype, unseen
+from jaxsvm.kernels.origin import Rounded, host_array
+from jaxsvm.kernels.rows import Rows, cast, check_like, count, float_dtype, unseen
 from jaxsvm.kernels.sparse import SparseRows, in_form_of
 from jaxsvm.kernels.vectors import times
+from jaxsvm.kernels.wrappers import is_users
+from jaxsvm.machines.checks import check_rows, known
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
@@ -55,6 +58,11 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
     return called
 
 
+@jax.jit
+def _filled(labels: Array, undefined: Array, status: Array, filler: int) -> Array:
+    return jnp.where(undefined | failed(status)[..., None], filler, labels)
+
+
 class Outcome:
     """How a fit ended."""
 
@@ -76,6 +84,20 @@ class Outcome:
     ) -> Values:
         """f(x) from Σ β k(x, row). A machine that needs k(x, x) is `given` it, or calls `own`."""
         return sums + self.offset
+
+    def _raise_if_failed(self) -> None:
+        """Raise if this is one machine, and its fit is known to have failed."""
+        status = known(self.status)
+        if status is not None and not status.shape and failed(status):
+            raise ValueError(
+                f"This machine's fit failed with the status {Status(status.item()).name}, so it "
+                "has no decision function. See jaxsvm.Status for the causes."
+            )
+
+    def _labels(self, labels: Array, undefined: Array, filler: int) -> Array:
+        """The labels, with a `filler` that is no label where f is undefined or the fit failed."""
+        self._raise_if_failed()
+        return _filled(labels, undefined, self.status, filler)
 
     def __repr__(self) -> str:
         shown = {
@@ -99,6 +121,7 @@ class Machine(Outcome):
     origin: Values | None  # Subtracted from every row, where that leaves the model unchanged.
 
     moves_with_rows: ClassVar[bool] = True  # whether a linear machine follows a shift of the rows
+    separates_two_classes: ClassVar[bool] = False  # whether y holds two labels
 
     @classmethod
     def of(cls, problem: Problem, solution: Solution, origin: Values | None, tol: Values) -> Self:
@@ -266,7 +289,7 @@ class Machine(Outcome):
         return self._squared_norm() / 2 + self.problem.losses(self._residuals()).sum() + tied
 
     @per_machine
-    def _decision_function(self, X: Rows, diagonal: Array | None = None) -> Values:
+    def _decision_function(self, X: Rounded, diagonal: Array | None = None) -> Values:
         new = prepare_new(self.kernel, X, self.rows, self.origin)
         return self._from_sums(self._sums(new), lambda: self.kernel.diagonal(new), diagonal)
 
@@ -290,20 +313,31 @@ class Machine(Outcome):
         )
 
 
-def with_new_rows(machine: M, X: Any) -> tuple[M, Rows]:
-    """An estimator's origin has digits that JAX would round away, so NumPy subtracts that one."""
+def with_new_rows(machine: M, X: Any) -> tuple[M, Rounded]:
+    """The machine, and a user's X as checked rows for `prepare_new`."""
     origin = machine.origin
-    if type(X) is type(origin) is np.ndarray and X.shape[1:] == origin.shape:
-        return replace(machine, origin=None), as_rows(X - origin)
-    return machine, machine.kernel._rows(X)
+    # An estimator's origin has digits that JAX would round away, so NumPy subtracts that one.
+    exact = host_array(X) if type(origin) is np.ndarray else None
+    if exact is not None and exact.shape[1:] == origin.shape:
+        machine, X = replace(machine, origin=None), exact - origin
+    rows = machine.kernel._rows(X)
+    check_rows(machine.kernel, rows)
+    return machine, Rounded(rows) if machine.origin is None else Rounded.of(X, rows)
 
 
-def prepare_new(kernel: Kernel, X: Rows, training: Rows, origin: Array | None) -> Rows:
-    X = in_form_of(X, training)
+def prepare_new(kernel: Kernel, given: Rounded, training: Rows, origin: Array | None) -> Rows:
+    X = in_form_of(given.rows, training)
     if not (kernel._has_encode and is_encoded(training)):
         check_like(X, training)
     X = cast(X, float_dtype(training))
-    return kernel.prepare(X if origin is None else X - origin)
+    if not is_users(kernel):
+        # A kernel may have a finite limit at infinity, whereas NaN always reaches f.
+        X = jax.tree.map(_without_infinity, X)
+    return kernel.prepare(given._replace(rows=X).less(origin))
+
+
+def _without_infinity(values: Array) -> Array:
+    return jnp.where(jnp.isinf(values), jnp.nan, values) if values.dtype.kind == "f" else values
 
 
 @standard_numerics()

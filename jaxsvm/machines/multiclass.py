@@ -18,8 +18,10 @@ from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.dual.sharing import shared_out
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.rows import Rows, as_array, cast
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
+from jaxsvm.machines import checks
 from jaxsvm.machines.crammer_singer import fit_crammer_singer
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
@@ -64,8 +66,7 @@ def fit_multiclass(
         The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
         matrix is accepted outside `jit`.
     y : array-like of shape (n_samples,)
-        The labels, in 0 … n_classes − 1. Any other label on a row with weight makes the fit
-        infeasible.
+        The labels, in 0 … n_classes − 1. A row without weight may have any other.
     n_classes : int, default=None
         The number of classes, which is static. By default it is read from y, so it must be given if
         y is traced.
@@ -103,8 +104,14 @@ def fit_multiclass(
         The fitted machine, a pytree. Its `decision_function` gives a score for each class, and
         `predict` the class with the highest. `dual_coef`, `intercept`, `slack` and `margin` have an
         axis over the binary machines. With "crammer_singer", `dual_coef` and `intercept` have an
-        axis over the classes, and `slack` and `margin` have none. A failed fit raises nothing, so
-        check `converged`, or `status` for the cause.
+        axis over the classes, and `slack` and `margin` have none. Check `converged`, or `status`
+        for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X or a negative weight. If that value is traced, the
+        fit has a failed `status` instead.
 
     References
     ----------
@@ -147,11 +154,14 @@ def fit_multiclass(
     if start.shape != (outputs, given.n):
         raise ValueError(f"init must have shape {(outputs, given.n)}, got {start.shape}.")
     numbers = labels, given.number("C", C), given.weights(sample_weight)
-    budget = given.budget(tol, max_steps)
+    kept, budget = checks.kept_rows(sample_weight, given.n), given.budget(tol, max_steps)
+    checks.check_range("C", C)
+    checks.check_classes(y, n_classes, kept)
+    rows = given.training_rows(kept)
     if strategy == "crammer_singer":
-        return fit_crammer_singer(cache_size, given.kernel, given.rows, *numbers, start, budget)
+        return fit_crammer_singer(cache_size, given.kernel, rows, *numbers, start, budget)
     run = given.layout.entered(partial(_fit, n_classes, size, cache_size, given.layout))
-    return run(given.kernel, given.rows, *numbers, start, budget)
+    return run(given.kernel, rows, *numbers, start, budget)
 
 
 @partial(jax.jit, static_argnames=("n_classes", "size", "cache_size"))
@@ -161,18 +171,19 @@ def _fit(
     cache_size: float,
     layout: Layout,
     kernel: Kernel,
-    rows: Rows,
+    given: Rounded,
     y: Array,
     C: Array,
     weights: Array,
     start: Array,
     budget: Budget,
 ) -> Multiclass:
-    rows, origin = centred(kernel, rows, weights, layout)
+    rows, origin = centred(kernel, given, weights, layout)
     labelled = y == jnp.arange(n_classes)[:, None]
     belongs = labelled & (weights != 0)
     sizes, prepared = belongs.sum(1), prepared_rows(kernel, rows)
     placed = (sizes.sum() == (weights != 0).sum()) & (sizes.max() <= (size or len(y)))
+    placed &= ~checks.has_negative_field(kernel)
     # A negative weight makes a QP infeasible, and its derivative NaN.
     weights = jnp.where(placed, weights, -1)
     across, within = shared_out(layout, len(start), prepared, cache_size)

@@ -78,9 +78,16 @@ class OneClass(Machine):
         Returns
         -------
         labels : Array of shape (n_queries,)
-            1 where f(x) ≥ 0, and −1 for an outlier.
+            1 where f(x) ≥ 0, and −1 for an outlier. It is 0, which is no label, where f(x) is NaN
+            or the fit failed.
+
+        Raises
+        ------
+        ValueError
+            If X is known to hold NaN or infinity, or this one machine's fit to have failed.
         """
-        return jnp.where(self.decision_function(X) >= 0, 1, -1)
+        values = self.decision_function(X)
+        return self._labels(jnp.where(values >= 0, 1, -1), jnp.isnan(values), 0)
 
     @property
     def offset(self) -> Values:
@@ -303,8 +310,14 @@ def fit_one_class(
     -------
     machine : OneClass
         The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
-        attributes include `dual_coef`, `intercept`, `support`, `slack` and `gap`. A failed fit
-        raises nothing, so check `converged`, or `status` for the cause.
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `gap`. Check
+        `converged`, or `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X or a negative weight. If that value is traced, the
+        fit has a failed `status` instead.
 
     References
     ----------
@@ -374,8 +387,14 @@ def fit_svdd(
     -------
     machine : Ball
         The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
-        attributes include `dual_coef`, `intercept`, `support`, `slack` and `radius`. A failed fit
-        raises nothing, so check `converged`, or `status` for the cause.
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `radius`. Check
+        `converged`, or `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X or a negative weight. If that value is traced, the
+        fit has a failed `status` instead.
 
     References
     ----------

@@ -17,6 +17,7 @@ from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix, quickest_form
+from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
@@ -231,7 +232,7 @@ class OneAgainstOne(Multiclass):
         return pair_numbers(self.labels, self.n_classes)
 
     @per_machine
-    def _pairwise(self, X: Rows) -> Values:
+    def _pairwise(self, X: Rounded) -> Values:
         return self._pair_values(prepare_new(self.kernel, X, self.rows, self.origin))
 
     def _pair_values(self, new: Rows) -> Values:

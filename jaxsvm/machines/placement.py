@@ -62,7 +62,8 @@ def shard_rows(mesh: Mesh, X: Any, *others: Any, sample_weight: Any = None) -> t
     parts[-1] = np.pad(parts[-1], (0, size - n))
 
     def placed(leaf: np.ndarray) -> jax.Array:
-        padded = leaf if len(leaf) == size else leaf[np.arange(size).clip(max=n - 1)]
+        # This is a copy even without padding, since JAX may go on reading it in place.
+        padded = leaf[np.arange(size).clip(max=min(len(leaf), size) - 1)]
         return jax.make_array_from_process_local_data(layout.callers_sharding(), padded)
 
     return tuple(jax.tree.map(placed, parts))

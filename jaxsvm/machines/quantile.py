@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.rows import Rows, take
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
@@ -113,7 +114,7 @@ class Quantiles(Stack):
         return self.binaries.targets[0]
 
     @per_machine
-    def _values(self, X: Rows) -> Values:
+    def _values(self, X: Rounded) -> Values:
         return self._raw_scores(prepare_new(self.kernel, X, self.rows, self.origin))
 
 
@@ -153,7 +154,7 @@ def fit_quantile(
     y : array-like of shape (n_samples,)
         The targets.
     quantile : float, default=0.5
-        q, strictly between 0 and 1. Any other value makes the fit infeasible.
+        q, strictly between 0 and 1.
     C : float, default=1.0
         The cost of an error.
     sample_weight : array-like of shape (n_samples,), default=None
@@ -178,8 +179,14 @@ def fit_quantile(
     -------
     machine : QuantileRegressor
         The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
-        attributes include `dual_coef`, `intercept`, `support` and `slack`. A failed fit raises
-        nothing, so check `converged`, or `status` for the cause.
+        attributes include `dual_coef`, `intercept`, `support` and `slack`. Check `converged`, or
+        `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X or a negative weight. If that value is traced, the
+        fit has a failed `status` instead.
 
     References
     ----------

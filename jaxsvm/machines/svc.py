@@ -49,6 +49,7 @@ class Classifier(Machine):
     """
 
     n_groups: ClassVar[int] = 1  # Of its QP.
+    separates_two_classes: ClassVar[bool] = True
 
     @staticmethod
     def problem_of(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
@@ -66,9 +67,16 @@ class Classifier(Machine):
         Returns
         -------
         labels : Array of shape (n_queries,)
-            1 where f(x) > 0, and −1 elsewhere.
+            1 where f(x) > 0, and −1 elsewhere. It is 0, which is no label, where f(x) is NaN or
+            the fit failed.
+
+        Raises
+        ------
+        ValueError
+            If X is known to hold NaN or infinity, or this one machine's fit to have failed.
         """
-        return jnp.where(self.decision_function(X) > 0, 1, -1)
+        values = self.decision_function(X)
+        return self._labels(jnp.where(values > 0, 1, -1), jnp.isnan(values), 0)
 
     @property
     @per_machine
@@ -124,7 +132,7 @@ def fit_svc(
         The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
         matrix is accepted outside `jit`.
     y : array-like of shape (n_samples,)
-        The labels. Rows with `y > 0` are the positive class.
+        Two labels, such as ±1 or 0 and 1. One is above 0, and marks the positive class.
     C : float, default=1.0
         The cost of violating the margin. `inf` gives the hard margin.
     loss : {"hinge", "squared_hinge"}, default="hinge"
@@ -152,8 +160,14 @@ def fit_svc(
     -------
     machine : Classifier
         The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
-        attributes include `dual_coef`, `intercept`, `support`, `slack` and `margin`. A failed fit
-        raises nothing, so check `converged`, or `status` for the cause.
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `margin`. Check
+        `converged`, or `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X, a negative C or a third label. If that value is
+        traced, the fit has a failed `status` instead.
 
     References
     ----------
@@ -172,7 +186,6 @@ def fit_svc(
     """
     if loss not in ("hinge", "squared_hinge"):
         raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
-    warn_if_one_sided(y)
     build_problem = svc_problem if loss == "hinge" else squared_hinge_problem
     options = sample_weight, tol, max_steps, cache_size, mesh, init, fit_intercept
     return fit(Classifier, build_problem, kernel, X, dict(y=y, C=C), *options)

@@ -173,8 +173,14 @@ def fit_svr(
     -------
     machine : Regressor
         The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
-        attributes include `dual_coef`, `intercept`, `support`, `slack` and `epsilon`. A failed fit
-        raises nothing, so check `converged`, or `status` for the cause.
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `epsilon`. Check
+        `converged`, or `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X or a negative weight. If that value is traced, the
+        fit has a failed `status` instead.
 
     References
     ----------
@@ -257,7 +263,13 @@ def fit_nu_svr(
     machine : Regressor
         The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
         attributes include `dual_coef`, `intercept`, `support`, `slack` and the `epsilon` that was
-        found. A failed fit raises nothing, so check `converged`, or `status` for the cause.
+        found. Check `converged`, or `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X or a negative weight. If that value is traced, the
+        fit has a failed `status` instead.
 
     References
     ----------

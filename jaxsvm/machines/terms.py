@@ -14,10 +14,12 @@ from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import NoSolution, Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, as_array, on_host
+from jaxsvm.machines.checks import check_range
 from jaxsvm.machines.fitting import costs_of
 from jaxsvm.runtime.arrays import Values, namespace
 
 _MOST_GROUPS = 1024  # The solver holds a mask of the variables for each.
+_BOUNDS = "lower", "upper"
 
 
 def checked_terms(
@@ -60,7 +62,7 @@ def held_out_bounds(terms: dict[str, Values], weights: Values) -> dict[str, Valu
     xp = namespace(weights, *terms.values())
     kept = xp.asarray(weights != 0)
     kept = kept if terms["row_map"] is None else kept[terms["row_map"]]
-    return {end: xp.where(kept | (terms[end] == 0), terms[end], 0) for end in ("lower", "upper")}
+    return {end: xp.where(kept | (terms[end] == 0), terms[end], 0) for end in _BOUNDS}
 
 
 def dual_problem(
@@ -103,10 +105,13 @@ def dual_problem(
 
 
 @np.errstate(all="ignore")
-def check_feasible(terms: dict[str, Values]) -> None:
-    """Name the cause if the terms allow no β. With traced ones, that is left to the solver."""
+def check_feasible(terms: dict[str, Values]) -> np.ndarray:
+    """Name the cause if the terms allow no β, and return a mask of the rows known to be in use.
+
+    With traced terms, the check is left to the solver.
+    """
     if namespace(*terms.values()) is not np:
-        return
+        return np.zeros(len(terms["weights"]), bool)
     lower, upper, diagonal = terms["lower"], terms["upper"], terms["diagonal"]
     if len(crossed := np.flatnonzero((lower > upper) | (lower == np.inf) | (upper == -np.inf))):
         k = crossed[0]
@@ -117,16 +122,22 @@ def check_feasible(terms: dict[str, Values]) -> None:
     for name, values in ("diagonal", diagonal), ("sample_weight", terms["weights"]):
         if values is not None and (values < 0).any():
             raise NoSolution(f"{name} must be 0 or more, and holds {values.min():g}.")
-    built = dual_problem(None, None, **terms)  # type: ignore[arg-type]
+    check_range("sample_weight", terms["weights"])
+    built = dual_problem(None, terms["weights"], **terms)  # type: ignore[arg-type]
     problem = replace(built, layout=HostLayout())
+    for name in "linear", "lower", "upper", "diagonal", "totals":
+        values = getattr(problem, name)
+        values = np.zeros(0) if values is None else values
+        if len(wrong := values[np.isnan(values) if name in _BOUNDS else ~np.isfinite(values)]):
+            raise NoSolution(f"{name.removesuffix('s')} must not hold {wrong[0]}.")
     lowest, highest = problem.sums(problem.lower), problem.sums(problem.upper)
-    known = ~np.isnan(problem.totals) & ~np.isnan(lowest) & ~np.isnan(highest)
-    for k in np.flatnonzero(known & ~reachable(problem)):
+    for k in np.flatnonzero(~reachable(problem)):
         raise NoSolution(
-            f"total is {problem.totals[k]:g}{f' in group {k}' * (len(known) > 1)}, but between "
+            f"total is {problem.totals[k]:g}{f' in group {k}' * (len(lowest) > 1)}, but between "
             f"their bounds the variables add up to at least {lowest[k]:g} and at most "
             f"{highest[k]:g}."
         )
+    return problem.live_rows
 
 
 def _totals(total: Any, group: Values | None, dtype: DTypeLike) -> Values:

@@ -43,6 +43,10 @@ class Model:
                 "This is a stack of machines. Draw them with plot.overlay, or take one with "
                 "jax.tree.map(lambda leaf: leaf[0], machines)."
             )
+        elif isinstance(given, Outcome):
+            given._raise_if_failed()
+        elif not np.isfinite(given.coef).all():
+            raise ValueError("This machine's fit failed: its coef is not finite.")
         if getattr(given, "refit", True) is False:
             raise ValueError("With refit=False the search has no best_estimator_ to draw.")
         self.steps = Steps(getattr(given, "best_estimator_", given))

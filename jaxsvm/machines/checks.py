@@ -1,0 +1,111 @@
+"""Which arguments allow a fit.
+
+A bad value that is known raises an error. A traced one cannot, so it gives a failed status instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.parameters import fields
+from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.wrappers import is_users
+
+Range = tuple[str, Callable[[np.ndarray], np.ndarray]]  # In words, and as a test that NaN fails.
+
+_NOT_NEGATIVE: Range = "finite and 0 or more", lambda v: (v >= 0) & (v < np.inf)
+_RANGES: dict[str, Range] = dict(
+    C=("0 or more", lambda v: v >= 0),
+    nu=("from 0 to 1", lambda v: (v >= 0) & (v <= 1)),
+    quantile=("strictly between 0 and 1", lambda v: (v > 0) & (v < 1)),
+    y=("finite", np.isfinite),
+)
+
+
+def known(values: Any) -> np.ndarray | None:
+    """The values in NumPy, or None if they are traced or other processes hold a part of them."""
+    for leaf in jax.tree.leaves(values):
+        if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
+            return None
+    return np.asarray(jax.device_get(values))
+
+
+def kept_rows(sample_weight: Any, n: int) -> np.ndarray:
+    """A mask of the rows that are known to have weight. Any other row may hold anything."""
+    if sample_weight is None:
+        return np.ones(n, bool)
+    check_range("sample_weight", sample_weight)
+    weights = known(sample_weight)
+    return np.zeros(n, bool) if weights is None else np.broadcast_to(weights != 0, n)
+
+
+def check_range(name: str, values: Any, kept: np.ndarray | None = None) -> None:
+    """Refuse a number that is out of range, or a vector with one at a `kept` row."""
+    if (numbers := known(values)) is None:
+        return
+    words, holds = _RANGES.get(name, _NOT_NEGATIVE)
+    numbers = numbers[kept] if numbers.ndim and kept is not None else numbers.ravel()
+    if len(wrong := numbers[~holds(numbers)]):
+        raise ValueError(f"{name} must be {words}, got {wrong[0]}.")
+
+
+def check_kernel(kernel: Kernel) -> None:
+    for path, value in _positive_leaves(kernel):
+        check_range(f"The kernel's {path}", value)
+
+
+def has_negative_field(kernel: Kernel) -> Array:
+    """The traced form of `check_kernel`. With such a field the QP need not be convex."""
+    return jnp.array([jnp.any(value < 0) for _, value in _positive_leaves(kernel)], bool).any()
+
+
+def check_rows(kernel: Kernel, rows: Rows, kept: np.ndarray | bool = True) -> None:
+    """Refuse NaN and infinity in the `kept` rows, unless the user's own code may read them."""
+    if is_users(kernel):
+        return
+    for leaf in jax.tree.leaves(rows):
+        if (values := known(leaf)) is None or (finite := np.isfinite(values)).all():
+            continue
+        if holds_precomputed(kernel):
+            finite |= np.logical_not(kept)
+        if len(wrong := np.flatnonzero(kept & ~finite.reshape(len(finite), -1).all(1))):
+            raise ValueError(
+                f"X holds NaN or infinity (as {values.dtype}) in row {wrong[0]}. Impute or drop "
+                "such values."
+            )
+
+
+def check_two_classes(y: Any, kept: np.ndarray) -> None:
+    if (labels := known(y)) is None:
+        return
+    labels = np.unique(labels[kept])
+    if max((labels > 0).sum(), (labels <= 0).sum()) > 1:
+        raise ValueError(
+            f"y must hold one label above 0 and one that is not, such as ±1 or 0 and 1, got "
+            f"{len(labels)} labels from {labels[0]:g} to {labels[-1]:g}. For more classes use "
+            "fit_multiclass, and for real targets fit_svr."
+        )
+
+
+def has_two_classes(y: Array, weights: Array) -> Array:
+    """The traced form of `check_two_classes`."""
+    sides = jnp.stack([y > 0, y <= 0]) & (weights != 0)
+    highest = jnp.where(sides, y, -jnp.inf).max(1, keepdims=True)
+    return ~(sides & (y < highest)).any()
+
+
+def check_classes(y: Any, n_classes: int, kept: np.ndarray) -> None:
+    labels = known(y)
+    if labels is not None and len(wrong := np.setdiff1d(labels[kept], np.arange(n_classes))):
+        raise ValueError(f"y must hold the labels 0 to {n_classes - 1}, got {wrong[0]:g}.")
+
+
+def _positive_leaves(kernel: Kernel) -> list[tuple[str, Any]]:
+    positive = (field for field in fields(kernel) if field.positive)
+    return [(field.path, leaf) for field in positive for leaf in jax.tree.leaves(field.value)]
