@@ -285,10 +285,10 @@ def test_a_subclass_takes_its_own_formulations_parameters_and_its_own_defaults()
     assert HuberSVR().get_params().items() >= dict(C=1, kernel="rbf", ridge=0.5).items()
 
 
-def test_a_row_of_weight_0_is_held_out_even_if_dual_ignores_the_weights(x64):
-    kept, kernel = np.arange(len(y)) % 3 > 0, kernels.RBF(0.5)
+def test_a_weight_is_a_number_of_copies_even_if_dual_ignores_the_weights(x64):
+    kept, kernel = np.arange(len(y)) % 3, kernels.RBF(0.5)
     model = ForgetfulSVR(kernel=kernel, tol=1e-9)
-    expected = clone(model).fit(X[kept], y[kept]).predict(NEW)
+    expected = clone(model).fit(X.repeat(kept, 0), y.repeat(kept)).predict(NEW)
     machine = jax.jit(lambda w: Forgetful().fit(kernel, X, y, sample_weight=w, tol=1e-9))(
         1.0 * kept
     )

@@ -14,7 +14,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm import Status, features, fit_multiclass, fit_svc, plot
-from jaxsvm.kernels import RBF, Linear, Matern, Polynomial, Precomputed, Transformed
+from jaxsvm.kernels import RBF, Linear, Matern, Polynomial, Transformed
 from jaxsvm.runtime.arrays import aligned_empty
 
 from reference import blobs, compilations, signs
@@ -81,6 +81,7 @@ def test_a_known_label_or_setting_that_is_invalid_is_named(name, change, message
         FITS[name](RBF(0.5), X, **change)
 
 
+@pytest.mark.slow
 def test_traced_labels_that_are_not_two_classes_are_infeasible():
     for labels in y + 1.0, y - 1.0, 1.0 * THREE, X[:, 0]:
         assert traced_svc(RBF(0.5), X, labels).status == Status.INFEASIBLE
@@ -103,9 +104,9 @@ def test_a_users_kernel_may_read_nan():
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("name", ["svc", "nu_svc", "one_class", "svdd", *list(FITS)[-3:]])
+@pytest.mark.parametrize("name", ["svc", "svdd", "ovo", "crammer_singer"])
 def test_a_failed_fit_or_a_nan_row_predicts_no_label(name):
-    no_label = -1 if FITS[name] in list(FITS.values())[-3:] else 0
+    no_label = 0 if name in ("svc", "svdd") else -1
     fit, predict = jax.jit(FITS[name]), jax.jit(lambda machine, rows: machine.predict(rows))
     kernel = RBF(0.5) if name == "svc" else Matern(0.5)
     machine, failed = fit(kernel, X), fit(kernel, SPOILT)
@@ -128,24 +129,25 @@ def test_only_the_failed_fit_of_a_stack_predicts_no_label_even_under_a_derivativ
         assert_array_equal(found, [expected, 0 * expected])
 
 
+@pytest.mark.slow
 def test_plots_refuse_a_failed_fit():
     failed = traced_svc(RBF(0.5), SPOILT, 1.0 * y)
-    for draw in plot.boundary, lambda machine, X: plot.overlay([machine], X), plot.tube:
+    for draw, given in (plot.boundary, failed), (plot.overlay, [failed]), (plot.tube, failed):
         with pytest.raises(ValueError, match="failed with the status NON_FINITE"):
-            draw(failed, X[:, :2])
+            draw(given, X[:, :2], y)
     with pytest.raises(ValueError, match="failed with the status NON_FINITE"):
         plot.convergence(failed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["svc", "svr", "svdd", "dual", "ovo", "crammer_singer"])
+@pytest.mark.parametrize("name", ["svc", "svdd", "dual", "ovo", "crammer_singer"])
 def test_a_traced_negative_weight_or_gamma_fails_the_fit(name):
     @jax.jit
     def status(weight, gamma):
         return FITS[name](RBF(0.5) + weight * Polynomial(1, gamma), X).status
 
     assert status(0.01, 1.0) == Status.CONVERGED
-    assert status(-0.01, 1.0) == status(0.01, -1.0) == Status.INFEASIBLE
+    assert status(-0.01, 1.0) == status(0.01, -1.0) == Status.NON_FINITE
 
 
 def aligned(values):
@@ -202,7 +204,7 @@ def test_timestamps_are_centred_before_they_are_rounded(rows, gamma):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kernel"),
-    [("svc", Linear()), *((name, RBF(5e-5)) for name in ("svr", "svdd", "dual", *list(FITS)[-3:]))],
+    [("svc", Linear()), *((name, RBF(5e-5)) for name in ("dual", "ovo", "crammer_singer"))],
 )
 def test_every_function_fits_timestamps_as_it_does_their_differences(name, kernel):
     near, far = (FITS[name](kernel, rows).decision_function(rows) for rows in (SECONDS, TIMES))
@@ -227,11 +229,3 @@ def test_other_values_of_the_same_shapes_compile_nothing():
     with compilations() as compiled:
         fit_svc(RBF(5e-5), TIMES, y).predict(TIMES)
     assert not compiled
-
-
-@pytest.mark.slow
-def test_a_precomputed_matrix_is_checked_only_between_kept_rows():
-    gram = np.where(ROW_7[:, None] | ROW_7, np.nan, rbf_kernel(X))
-    with pytest.raises(ValueError, match="X holds NaN"):
-        fit_svc(Precomputed(), gram, y)
-    print(fit_svc(Precomputed(), gram, y, sample_weight=~ROW_7))

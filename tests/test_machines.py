@@ -140,3 +140,12 @@ def test_pairs_of_classes_work_in_one_precision_after_the_other():
         machine = fit_multiclass(RBF(1.0), rows, labels, strategy="ovo")
         assert machine.predict(rows).tolist() == labels.tolist()
     assert machine.predict(rows[:3]).tolist() == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_margin_as_narrow_as_tol_is_resolved_and_a_missing_one_is_reported():
+    peer = svm.NuSVC(nu=0.2, gamma=0.1, tol=1e-12).fit(X, y)
+    machine = fit_nu_svc(RBF(0.1), X, y, nu=0.2)
+    assert machine.converged and machine.rho < 2e-3
+    assert_allclose(machine.decision_function(X), peer.decision_function(X), atol=0.2)
+    assert fit_nu_svc(RBF(0.1), X[np.arange(60) // 2], y, nu=0.2).status == Status.OUT_OF_STEPS

@@ -10,6 +10,7 @@ from sklearn.utils import Tags, check_array
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.inputs import count, dense, number, shape_of
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+from jaxsvm.kernels.capture import captured_on_host
 from jaxsvm.kernels.matrix import variance
 from jaxsvm.kernels.precomputed import holds_precomputed
 
@@ -105,7 +106,8 @@ class KernelEstimator(Estimator):
             for field in parameters.fields(self.kernel):
                 if field.positive:
                     _non_negative(f"kernel__{field.path}", field.value)
-            return deepcopy(jax.device_get(self.kernel))
+            kernel = deepcopy(jax.device_get(self.kernel))
+            return kernel if reads_text(kernel, X) else captured_on_host(kernel, X)
         if self._is_callable_kernel():
             return Precomputed()
         if self.kernel not in _NAMES:

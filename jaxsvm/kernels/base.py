@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
+from functools import wraps
 from numbers import Number
-from typing import Any, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
+from jaxsvm.kernels.closures import Closure
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import Rounded, bulk_origin, even_sample, host_array
 from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
@@ -28,6 +31,7 @@ _PAIR_BATCH = 2**22
 # These describe the library's own formulas, and so cannot be inherited with a user's changes.
 _INSIGHTS = {"_runs_in_numpy", "_lowered", "_features"}
 _SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse", *_INSIGHTS}
+_FORMULAS = "pair", "prepare", "gram", "diagonal"
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -87,6 +91,8 @@ class Kernel:
     [[1.0, 0.5]]
     """
 
+    # What `capture` finds is kept in slots, so that no file, pickle or `vars` holds it.
+    __slots__ = "__dict__", "__weakref__", "_closures", "_first_capture"
     # Makes `numpy_number * kernel` reach `__rmul__`.
     __array_ufunc__ = None
 
@@ -97,11 +103,44 @@ class Kernel:
             outdated |= _INSIGHTS
         for name in outdated:
             setattr(cls, name, vars(Kernel)[name])
-        dataclasses.dataclass(frozen=True, eq=False)(cls)._register()
+        for name in _FORMULAS:
+            method = inspect.getattr_static(cls, name)
+            is_new = method is not vars(Kernel)[name] and not hasattr(method, "_plain")
+            if is_new and _is_users(_owner(cls, name)):
+                setattr(cls, name, _with_closure(name, method))
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        if _is_users(cls) or cls._flatten is not Kernel._flatten:
+            _register_with_closures(cls)
+        else:
+            pytree(cls)
+
+    def _flatten(self) -> tuple[tuple[Any, ...], Any]:
+        """The values of the fields that are traced, and of those that are static."""
+        traced, static = _field_names(type(self))
+        return tuple(getattr(self, n) for n in traced), tuple(getattr(self, n) for n in static)
 
     @classmethod
-    def _register(cls) -> None:
-        pytree(cls)
+    def _unflatten(cls, layout: Any, children: Any) -> Self:
+        traced, static = _field_names(cls)
+        return cls(**dict(zip(traced + static, (*children, *layout), strict=True)))
+
+    def _held(self) -> dict[str, Closure]:
+        """The captured closure of each function of the user's, by name."""
+        return getattr(self, "_closures", {})
+
+    def _holding(self, closures: dict[str, Closure]) -> Self:
+        """Give these closures to a kernel that has just been built, and return it."""
+        object.__setattr__(self, "_closures", closures)
+        return self
+
+    def _without_closures(self) -> Self:
+        def holds_them(node: object) -> bool:
+            return isinstance(node, dict) and any(type(part) is Closure for part in node.values())
+
+        return jax.tree.map(lambda node: {} if holds_them(node) else node, self, is_leaf=holds_them)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def pair(self, a: Rows, b: Rows) -> Array:
         """Compute k(a, b) for two single rows.
@@ -281,7 +320,7 @@ class Kernel:
         if isinstance(other, Kernel):
             return Product(self, other)
         if np.ndim(other) != 0 or not (
-            isinstance(other, jax.core.Tracer) or np.greater_equal(other, 0)
+            isinstance(other, jax.core.Tracer) or np.asarray(other) >= 0
         ):
             raise ValueError(f"A kernel's weight must be one number, 0 or more, got {other!r}.")
         return Scaled(other, self)
@@ -297,8 +336,59 @@ class Kernel:
         return hash(self._value())
 
     def _value(self) -> tuple[Any, ...]:
-        leaves, structure = jax.tree.flatten(self)
+        leaves, structure = jax.tree.flatten(self._without_closures())
         return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
+
+
+def users_methods(cls: type[Kernel]) -> dict[str, Callable[..., Any]]:
+    """The formulas that a user wrote for this class, as plain functions of a kernel and rows."""
+    methods = {name: getattr(cls, name) for name in _FORMULAS}
+    return {name: method._plain for name, method in methods.items() if hasattr(method, "_plain")}
+
+
+def _with_closure(name: str, method: Any) -> Callable[..., Any]:
+    """Make a user's method read the values that were captured for it, if there are any."""
+
+    def plain(kernel: Kernel, *rows: Rows, **options: Any) -> Any:
+        return method.__get__(kernel, type(kernel))(*rows, **options)
+
+    @wraps(method)
+    def called(kernel: Kernel, *rows: Rows, **options: Any) -> Any:
+        if options or name not in kernel._held():
+            return plain(kernel, *rows, **options)
+        return kernel._held()[name](plain, kernel._without_closures(), *rows)
+
+    vars(called)["_plain"] = plain
+    return called
+
+
+def _field_names(cls: Any) -> tuple[list[str], list[str]]:
+    """The fields that are traced, and those that are static."""
+    fields = [field for field in dataclasses.fields(cls) if field.init]
+    static = [field.name for field in fields if field.metadata.get("static")]
+    return [field.name for field in fields if field.name not in static], static
+
+
+def _register_with_closures(cls: type[Kernel]) -> None:
+    """Register a class that runs a user's code as a pytree, whose last child is its closures.
+
+    The fields are looked up at each call, because joblib's workers get a class before its fields.
+    """
+
+    def flatten(kernel: Kernel) -> tuple[tuple[Any, ...], Any]:
+        children, layout = kernel._flatten()
+        return (*children, kernel._held()), (cls, layout)
+
+    def with_keys(kernel: Kernel) -> tuple[list[Any], Any]:
+        children, layout = flatten(kernel)
+        keys = map(jax.tree_util.GetAttrKey, [*_field_names(cls)[0], "_closures"])
+        return list(zip(keys, children, strict=True)), layout
+
+    def unflatten(layout: Any, children: Any) -> Kernel:
+        *fields, closures = children
+        return cls._unflatten(layout[1], fields)._holding(closures)
+
+    jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
 
 
 def _owner(cls: type, name: str) -> type:

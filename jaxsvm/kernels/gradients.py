@@ -17,6 +17,7 @@ from scipy import sparse
 
 from jaxsvm.kernels import programs
 from jaxsvm.kernels.base import Composite, Kernel, Product, Scaled, Sum
+from jaxsvm.kernels.closures import Closure
 from jaxsvm.kernels.distances import PoweredExponential, _Radial
 from jaxsvm.kernels.host import HostRows, grid
 from jaxsvm.kernels.matrix import Matrix, is_sparse
@@ -119,14 +120,25 @@ def _tile_gradient(kernel: Kernel, A: Rows, B: Rows, by_gram: Values) -> list[Va
     ]
 
 
+def _shaped_like(kernel: Kernel, gradient: Kernel) -> Kernel:
+    """The gradient in the kernel's own structure. What its closures hold is not tuned."""
+    leaves = iter(jax.tree.leaves(gradient._without_closures()))
+
+    def of_node(node: Any) -> Any:
+        return jax.tree.map(np.zeros_like, node) if type(node) is Closure else next(leaves)
+
+    return jax.tree.map(of_node, kernel, is_leaf=lambda node: type(node) is Closure)
+
+
 def _by_tiles(kernel: Kernel, X: Matrix, Z: Matrix) -> tuple[np.ndarray, Pullback]:
-    rows, columns = (HostRows.of(_Unprepared(kernel), part) for part in (X, Z))
+    rows = HostRows.of(_Unprepared(kernel), X)
+    columns = HostRows.of(rows.kernel, Z)
 
     def pull(by_gram: np.ndarray) -> Kernel:
         def of_tiles(a: Any, A: Rows, b: Any, B: Rows) -> Kernel:
             by_tile = padded(by_gram[grid(a, b)], count(A), count(B))
             leaves = jax.device_get(_tile_gradient(rows.kernel, A, B, by_tile))
-            return jax.tree.unflatten(jax.tree.structure(kernel), leaves)
+            return _shaped_like(kernel, jax.tree.unflatten(jax.tree.structure(rows.kernel), leaves))
 
         others = list(columns.tiles(len(columns)))
         return reduce(added, (of_tiles(*A, *B) for A in rows.tiles(len(rows)) for B in others))

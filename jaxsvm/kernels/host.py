@@ -18,6 +18,7 @@ from scipy import sparse
 
 from jaxsvm.kernels import programs
 from jaxsvm.kernels.base import Composite, Kernel, is_encoded
+from jaxsvm.kernels.capture import captured_once
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import Rows, count, take, unseen
@@ -60,10 +61,10 @@ class HostRows:
         n, dense = X.shape[0], isinstance(X, np.ndarray) and not holds_precomputed(kernel)
         if kernel._runs_in_numpy:
             return HostRows(kernel, [Bucket(kernel.prepare(X))], np.arange(n), dense, in_order=True)
-        kernel = unseen(kernel)
+        is_text = X.dtype.kind in "iu" and not isinstance(X, np.ndarray)
+        kernel = unseen(captured_once(kernel, padded_texts(X[:1], _SHORTEST) if is_text else X))
         if isinstance(X, np.ndarray):
             return HostRows(kernel, [_prepared(kernel, X)], np.arange(n), dense, in_order=True)
-        is_text = X.dtype.kind in "iu"
         lengths = lengths_of(X) if is_text else np.diff(X.indptr)
         # Within a bucket, the longest row is at most four times as long as the shortest.
         levels = np.ceil(np.log2(lengths.clip(min=_SHORTEST) / _SHORTEST) / 2)

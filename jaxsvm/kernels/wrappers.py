@@ -1,7 +1,8 @@
 """Kernels that change how another kernel sees its rows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxsvm.kernels.sparse import SparseRows, dense
 from jaxsvm.runtime.arrays import Values, namespace
 
 _DENSE_TILE = 2**22  # numbers
+_Array = jax.Array | np.ndarray | np.generic
 
 
 class Normalized(Composite):
@@ -61,7 +63,7 @@ class _Static(NamedTuple):
 
     fn: Callable[[Any, Any], Any]
     structure: Any
-    others: tuple[Any, ...]  # the leaves of `params` that are no arrays, and None for the rest
+    others: tuple[Any, ...]  # the leaves of `params` that are static, and None for the rest
     dtype: np.dtype | None
 
 
@@ -76,8 +78,8 @@ class Transformed(Composite):
         The function `fn(params, row)`, which maps one row of any shape to its features. It is
         static, and is applied once per row, in the dtype of `params`.
     params : pytree, default=None
-        The parameters of `fn`, such as a network's weights. The leaves that are not arrays are
-        static.
+        The parameters of `fn`, such as a network's weights. Arrays and Python floats are traced
+        and differentiable. The other leaves are static.
 
     References
     ----------
@@ -96,15 +98,26 @@ class Transformed(Composite):
     params: Any = None
 
     def prepare(self, X: Rows) -> Rows:
+        dtype, closure = float_dtype(X), self._held().get("fn")
+        mapped = partial(self._mapped, dtype)
+
+        def features(row: Rows) -> Rows:
+            arguments = self._arguments(dtype, dense(row))
+            found = mapped(*arguments) if closure is None else closure(mapped, *arguments)
+            return cast(found, dtype)
+
+        return self.kernel.prepare(_by_tiles(features, X))
+
+    def _arguments(self, dtype: np.dtype, row: Rows) -> tuple[Any, Rows]:
+        """The leaves of `params` and the row, in the dtype of `params` if they have one."""
         (_, arrays), layout = self._flatten()
-        outer = float_dtype(X)
-        inner = jax.dtypes.canonicalize_dtype(layout.dtype or outer)
-        params = self._unflatten(layout, (None, jax.device_put(cast(arrays, inner)))).params
+        inner = jax.dtypes.canonicalize_dtype(layout.dtype or dtype)
+        return cast(arrays, inner), cast(row, inner)
 
-        def mapped(row: Rows) -> Rows:
-            return cast(self.fn(params, cast(dense(row), inner)), outer)
-
-        return self.kernel.prepare(_by_tiles(mapped, X))
+    def _mapped(self, dtype: np.dtype, arrays: Any, row: Rows) -> Rows:
+        """The row's features, under the `params` that have these leaves."""
+        arrays = [jnp.asarray(array) for array in arrays]
+        return cast(self.fn(self._unflatten(self._flatten()[1], (None, arrays)).params, row), dtype)
 
     def gram(self, A: Rows, B: Rows) -> Array:
         return self.kernel.gram(A, B)
@@ -130,26 +143,34 @@ class Transformed(Composite):
     def __getstate__(self) -> dict[str, Any]:
         """Without the tree's structure, whose markers some libraries know by their identity."""
         fields = dict(kernel=self.kernel, fn=self.fn, params=self.params)
-        return fields | {"_dtype": self._flatten()[1].dtype}
+        layout = self._flatten()[1]
+        traces_floats = not any(isinstance(other, float) for other in layout.others)
+        return fields | {"_dtype": layout.dtype, "_traces_floats": traces_floats}
 
-    @classmethod
-    def _register(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a pickle that does not say, Python floats were static, and `fn` may rely on that."""
+        vars(self).update({"_traces_floats": False} | state)
 
     def _flatten(self) -> tuple[tuple[Any, Any], _Static]:
-        if "_flat" in vars(self):
-            return vars(self)["_flat"]
+        return vars(self).get("_flat") or self._split(vars(self).get("_traces_floats", True))
+
+    def _split(self, traces_floats: bool) -> tuple[tuple[Any, Any], _Static]:
+        """The inner kernel and the leaves of `params` that are traced, and all that is static."""
         leaves, structure = jax.tree.flatten(self.params)
-        is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
-        arrays = [leaf for leaf, kept in zip(leaves, is_array, strict=True) if kept]
-        others = tuple(None if kept else leaf for leaf, kept in zip(leaves, is_array, strict=True))
-        floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+        traced = [
+            isinstance(leaf, _Array) or (traces_floats and isinstance(leaf, float))
+            for leaf in leaves
+        ]
+        arrays = [leaf for leaf, kept in zip(leaves, traced, strict=True) if kept]
+        others = tuple(None if kept else leaf for leaf, kept in zip(leaves, traced, strict=True))
+        dtypes = [array.dtype for array in arrays if isinstance(array, _Array)]
+        floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
         dtype = max(floats, key=lambda dtype: dtype.itemsize, default=None)
         dtype = vars(self).get("_dtype", dtype)
         return (self.kernel, arrays), _Static(self.fn, structure, others, dtype)
 
     @classmethod
-    def _unflatten(cls, layout: _Static, children: Any) -> "Transformed":
+    def _unflatten(cls, layout: _Static, children: Any) -> Self:
         kernel, arrays = children
         rest = iter(arrays or [])
         leaves = [next(rest, None) if other is None else other for other in layout.others]

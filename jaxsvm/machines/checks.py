@@ -13,7 +13,6 @@ from jax import Array
 
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.parameters import fields
-from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.wrappers import is_users
 
@@ -60,9 +59,13 @@ def check_kernel(kernel: Kernel) -> None:
         check_range(f"The kernel's {path}", value)
 
 
-def has_negative_field(kernel: Kernel) -> Array:
-    """The traced form of `check_kernel`. With such a field the QP need not be convex."""
-    return jnp.array([jnp.any(value < 0) for _, value in _positive_leaves(kernel)], bool).any()
+def weights_under(kernel: Kernel, weights: Array) -> Array:
+    """The traced form of `check_kernel`: a negative field makes the weights NaN, so the fit fails.
+
+    With such a field the QP need not be convex, and the solver would stop at a false optimum.
+    """
+    negative = jnp.array([jnp.any(value < 0) for _, value in _positive_leaves(kernel)], bool)
+    return jnp.where(negative.any(), jnp.nan, weights)
 
 
 def check_rows(kernel: Kernel, rows: Rows, kept: np.ndarray | bool = True) -> None:
@@ -72,8 +75,6 @@ def check_rows(kernel: Kernel, rows: Rows, kept: np.ndarray | bool = True) -> No
     for leaf in jax.tree.leaves(rows):
         if (values := known(leaf)) is None or (finite := np.isfinite(values)).all():
             continue
-        if holds_precomputed(kernel):
-            finite |= np.logical_not(kept)
         if len(wrong := np.flatnonzero(kept & ~finite.reshape(len(finite), -1).all(1))):
             raise ValueError(
                 f"X holds NaN or infinity (as {values.dtype}) in row {wrong[0]}. Impute or drop "

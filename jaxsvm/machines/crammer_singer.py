@@ -17,7 +17,7 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, count
-from jaxsvm.machines.checks import has_negative_field
+from jaxsvm.machines.checks import weights_under
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import centred, costs_of
 from jaxsvm.machines.machine import per_machine
@@ -148,8 +148,7 @@ def fit_crammer_singer(
     programme = Programme(kernel, kernel.prepare(rows), own, costs, present)
 
     invalid = (C < 0) | ((weights < 0) | (weights != 0) & ~own.any(1)).any() | ~present.any()
-    invalid |= has_negative_field(kernel)
-    unknown = jnp.isnan(C) | jnp.isnan(weights).any()
+    unknown = jnp.isnan(C) | jnp.isnan(weights_under(kernel, weights)).any()
     held = lax.stop_gradient(programme._replace(costs=jnp.where(invalid | unknown, 0, costs)))
     held, differentiated = held.stored(cache_size), is_differentiated((kernel, rows, costs))
     max_steps = _MAX_STEPS if budget.max_steps is None else budget.max_steps

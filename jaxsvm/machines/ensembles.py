@@ -62,8 +62,7 @@ class Multiclass(Stack):
         ValueError
             If X is known to hold NaN or infinity, or this one machine's fit to have failed.
         """
-        scores = self.decision_function(X)
-        return self._labels(scores.argmax(-1), jnp.isnan(scores).any(-1), -1)
+        return self._labels(self.decision_function(X), _highest, -1)
 
     margin = by_output("margin")
 
@@ -72,6 +71,10 @@ class Multiclass(Stack):
         scores = self._raw_scores(prepare_new(self.kernel, X, self.rows, self.origin))
         lowest = scores.min(1, keepdims=True, where=self.present, initial=jnp.inf)
         return jnp.where(self.present, scores, lowest - 1)
+
+
+def _highest(scores: Array) -> Array:
+    return scores.argmax(-1)
 
 
 def __getattr__(name: str) -> type:

@@ -17,10 +17,11 @@ from jaxsvm.dual.derivative import implicit, is_differentiated, prepared_for_der
 from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.meshes import layout_of
-from jaxsvm.dual.problem import Budget, Problem, Solution, default_max_steps
+from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
 from jaxsvm.dual.sharing import one_row_each
 from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import Kernel, Linear
+from jaxsvm.kernels.capture import captured
 from jaxsvm.kernels.origin import SAMPLE, Rounded, bulk_origin
 from jaxsvm.kernels.rows import Rows, as_array, cast, copied, count, float_dtype, take
 from jaxsvm.kernels.wrappers import suited
@@ -30,6 +31,8 @@ from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.settings import standard_numerics
 
 CACHE_SIZE = 1000  # MB
+_RESOLVED = 20  # How many gaps the margin of a nu-classifier must span.
+_REFINEMENTS = 5
 
 M = TypeVar("M", bound=Machine)
 BuildProblem = Callable[..., Problem]  # Of a kernel, rows, `weights` and the SVM's own arguments.
@@ -54,17 +57,22 @@ class Inputs:
                 "jaxsvm.shard_rows pads them with rows of weight 0."
             )
         rows = self.layout.placed(rows)
-        kernel = with_inner_type(self.layout.adopted(copied(suited(kernel, rows))))
-        self.kernel, self.rows = cast((kernel, rows), self.dtype)
-        self._X = X
+        self._kernel, self._X, self.rows = suited(kernel, rows), X, cast(rows, self.dtype)
 
-    def training_rows(self, kept: np.ndarray) -> Rounded:
-        """The rows to fit on, once the kernel's values and those of the `kept` rows are checked."""
-        checks.check_kernel(self.kernel)
-        checks.check_rows(self.kernel, self.rows, kept)
-        if not _is_movable(self.kernel):
-            return Rounded(self.rows)
-        return Rounded(self.rows, self.layout.placed(Rounded.of(self._X, self.rows).remainder))
+    @property
+    def kernel(self) -> Kernel:
+        return self._adopted(self._kernel)
+
+    def for_fit(self, kept: np.ndarray) -> tuple[Kernel, Rounded]:
+        """The kernel and the rows to fit on, with the values of the `kept` rows checked."""
+        checks.check_kernel(self._kernel)
+        checks.check_rows(self._kernel, self.rows, kept)
+        kernel = self._adopted(captured(self._kernel, self.rows))
+        remainder = Rounded.of(self._X, self.rows).remainder if _is_movable(kernel) else None
+        return kernel, Rounded(self.rows, self.layout.placed(remainder))
+
+    def _adopted(self, kernel: Kernel) -> Kernel:
+        return cast(with_inner_type(self.layout.adopted(copied(kernel))), self.dtype)
 
     def number(self, name: str, value: ArrayLike) -> Array:
         if np.ndim(value) != 0:
@@ -168,10 +176,47 @@ def solved(
         problem = one_row_each(problem)
         coef = None if coef is None else jnp.pad(coef, (0, problem.size - size))
     budget = budget._replace(settles=is_differentiated(problem))
-    found = solve(problem, coef, budget, cache_size)
+    if machine_class.separates_two_classes and len(problem.totals) == 2:
+        found, budget = _with_margin_resolved(problem, coef, budget, cache_size)
+    else:
+        found = solve(problem, coef, budget, cache_size)
     found = prepared_for_derivative(problem, found, budget.settles, entering)
     found = implicit(cache_size, problem, found, budget.tol)
     return found._replace(coef=found.coef[:size], anchors=found.anchors[:size])
+
+
+def _with_margin_resolved(
+    problem: Problem, coef: Array | None, budget: Budget, cache_size: float
+) -> tuple[Solution, Budget]:
+    """Solve a nu-classifier's QP, and lower `tol` until it is well below the margin ρ.
+
+    The machine is divided by ρ, and so is its error. The budget that was used comes second.
+    """
+    problem, coef, budget = lax.stop_gradient((problem, coef, budget))
+
+    def resolves(gap: Array, found: Solution) -> Array:
+        return _RESOLVED * gap < (found.multipliers[0] - found.multipliers[1]) / 2
+
+    def goes_on(state: tuple[Solution, Array, Array]) -> Array:
+        found, tol, rounds = state
+        unresolved = (found.status == Status.CONVERGED) & ~resolves(tol, found)
+        return (rounds == 0) | unresolved & (rounds <= _REFINEMENTS)
+
+    def refined(state: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
+        last, tol, rounds = state
+        tol = jnp.where(rounds == 0, tol, tol / _RESOLVED)
+        left = budget._replace(tol=tol, max_steps=budget.max_steps - last.steps)
+        found = solve(problem, last.coef, left, cache_size)
+        return found._replace(steps=last.steps + found.steps), tol, rounds + 1
+
+    # The first round is in the loop too, so that the solver is compiled only once.
+    shapes = jax.eval_shape(partial(solve, cache_size=cache_size), problem, coef, budget)
+    blank = jax.tree.map(jnp.zeros_like, shapes)._replace(coef=coef)
+    found, tol, rounds = lax.while_loop(goes_on, refined, (blank, budget.tol, jnp.int32(0)))
+    enough = (found.gap <= budget.tol) & resolves(found.gap, found)
+    ended = jnp.where(enough, Status.CONVERGED, Status.OUT_OF_STEPS)
+    status = jnp.where((rounds == 1) | failed(found.status), found.status, ended)
+    return found._replace(status=status), budget._replace(tol=tol)
 
 
 def fit(
@@ -223,8 +268,7 @@ def fit_checked(
 ) -> M:
     """Build and solve the QP, in one compiled program."""
     run = partial(_fit, machine_class, build_problem, cache_size, fit_intercept, given.layout)
-    rows = given.training_rows(kept)
-    return given.layout.entered(run)(given.kernel, rows, arguments, init, budget)
+    return given.layout.entered(run)(*given.for_fit(kept), arguments, init, budget)
 
 
 @partial(jax.jit, static_argnames=("machine_class", "build_problem", "cache_size", "fit_intercept"))
@@ -243,11 +287,11 @@ def _fit(
 ) -> M:
     weights, moves = arguments["weights"], fit_intercept and machine_class.moves_with_rows
     rows, origin = centred(kernel, given, weights, layout, moves)
-    valid = ~checks.has_negative_field(kernel)
+    checked = checks.weights_under(kernel, weights)
     if machine_class.separates_two_classes:
-        valid &= checks.has_two_classes(arguments["y"], weights)
-    # A negative weight makes a QP infeasible, and its derivative NaN.
-    arguments = arguments | dict(weights=jnp.where(valid, weights, -1))
+        # A negative weight makes a QP infeasible, and its derivative NaN.
+        checked = jnp.where(checks.has_two_classes(arguments["y"], weights), checked, -1)
+    arguments = arguments | dict(weights=checked)
     problem = replace(build_problem(kernel, layout.split(rows), **arguments), layout=layout)
     if not fit_intercept:
         problem = replace(problem, totals=problem.totals[:0])

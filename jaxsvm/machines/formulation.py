@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -11,6 +12,7 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.machines.dual import DualMachine, fit_dual
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.machines.terms import checked_terms, held_out_bounds, known_or_traced
+from jaxsvm.runtime.arrays import namespace
 from jaxsvm.runtime.pytrees import pytree
 
 USUALLY_TUNED = "C", "nu", "epsilon"
@@ -76,8 +78,8 @@ class Formulation:
         y : array of shape (n_samples,) or None
             The targets. An estimator that classifies gives each row's class as 0, 1, 2 …
         weights : array of shape (n_samples,)
-            The weight of each row, which is 1 by default. Return it as `sample_weight`, or multiply
-            the bounds by it. Otherwise only a weight of 0 has an effect, which removes the row.
+            The weight of each row, which is 1 by default. Return it as `sample_weight`, or build
+            it into the terms. If no term depends on it, it is applied as `sample_weight`.
 
         Returns
         -------
@@ -139,7 +141,7 @@ class Formulation:
         return fit_dual(kernel, X, **terms, **options)
 
     def _stated(self, X: Any, y: Any, weights: Any, dtype: DTypeLike) -> dict[str, Any]:
-        """The terms of `dual`, in which a row of weight 0 is held out even if `dual` forgot it."""
+        """The terms of `dual`, in which the weights count even if `dual` left them out."""
         terms = self.dual(X, y, weights)
         if not (isinstance(terms, dict) and {*_NEEDED} <= terms.keys() <= {*_NEEDED, *_OPTIONAL}):
             raise TypeError(
@@ -148,4 +150,11 @@ class Formulation:
             )
         if "sample_weight" in terms:
             return terms
-        return terms | held_out_bounds(checked_terms(len(weights), dtype, **terms), weights)
+        n = len(weights)
+        reweighted = self.dual(X, y, weights * np.linspace(0.5, 0.9, n, dtype=dtype))
+        own, other = (checked_terms(n, dtype, **stated) for stated in (terms, reweighted))
+        xp, ignored = namespace(weights, *own.values()), True
+        for first, second in zip(*map(jax.tree.leaves, (own, other)), strict=True):
+            ignored &= xp.array_equal(first, second, equal_nan=True)
+        applied = dict(sample_weight=xp.where(ignored, weights, 1))
+        return terms | held_out_bounds(own, weights) | applied

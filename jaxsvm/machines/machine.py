@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -58,9 +58,11 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
     return called
 
 
-@jax.jit
-def _filled(labels: Array, undefined: Array, status: Array, filler: int) -> Array:
-    return jnp.where(undefined | failed(status)[..., None], filler, labels)
+@partial(jax.jit, static_argnames=("rule", "filler"))
+def _labels(values: Array, status: Array, rule: Callable[[Array], Array], filler: int) -> Array:
+    labels = rule(values)
+    undefined = jnp.isnan(values).any(tuple(range(labels.ndim, values.ndim)))
+    return jnp.where(undefined | failed(status).reshape(*status.shape, 1), filler, labels)
 
 
 class Outcome:
@@ -94,10 +96,10 @@ class Outcome:
                 "has no decision function. See jaxsvm.Status for the causes."
             )
 
-    def _labels(self, labels: Array, undefined: Array, filler: int) -> Array:
-        """The labels, with a `filler` that is no label where f is undefined or the fit failed."""
+    def _labels(self, values: Array, rule: Callable[[Array], Array], filler: int) -> Array:
+        """The `rule`'s labels, or a `filler` that is no label where f is NaN or the fit failed."""
         self._raise_if_failed()
-        return _filled(labels, undefined, self.status, filler)
+        return _labels(values, self.status, rule, filler)
 
     def __repr__(self) -> str:
         shown = {

@@ -157,11 +157,11 @@ def fit_multiclass(
     kept, budget = checks.kept_rows(sample_weight, given.n), given.budget(tol, max_steps)
     checks.check_range("C", C)
     checks.check_classes(y, n_classes, kept)
-    rows = given.training_rows(kept)
+    kernel, rows = given.for_fit(kept)
     if strategy == "crammer_singer":
-        return fit_crammer_singer(cache_size, given.kernel, rows, *numbers, start, budget)
+        return fit_crammer_singer(cache_size, kernel, rows, *numbers, start, budget)
     run = given.layout.entered(partial(_fit, n_classes, size, cache_size, given.layout))
-    return run(given.kernel, rows, *numbers, start, budget)
+    return run(kernel, rows, *numbers, start, budget)
 
 
 @partial(jax.jit, static_argnames=("n_classes", "size", "cache_size"))
@@ -183,9 +183,8 @@ def _fit(
     belongs = labelled & (weights != 0)
     sizes, prepared = belongs.sum(1), prepared_rows(kernel, rows)
     placed = (sizes.sum() == (weights != 0).sum()) & (sizes.max() <= (size or len(y)))
-    placed &= ~checks.has_negative_field(kernel)
     # A negative weight makes a QP infeasible, and its derivative NaN.
-    weights = jnp.where(placed, weights, -1)
+    weights = jnp.where(placed, checks.weights_under(kernel, weights), -1)
     across, within = shared_out(layout, len(start), prepared, cache_size)
 
     entering = is_differentiated(weights)

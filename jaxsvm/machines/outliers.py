@@ -86,8 +86,7 @@ class OneClass(Machine):
         ValueError
             If X is known to hold NaN or infinity, or this one machine's fit to have failed.
         """
-        values = self.decision_function(X)
-        return self._labels(jnp.where(values >= 0, 1, -1), jnp.isnan(values), 0)
+        return self._labels(self.decision_function(X), _inside, 0)
 
     @property
     def offset(self) -> Values:
@@ -248,6 +247,10 @@ class Ball(OneClass):
         self, sums: Values, own: Callable[[], Values] | None = None, given: Values | None = None
     ) -> Values:
         return ball_values(self, sums, own, given) + self.offset
+
+
+def _inside(values: Array) -> Array:
+    return jnp.where(values >= 0, 1, -1)
 
 
 def ball_values(

@@ -75,8 +75,7 @@ class Classifier(Machine):
         ValueError
             If X is known to hold NaN or infinity, or this one machine's fit to have failed.
         """
-        values = self.decision_function(X)
-        return self._labels(jnp.where(values > 0, 1, -1), jnp.isnan(values), 0)
+        return self._labels(self.decision_function(X), _side, 0)
 
     @property
     @per_machine
@@ -99,6 +98,10 @@ class Classifier(Machine):
         return (
             self._squared_norm() / 2 + self.problem.losses(self.problem.linear * self.slack).sum()
         )
+
+
+def _side(values: Array) -> Array:
+    return jnp.where(values > 0, 1, -1)
 
 
 def fit_svc(
