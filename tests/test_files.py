@@ -493,6 +493,25 @@ def test_a_file_of_format_7_with_the_users_code_opens(path, kernel):
     assert_array_equal(load(path, kernel=kernel).decision_function(X), model.decision_function(X))
 
 
+def test_a_float_among_the_params_comes_from_the_file_unless_it_was_static(path):
+    def scaled(params, x):
+        return params["scale"] * params["weights"] * x
+
+    def kernel(scale):
+        return kernels.Transformed(kernels.RBF(), scaled, dict(scale=scale, weights=X[0]))
+
+    model = SVC(kernel=kernel(0.5)).fit(X, y)
+    expected = model.decision_function(X)
+    assert_array_equal(reloaded(model, path, kernel=kernel(3.0)).decision_function(X), expected)
+
+    # A file of format 7 has only the arrays, as that of a kernel with a static integer does.
+    model = SVC(kernel=kernel(2)).fit(X, y)
+    save(model, path)
+    rewritten(path, jaxsvm_format=7, kernel_values=np.zeros(0))
+    loaded = reloaded(load(path, kernel=kernel(2.0)), path, kernel=kernel(2.0))
+    assert_allclose(loaded.decision_function(X), model.decision_function(X), atol=1e-12)
+
+
 def test_the_machine_cannot_be_replaced():
     model = SVC().fit(X, y)
     with pytest.raises(AttributeError, match="no setter"):

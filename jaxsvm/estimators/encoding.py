@@ -281,7 +281,11 @@ class Decoder:
     def _transformed(
         self, place: list[Any], inner: Kernel | None, arrays: list[Any]
     ) -> Transformed:
-        (_, given), layout = self._given(*place).holder._flatten()
+        holder = self._given(*place).holder
+        (_, given), layout = holder._split(traces_floats=True)
+        if len(given) != len(arrays):
+            # Before format 8, Python floats were static, and so came with the code.
+            (_, given), layout = holder._split(traces_floats=False)
         if list(map(np.shape, given)) != list(map(np.shape, arrays)):
             raise ForeignCode("The kernel's params do not have the shapes that were saved.")
         return Transformed._unflatten(layout, (inner, arrays))
