@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import jaxsvm
 from jaxsvm import kernels
+from jaxsvm.estimators import outcome
 
 TOL = 1e-3
 SHAPE = 60, 3  # Of X for the functions, which compile for each.
@@ -90,13 +91,18 @@ def kernel_of(problem):
 
 def by_estimator(problem):
     kind = getattr(jaxsvm, ESTIMATORS[FORMULATIONS.index(problem.formulation)])
+    model = kind(kernel=kernel_of(problem), tol=TOL, **arguments(problem))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = kind(kernel=kernel_of(problem), tol=TOL, **arguments(problem))
-        model.fit(problem.X, problem.y)
+        try:
+            model.fit(problem.X, problem.y)
+        except ValueError as error:
+            # With a nu that is too small, w = 0 is optimal. That solution is judged like any other.
+            assert "no margin" in str(error)
+            with outcome.silence():
+                return model.fit(problem.X, problem.y).machine_
     assert all(warning.category is ConvergenceWarning for warning in caught), caught[0].message
-    # With a nu that is too small for the classes' overlap, w = 0 is optimal, and gets a warning.
-    assert model.converged_ == all("no margin" in str(warning.message) for warning in caught)
+    assert model.converged_ != bool(caught)
     return model.machine_
 
 

@@ -1,7 +1,5 @@
 """The six dual estimators beside scikit-learn's, and inside its tools."""
 
-import warnings
-
 import jax
 import numpy as np
 import pandas as pd
@@ -231,9 +229,9 @@ def test_scikit_learns_checks(estimator, check):
     if "equivalence" in repr(check):
         # These compare two fits to more digits than the default tol gives.
         estimator = clone(estimator).set_params(tol=1e-12)
-    if isinstance(estimator, NuSVC):
-        # On some checks' random labels it has almost no margin.
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    if isinstance(estimator, NuSVC) and "sparse_tag" in repr(check):
+        # Its rows are mostly 0, and leave a margin only from about the default nu on.
+        estimator = NuSVC()
     check(estimator)
 
 

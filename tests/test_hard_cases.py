@@ -128,11 +128,6 @@ def test_an_impossible_nu_is_refused_before_any_kernel_work():
     assert NuSVC(nu=0.2, probability=True).fit(X, np.arange(60) < 6).converged_
 
 
-def test_a_nu_that_leaves_no_margin_warns_and_stays_finite():
-    with pytest.warns(ConvergenceWarning, match="no margin.*Raise nu"):
-        assert np.isfinite(NuSVC(nu=0.05, kernel="linear").fit(X, y).decision_function(X)).all()
-
-
 @each([SVC(), SVR()])
 def test_duplicate_rows_are_twice_the_C(model):
     model = changed(model, gamma=0.5, tol=1e-10)
@@ -162,6 +157,8 @@ def test_a_tiny_or_full_nu(model, nu, rows, gamma):
 
 @each(ALL)
 def test_an_indefinite_kernel_warns(model):
+    if isinstance(model, NuSVC):
+        model = changed(model, nu=0.9)  # The default leaves this kernel no margin.
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = changed(model, kernel="sigmoid", gamma=0.05).fit(X + 3, y)
     assert caught[0].category is PositiveSpectrumWarning and caught[0].filename == __file__

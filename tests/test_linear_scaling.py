@@ -2,6 +2,7 @@
 
 import warnings
 from decimal import Decimal, localcontext
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -242,13 +243,49 @@ def test_descent_passes_over_a_wild_cell_on_its_own_side(form):
     assert_allclose(model.partial_fit(form(X), y).coef_, exact.coef_, atol=0.2)
 
 
-def test_descent_counts_a_wild_cell_on_the_wrong_side_and_warns():
-    X, y = with_wild_cell(-1)
-    with pytest.warns(ConvergenceWarning, match="1,000 times as large"):
-        model = PrimalSVC().fit(X, y)
-    assert_allclose(model.coef_, LinearSVC(loss="hinge").fit(X, y).coef_, atol=0.05)
-    with pytest.warns(ConvergenceWarning, match="1,000 times as large"):
-        PrimalSVC().partial_fit(X, y, classes=[0, 1])
+def with_huge_rows(regression):
+    """A positive row lies far out among the negative ones, and another far out across them."""
+    X, y = line() if regression else blobs()
+    X[[1, 3]] = 1e6 * np.array([[-1, -0.5, -0.2], [1, -2, 0.3]])
+    return X, y
+
+
+@pytest.mark.parametrize(
+    ("model", "exact"),
+    [
+        (PrimalSVC(), LinearSVC(loss="hinge")),
+        (PrimalSVC(loss="squared_hinge", C=3), LinearSVC(C=3)),
+        (PrimalSVR(), LinearSVR(epsilon=0.1)),
+    ],
+    ids=str,
+)
+@pytest.mark.slow_after_first
+def test_a_primal_estimator_reaches_the_optimum_with_huge_rows(model, exact):
+    X, y = with_huge_rows(isinstance(model, PrimalSVR))
+    weights = 1.0 + np.arange(60) % 3
+    programme = Programme(exact, X, y, weights)
+    model = clone(model).fit(X, y, weights)
+    found = SimpleNamespace(coef_=model.coef_, intercept_=model.intercept_, fit_intercept=True)
+    assert programme.value_of(found) == pytest.approx(programme.minimum(), rel=1e-4)
+    assert model.history_[-1] == pytest.approx(programme.minimum(), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_so_it_does_with_a_feature_map_and_with_a_class_that_has_no_weight():
+    X, y = with_huge_rows(False)
+    expected = LinearSVC(loss="hinge", tol=1e-8).fit(X, y).decision_function(X[4:])
+    mapped = PrimalSVC(kernel="poly", degree=1, gamma=1.0, n_components=8).fit(X, y)
+    assert_allclose(mapped.decision_function(X[4:]), expected, atol=0.02)
+    three = PrimalSVC().fit(np.r_[X, X[:1]], np.r_[y, 2], np.r_[np.ones(60), 0])
+    assert_allclose(three.decision_function(X[4:])[:, 1], expected, atol=0.02)
+
+
+def test_a_stream_refuses_a_wild_cell_on_the_wrong_side_and_keeps_its_model():
+    model = PrimalSVC().partial_fit(*blobs(), classes=[0, 1])
+    before = model.coef_.copy()
+    with pytest.raises(ValueError, match="1,000 times as large"):
+        model.partial_fit(*with_wild_cell(-1))
+    assert (model.coef_ == before).all() and model.n_iter_ == 1
 
 
 @pytest.mark.slow

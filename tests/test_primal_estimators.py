@@ -250,6 +250,14 @@ def test_a_nearly_hard_margin_is_reached_or_warned_of():
         PrimalSVC(C=1e4, max_iter=1000).fit(rows, species)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("C", [1e4, 1e6], ids=["out of epochs", "stalled"])
+def test_by_default_the_exact_solver_finishes_what_descent_cannot(C):
+    rows, species = (part[:100] for part in load_iris(return_X_y=True))
+    peer = svm.SVC(kernel="linear", C=C, tol=1e-8).fit(rows, species)
+    assert_allclose(PrimalSVC(C=C).fit(rows, species).coef_, peer.coef_, atol=0.01)
+
+
 def test_an_optimiser_that_carries_a_random_key():
     model = PrimalSVC(optimizer=optax.noisy_sgd(0.1, 1e-6, key=0), tol=None, max_iter=20).fit(X, y)
     assert model.partial_fit(X, y).score(X, y) > 0.7

@@ -65,6 +65,10 @@ def silence() -> Iterator[None]:
         _silent.reset(token)
 
 
+def is_silent() -> bool:
+    return _silent.get()
+
+
 def raise_if_failed(status: Any, if_infeasible: str) -> None:
     if np.any(status == Status.INFEASIBLE):
         raise NoSolution(if_infeasible)
@@ -78,7 +82,7 @@ def raise_unless_finite(*results: Any) -> None:
 
 
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
-    if not _silent.get():
+    if not is_silent():
         warn_caller(message, category)
 
 

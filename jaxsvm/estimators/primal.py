@@ -49,7 +49,8 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         The most rows in a step. The default is 256, or fewer for small data.
     max_iter : int, default=None
         The limit on the epochs of `fit`. The default is 1,000, or enough for 20,000 steps if that
-        is more.
+        is more. With that default and the default optimiser, the exact linear solver finishes a fit
+        that has not settled.
     tol : float, "auto" or None, default="auto"
         `fit` stops once doubling the epochs changes the objective by less than this share. "auto"
         is 0.003, or 0.03 with a feature map, which is an approximation already. With `None`, the
@@ -283,7 +284,8 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
         The most rows in a step. The default is 256, or fewer for small data.
     max_iter : int, default=None
         The limit on the epochs of `fit`. The default is 1,000, or enough for 20,000 steps if that
-        is more.
+        is more. With that default and the default optimiser, the exact linear solver finishes a fit
+        that has not settled.
     tol : float, "auto" or None, default="auto"
         `fit` stops once doubling the epochs changes the objective by less than this share. "auto"
         is 0.003, or 0.03 with a feature map, which is an approximation already. With `None`, the

@@ -186,7 +186,8 @@ class NuSVC(DualClassifier):
     ----------
     nu : float, default=0.5
         For each pair of classes, at most this share of the weight violates the margin, and at least
-        this share is on support vectors. It is at most twice the lighter class's share.
+        this share is on support vectors. It is at most twice the lighter class's share. A nu that
+        is too small for the classes' overlap leaves no margin, and raises a `ValueError`.
     kernel : str, callable or Kernel, default="rbf"
         One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
         returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
@@ -333,8 +334,13 @@ class NuSVC(DualClassifier):
 
     def _adopt(self, machine: Fitted, solver: Solver, X: Any, weights: np.ndarray) -> None:
         super()._adopt(machine, solver, X, weights)
-        if self.converged_ and solver.unresolved:
-            outcome.warn(
-                f"With nu={self.nu} the classes leave no margin that can be told from 0, so the "
-                "model may be arbitrary. Raise nu, scale X, or choose a more flexible kernel."
+        if not (self.converged_ and solver.unresolved):
+            return
+        if not outcome.is_silent():
+            limit = f" within {solver.limit_reached}" if solver.limit_reached else ""
+            raise NoSolution(
+                f"With nu={self.nu} two classes overlap so much that they leave no margin that can "
+                f"be told from 0{limit}, and so no model. Raise nu, scale X, choose a more "
+                "flexible kernel, or use SVC."
             )
+        self.converged_ = False  # A search then passes over this nu.

@@ -40,9 +40,12 @@ from jaxsvm.runtime.settings import own_settings
 
 _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
 _FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0
+_EXACT_TOL = 1e-4  # of the duality gap, as in LinearSVC
+_MAPPED = 2**27  # the most features, in all rows, that the exact solver is given
+_OVERFLOW = "X or y is so large that its squares overflow. Scale it first."
 _WILD_ROWS = (
-    "Some rows of X are over 1,000 times as large as most, so the steps may be too short to reach "
-    "the optimum. Clip or impute such values. LinearSVC and LinearSVR solve exactly."
+    "Some rows of X are over 1,000 times as large as most and have a loss, so descent cannot reach "
+    "the optimum. Clip or impute such values, or use LinearSVC or LinearSVR, which solve exactly."
 )
 
 
@@ -74,21 +77,40 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
     @own_settings()
     def _fit(self, data: Data) -> None:
-        """Train without the wild rows. If they then have no loss, they would change nothing."""
+        """Descend without the wild rows. Where that is not the optimum, solve exactly."""
         data = _weighted_rows(data)
         self._begin(data)
         wild = self._wild_rows(data)
-        history, complaint = self._train(data.without(wild))
-        if self._with_loss(data, wild).any():
-            self._state = self._survey = None
-            history, complaint = self._train(data)[0], _WILD_ROWS
-        if complaint:
+        trainer, history, complaint = self._train(data.without(wild))
+        costly = self._with_loss(data, wild).any()
+        # With hardly any loss left only the penalty pulls, too weakly to show that it is not done.
+        stalled = np.square(self._state.weights.coef).sum() / 2 > 0.99 * history[-1]
+        by_default = self.max_iter is None and self.optimizer is None and self.tol is not None
+        fits = self._map is None or len(data.weights) * self._map.size <= _MAPPED
+        if fits and (costly or (by_default and (complaint or stalled))):
+            history[-1] = self._solve_exactly(trainer, data)
+        elif costly:
+            raise ValueError(_WILD_ROWS)
+        elif complaint:
             outcome.warn(complaint)
         self._survey = self._survey._replace(highest=data.targets.max(0))
         self._finish(history)
 
-    def _train(self, data: Data) -> tuple[list[float], str | None]:
-        """The objective after each epoch, and a warning's text if it has not settled."""
+    def _solve_exactly(self, trainer: Trainer, data: Data) -> float:
+        """Replace the weights by the optimal ones, and return their objective."""
+        weights, objective, gap = stream.solved_exactly(trainer, float(self.C), data, _EXACT_TOL)
+        if not np.isfinite(objective + gap):
+            raise ValueError(_OVERFLOW)
+        if gap > _EXACT_TOL:
+            outcome.warn(
+                f"The fit ended with a duality gap of {gap:.3g} of the objective. Try scaling X, "
+                "or lower C."
+            )
+        self._state = self._state._replace(weights=weights)
+        return objective
+
+    def _train(self, data: Data) -> tuple[Trainer, list[float], str | None]:
+        """The trainer, the objective after each epoch, and a warning if that has not settled."""
         tol = self._tol()
         trainer, state = self._prepare(data, None)
         batches = pieces(len(data.weights), self._batch_size(data))
@@ -105,8 +127,8 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
                 ends.append(history[-1])
                 change = stream.unsettled(ends, floor)
                 if tol is None or change <= tol:
-                    return history, None
-        return history, _unsettled(change, max_iter)
+                    return trainer, history, None
+        return trainer, history, _unsettled(change, max_iter)
 
     @own_settings()
     def _partial_fit(self, data: Data) -> None:
@@ -119,15 +141,12 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         if not fitted:
             self._begin(data)
         wild = self._wild_rows(data)
-        costly = self._with_loss(data, wild) if fitted else wild
-        if costly.any():
-            outcome.warn(_WILD_ROWS)
-        data = data.without(wild & ~costly)
         total = None if self.n_samples is None else inputs.number("n_samples", self.n_samples)
-        trainer, _ = self._prepare(data, total)
-        self._finish(
-            np.r_[self.history_ if fitted else [], *self._run(trainer, data, 1, streaming)]
-        )
+        tame = data.without(wild)
+        history = list(self._run(self._prepare(tame, total)[0], tame, 1, streaming))
+        if self._with_loss(data, wild).any():
+            raise ValueError(_WILD_ROWS)
+        self._finish(np.r_[self.history_ if fitted else [], history])
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -200,7 +219,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         self._survey = stream.surveyed(self._survey, tamed, self._map, self._seed)
         rows, features, targets, _ = self._survey
         if not np.isfinite([features.variance.sum(), targets.variance.sum()]).all():
-            raise ValueError("X or y is so large that its squares overflow. Scale it first.")
+            raise ValueError(_OVERFLOW)
         cost = C * targets.weight * (1 if total is None else total / rows)
         trainer, self._state = prepared(
             optimizer, loss, cost, epsilon, features, targets, self._map, self._state

@@ -1,7 +1,7 @@
 """Nu-support vector classification."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.problem import Problem, Solution
+from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, fit
@@ -56,6 +56,22 @@ class NuClassifier(Classifier):
         lighter = xp.minimum(*(xp.where(side, weights, 0).sum(0) for side in (y > 0, y <= 0)))
         largest = 2 * lighter / xp.where(total > 0, total, 1)
         return nu_svc_problem(kernel, rows, y, xp.where(nu > largest, largest, nu), weights)
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution, origin: Values | None, tol: Values) -> Self:
+        """Fail a function's fit whose ρ is lost in the gap, since f / ρ would be rounding noise.
+
+        An estimator lowers its tolerance until ρ is clear of the gap, and judges that itself.
+        """
+        if namespace(solution.multipliers) is jnp:
+            rho = (solution.multipliers[0] - solution.multipliers[1]) / 2
+            lost = (solution.status == Status.CONVERGED.value) & (rho <= 2 * solution.gap)
+            lost &= (problem.lower < 0).any() & (problem.upper > 0).any()  # Both classes are there.
+            solution = solution._replace(
+                status=jnp.where(lost, Status.INFEASIBLE.value, solution.status),
+                multipliers=solution.multipliers * jnp.where(lost, jnp.nan, 1),
+            )
+        return cls(problem, solution, origin)
 
     @property
     def unit(self) -> Values:
@@ -138,7 +154,9 @@ def fit_nu_svc(
         The labels. Rows with `y > 0` are the positive class.
     nu : float, default=0.5
         At most this share of the weight violates the margin, and at least this share is on support
-        vectors. A value above twice the lighter class's share is infeasible.
+        vectors. A value above twice the lighter class's share is infeasible. One that is too small
+        for the classes' overlap leaves no margin that `tol` can tell from 0. Either gives the
+        status `INFEASIBLE`.
     sample_weight : array-like of shape (n_samples,), default=None
         A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
     tol : float, default=1e-3

@@ -7,14 +7,14 @@ from jax import Array
 from scipy import sparse
 
 from jaxsvm.primal.losses import Loss
-from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.arrays import Values, matmul
 
 MOMENTUM = 0.97
 
 
 class Weights(NamedTuple):
-    coef: Array  # (features, outputs)
-    intercept: Array  # (outputs,)
+    coef: Values  # (features, outputs)
+    intercept: Values  # (outputs,)
 
 
 class Moments(NamedTuple):

@@ -13,18 +13,19 @@ from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.primal.chunks import Data, chunks
 from jaxsvm.primal.descent import Batch, State, Trainer
+from jaxsvm.primal.exact.solver import LinearSolver, Settings
 from jaxsvm.primal.frame import Moments, Weights
 from jaxsvm.primal.maps import FeatureMap, Fourier
-from jaxsvm.primal.wild import wild_rows
+from jaxsvm.primal.wild import swamped_columns, wild_rows
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.settings import own_settings
 
 Schedule = Callable[[np.ndarray, int, int], np.ndarray]  # `descent.annealed` or `streaming`
 
 _FIRST_ROUND = 200  # steps
+_EXACT_STEPS = 1000
 _TILE = 256  # rows that a feature map takes at once
 _SAMPLE = 2048  # rows that are enough to measure a feature map
-_SWAMPED = 1e4  # A column is swamped if wild rows multiply its variance by this.
 
 
 class Survey(NamedTuple):
@@ -63,7 +64,7 @@ def swamping_rows(data: Data) -> np.ndarray:
     """A mask of the wild rows, if steps in their units would be too short for some column."""
     if (wild := wild_rows(data.X)).any():
         tame, whole = (surveyed(None, d, None, 0).features for d in (data.without(wild), data))
-        wild &= ((tame.variance > 0) & (whole.variance > _SWAMPED * tame.variance)).any()
+        wild &= swamped_columns(tame, whole).any()
     return wild
 
 
@@ -77,6 +78,22 @@ def scores(
         parts = [in_numpy(dense(X[some]), weights.coef) for some in _tiles(X)]
         return np.concatenate(parts)[: X.shape[0]] + weights.intercept
     return _tiled(_products, X, feature_map, weights.coef, layout) + np.asarray(weights.intercept)
+
+
+@np.errstate(all="ignore")
+def solved_exactly(
+    trainer: Trainer, C: float, data: Data, tol: float
+) -> tuple[Weights, float, float]:
+    """Give the optimal weights by the exact solver, with their objective and their duality gap."""
+    X, targets, weights = data
+    rows = X if trainer.feature_map is None else _tiled(_features, X, trainer.feature_map)
+    settings = Settings(l1=False, intercept=True, tol=tol, max_steps=_EXACT_STEPS)
+    solver, loss, epsilon = LinearSolver(rows, weights, settings), trainer.loss, trainer.epsilon
+    fits = [solver.margins(loss, column, C * weights, float(epsilon)) for column in targets.T]
+    coef, intercept = np.vstack([f.coef for f in fits]).T, np.hstack([f.intercept for f in fits])
+    losses = loss(rows @ coef + intercept, targets, float(epsilon)).sum(1)
+    value = np.square(coef).sum() / 2 + C * weights @ losses
+    return Weights(coef, intercept), value, max(fit.gap for fit in fits)
 
 
 def rounds(batches: int, max_epochs: int) -> Iterator[int]:

@@ -1,21 +1,26 @@
 """Rows and targets so large that a mean or a variance with them in it would hide all the others."""
 
-from scipy import sparse
-
-from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
+from jaxsvm.primal.frame import Moments
 from jaxsvm.primal.losses import Loss
 from jaxsvm.runtime.arrays import Values, namespace
 
 _WILD_ROW, _WILD_TARGET = 1e3, 1e2  # These are multiples of the upper quartile.
+_SWAMPED = 1e4
 
 
 def wild_rows(X: Values | Matrix) -> Values:
     """A mask of the rows whose largest entry dwarfs 1, and that of most other rows."""
-    if sparse.issparse(X):
-        sizes = abs(X).max(1).toarray().ravel()
+    if is_sparse(X):
+        sizes = dense(abs(X).max(1)).ravel()
     else:
         sizes = namespace(X).maximum(X.max(1, initial=0), -X.min(1, initial=0))
     return sizes > _WILD_ROW * _upper_quartile(sizes).clip(min=1)
+
+
+def swamped_columns(tame: Moments, whole: Moments) -> Values:
+    """A mask of the columns whose variance, and so whose step size, the wild rows would set."""
+    return (tame.variance > 0) & ~(whole.variance <= _SWAMPED * tame.variance)
 
 
 def tamed_targets(loss: Loss, X: Values | Matrix, targets: Values, weights: Values) -> Values:
