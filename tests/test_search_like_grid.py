@@ -302,10 +302,11 @@ def test_the_folds_threads_obey_the_warning_filters_and_leave_them_alone():
 def test_the_chosen_nu_is_feasible_on_all_rows(choices):
     """A fold of 1, 9 and 9 rows allows a nu of 0.2, and all rows allow only 1/6."""
     labels = np.repeat([0, 1, 2], [1, 11, 11])
-    search = GradientSearchCV(NuSVC(), choices=choices, max_evaluations=4).fit(X[:23], labels)
+    rows = X[23:46] + labels[:, None]
+    search = GradientSearchCV(NuSVC(), choices=choices, max_evaluations=4).fit(rows, labels)
     assert 0.1 <= search.best_params_["nu"] <= 1 / 6
-    peer = svm.NuSVC(**search.best_params_).fit(X[:23], labels)
-    assert_array_equal(search.predict(X[:23]), peer.predict(X[:23]))
+    peer = svm.NuSVC(tol=1e-10, **search.best_params_).fit(rows, labels)
+    assert_array_equal(search.predict(rows), peer.predict(rows))
 
 
 @pytest.mark.parametrize("model", [SVC(), SVR()], ids=["classes", "targets"])
