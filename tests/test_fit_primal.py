@@ -1,6 +1,7 @@
 """The optax trainer, against the exact solvers, arithmetic by hand and central differences."""
 
 from functools import partial
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxsvm import LinearSVC, LinearSVR, features, fit_primal, fit_svc
 from jaxsvm.kernels import RBF, Linear
+from jaxsvm.runtime.arrays import aligned_empty
 
 from reference import blobs, differences, line, primal_objective, signs
 
@@ -160,9 +162,12 @@ def test_nan_counts_only_in_a_row_with_weight():
     spoilt = np.where(WEIGHTS[:, None] == 0, np.nan, X)
     clean = fit_primal(X, y, sample_weight=WEIGHTS)
     assert_array_equal(fit_primal(spoilt, y, sample_weight=WEIGHTS).coef, clean.coef)
-    assert fit_primal(spoilt, y).diverged and not clean.diverged
+    assert not clean.diverged
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        fit_primal(spoilt, y)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "options",
     [
@@ -173,8 +178,11 @@ def test_nan_counts_only_in_a_row_with_weight():
         dict(sample_weight=WEIGHTS - 0.1),
     ],
 )
-def test_a_problem_without_a_solution_counts_as_diverged(options):
-    assert fit_primal(X, y, **options).diverged
+def test_a_problem_without_a_solution_is_refused_or_if_traced_counts_as_diverged(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        fit_primal(X, y, **options)
+    lanes = jax.tree.map(lambda value: np.array([value], float), options)
+    assert jax.vmap(partial(fit_primal, X, y, epochs=1))(**lanes).diverged.all()
 
 
 @pytest.mark.parametrize(
@@ -192,7 +200,33 @@ def test_shapes_and_settings_are_checked(rows, options, cause):
         fit_primal(rows, y, **options)
 
 
-def test_labels_on_one_side_of_zero_bring_a_warning():
-    with pytest.warns(UserWarning, match="labels 1 to 2") as caught:
-        fit_primal(X, y + 1)
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("labels", [y + 1, np.arange(60) % 3, X[:, 0]])
+def test_a_hinge_needs_two_classes(labels):
+    with pytest.raises(ValueError, match="one label above 0"):
+        fit_primal(X, labels)
+
+
+@pytest.mark.slow
+def test_traced_input_that_is_invalid_predicts_no_label():
+    spoilt = np.where(np.arange(60)[:, None] == 5, np.nan, X)
+    lanes = np.stack([X, spoilt, X, X]), np.stack([y, y, y + 1, np.arange(60) % 3])
+    machines = jax.vmap(partial(fit_primal, epochs=2))(*lanes)
+    assert machines.diverged.tolist() == [False, True, True, True]
+    labels = jax.jit(type(machines).predict)(machines, spoilt)
+    assert_array_equal(labels[0] == 0, np.arange(60) == 5)
+    assert not labels[1:].any()
+    sound, failed = (jax.tree.map(itemgetter(k), machines) for k in range(2))
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        sound.predict(spoilt)
+    with pytest.raises(ValueError, match="fit failed"):
+        failed.predict(X)
+
+
+def test_rows_that_change_after_the_call_do_not_change_the_result():
+    rows = aligned_empty(X.shape, np.float32)  # JAX would read this one in place.
+    expected = fit_primal(X, y).coef
+    for _ in range(5):
+        rows[:] = X
+        machine = fit_primal(rows, y)
+        rows[:] = 0
+        assert_array_equal(machine.coef, expected)

@@ -297,6 +297,17 @@ def test_fit_primal_finds_the_optimum_with_a_wild_cell_on_either_side(loss):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("loss", ["hinge", "squared_epsilon_insensitive"])
+def test_fit_primal_says_that_it_cannot_fit_huge_rows_with_a_loss(loss):
+    X, y = with_huge_rows("epsilon" in loss)
+    with pytest.raises(ValueError, match="1,000 times as large"):
+        fit_primal(X, y, loss=loss)
+    weights = np.stack([np.ones(60), abs(X).max(1) < 1e3])
+    machines = jax.vmap(lambda kept: fit_primal(X, y, loss=loss, sample_weight=kept))(weights)
+    assert machines.diverged.tolist() == [True, False]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1e6, 1e15])
 def test_a_wild_target_does_not_set_the_steps_of_descent(size):
     X, y = line()

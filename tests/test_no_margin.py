@@ -33,12 +33,11 @@ def test_the_estimator_refuses_it_and_keeps_its_model(lowest_nu):
 
 
 @pytest.mark.slow
-def test_the_function_gives_a_failed_status_and_no_values(lowest_nu):
+def test_the_function_gives_a_failed_status_and_no_labels(lowest_nu):
     nus = lowest_nu * np.array([0, 0.1, 0.5, 0.95, 1.1])
     machines = jax.vmap(lambda nu: fit_nu_svc(Linear(), X, y, nu=nu))(nus)
     assert machines.status.tolist() == [Status.INFEASIBLE] * 4 + [Status.CONVERGED]
-    values = machines.decision_function(X)
-    assert np.isnan(values[:4]).all() and np.isfinite(values[4]).all()
+    assert (machines.predict(X) != 0).any(1).tolist() == [False] * 4 + [True]
 
 
 @pytest.mark.slow

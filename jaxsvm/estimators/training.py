@@ -35,7 +35,7 @@ from jaxsvm.primal.descent import (
 from jaxsvm.primal.frame import Weights
 from jaxsvm.primal.losses import loss_named
 from jaxsvm.primal.maps import FeatureMap, Fourier, Nystroem
-from jaxsvm.primal.wild import tamed_targets
+from jaxsvm.primal.wild import WILD_ROWS, tamed_targets
 from jaxsvm.runtime.settings import own_settings
 
 _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
@@ -43,10 +43,6 @@ _FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0
 _EXACT_TOL = 1e-4  # of the duality gap, as in LinearSVC
 _MAPPED = 2**27  # the most features, in all rows, that the exact solver is given
 _OVERFLOW = "X or y is so large that its squares overflow. Scale it first."
-_WILD_ROWS = (
-    "Some rows of X are over 1,000 times as large as most and have a loss, so descent cannot reach "
-    "the optimum. Clip or impute such values, or use LinearSVC or LinearSVR, which solve exactly."
-)
 
 
 class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
@@ -90,7 +86,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         if fits and (costly or (by_default and (complaint or stalled))):
             history[-1] = self._solve_exactly(trainer, data)
         elif costly:
-            raise ValueError(_WILD_ROWS)
+            raise ValueError(WILD_ROWS)
         elif complaint:
             outcome.warn(complaint)
         self._survey = self._survey._replace(highest=data.targets.max(0))
@@ -145,7 +141,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         tame = data.without(wild)
         history = list(self._run(self._prepare(tame, total)[0], tame, 1, streaming))
         if self._with_loss(data, wild).any():
-            raise ValueError(_WILD_ROWS)
+            raise ValueError(WILD_ROWS)
         self._finish(np.r_[self.history_ if fitted else [], history])
 
     def _scores(self, X: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Nu-support vector classification."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +9,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.problem import Problem, Solution, Status
+from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import per_machine
-from jaxsvm.machines.svc import Classifier, svc_problem, warn_if_one_sided
+from jaxsvm.machines.svc import Classifier, svc_problem
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
 
@@ -56,22 +56,6 @@ class NuClassifier(Classifier):
         lighter = xp.minimum(*(xp.where(side, weights, 0).sum(0) for side in (y > 0, y <= 0)))
         largest = 2 * lighter / xp.where(total > 0, total, 1)
         return nu_svc_problem(kernel, rows, y, xp.where(nu > largest, largest, nu), weights)
-
-    @classmethod
-    def of(cls, problem: Problem, solution: Solution, origin: Values | None, tol: Values) -> Self:
-        """Fail a function's fit whose ρ is lost in the gap, since f / ρ would be rounding noise.
-
-        An estimator lowers its tolerance until ρ is clear of the gap, and judges that itself.
-        """
-        if namespace(solution.multipliers) is jnp:
-            rho = (solution.multipliers[0] - solution.multipliers[1]) / 2
-            lost = (solution.status == Status.CONVERGED.value) & (rho <= 2 * solution.gap)
-            lost &= (problem.lower < 0).any() & (problem.upper > 0).any()  # Both classes are there.
-            solution = solution._replace(
-                status=jnp.where(lost, Status.INFEASIBLE.value, solution.status),
-                multipliers=solution.multipliers * jnp.where(lost, jnp.nan, 1),
-            )
-        return cls(problem, solution, origin)
 
     @property
     def unit(self) -> Values:
@@ -151,17 +135,16 @@ def fit_nu_svc(
         The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
         matrix is accepted outside `jit`.
     y : array-like of shape (n_samples,)
-        The labels. Rows with `y > 0` are the positive class.
+        Two labels, such as ±1 or 0 and 1. One is above 0, and marks the positive class.
     nu : float, default=0.5
         At most this share of the weight violates the margin, and at least this share is on support
         vectors. A value above twice the lighter class's share is infeasible. One that is too small
-        for the classes' overlap leaves no margin that `tol` can tell from 0. Either gives the
-        status `INFEASIBLE`.
+        for the classes' overlap leaves no margin. Either gives the status `INFEASIBLE`.
     sample_weight : array-like of shape (n_samples,), default=None
         A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
     tol : float, default=1e-3
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. Both
-        refer to the solution before the division by ρ.
+        refer to the solution before the division by ρ, and `tol` is lowered if ρ is small.
     max_steps : int, default=None
         The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
         has one variable per row.
@@ -179,8 +162,14 @@ def fit_nu_svc(
     -------
     machine : NuClassifier
         The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
-        attributes include `dual_coef`, `intercept`, `support`, `slack` and `margin`. A failed fit
-        raises nothing, so check `converged`, or `status` for the cause.
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `margin`. Check
+        `converged`, or `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X, a nu above 1 or a third label. If that value is
+        traced, the fit has a failed `status` instead.
 
     References
     ----------
@@ -196,7 +185,6 @@ def fit_nu_svc(
     >>> machine.predict([[2.5]]).tolist()
     [1]
     """
-    warn_if_one_sided(y)
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(NuClassifier, nu_svc_problem, kernel, X, dict(y=y, nu=nu), *options)
 

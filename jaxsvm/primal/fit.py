@@ -16,8 +16,8 @@ from jaxsvm.kernels import Linear, static
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import as_array
+from jaxsvm.machines import checks
 from jaxsvm.machines.fitting import Inputs
-from jaxsvm.machines.svc import warn_if_one_sided
 from jaxsvm.primal.descent import (
     ADAM,
     DAMPED_ADAM,
@@ -30,7 +30,7 @@ from jaxsvm.primal.descent import (
 )
 from jaxsvm.primal.frame import Moments, Weights, stiffness
 from jaxsvm.primal.losses import Loss, loss_named
-from jaxsvm.primal.wild import tamed_targets, wild_rows
+from jaxsvm.primal.wild import WILD_ROWS, swamped_columns, tamed_targets, wild_rows
 from jaxsvm.runtime.arrays import matmul
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
@@ -44,7 +44,7 @@ _SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do
 class PrimalMachine:
     """What `fit_primal` returns: f(x) = w·x + b, as a pytree.
 
-    A failed fit raises nothing, so check `diverged`.
+    Check `diverged`. A machine whose fit failed has NaN for its values, and predicts no label.
 
     Attributes
     ----------
@@ -59,8 +59,8 @@ class PrimalMachine:
     steps : Array of shape ()
         The number of the optimiser's steps.
     diverged : Array of shape ()
-        Whether the fit failed. If so, training stopped after `steps` steps, or the input was
-        invalid.
+        Whether the fit failed. If so, training blew up after `steps` steps, or traced input was
+        invalid or had rows too large for descent to reach the optimum.
     """
 
     coef: Array
@@ -83,12 +83,14 @@ class PrimalMachine:
         Returns
         -------
         values : Array of shape (n_queries,)
-            The value f(x) of each row.
+            The value f(x) of each row, or NaN if the fit failed.
         """
         X, features = as_array(X), self.coef.shape[-1]
         if X.shape[1:] != (features,):
             raise ValueError(f"X must have shape (rows, {features}), got {X.shape}.")
-        return matmul(self.coef, X.T) + self.intercept[..., None]
+        checks.check_rows(Linear(), X)
+        intercept = self.intercept * jnp.where(self.diverged, jnp.nan, 1)
+        return matmul(self.coef, X.T) + intercept[..., None]
 
     def predict(self, X: Any) -> Array:
         """Predict the class or the target of each row.
@@ -101,10 +103,18 @@ class PrimalMachine:
         Returns
         -------
         predictions : Array of shape (n_queries,)
-            For a regression loss, f(x). Otherwise 1 where f(x) > 0, and −1 elsewhere.
+            For a regression loss, f(x). Otherwise 1 where f(x) > 0, and −1 elsewhere. It is 0,
+            which is no label, where f(x) is not finite.
+
+        Raises
+        ------
+        ValueError
+            If X is known to hold NaN or infinity, or this one machine's fit to have failed.
         """
+        if not jnp.ndim(self.diverged) and checks.known(self.diverged):
+            raise ValueError("This machine's fit failed, so it cannot predict. See `diverged`.")
         scores = self.decision_function(X)
-        return scores if self.regression else jnp.where(scores > 0, 1, -1)
+        return scores if self.regression else jnp.isfinite(scores) * jnp.where(scores > 0, 1, -1)
 
 
 @standard_numerics()
@@ -134,7 +144,7 @@ def fit_primal(
     X : array-like of shape (n_samples, n_features)
         The training rows.
     y : array-like of shape (n_samples,)
-        The targets. With a hinge loss, rows with `y > 0` are the positive class.
+        The targets. With a hinge loss they are two labels, and the one above 0 is positive.
     C : float, default=1.0
         The cost of a unit of loss. It must be finite.
     loss : str, default="hinge"
@@ -163,8 +173,14 @@ def fit_primal(
     -------
     machine : PrimalMachine
         A pytree with the methods `decision_function` and `predict`, and the attributes `coef`,
-        `intercept`, `history`, `opt_state` and `steps`. A failed fit raises nothing, so check
-        `diverged`.
+        `intercept`, `history`, `opt_state` and `steps`. Check `diverged`, which is true if the
+        training blew up.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X, a negative C or a third label, or if a few rows are
+        so large that descent cannot reach the optimum. Under tracing, `diverged` is true instead.
 
     References
     ----------
@@ -180,9 +196,7 @@ def fit_primal(
     ([-1, 1], 0.5)
     """
     kind, given = loss_named(loss), Inputs(Linear(), as_array(X), mesh)
-    if not kind.regression:
-        warn_if_one_sided(y)
-    X, y = given.rows.astype(given.dtype), given.per_row("y", y)
+    X, targets = given.rows.astype(given.dtype), given.per_row("y", y)
     if X.ndim != 2:
         raise ValueError(f"X must be a matrix of rows and features, got shape {X.shape}.")
     if not (optimizer is None or hasattr(optimizer, "update")):
@@ -199,15 +213,31 @@ def fit_primal(
     usual = _SMOOTH_BATCH if kind.squared else default_batch_size(given.n)
     batches = min(pieces(given.n, batch_size or usual), given.n // given.layout.devices)
     epochs = epochs or max(_EPOCHS, pieces(_STEPS, batches))
-    if not kind.regression:
-        y = jnp.where(jnp.isnan(y), y, jnp.where(y > 0, 1, -1))
-    C, epsilon = given.number("C", C), given.number("epsilon", epsilon)
-    arguments = X, y, C, epsilon, given.weights(sample_weight), given.layout.adopted(init)
+    numbers = given.number("C", C), given.number("epsilon", epsilon)
+    arguments = X, targets, *numbers, given.weights(sample_weight), given.layout.adopted(init)
+    _check_values(kind, X, y, C, epsilon, sample_weight)
     default = DAMPED_ADAM if kind.squared else ADAM
     chosen = default if optimizer is None else Optimizer(optimizer, paced=False)
     run = given.layout.entered(partial(_fit, chosen, kind, batches, epochs, given.layout))
     key = jax.random.key(0) if key is None else given.layout.adopted(key)
-    return run(*arguments if kind.squared else _underivable(arguments), key)
+    machine, swamped = run(*arguments if kind.squared else _underivable(arguments), key)
+    if checks.known(swamped):
+        raise ValueError(WILD_ROWS)
+    return machine
+
+
+def _check_values(loss: Loss, X: Array, y: Any, C: Any, epsilon: Any, sample_weight: Any) -> None:
+    """Refuse the invalid values that are known. Traced ones make the fit count as diverged."""
+    kept = checks.kept_rows(sample_weight, len(X))
+    checks.check_rows(Linear(), X, kept)
+    checks.check_range("y", y, kept)
+    checks.check_range("epsilon", epsilon)
+    if not loss.regression:
+        checks.check_two_classes(y, kept)
+    if (cost := checks.known(C)) is not None and not 0 < cost < jnp.inf:
+        raise ValueError(f"C must be finite and above 0, got {cost}.")
+    if checks.known(sample_weight) is not None and not kept.any():
+        raise ValueError("Every sample_weight is 0, so there is nothing to fit.")
 
 
 @jax.custom_jvp
@@ -238,24 +268,45 @@ def _fit(
     weights: Array,
     init: PrimalMachine | None,
     key: Array,
-) -> PrimalMachine:
-    """Train without the wild rows. If they then have no loss, they would have changed nothing."""
+) -> tuple[PrimalMachine, Array]:
+    """Give the machine, and whether it failed because of wild rows.
+
+    A classifier trains without them first. If they then have no loss, they would change nothing.
+    """
+    if not loss.regression:
+        weights = jnp.where(checks.has_two_classes(y, weights), weights, jnp.nan)
+        y = jnp.where(jnp.isfinite(y), jnp.where(y > 0, 1, -1), jnp.nan).astype(y.dtype)
     descend = partial(
         _descend, optimizer, loss, batches, epochs, layout, X, y, C, epsilon, init, key
     )
-    if loss.regression:
-        return descend(weights)
-    wild = wild_rows(jnp.where((weights != 0)[:, None], lax.stop_gradient(X), 0))
+    wild, swamps = _wild(*lax.stop_gradient((X, y, weights)))
 
     # As a loop over two attempts, the training is compiled only once.
-    def attempt(last: PrimalMachine, first: Array) -> tuple[PrimalMachine, None]:
+    def attempt(last: PrimalMachine, first: Array) -> tuple[PrimalMachine, Array]:
         spared = (weights > 0) & (y * last.decision_function(X) >= 1)
         wanted = first | (wild & ~spared).any()
         found = lax.cond(batch_max(wanted), descend, lambda _: last, weights * ~(wild & first))
-        return optax.tree.where(wanted, found, last), None
+        return optax.tree.where(wanted, found, last), wanted
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, weights))
-    return lax.scan(attempt, blank, jnp.array([True, False]))[0]
+    if loss.regression:
+        machine = descend(weights)
+    else:
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, weights))
+        machine, attempted = lax.scan(attempt, blank, jnp.array([True, False]))
+        swamps &= attempted[1]
+    return replace(machine, diverged=machine.diverged | swamps), swamps
+
+
+def _wild(X: Array, y: Array, weights: Array) -> tuple[Array, Array]:
+    """Give a mask of the wild rows, and whether descent fails if they have a loss.
+
+    Steps in a swamped column are too short to move its weight from 0. That is right for one column
+    alone, since a wild cell with a loss holds the weight there, unless its target is as wild.
+    """
+    table = jnp.where((weights != 0)[:, None], jnp.c_[X, y], 0)
+    wild = wild_rows(table[:, :-1])
+    swamped = swamped_columns(Moments.of(table, weights * ~wild), Moments.of(table, weights))
+    return wild, wild.any() & (swamped.sum() > 1)
 
 
 @partial(jax.jit, static_argnames=("optimizer", "loss", "batches", "epochs"))

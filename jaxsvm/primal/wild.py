@@ -6,7 +6,11 @@ from jaxsvm.primal.losses import Loss
 from jaxsvm.runtime.arrays import Values, namespace
 
 _WILD_ROW, _WILD_TARGET = 1e3, 1e2  # These are multiples of the upper quartile.
-_SWAMPED = 1e4
+_SWAMPED = 1e4  # The factor by which wild rows must raise a variance to matter.
+WILD_ROWS = (
+    "Some rows of X are over 1,000 times as large as most and have a loss, so descent cannot reach "
+    "the optimum. Clip or impute such values, or use LinearSVC or LinearSVR, which solve exactly."
+)
 
 
 def wild_rows(X: Values | Matrix) -> Values:
