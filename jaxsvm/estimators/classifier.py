@@ -61,7 +61,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, self.class_weight_, costs = self._weigh(y, weights)
-        vars(self).pop("_places", None)
+        self.__dict__.pop("_places", None)
         codes = np.searchsorted(self.classes_, y)
         inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
         calibrates = inputs.choice("probability", self.probability, (True, *_OFF)) not in _OFF

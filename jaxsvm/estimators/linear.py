@@ -30,9 +30,9 @@ class _LinearEstimator(Estimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Before format 8, a fitted model kept nothing about where its rows lay."""
-        super().__setstate__(
-            {"_centre": None, "_spread": None} | state if "coef_" in state else state
-        )
+        if "coef_" in state and "_centre" not in state:
+            state = state | {"_centre": None, "_spread": None}
+        super().__setstate__(state)
 
     def _locate(self, X: Matrix, spread: float) -> None:
         """Keep the mean of dense rows and the spread of f, by which `to_onnx` judges float32."""
