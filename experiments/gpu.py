@@ -26,7 +26,7 @@ from jaxsvm.kernels import RBF
 from measure import fit_seconds, print_header, print_machine, print_row, seconds
 
 QUERIES = 10_000
-PEER_WORK = 4e9  # Rows² × (width + 50) of the sample on which scikit-learn is timed.
+PEER_WORK = 2e10  # Rows² × (width + 50) of the sample on which scikit-learn is timed.
 AGREEMENT = 0.02  # The largest difference from the CPU's answer, as a share of its largest value.
 
 
@@ -46,7 +46,7 @@ def problem(n: int, width: int, classes: int = 2) -> tuple[np.ndarray, ...]:
 
 
 def extrapolated_seconds(model: Any, X: np.ndarray, y: np.ndarray) -> float:
-    """The time on a sample, grown with the square of the rows. LIBSVM's grows at least as fast."""
+    """Estimate the time from that on a sample, as if it grew with the square of the rows."""
     n = min(int((PEER_WORK / (X.shape[1] + 50)) ** 0.5), len(y))
     return fit_seconds(model, X[:n], y[:n]) * (len(y) / n) ** 2
 
@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divide the numbers of rows by this")
     arguments, worst = parser.parse_args(), 0.0
     print_machine()
-    print_header("Work", "First call", "Warm", "On the CPU", "scikit-learn", "Difference")
+    print_header("Work", "First call", "Warm", "Over the CPU", "Over scikit-learn", "Difference")
     for job in (job for name in arguments.only for job in parts[name](arguments.shrink)):
         (first, warm), found = measured(job, 2)
         with jax.default_device(jax.devices("cpu")[0]):

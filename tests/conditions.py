@@ -72,7 +72,7 @@ def _violation(model, part, values, weights):
     residuals = (name != "OneClassSVM") * part.targets - values
     cost, total = getattr(model, "C", 1.0), 0.0
     if name == "OneClassSVM":
-        sides, total = np.ones(len(coef)), model.nu * weights.sum()
+        sides, cost, total = np.ones(len(coef)), 1.0, model.nu * weights.sum()
     elif name.endswith("SVC"):
         sides = part.targets
     else:
