@@ -172,7 +172,8 @@ class Encoder:
             return "own kernel", [self._place(kind), self._state(value)]
         if places := self._networks_for(value):
             # A search's results hold the `params` of a `Transformed` kernel on their own.
-            (_, arrays), _ = Transformed(kernels.Linear(), callable, value)._flatten()
+            code, holder = self._code[places[0]]
+            (_, arrays), _ = Transformed(holder.kernel, code, value)._flatten()
             return "params", [self._in_turn("params", places), self.encode(arrays)]
         if callable(value):
             return "own code", self._place(value)
