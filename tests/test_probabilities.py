@@ -70,6 +70,16 @@ def test_two_gaussians_get_the_odds_of_logistic_regression():
     )
 
 
+@pytest.mark.parametrize("C", [1e-4, 1e-3])
+def test_a_small_c_does_not_make_the_probabilities_too_sure(C):
+    """Nearly every row is then at its bound, and f grows with the number of rows."""
+    labels = np.arange(600) % 4 == 0
+    rows = np.random.default_rng(0).normal(size=(600, 1)) + 1.5 * labels[:, None]
+    ours = SVC(kernel="linear", C=C, probability=True, tol=1e-8).fit(rows, labels)
+    peer = LogisticRegression().fit(rows, labels)
+    assert_allclose(ours.predict_proba(rows), peer.predict_proba(rows), atol=0.02)
+
+
 def test_the_held_out_log_loss_is_no_worse_than_scikit_learns():
     rows, digits = load_digits(return_X_y=True)
     models = SVC(probability=True), CalibratedClassifierCV(svm.SVC(), ensemble=False)

@@ -208,6 +208,10 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             held, machine = live[folds == fold], self._machine
             if fold < _FOLDS:
                 rest = np.where(np.isin(np.arange(len(costs)), held), 0, costs)
+                # Each class keeps its total cost. At a small C the values grow with that total, so
+                # the sigmoids would otherwise be too steep for the machine that saw every row.
+                kept = np.bincount(codes, rest)
+                rest *= (np.bincount(codes, costs) / np.where(kept > 0, kept, 1))[codes]
                 machine = self._solve(solver, codes, setting, rest, self._machine)
                 outcome.raise_if_failed(machine.status, self._if_infeasible)
                 finished &= bool(machine.converged)
