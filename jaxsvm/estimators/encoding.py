@@ -119,7 +119,8 @@ class Encoder:
         self._code = list(_own_code([getattr(inner, name) for name in names]))
         self._turns: Counter[object] = Counter()
         # A search's candidates are no copies, so to resemble the kernel's code is not enough.
-        for candidate in _own_code(list((getattr(estimator, "choices", None) or {}).values())):
+        grid = model_selection.ParameterGrid(getattr(estimator, "choices", None) or {})
+        for candidate in _own_code([list(chosen.values()) for chosen in grid]):
             if not any(candidate.code == own.code for own in self._code):
                 raise _not_in_kernel(candidate.code)
 
