@@ -148,4 +148,4 @@ def test_a_margin_as_narrow_as_tol_is_resolved_and_a_missing_one_is_reported():
     machine = fit_nu_svc(RBF(0.1), X, y, nu=0.2)
     assert machine.converged and machine.rho < 2e-3
     assert_allclose(machine.decision_function(X), peer.decision_function(X), atol=0.2)
-    assert fit_nu_svc(RBF(0.1), X[np.arange(60) // 2], y, nu=0.2).status == Status.OUT_OF_STEPS
+    assert fit_nu_svc(RBF(0.1), X[np.arange(60) // 2], y, nu=0.2).status == Status.INFEASIBLE

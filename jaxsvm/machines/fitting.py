@@ -194,12 +194,12 @@ def _with_margin_resolved(
     """
     problem, coef, budget = lax.stop_gradient((problem, coef, budget))
 
-    def resolves(gap: Array, found: Solution) -> Array:
-        return _RESOLVED * gap < (found.multipliers[0] - found.multipliers[1]) / 2
+    def margin(found: Solution) -> Array:
+        return (found.multipliers[0] - found.multipliers[1]) / 2
 
     def goes_on(state: tuple[Solution, Array, Array]) -> Array:
         found, tol, rounds = state
-        unresolved = (found.status == Status.CONVERGED) & ~resolves(tol, found)
+        unresolved = (found.status == Status.CONVERGED) & (margin(found) <= _RESOLVED * tol)
         return (rounds == 0) | unresolved & (rounds <= _REFINEMENTS)
 
     def refined(state: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
@@ -213,8 +213,10 @@ def _with_margin_resolved(
     shapes = jax.eval_shape(partial(solve, cache_size=cache_size), problem, coef, budget)
     blank = jax.tree.map(jnp.zeros_like, shapes)._replace(coef=coef)
     found, tol, rounds = lax.while_loop(goes_on, refined, (blank, budget.tol, jnp.int32(0)))
-    enough = (found.gap <= budget.tol) & resolves(found.gap, found)
-    ended = jnp.where(enough, Status.CONVERGED, Status.OUT_OF_STEPS)
+    enough = (found.gap <= budget.tol) & (margin(found) > _RESOLVED * found.gap)
+    # With steps to spare, a margin that is still lost in the gap does not exist at this precision.
+    lost = (margin(found) <= 2 * found.gap) & (found.steps < budget.max_steps)
+    ended = jnp.select([enough, lost], [Status.CONVERGED, Status.INFEASIBLE], Status.OUT_OF_STEPS)
     status = jnp.where((rounds == 1) | failed(found.status), found.status, ended)
     return found._replace(status=status), budget._replace(tol=tol)
 
