@@ -137,6 +137,9 @@ def test_plots_refuse_a_failed_fit():
             draw(given, X[:, :2], y)
     with pytest.raises(ValueError, match="failed with the status NON_FINITE"):
         plot.convergence(failed)
+    diverged = jax.jit(partial(jaxsvm.fit_primal, epochs=1))(SPOILT[:, :2], y)
+    with pytest.raises(ValueError, match="diverged"):
+        plot.boundary(diverged, X[:, :2], y)
 
 
 @pytest.mark.slow

@@ -45,8 +45,6 @@ class Model:
             )
         elif isinstance(given, Outcome):
             given._raise_if_failed()
-        elif not np.isfinite(given.coef).all():
-            raise ValueError("This machine's fit failed: its coef is not finite.")
         if getattr(given, "refit", True) is False:
             raise ValueError("With refit=False the search has no best_estimator_ to draw.")
         self.steps = Steps(getattr(given, "best_estimator_", given))
@@ -77,6 +75,8 @@ class Subject(Model):
 
     def __init__(self, given: Any, X: Any, y: Any) -> None:
         super().__init__(given)
+        if isinstance(given, PrimalMachine) and given.diverged:
+            raise ValueError("This machine's training diverged. plot.convergence shows how.")
         if reads_text(getattr(self.last, "kernel", None)) or not hasattr(self.last, "predict"):
             raise ValueError(
                 "A picture needs a model that predicts from numbers. For text or components, draw "
