@@ -1,6 +1,7 @@
 """Derivatives where β is one optimum of many, as on rows of small integers with a round C."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -50,7 +51,9 @@ def test_the_gradient_is_the_slope_wherever_both_sides_agree(fit):
     def outcome(t, direction, X, y, C):
         machine = fit(X, y, C + t * direction[0], sample_weight=1 + t * direction[1:], tol=1e-12)
         values = machine.decision_function(NEW).ravel()
-        return values @ MIX[: len(values)] + machine.dual_objective.sum()
+        # A nu that leaves no margin has no solution, and so no slope.
+        missing = jnp.where(machine.status == jaxsvm.Status.INFEASIBLE, jnp.nan, 0)
+        return values @ MIX[: len(values)] + machine.dual_objective.sum() + missing
 
     random, step, smooth = np.random.default_rng(0), 1e-6, 0
     for case in range(200):
