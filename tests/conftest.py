@@ -25,6 +25,10 @@ def pytest_configure(config):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     if not config.getoption("optimized"):
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    from jaxsvm.runtime import workers  # Not earlier, since BLAS reads its limit when it is loaded.
+
+    # That limit would also keep the library's own threads from being tested.
+    workers.thread_limit = lambda: 2
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -45,3 +45,10 @@ def test_a_search_passes_over_it(lowest_nu):
     with pytest.warns(ConvergenceWarning, match="had no solution"):
         search = GradientSearchCV(NuSVC(nu=lowest_nu / 4, kernel="linear")).fit(X, y)
     assert search.best_params_["nu"] > lowest_nu and search.best_estimator_.converged_
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*had no solution")
+def test_a_search_finds_a_margin_between_classes_that_nearly_coincide():
+    search = GradientSearchCV(NuSVC(kernel="linear")).fit(*blobs(200, distance=0.2))
+    assert search.best_params_["nu"] > 0.5 and search.best_estimator_.converged_

@@ -90,6 +90,8 @@ class Strategy:
             if self._best is not None:  # A larger C would not converge either.
                 self._start(guess(0, STIFF))
             climb(lambda level: self._start(guess(level)))
+        if self._best is None:  # Classes that overlap much have a margin only at a large nu.
+            self._start(guess(0) | dict(nu=1.0))
         if self._best is not None:
             best = self._space.params(self._best.x)
             for power in 1, 0.5:
