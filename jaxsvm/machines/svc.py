@@ -3,21 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import Rows, on_host
+from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
-from jaxsvm.runtime.callers import warn_caller
 from jaxsvm.runtime.pytrees import pytree
 
 Loss = Literal["hinge", "squared_hinge"]
@@ -192,19 +189,6 @@ def fit_svc(
     build_problem = svc_problem if loss == "hinge" else squared_hinge_problem
     options = sample_weight, tol, max_steps, cache_size, mesh, init, fit_intercept
     return fit(Classifier, build_problem, kernel, X, dict(y=y, C=C), *options)
-
-
-def warn_if_one_sided(y: Any) -> None:
-    """Warn of known labels, such as 1 and 2, that differ and yet all stand for one class."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(y)):
-        return
-    labels = np.unique(on_host(fetched(y), "y"))
-    labels = labels[~np.isnan(labels)]
-    if len(labels) > 1 and (labels[0] > 0) == (labels[-1] > 0):
-        warn_caller(
-            f"y has the labels {labels[0]:g} to {labels[-1]:g}, which are all one class here: only "
-            "y > 0 tells the classes apart. Use ±1, or 0 and 1, or fit_multiclass."
-        )
 
 
 def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
