@@ -15,6 +15,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 import jaxsvm
 from jaxsvm import Status, features, fit_multiclass, fit_svc, plot
 from jaxsvm.kernels import RBF, Linear, Matern, Polynomial, Transformed
+from jaxsvm.machines import checks
 from jaxsvm.runtime.arrays import aligned_empty
 
 from reference import blobs, compilations, signs
@@ -220,6 +221,27 @@ def test_timestamps_keep_their_digits_under_transforms_and_on_a_mesh(mesh):
     assert_allclose(stack.decision_function(TIMES), [PEER, PEER], atol=5e-3)
     machine = fit_svc(RBF(5e-5), TIMES, y, mesh=mesh)
     assert_allclose(machine.decision_function(TIMES), PEER, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        jaxsvm.fit_primal,
+        partial(fit_svc, Transformed(RBF(), lambda _, x: jnp.sin(x / 60))),
+        partial(jaxsvm.tuning.cv_loss, partial(fit_svc, RBF(5e-5))),
+    ],
+    ids=["primal", "own kernel", "folds"],
+)
+def test_timestamps_that_cannot_be_centred_first_are_refused(fit):
+    with pytest.raises(ValueError, match=r"Column 1 of X varies too little.*x64"):
+        fit(np.c_[X[:, 0], TIMES[:, 0]], y)
+
+
+@pytest.mark.parametrize(
+    "column", [1.7e9 + 1e6 * X[:, 0], 1 + 1e-12 * X[:, 0], np.full(60, 1.7e9 + 1), SPOILT[:, 0]]
+)
+def test_rounding_that_changes_little_is_allowed(column):
+    assert checks.check_digits(column[:, None], jnp.asarray(column[:, None])) is None
 
 
 def test_an_estimators_machine_takes_timestamps_in_any_form():

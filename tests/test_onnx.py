@@ -378,6 +378,10 @@ def ten_minutes(n, seed):
         jaxsvm.OneClassSVM(gamma=1e-5),
         pytest.param(PrimalSVR(max_iter=20, tol=None), marks=pytest.mark.slow),
         pytest.param(PrimalSVC(kernel=RBF(1e-5), max_iter=20, tol=None), marks=pytest.mark.slow),
+        pytest.param(
+            PrimalSVC(kernel="rbf", gamma=1e-5, feature_map="fourier", max_iter=20, tol=None),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=lambda model: type(model).__name__,
 )

@@ -61,6 +61,12 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     _state: Any
     _survey: Any
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Before format 8, a fitted model kept nothing about where its rows lay."""
+        super().__setstate__(state)
+        if "_map" in state:
+            vars(self).setdefault("_centre", None)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "history_")
 
@@ -173,6 +179,9 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         tame = data.without(self._wild_rows(data))
         self._map = jax.device_get(self._draw_map(tame.X, tame.weights))
         self._state = self._survey = None
+        # Fourier features keep no row, so `to_onnx` judges float32 by the rows' mean.
+        needs_mean = isinstance(self._map, Fourier) and isinstance(tame.X, np.ndarray)
+        self._centre = tame.X.mean(0) if needs_mean else None
 
     def _wild_rows(self, data: Data) -> np.ndarray:
         """A kernel of distances has bounded features, and encoded text has no size."""

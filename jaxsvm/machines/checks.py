@@ -12,11 +12,15 @@ import numpy as np
 from jax import Array
 
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.parameters import fields
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.wrappers import is_users
 
 Range = tuple[str, Callable[[np.ndarray], np.ndarray]]  # In words, and as a test that NaN fails.
+
+# A rounding error matters if it is past this size, and past this share of its column's deviation.
+_LEAST_ERROR, _LOST = 1e-3, 1e-2
 
 _NOT_NEGATIVE: Range = "finite and 0 or more", lambda v: (v >= 0) & (v < np.inf)
 _RANGES: dict[str, Range] = dict(
@@ -80,6 +84,22 @@ def check_rows(kernel: Kernel, rows: Rows, kept: np.ndarray | bool = True) -> No
                 f"X holds NaN or infinity (as {values.dtype}) in row {wrong[0]}. Impute or drop "
                 "such values."
             )
+
+
+def check_digits(X: Any, rows: Rows) -> None:
+    """Refuse X if its float32 `rows` have lost what sets them apart, as happens to timestamps."""
+    if (remainder := Rounded.of(X, rows).remainder) is None:
+        return
+    errors = abs(remainder).max(0, initial=0)
+    if errors.max(initial=0) <= _LEAST_ERROR:
+        return
+    spreads = np.ma.filled(np.ma.masked_invalid(np.asarray(X)).std(0), 0)
+    lost = (errors > _LEAST_ERROR) & (errors > _LOST * spreads) & (spreads > 0)
+    if lost.any():
+        raise ValueError(
+            f"Column {lost.argmax()} of X varies too little for its size, so float32 would round "
+            'its values together. Centre it, or call jax.config.update("jax_enable_x64", True).'
+        )
 
 
 def check_two_classes(y: Any, kept: np.ndarray) -> None:

@@ -68,8 +68,12 @@ class Inputs:
         checks.check_kernel(self._kernel)
         checks.check_rows(self._kernel, self.rows, kept)
         kernel = self._adopted(captured(self._kernel, self.rows))
-        remainder = Rounded.of(self._X, self.rows).remainder if _is_movable(kernel) else None
-        return kernel, Rounded(self.rows, self.layout.placed(remainder))
+        if _is_movable(kernel):
+            remainder = Rounded.of(self._X, self.rows).remainder
+            return kernel, Rounded(self.rows, self.layout.placed(remainder))
+        if getattr(self.rows, "dtype", None) == np.float32:  # Integers may index, and stay exact.
+            checks.check_digits(self._X, self.rows)
+        return kernel, Rounded(self.rows)
 
     def _adopted(self, kernel: Kernel) -> Kernel:
         return cast(with_inner_type(self.layout.adopted(copied(kernel))), self.dtype)

@@ -196,6 +196,7 @@ def fit_primal(
     ([-1, 1], 0.5)
     """
     kind, given = loss_named(loss), Inputs(Linear(), as_array(X), mesh)
+    checks.check_digits(X, given.rows)
     X, targets = given.rows.astype(given.dtype), given.per_row("y", y)
     if X.ndim != 2:
         raise ValueError(f"X must be a matrix of rows and features, got shape {X.shape}.")

@@ -16,6 +16,7 @@ from jaxsvm.dual.meshes import fetched, layout_of
 from jaxsvm.dual.problem import Status
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, as_array, as_rows, count, take
+from jaxsvm.machines.checks import check_digits
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.quantile import QuantileRegressor, pinball
@@ -110,6 +111,7 @@ def cv_loss(
     if mesh is not None:
         y = fetched(y)  # a fold cannot close over an array that lies on the mesh
     layout, rows = layout_of(mesh), as_rows(X)
+    check_digits(X, rows)
     n = count(rows)
     weights = as_array(np.ones(n) if sample_weight is None else sample_weight, "sample_weight")
     if weights.shape != (n,):

@@ -12,6 +12,7 @@ from jaxsvm.estimators.libsvm.widths import to_width
 from jaxsvm.estimators.training import PrimalEstimator
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import dense
+from jaxsvm.primal.maps import Fourier
 
 _TOLERANCE = 1e-4  # The share of its range by which rounding may move a value.
 _ROWS, _ENTRIES = 64, 2**22  # The most that are tried.
@@ -48,14 +49,18 @@ def _typical_rows(svm: Any, scaled: bool) -> np.ndarray:
     random, width = np.random.default_rng(0), getattr(svm, "n_features_in_", None)
     width = width or svm.shape_fit_[1]
     n = int(np.clip(_ENTRIES // width, 4, _ROWS))
-    landmarks = getattr(getattr(svm, "_map", None), "landmarks", None)
+    feature_map = getattr(svm, "_map", None)
+    landmarks = getattr(feature_map, "landmarks", None)
     if (kept := getattr(svm, "support_vectors_", landmarks)) is not None and kept.shape[0] > 1:
         return np.asarray(dense(kept[random.integers(kept.shape[0], size=n)]), float)
 
     # A linear model keeps no rows, but the spread of its values tells how far apart they were.
     centre, spread = _centre_and_spread(svm)
-    step = 1.0
-    if hasattr(svm, "coef_") and (weights := np.atleast_2d(dense(svm.coef_))).any():
+    step: Any = 1.0
+    if isinstance(feature_map, Fourier):
+        # The frequencies tell the kernel's width, which suits the distances between the rows.
+        step = (2 / width) ** 0.5 / abs(feature_map.frequencies).mean(0).clip(min=1e-30)
+    elif hasattr(svm, "coef_") and (weights := np.atleast_2d(dense(svm.coef_))).any():
         j = np.linalg.norm(weights, axis=1).argmax()
         w, b = weights[j], np.broadcast_to(svm.intercept_, len(weights))[j]
         if centre is None and is_classifier(svm):
