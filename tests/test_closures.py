@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from copy import deepcopy
 
 import cloudpickle
 import jax
@@ -238,3 +239,42 @@ def test_a_search_tunes_a_kernel_that_closes_over_a_key_and_an_array():
     found = search(Transformed(RBF(), closing), X)
     expected = search(Transformed(RBF(), unchanged), X @ FIRST)
     assert_allclose(found.decision_function(X), expected.decision_function(X @ FIRST), atol=1e-3)
+
+
+@pytest.mark.parametrize("copied", [jaxsvm.compact, deepcopy])
+def test_a_copy_keeps_the_values_that_the_fit_read(copied, monkeypatch):
+    model = SVC(kernel=Transformed(RBF(), projected, None)).fit(X, y)
+    expected = model.decision_function(NEW)
+    monkeypatch.setitem(globals(), "W", SECOND)
+    assert_allclose(copied(model).decision_function(NEW), expected)
+    assert_allclose(jax.jit(model.machine_.decision_function)(NEW), expected, atol=1e-4)
+
+
+class WithConstants(Kernel):
+    gamma: float = positive(0.5)
+
+    def pair(self, a, b):
+        return jnp.exp(-self.gamma * jnp.sum(np.array([1.0, 2.0, 3.0]) * (a - b) ** 2))
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "fitted",
+    [lambda kernel: SVC(kernel=kernel).fit(X, y).kernel_, lambda k: fit_svc(k, X, y).kernel],
+    ids=["estimator", "function"],
+)
+def test_a_fitted_kernel_has_only_the_leaves_of_the_given_one(fitted):
+    halved = jax.tree.map(lambda a, b: (a + b) / 4, fitted(WithConstants()), WithConstants())
+    assert_allclose(halved(X), WithConstants(0.25)(X), atol=1e-6)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "scaled", [lambda p, x: np.sqrt(p["s"]) * x, lambda p, x: 2 * x if p["s"] > 0 else x]
+)
+def test_a_float_whose_value_is_needed_stays_static(scaled):
+    model = SVC(kernel=Transformed(RBF(0.1), scaled, dict(s=4.0, unused=np.ones(1))), tol=1e-6)
+    expected = svm.SVC(gamma=0.4, tol=1e-6).fit(X, y).decision_function(NEW)
+    assert_allclose(model.fit(X, y).decision_function(NEW), expected, atol=1e-4)
+    search = jaxsvm.GradientSearchCV(model, cv=2, max_evaluations=3).fit(X, y)
+    assert search.best_estimator_.kernel_.params["s"] == 4

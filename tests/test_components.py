@@ -55,6 +55,8 @@ def test_the_inverse_transform_takes_the_mean_of_a_gamma_for_each_feature():
     models = KernelPCA(**options, gamma=gammas), decomposition.KernelPCA(**options, gamma=0.3)
     back = [model.inverse_transform(model.fit(X).transform(NEW)) for model in models]
     assert_allclose(*back, atol=1e-7)
+    listed = KernelPCA(**options | dict(kernel=RBF(gammas.tolist()))).fit(X)
+    assert_allclose(listed.inverse_transform(listed.transform(NEW)), back[1], atol=1e-7)
 
     gammas[0] = 3
     model = KernelPCA(**options | dict(kernel=1.0 * RBF(gammas)))

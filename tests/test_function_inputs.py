@@ -254,3 +254,10 @@ def test_other_values_of_the_same_shapes_compile_nothing():
     with compilations() as compiled:
         fit_svc(RBF(5e-5), TIMES, y).predict(TIMES)
     assert not compiled
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "labels", "cause"), [(X, y + 1, "one label"), (SPOILT, y, "NaN")])
+def test_cv_loss_names_invalid_input(rows, labels, cause):
+    with pytest.raises(ValueError, match=cause):
+        jaxsvm.tuning.cv_loss(partial(fit_svc, RBF()), rows, labels)

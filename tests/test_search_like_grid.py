@@ -346,18 +346,20 @@ def test_each_scorer_gets_the_weights_that_it_requests(asks, refit):
     assert_allclose(ours.score(X, y, WEIGHTS), expected)
 
 
-@pytest.mark.parametrize(
-    ("scoring", "error", "message"),
-    [
-        (lambda f, y: ((f - y) ** 2).mean(), ValueError, "one number for all rows"),
-        (cost_of_misses, TypeError, "takes no sample_weight"),
-        (metrics.make_scorer(metrics.max_error), TypeError, "takes no sample_weight"),
-    ],
-)
-def test_a_score_that_cannot_be_weighted_is_refused(scoring, error, message):
-    search = search_of(SVC(), scoring=scoring, max_evaluations=1).fit(X, y)
-    with pytest.raises(error, match=message):
-        search.fit(X, y, sample_weight=WEIGHTS)
+def test_a_loss_that_cannot_be_weighted_is_refused():
+    search = search_of(SVC(), scoring=lambda f, y: ((f - y) ** 2).mean(), max_evaluations=1)
+    with pytest.raises(ValueError, match="one number for all rows"):
+        search.fit(X, y).fit(X, y, sample_weight=WEIGHTS)
+
+
+@pytest.mark.parametrize("scoring", [cost_of_misses, metrics.make_scorer(metrics.max_error)])
+def test_a_scorer_that_takes_no_weights_scores_the_weighted_fits(scoring):
+    folds = list(StratifiedKFold(3).split(X, y))
+    options = dict(choices={"C": [1.0]}, params=[], cv=folds, scoring=scoring)
+    with pytest.warns(UserWarning, match="takes no sample_weight"):
+        search = GradientSearchCV(SVC(gamma=0.5), **options).fit(X, y, sample_weight=WEIGHTS)
+    peers = [(svm.SVC(gamma=0.5).fit(X[a], y[a], WEIGHTS[a]), b) for a, b in folds]
+    assert_allclose(search.best_score_, np.mean([scoring(peer, X[b], y[b]) for peer, b in peers]))
 
 
 def test_a_loss_of_one_number_skips_a_class_that_the_fold_never_saw():

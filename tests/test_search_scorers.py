@@ -74,6 +74,7 @@ def test_a_scorer_object_is_treated_as_its_name_is(k):
             0,
         ),
         (make_scorer(metrics.cohen_kappa_score), losses.f1_macro, None),
+        (make_scorer(metrics.balanced_accuracy_score, adjusted=True), losses.balanced_error, None),
         (make_scorer(lambda y, found: 1 / 0), losses.error, None),
         (
             make_scorer(

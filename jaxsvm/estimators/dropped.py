@@ -8,6 +8,7 @@ from scipy import sparse
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.libsvm.widths import to_width
 from jaxsvm.kernels import Linear
+from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.matrix import Matrix, dense, quickest_form
 from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.pairs import pair_numbers
@@ -43,7 +44,7 @@ def summing_order(estimator: Any) -> np.ndarray:
 
 def predictor_of(estimator: Any) -> Predictor:
     """The estimator holds its rows and coefficients only once, under scikit-learn's names."""
-    rest, kernel = estimator._compact, cast(estimator.kernel_, np.float64)
+    rest, kernel = estimator._compact, cast(as_captured(estimator.kernel_), np.float64)
     if rest.coef is not None:
         k = rest.coef.shape[0]
         each = quickest_form(sparse.eye_array(k, format="csr")) if rest.offset.ndim else np.ones(1)

@@ -11,6 +11,7 @@ from jaxsvm.estimators.archive import read_arrays
 from jaxsvm.estimators.encoding import ESTIMATORS, Decoder, Encoder, ForeignCode, has_own_code
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.writing import replacing
+from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.host import HostRows, unpadded
 from jaxsvm.kernels.rows import cast
 
@@ -155,7 +156,7 @@ def _grams(estimator: Any) -> Iterator[np.ndarray]:
             rows, kernel = unpadded(model.rows), model.kernel
         if n := rows.shape[0]:
             some = rows[np.linspace(0, n - 1, min(n, _ROWS)).astype(int)]
-            yield HostRows.of(cast(kernel, np.float64), some).symmetric_gram()
+            yield HostRows.of(cast(as_captured(kernel), np.float64), some).symmetric_gram()
 
 
 def _are_close(found: np.ndarray, expected: np.ndarray) -> bool:

@@ -11,6 +11,7 @@ from jaxsvm.estimators import inputs
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
 from jaxsvm.estimators.libsvm.widths import to_width
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.capture import as_given
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import even_sample
 from jaxsvm.kernels.text.base import texts
@@ -55,7 +56,7 @@ class KernelMethod(KernelEstimator):
 
     def _remember(self, kernel: Kernel, X: Any) -> None:
         """Keep what `_new_rows` needs."""
-        self.kernel_, self.shape_fit_ = kernel, getattr(X, "shape", None) or (len(X),)
+        self.kernel_, self.shape_fit_ = as_given(kernel), getattr(X, "shape", None) or (len(X),)
         self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
 
     def _new_rows(self, X: Any) -> Matrix:

@@ -17,6 +17,7 @@ from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, rea
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
 from jaxsvm.kernels import Linear
+from jaxsvm.kernels.capture import as_captured, as_given
 from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import cast
@@ -175,7 +176,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
                 "Subclass kernels.Kernel, or use the dual estimator."
             )
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        self.kernel_ = self._make_kernel(data.X, data.weights)
+        self.kernel_ = as_given(self._make_kernel(data.X, data.weights))
         tame = data.without(self._wild_rows(data))
         self._map = jax.device_get(self._draw_map(tame.X, tame.weights))
         self._state = self._survey = None
@@ -201,7 +202,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         kind = inputs.choice("feature_map", self.feature_map, ("nystroem", "fourier"))
         if type(self.kernel_) is Linear:
             return None
-        kernel, n = cast(self.kernel_, np.float64), len(weights)
+        kernel, n = cast(as_captured(self.kernel_), np.float64), len(weights)
         inputs.check_dense_size((max(size, 256), X.shape[1]))
         if kind == "fourier":
             return Fourier.drawn(kernel, inputs.dense(X[:1]), jax.random.key(self._seed), size)

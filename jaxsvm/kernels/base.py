@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable
+from copy import copy, deepcopy
 from functools import wraps
 from numbers import Number
 from typing import Any, Self, dataclass_transform
@@ -92,7 +93,7 @@ class Kernel:
     """
 
     # What `capture` finds is kept in slots, so that no file, pickle or `vars` holds it.
-    __slots__ = "__dict__", "__weakref__", "_closures", "_first_capture"
+    __slots__ = "__dict__", "__weakref__", "_captured", "_closures"
     # Makes `numpy_number * kernel` reach `__rmul__`.
     __array_ufunc__ = None
 
@@ -141,6 +142,15 @@ class Kernel:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy the fields, and share the captured values, which never change."""
+        copied = copy(self)
+        vars(copied).update(deepcopy(vars(copied), memo))
+        for slot in "_closures", "_captured":
+            if hasattr(self, slot):
+                object.__setattr__(copied, slot, getattr(self, slot))
+        return copied
 
     def pair(self, a: Rows, b: Rows) -> Array:
         """Compute k(a, b) for two single rows.

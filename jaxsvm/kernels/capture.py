@@ -42,9 +42,23 @@ def captured_once(kernel: Kernel, rows: Rows) -> Kernel:
     """The same, unless it has been done. A loaded model captures when it first predicts."""
     if not _lacks_closures(kernel):
         return kernel
-    if not hasattr(kernel, "_first_capture"):
-        object.__setattr__(kernel, "_first_capture", captured_on_host(kernel, rows))
-    return kernel._first_capture  # type: ignore[attr-defined]
+    if not hasattr(kernel, "_captured"):
+        object.__setattr__(kernel, "_captured", captured_on_host(kernel, rows))
+    return as_captured(kernel)
+
+
+def as_given(kernel: Kernel) -> Kernel:
+    """A fit's kernel as the user built it, with only its own fields for leaves."""
+    if not is_users(kernel) or _lacks_closures(kernel):
+        return kernel
+    plain = kernel._without_closures()
+    object.__setattr__(plain, "_captured", kernel)
+    return plain
+
+
+def as_captured(kernel: Kernel) -> Kernel:
+    """The inverse of `as_given`."""
+    return getattr(kernel, "_captured", kernel)
 
 
 def _captured(kernel: Kernel, rows: Rows) -> Kernel:
@@ -64,7 +78,7 @@ def _captured(kernel: Kernel, rows: Rows) -> Kernel:
 
 
 def _traced_map(kernel: Transformed, rows: Rows) -> tuple[Transformed, Closure]:
-    """Trace `fn`. If it branches on a Python float in `params`, those floats become static."""
+    """Trace `fn`. If it needs the values of the Python floats in `params`, they become static."""
     dtype, row = float_dtype(rows), jax.tree.map(lambda a: np.empty(a.shape[1:], a.dtype), rows)
 
     def traced(kernel: Transformed) -> tuple[Transformed, Closure]:
@@ -72,7 +86,7 @@ def _traced_map(kernel: Transformed, rows: Rows) -> tuple[Transformed, Closure]:
 
     try:
         return traced(kernel)
-    except jax.errors.ConcretizationTypeError:
+    except jax.errors.JAXTypeError:
         children, layout = kernel._split(traces_floats=False)
         return traced(kernel._unflatten(layout, children))
 

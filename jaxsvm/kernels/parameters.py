@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.wrappers import Transformed
 
 K = TypeVar("K", bound=Kernel)
 
@@ -47,7 +48,10 @@ def replace(kernel: Any, path: str, value: Any) -> Any:
         return type(kernel)(parts)
     if rest:
         value = replace(getattr(kernel, name), rest, value)
-    return dataclasses.replace(kernel, **{name: value})
+    replaced = dataclasses.replace(kernel, **{name: value})
+    if isinstance(kernel, Transformed):
+        vars(replaced)["_traces_floats"] = kernel.__getstate__()["_traces_floats"]
+    return replaced
 
 
 def unconstrain(kernel: K) -> K:

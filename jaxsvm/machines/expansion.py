@@ -15,6 +15,7 @@ from jaxsvm.dual.problem import NoSolution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.base import is_encoded
+from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.host import HostRows, OnHost, unpadded
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form, without_empty_columns
 from jaxsvm.kernels.precomputed import holds_precomputed
@@ -128,7 +129,7 @@ def traceable(machine: M) -> M:
     if not sparse.issparse(rows := machine.rows):
         return machine
     rows = padded_texts(rows) if rows.dtype.kind in "iu" else SparseRows.of(rows)
-    return cast(M, machine._moved(suited(machine.kernel, rows), rows, ONE_DEVICE))
+    return cast(M, machine._moved(suited(as_captured(machine.kernel), rows), rows, ONE_DEVICE))
 
 
 def _tiles(

@@ -14,6 +14,7 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status, failed
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.base import is_encoded
+from jaxsvm.kernels.capture import as_given
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import Rounded, host_array
 from jaxsvm.kernels.rows import Rows, cast, check_like, count, float_dtype, unseen
@@ -167,7 +168,7 @@ class Machine(Outcome):
 
     @property
     def kernel(self) -> Kernel:
-        return self.problem.kernel
+        return as_given(self.problem.kernel)
 
     @property
     def rows(self) -> Rows:
@@ -196,16 +197,16 @@ class Machine(Outcome):
     def intercept(self) -> Values:
         """b in f(x) = Σ β k(x, row) + b."""
         offset = self.offset
-        if type(self.kernel) is Linear and self.origin is not None:
+        if type(self.problem.kernel) is Linear and self.origin is not None:
             return offset - (self.coef * self.origin.reshape(*offset.shape, -1)).sum(-1)
         return offset
 
     @property
     def coef(self) -> Values:
         """w in f(x) = w·x + b, for the `Linear` kernel."""
-        if type(self.kernel) is Linear and self._primal_coef is not None:
+        if type(self.problem.kernel) is Linear and self._primal_coef is not None:
             return self._primal_coef
-        return linear_coef(self.kernel, self.rows, self.dual_coef[..., None, :])[..., 0, :]
+        return linear_coef(self.problem.kernel, self.rows, self.dual_coef[..., None, :])[..., 0, :]
 
     @property
     def status(self) -> Values:
@@ -271,7 +272,7 @@ class Machine(Outcome):
 
     def _k_beta(self, wanted: Array) -> Values:
         """Σ β k at the wanted training rows. The solver's own copy has no derivative."""
-        return self._sums(self.kernel.prepare(self.rows), wanted)
+        return self._sums(self.problem.kernel.prepare(self.rows), wanted)
 
     def _squared_norm(self) -> Values:
         if self._primal_coef is not None:
@@ -292,8 +293,8 @@ class Machine(Outcome):
 
     @per_machine
     def _decision_function(self, X: Rounded, diagonal: Array | None = None) -> Values:
-        new = prepare_new(self.kernel, X, self.rows, self.origin)
-        return self._from_sums(self._sums(new), lambda: self.kernel.diagonal(new), diagonal)
+        new = prepare_new(self.problem.kernel, X, self.rows, self.origin)
+        return self._from_sums(self._sums(new), lambda: self.problem.kernel.diagonal(new), diagonal)
 
     def _weights(self) -> Matrix:
         return self.dual_coef
@@ -304,9 +305,9 @@ class Machine(Outcome):
 
     def _sums(self, new: Rows, wanted: Array | None = None) -> Values:
         if self._primal_coef is not None:
-            return times(self.kernel._features(new), self._primal_coef)
+            return times(self.problem.kernel._features(new), self._primal_coef)
         return self.layout.product(
-            self.kernel,
+            self.problem.kernel,
             new,
             self.problem.prepared(),
             self.dual_coef,

@@ -89,7 +89,7 @@ class Quantiles(Stack):
     def of(cls, machines: list[QuantileRegressor]) -> Self:
         bare = (replace(m._moved(None, None, ONE_DEVICE), origin=None) for m in machines)  # type: ignore[arg-type]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *bare)
-        return cls(machines[0].kernel, machines[0].rows, machines[0].origin, stacked)
+        return cls(machines[0].problem.kernel, machines[0].rows, machines[0].origin, stacked)
 
     def unstacked(self) -> list[QuantileRegressor]:
         parts = (take(self.binaries, np.intp(k)) for k in range(len(self.binaries.status)))

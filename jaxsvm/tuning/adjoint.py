@@ -27,6 +27,7 @@ from jaxsvm.dual.gram import BLOCK
 from jaxsvm.dual.host import HostDriver, HostLayout
 from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.gradients import added, gram_with_pullback
 from jaxsvm.kernels.host import HostRows, OnHost, unpadded
 from jaxsvm.kernels.matrix import Matrix, dense
@@ -106,7 +107,7 @@ def hypergradient(
     The loss may also read the multipliers themselves.
     """
     binary = fitted.binaries if isinstance(fitted, OneAgainstOne) else fitted
-    kernel, old, new = fitted.kernel, unpadded(fitted.rows), like_own_rows(fitted, X)
+    kernel, old, new = as_captured(fitted.kernel), unpadded(fitted.rows), like_own_rows(fitted, X)
     rows, new_rows = HostRows.of(kernel, old), HostRows.of(kernel, new)
     own, pinned = _Variables.of(fitted), np.atleast_2d(binary.solution.pinned)
     shape, is_ball = (len(rows), len(pinned)), isinstance(binary, Ball)

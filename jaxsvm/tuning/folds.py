@@ -123,7 +123,7 @@ def cv_loss(
         raise ValueError("groups needs a splitter as cv, such as scikit-learn's GroupKFold().")
     folds, sizes = _interleaved(int(cv), n, y) if isinstance(cv, Integral | int) else _listed(cv, n)
 
-    def of_fold(fold: Folds, rows: Rows, weights: Array, y: Any = y) -> tuple[Array, Array]:
+    def of_fold(fold: Folds, rows: Rows, weights: Array, y: Any = y) -> tuple[Array, ...]:
         copies, held = fold
         targets = () if y is None else (y,)
         machine = fit(rows, *targets, sample_weight=copies * weights)
@@ -139,11 +139,14 @@ def cv_loss(
             value = _default_loss(machine)(f, wanted[0], held_weights)
         unfinished = jnp.any(getattr(machine, "status", None) == Status.OUT_OF_STEPS.value)
         value *= jnp.where(getattr(machine, "converged", True), 1, jnp.nan)
-        return value, unfinished & (f.dtype == np.float32)
+        return value, unfinished & (f.dtype == np.float32), ~jnp.isfinite(f).all()
 
     # Known labels are closed over, so that a fit can still count their classes.
     traced = [y] if isinstance(y, jax.core.Tracer) else []
-    values, short = layout.map(of_fold, *layout.adopted((folds, rows, weights, *traced)))
+    values, short, failed = layout.map(of_fold, *layout.adopted((folds, rows, weights, *traced)))
+    if not _is_traced(failed) and failed.any():
+        # The folds are traced, and cannot raise. A plain fit names any input that is invalid.
+        fit(X, *() if y is None else (y,), sample_weight=weights)
     if not _is_traced(short) and short.any():
         raise FloatingPointError(
             "A fold stopped short of tol in float32, whose rounding errors grow with C. Compute in "

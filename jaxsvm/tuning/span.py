@@ -242,7 +242,7 @@ def _by_handing_over(
     The span is then not defined. The multiplier moves until a variable with room, the heir, reaches
     the margin and takes over the coefficient. Without an heir there is no solution.
     """
-    problem, solution, kernel = machine.problem, machine.solution, machine.kernel
+    problem, solution, kernel = machine.problem, machine.solution, machine.problem.kernel
     excess = problem.negative_gradient(solution.coef, k_beta, solution.multipliers)
     # Each group has one heir for the positive coefficients, and one for the negative ones.
     room = solution.coef < problem.upper, solution.coef > problem.lower

@@ -400,6 +400,8 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
             self.__dict__.pop(name, None)
             if value is not None:
                 setattr(self, name, value)
+        if shared.scoring.ignores_weights:
+            outcome.warn("A scorer takes no sample_weight, so only the fits had them.", UserWarning)
         if failed := sum(not record.converged for record in records):
             effect = "Nothing was tuned" if failed == len(records) else "They did not steer it"
             outcome.warn(

@@ -89,7 +89,8 @@ def _of_classes(scorer: Callable[..., float], classes: np.ndarray) -> Metric:
     right = scores.argmax(1) == codes
     if matches(found, right.mean()):
         return Metric("accuracy")
-    if matches(found, np.mean(np.bincount(codes, right) / np.bincount(codes))):
+    recall = np.mean(np.bincount(codes, right) / np.bincount(codes))
+    if matches(found, recall) or matches(found, (k * recall - 1) / (k - 1)):  # Adjusted for chance.
         return Metric("balanced_accuracy")
 
     # Here each class is predicted as often as it occurs. Its precision, its recall and every F-beta

@@ -42,6 +42,7 @@ class Scoring:
     def __init__(self, scoring: Any, refit: Any, estimator: Any, classes: Any) -> None:
         """`classes` is None for regression. Of several scores, `refit` names the one to raise."""
         self.scorers = scorers.scorers_of(scoring, estimator, classes)
+        self.ignores_weights = False  # Whether a scorer has turned out to take none.
         several = scorers.by_name(scoring, estimator)
         self.key = refit if isinstance(refit, str) else next(iter(several))
         if len(several) > 1 and (refit is True or self.key not in several):
@@ -136,13 +137,13 @@ class Scoring:
             with config_context(enable_metadata_routing=routes):
                 return self.scorers[name](estimator, X, y, **params)
         except TypeError as error:
-            if "unexpected keyword argument 'sample_weight'" not in str(error):
+            if "sample_weight" not in params or "argument 'sample_weight'" not in str(
+                error
+            ):
                 raise
-            raise TypeError(
-                f"The scorer {self.scorers[name]!r} takes no sample_weight, so it cannot weigh the "
-                "rows as the fits do. Give it that argument. To weigh only the fits, put the SVM "
-                "in a Pipeline and pass the weights under its prefix, as in svc__sample_weight."
-            ) from error
+        self.ignores_weights = True
+        others = {key: value for key, value in params.items() if key != "sample_weight"}
+        return self._called(name, estimator, X, y, others)
 
     def _with_gradient(
         self,

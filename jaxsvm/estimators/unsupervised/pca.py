@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
-import jax
 import numpy as np
 from scipy import linalg, sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -15,7 +14,7 @@ from sklearn.utils.extmath import svd_flip
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
-from jaxsvm.kernels import Kernel, Linear, Normalized
+from jaxsvm.kernels import Kernel, Linear, Normalized, parameters
 from jaxsvm.kernels.host import HostRows
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised.pca import principal_components
@@ -344,9 +343,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
 def _for_width(kernel: Kernel, width: int) -> Kernel:
     """The kernel for rows of this width, with the mean of any gammas that are for another width."""
-
-    def suited(path: tuple[Any, ...], leaf: Any) -> Any:
-        is_gamma = path[-1] == jax.tree_util.GetAttrKey("gamma")
-        return np.asarray(np.mean(leaf)) if is_gamma and np.size(leaf) != width else leaf
-
-    return jax.tree.map_with_path(suited, kernel)
+    for field in parameters.fields(kernel):
+        if field.path.rpartition("__")[2] == "gamma" and np.size(field.value) not in (1, width):
+            kernel = parameters.replace(kernel, field.path, np.asarray(np.mean(field.value)))
+    return kernel
