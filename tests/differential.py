@@ -1,4 +1,4 @@
-"""Seeded random fits beside scikit-learn's, on both sides of each size at which the code forks.
+"""Seeded random fits beside scikit-learn's, on both sides of each size that sets a method.
 
 `python tests/differential.py 1500` checks that many draws, and `… 300 301` repeats one of them. It
 fails on an exception, a warning or an unexplained disagreement. It also lists the fits that take

@@ -137,9 +137,7 @@ class Scoring:
             with config_context(enable_metadata_routing=routes):
                 return self.scorers[name](estimator, X, y, **params)
         except TypeError as error:
-            if "sample_weight" not in params or "argument 'sample_weight'" not in str(
-                error
-            ):
+            if "sample_weight" not in params or "argument 'sample_weight'" not in str(error):
                 raise
         self.ignores_weights = True
         others = {key: value for key, value in params.items() if key != "sample_weight"}
