@@ -80,6 +80,18 @@ def test_a_small_c_does_not_make_the_probabilities_too_sure(C):
     assert_allclose(ours.predict_proba(rows), peer.predict_proba(rows), atol=0.02)
 
 
+@pytest.mark.parametrize("classes", [2, 4])
+def test_a_narrow_kernel_does_not_make_them_too_sure(classes):
+    """New rows then have nearly the intercept for their value, and that differs in the folds."""
+    random = np.random.default_rng(0)
+    labels = (classes * random.random(1200) ** 3).astype(int)
+    rows = random.normal(size=(1200, 100)) + 0.3 * random.normal(size=(classes, 100))[labels]
+    model = SVC(gamma=0.05, probability=True).fit(rows[:200], labels[:200])
+    prior = np.tile(np.bincount(labels[:200]) / 200, (1000, 1))
+    found, blind = (log_loss(labels[200:], p) for p in (model.predict_proba(rows[200:]), prior))
+    assert found < blind
+
+
 def test_the_held_out_log_loss_is_no_worse_than_scikit_learns():
     rows, digits = load_digits(return_X_y=True)
     models = SVC(probability=True), CalibratedClassifierCV(svm.SVC(), ensemble=False)

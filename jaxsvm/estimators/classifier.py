@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
@@ -203,20 +204,25 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         # The only row of a class cannot be left out, and is judged by the machines that saw it.
         alone = np.bincount(codes[live])[codes[live]] == 1
         folds = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
-        values, finished = np.empty((len(live), len(self.intercept_))), True
-        for fold in np.unique(folds):
-            held, machine = live[folds == fold], self._machine
-            if fold < _FOLDS:
-                rest = np.where(np.isin(np.arange(len(costs)), held), 0, costs)
-                # Each class keeps its total cost. At a small C the values grow with that total, so
-                # the sigmoids would otherwise be too steep for the machine that saw every row.
-                kept = np.bincount(codes, rest)
-                rest *= (np.bincount(codes, costs) / np.where(kept > 0, kept, 1))[codes]
-                machine = self._solve(solver, codes, setting, rest, self._machine)
-                outcome.raise_if_failed(machine.status, self._if_infeasible)
-                finished &= bool(machine.converged)
-            found = expansion.decision_values(machine, rows[held], task.layout)
-            values[folds == fold] = _by_pair(found)
+        rows, k = rows[live], len(self.classes_)
+
+        def values_of(machine: Fitted) -> np.ndarray:
+            return _by_pair(expansion.decision_values(machine, rows, task.layout))
+
+        values, finished = values_of(self._machine), True
+        means = _pair_means(values, codes[live], k)
+        for fold in np.unique(folds[~alone]):
+            held = folds == fold
+            rest = np.where(np.isin(np.arange(len(costs)), live[held]), 0, costs)
+            # The sigmoids will be applied to the machine that saw every row, so a fold's values
+            # must have its scale and its level. At a small C, the scale follows each class's cost.
+            kept = np.bincount(codes, rest)
+            rest *= (np.bincount(codes, costs) / np.where(kept > 0, kept, 1))[codes]
+            machine = self._solve(solver, codes, setting, rest, self._machine)
+            outcome.raise_if_failed(machine.status, self._if_infeasible)
+            finished &= bool(machine.converged)
+            found = values_of(machine)
+            values[held] = found[held] + means - _pair_means(found, codes[live], k)
         if self.converged_ and not finished:
             outcome.warn(
                 "A fit that calibrates the probabilities did not converge, so they and the "
@@ -285,3 +291,14 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 def _by_pair(values: np.ndarray) -> np.ndarray:
     """A column for each pair, positive for its first class. A lone machine's is for its second."""
     return values if values.ndim == 2 else -values[:, None]
+
+
+def _pair_means(values: np.ndarray, codes: np.ndarray, n_classes: int) -> np.ndarray:
+    """The mean of each pair's values over the rows of its two classes.
+
+    The coefficients add up to 0, so what each training row adds to its own value mostly cancels.
+    """
+    first, second = class_pairs(n_classes)
+    members = sparse.csr_array(codes == np.arange(n_classes)[:, None], dtype=float)
+    sums, sizes, pairs = members @ values, members.sum(1), np.arange(len(first))
+    return (sums[first, pairs] + sums[second, pairs]) / (sizes[first] + sizes[second]).clip(min=1)
