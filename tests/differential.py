@@ -216,6 +216,8 @@ def check_kernel_machine(draw):
         model.set_params(**(dict(probability=True) if calibrated else {}))
         draw.fit(model, X, y, sample_weight=weights)
     except ValueError as error:
+        # The fit that failed may be the one before a warm start, which has another gamma.
+        peer.set_params(gamma=model.gamma)
         if "margin" not in str(error) or not has_no_margin(peer, kept):
             raise
         draw.explained = "refused, and scikit-learn finds no margin either"
@@ -261,7 +263,9 @@ def has_no_margin(peer, data):
             peer.set_params(tol=1e-7).fit(data.X, data.y, sample_weight=data.weights)
     except ValueError:
         return True
-    return data.weights.max() / abs(peer.dual_coef_).max() < 1e-4
+    # An indefinite kernel can make the margin negative, which turns the coefficients' signs.
+    turned = any((pair.coef * pair.targets < 0).any() for pair in conditions.binaries(peer, data.y))
+    return turned or data.weights.max() / abs(peer.dual_coef_).max() < 1e-4
 
 
 def check_probabilities(draw, model, peer, data):

@@ -41,6 +41,8 @@ def test_every_fit_ends_at_the_optimum_or_with_advice(model):
         (dict(kernel="poly", degree=2, gamma=0.5), np.c_[[0, 1, 2, 3], [3e4] * 4], [0, 0, 1, 1]),
         (dict(kernel="linear"), 1000 * X, y),
     ]
+    # At its default nu, these classes leave a linear NuSVC no margin.
+    model = changed(model, **dict(nu=0.7) if isinstance(model, NuSVC) else {})
     for options, rows, labels in cases:
         with warnings.catch_warnings(record=True, action="always") as caught:
             fitted = changed(model, **options).fit(rows, labels)

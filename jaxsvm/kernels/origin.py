@@ -37,7 +37,10 @@ class Rounded(NamedTuple):
         if origin is None:
             return self.rows
         moved = self.rows - origin
-        return moved if self.remainder is None else moved + self.remainder
+        if self.remainder is None:
+            return moved
+        # If the rows are constants, XLA would add their remainder first, and so lose it again.
+        return jax.lax.optimization_barrier(moved) + self.remainder
 
 
 def host_array(X: Any) -> np.ndarray | None:

@@ -114,7 +114,8 @@ class PrimalMachine:
         if not jnp.ndim(self.diverged) and checks.known(self.diverged):
             raise ValueError("This machine's fit failed, so it cannot predict. See `diverged`.")
         scores = self.decision_function(X)
-        return scores if self.regression else jnp.isfinite(scores) * jnp.where(scores > 0, 1, -1)
+        labels = jnp.where(scores > 0, 1, -1)
+        return scores if self.regression else jnp.where(jnp.isfinite(scores), labels, 0)
 
 
 @standard_numerics()
