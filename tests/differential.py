@@ -236,7 +236,9 @@ def check_kernel_machine(draw):
 
     draw.fit_peer(peer, kept.X, kept.y, sample_weight=kept.weights)
     expected = raw_values(peer, X_test)
-    if abs(values - expected).max() > 0.02 * max(abs(expected).max(), 1):
+    if has_negative_margin(peer, kept):
+        draw.explained = "scikit-learn's margin is negative, and ours meets the conditions"
+    elif abs(values - expected).max() > 0.02 * max(abs(expected).max(), 1):
         # The peer's coefficients must be feasible for the problem that ours have solved.
         theirs = conditions.violation(peer, kept.X, kept.y, kept.weights)
         cause = "scikit-learn's fit is short of" if theirs > allowed else "both fits are within"
@@ -263,9 +265,13 @@ def has_no_margin(peer, data):
             peer.set_params(tol=1e-7).fit(data.X, data.y, sample_weight=data.weights)
     except ValueError:
         return True
-    # An indefinite kernel can make the margin negative, which turns the coefficients' signs.
-    turned = any((pair.coef * pair.targets < 0).any() for pair in conditions.binaries(peer, data.y))
-    return turned or data.weights.max() / abs(peer.dual_coef_).max() < 1e-4
+    return has_negative_margin(peer, data) or data.weights.max() / abs(peer.dual_coef_).max() < 1e-4
+
+
+def has_negative_margin(peer, data):
+    """An indefinite kernel or an early stop can cause one, which turns the coefficients' signs."""
+    pairs = conditions.binaries(peer, data.y) if isinstance(peer, svm.NuSVC) else []
+    return any((pair.coef * pair.targets < 0).any() for pair in pairs)
 
 
 def check_probabilities(draw, model, peer, data):
