@@ -370,6 +370,8 @@ CHECKS = {
 
 def check(draw):
     with warnings.catch_warnings(action="error"):
+        # This one is from scikit-learn's check of y, which its own SVMs make too.
+        warnings.filterwarnings("ignore", "The number of unique classes is greater than 50%")
         CHECKS.get(draw.name, check_kernel_machine)(draw)
 
 

@@ -77,7 +77,7 @@ def test_it_ends_as_an_exact_svm_whose_kernel_the_functions_take(model):
     assert len(columns.get_feature_names_out()) == A.shape[1]
     with jax.enable_x64(True):
         gram, across = (np.asarray(model.kernel_(rows, A)) for rows in (A, B))
-        machine = fit_svc(model.kernel_, A, SIGNAL, C=last.C)
+        machine = fit_svc(model.kernel_, A, SIGNAL > 0, C=last.C)
         assert_allclose(machine.decision_function(B), model.decision_function(NEW), atol=0.02)
     peer = svm.SVC(kernel="precomputed", C=last.C).fit(gram, SIGNAL > 0)
     assert_allclose(peer.decision_function(across), model.decision_function(NEW), atol=0.02)

@@ -147,9 +147,9 @@ def _grams(estimator: Any) -> Iterator[np.ndarray]:
     elif hasattr(estimator, "_views"):
         for view in estimator._views:
             yield from _grams(view)
-    elif has_own_code(kernel := getattr(estimator, "kernel_", None)):
+    elif has_own_code(getattr(estimator, "kernel_", None)):
         if hasattr(estimator, "_map"):
-            rows = getattr(estimator._map, "landmarks", np.zeros(0))
+            rows, kernel = getattr(estimator._map, "landmarks", np.zeros(0)), estimator.kernel_
         else:
             svm = getattr(estimator, "svdd_", estimator)
             model = svm._sums if hasattr(svm, "_sums") else svm._predictor
