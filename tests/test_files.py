@@ -58,8 +58,8 @@ def test_the_files_of_every_format_open_whole(file):
     if hasattr(loaded, "partial_fit"):
         assert loaded.steps_ < loaded.partial_fit(rows, targets).steps_
     elif "warm_start" in loaded.get_params():
-        # Before format 6 the calibration ignored class weights, which a new fit corrects.
-        corrected = file.stem == "SVC" and int(file.parent.name.removeprefix("format_")) < 6
+        # Before format 8 the calibration had its folds' scale and level, which a new fit corrects.
+        corrected = file.stem == "SVC" and int(file.parent.name.removeprefix("format_")) < 8
         read = (lambda model, rows: model._values(rows)) if corrected else values
         saved = read(loaded, rows)
         again = loaded.set_params(warm_start=True).fit(rows, targets)
