@@ -256,7 +256,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return np.array([1, 0]) if k == 2 else np.arange(k)
 
     def _values_for_zero(self) -> np.ndarray:
-        """Give each machine's stand-in for a value of 0, a vote for the class listed later."""
+        """Give the sign that each machine's 0 counts as: a vote for the class listed later."""
         places = self._listed_places()
         first, second = places[np.array(class_pairs(len(places)))]
         return np.sign(second - first if len(places) == 2 else first - second)

@@ -31,8 +31,8 @@ from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.settings import standard_numerics
 
 CACHE_SIZE = 1000  # MB
-_RESOLVED = 20  # How many gaps the margin of a nu-classifier must span.
-_REFINEMENTS = 5
+RESOLVED = 20  # How many gaps a machine's own scale, such as a nu-classifier's margin, must span.
+REFINEMENTS = 5  # The most times that `tol` is lowered to achieve that.
 
 M = TypeVar("M", bound=Machine)
 BuildProblem = Callable[..., Problem]  # Of a kernel, rows, `weights` and the SVM's own arguments.
@@ -203,12 +203,12 @@ def _with_margin_resolved(
 
     def goes_on(state: tuple[Solution, Array, Array]) -> Array:
         found, tol, rounds = state
-        unresolved = (found.status == Status.CONVERGED) & (margin(found) <= _RESOLVED * tol)
-        return (rounds == 0) | unresolved & (rounds <= _REFINEMENTS)
+        unresolved = (found.status == Status.CONVERGED) & (margin(found) <= RESOLVED * tol)
+        return (rounds == 0) | unresolved & (rounds <= REFINEMENTS)
 
     def refined(state: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
         last, tol, rounds = state
-        tol = jnp.where(rounds == 0, tol, tol / _RESOLVED)
+        tol = jnp.where(rounds == 0, tol, tol / RESOLVED)
         left = budget._replace(tol=tol, max_steps=budget.max_steps - last.steps)
         found = solve(problem, last.coef, left, cache_size)
         return found._replace(steps=last.steps + found.steps), tol, rounds + 1
@@ -217,7 +217,7 @@ def _with_margin_resolved(
     shapes = jax.eval_shape(partial(solve, cache_size=cache_size), problem, coef, budget)
     blank = jax.tree.map(jnp.zeros_like, shapes)._replace(coef=coef)
     found, tol, rounds = lax.while_loop(goes_on, refined, (blank, budget.tol, jnp.int32(0)))
-    enough = (found.gap <= budget.tol) & (margin(found) > _RESOLVED * found.gap)
+    enough = (found.gap <= budget.tol) & (margin(found) > RESOLVED * found.gap)
     # With steps to spare, a margin that is still lost in the gap does not exist at this precision.
     lost = (margin(found) <= 2 * found.gap) & (found.steps < budget.max_steps)
     ended = jnp.select([enough, lost], [Status.CONVERGED, Status.INFEASIBLE], Status.OUT_OF_STEPS)

@@ -23,7 +23,7 @@ from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import even_sample
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import cast, take
-from jaxsvm.machines.fitting import BuildProblem
+from jaxsvm.machines.fitting import REFINEMENTS, RESOLVED, BuildProblem
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne, Pair
 from jaxsvm.machines.svc import Classifier
@@ -35,8 +35,6 @@ M = TypeVar("M", bound=Machine)
 _NUMPY_ROWS = 2**14
 
 _SHARING = 8  # The most repeats that share the steps which one fit may take in NumPy.
-_RESOLVED = 20  # How many gaps a machine's own scale must span.
-_REFINEMENTS = 5
 _AT_ONCE = 2**21  # Numbers in the arrays of one batch of problems.
 _MOST_PADDING = 2**15  # Rows, in all pairs of one length.
 _ON_DEMAND = 256  # In a batch of longer problems, dense rows of K are computed only when needed.
@@ -240,14 +238,14 @@ class Solver:
         limit = self.task.max_steps
         limit = default_max_steps(problem.size) if limit is None else limit
         tols, steps = np.full(coef.shape[1:], tol, float), np.zeros(coef.shape[1:], np.int32)
-        for refinements in range(_REFINEMENTS + 1):
+        for refinements in range(REFINEMENTS + 1):
             found = driver.solve(problem, coef, Budget(tols, limit - steps))
             coef, steps = found.coef, steps + found.steps
-            unresolved = _RESOLVED * tols > machine_class.scale(problem, found)
+            unresolved = RESOLVED * tols > machine_class.scale(problem, found)
             again = unresolved & (found.status == Status.CONVERGED)
-            if refinements == _REFINEMENTS or not again.any():
+            if refinements == REFINEMENTS or not again.any():
                 break
-            tols = np.where(again, tols / _RESOLVED, tols)
+            tols = np.where(again, tols / RESOLVED, tols)
         if unresolved.any():
             self.unresolved = True
         if (steps >= limit).any():
