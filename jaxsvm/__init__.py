@@ -4,18 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from jaxsvm import runtime as runtime  # It notes the process, to tell a later fork from it.
+from jaxsvm.io import legacy as _legacy
 
 if TYPE_CHECKING:
     from jaxsvm import datasets, features, kernels, plot, tuning
     from jaxsvm.dual.problem import Status
     from jaxsvm.estimators.auto import AutoSVC, AutoSVR
     from jaxsvm.estimators.compacting import compact
-    from jaxsvm.estimators.files import load, save
     from jaxsvm.estimators.formulation import FormulationEstimator
-    from jaxsvm.estimators.libsvm.reading import read_libsvm
-    from jaxsvm.estimators.libsvm.writing import write_libsvm
     from jaxsvm.estimators.linear import LinearSVC, LinearSVR
-    from jaxsvm.estimators.onnx import to_onnx
     from jaxsvm.estimators.outliers import SVDD, OneClassSVM
     from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
     from jaxsvm.estimators.quantile import QuantileSVR
@@ -27,16 +24,20 @@ if TYPE_CHECKING:
     from jaxsvm.estimators.unsupervised.ica import KernelICA
     from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
     from jaxsvm.estimators.unsupervised.pca import KernelPCA
+    from jaxsvm.io.files import load, save
+    from jaxsvm.io.libsvm.reading import read_libsvm
+    from jaxsvm.io.libsvm.writing import write_libsvm
+    from jaxsvm.io.onnx import to_onnx
     from jaxsvm.machines.dual import fit_dual
     from jaxsvm.machines.formulation import Formulation
     from jaxsvm.machines.multiclass import fit_multiclass
     from jaxsvm.machines.nu_svc import fit_nu_svc
     from jaxsvm.machines.outliers import fit_one_class, fit_svdd
-    from jaxsvm.machines.placement import shard_rows
     from jaxsvm.machines.quantile import fit_quantile
     from jaxsvm.machines.svc import fit_svc
     from jaxsvm.machines.svr import fit_nu_svr, fit_svr
-    from jaxsvm.primal.fit import fit_primal
+    from jaxsvm.mesh.placement import shard_rows
+    from jaxsvm.sgd.fit import fit_primal
 
 __all__ = [
     "SVC",
@@ -85,17 +86,19 @@ __all__ = [
     "write_libsvm",
 ]
 
+_legacy.register_aliases()
+
 # A name is imported when it is first used, so that a script loads only what it needs.
 _NAMES_BY_MODULE = {
     "dual.problem": ["Status"],
     "estimators.auto": ["AutoSVC", "AutoSVR"],
     "estimators.compacting": ["compact"],
-    "estimators.files": ["load", "save"],
+    "io.files": ["load", "save"],
     "estimators.formulation": ["FormulationEstimator"],
-    "estimators.libsvm.reading": ["read_libsvm"],
-    "estimators.libsvm.writing": ["write_libsvm"],
+    "io.libsvm.reading": ["read_libsvm"],
+    "io.libsvm.writing": ["write_libsvm"],
     "estimators.linear": ["LinearSVC", "LinearSVR"],
-    "estimators.onnx": ["to_onnx"],
+    "io.onnx": ["to_onnx"],
     "estimators.outliers": ["SVDD", "OneClassSVM"],
     "estimators.primal": ["PrimalSVC", "PrimalSVR"],
     "estimators.quantile": ["QuantileSVR"],
@@ -112,11 +115,11 @@ _NAMES_BY_MODULE = {
     "machines.multiclass": ["fit_multiclass"],
     "machines.nu_svc": ["fit_nu_svc"],
     "machines.outliers": ["fit_one_class", "fit_svdd"],
-    "machines.placement": ["shard_rows"],
+    "mesh.placement": ["shard_rows"],
     "machines.quantile": ["fit_quantile"],
     "machines.svc": ["fit_svc"],
     "machines.svr": ["fit_nu_svr", "fit_svr"],
-    "primal.fit": ["fit_primal"],
+    "sgd.fit": ["fit_primal"],
 }
 
 

@@ -10,8 +10,8 @@ from jax import Array
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import Inputs
-from jaxsvm.primal.maps import Fourier, whitened
 from jaxsvm.runtime.settings import standard_numerics
+from jaxsvm.sgd.maps import Fourier, whitened
 
 __all__ = ["fourier", "nystroem", "similarity"]
 

@@ -18,7 +18,7 @@ from sklearn.model_selection import RepeatedStratifiedKFold
 
 import jaxsvm
 from jaxsvm import kernels
-from jaxsvm.estimators.files import FORMAT
+from jaxsvm.io.files import FORMAT
 
 from reference import blobs, values
 

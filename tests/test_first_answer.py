@@ -17,8 +17,8 @@ from sklearn.model_selection import TimeSeriesSplit
 import jaxsvm
 from jaxsvm import SVC, SVR, kernels
 from jaxsvm.dual import host
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import RBF, Laplacian, Linear, Matern, Normalized, Polynomial, Sigmoid
-from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.rows import cast
 
 from reference import blobs, compilations, values

@@ -11,12 +11,15 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     ["runtime"],
     ["kernels"],
-    ["dual"],
+    ["gram"],
+    ["dual", "mesh"],
     ["machines"],
-    ["primal", "features"],
+    ["linear"],
+    ["sgd", "features"],
     ["unsupervised"],
     ["tuning"],
     ["estimators"],
+    ["io"],
     ["plot", "datasets"],
     ["__init__"],
 ]

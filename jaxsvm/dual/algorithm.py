@@ -25,8 +25,8 @@ from jaxsvm.dual.gram import BLOCK, Cache, Gram, StoredGram, TiledGram
 from jaxsvm.dual.optimality import Violations, k_beta_noise, solution_of, violating, violations
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, failed
 from jaxsvm.dual.smo import Subproblem
-from jaxsvm.kernels.ordering import alternating, pieces
 from jaxsvm.runtime.arrays import Values, at, put
+from jaxsvm.runtime.ordering import alternating, pieces
 
 RUNNING = -1  # The status of a state that has not ended.
 

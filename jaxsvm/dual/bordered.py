@@ -13,12 +13,12 @@ from jax import Array, lax
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Budget, Problem, default_max_steps, failed
 from jaxsvm.dual.semidefinite import solve_semidefinite
-from jaxsvm.dual.sharing import on_shards, one_at_a_time
 from jaxsvm.dual.traced import solve
-from jaxsvm.kernels import hardware
-from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import Rows
+from jaxsvm.mesh.sharing import on_shards, one_at_a_time
+from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.ordering import marked_first
 
 Sides = tuple[Array, Array]  # one value per variable, and one per group
 

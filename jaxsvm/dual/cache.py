@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsvm.dual.layout import Layout
-from jaxsvm.kernels.ordering import marked_first, pieces
 from jaxsvm.runtime.arrays import at
+from jaxsvm.runtime.ordering import marked_first, pieces
 
 _WRITTEN, _READ = 64, 8  # rows at a time
 

@@ -32,11 +32,11 @@ from jaxsvm.dual.layout import Function, Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
 from jaxsvm.dual.recheck import rechecked, rechecked_batch
 from jaxsvm.dual.unfinished import usable_solution
+from jaxsvm.gram.accelerated import Accelerated, accelerated
+from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.gram.programs import program
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.accelerated import Accelerated, accelerated
-from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.matrix import Matrix, dense
-from jaxsvm.kernels.programs import program
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.blas import one_blas_thread

@@ -5,9 +5,9 @@ from contextlib import suppress
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.kernels.host import HostRows
-from jaxsvm.kernels.ordering import pieces
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.runtime.arrays import aligned_empty
+from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.workers import OutOfTime, in_shares
 
 # Nanoseconds for an entry, as in `HostRows.entry_cost`: to read it with its row, to write it into

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxsvm.dual.gram import BLOCK, StoredGram
 from jaxsvm.dual.host_cache import HostCache
-from jaxsvm.kernels.host import HostRows, grid
-from jaxsvm.kernels.ordering import alternating
+from jaxsvm.gram.evaluation import HostRows, grid
 from jaxsvm.runtime.arrays import aligned_empty
+from jaxsvm.runtime.ordering import alternating
 from jaxsvm.runtime.workers import on_all_cores
 
 _CALL_COST = 2**14  # In kernel entries, what it costs to ask for a matrix at all.

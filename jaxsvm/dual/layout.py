@@ -19,10 +19,10 @@ from jax.scipy.linalg import cho_solve
 
 from jaxsvm.dual import loops, smo
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.ordering import marked_first, pieces
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, take
 from jaxsvm.runtime.arrays import Values, at, matmul
+from jaxsvm.runtime.ordering import marked_first, pieces
 
 _GATHERED = 512  # Rows at a time.
 

@@ -19,13 +19,13 @@ from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.optimality import violating, violations
 from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.dual.smo import Block
+from jaxsvm.gram.accelerated import Accelerated
+from jaxsvm.gram.programs import program
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.accelerated import Accelerated
-from jaxsvm.kernels.ordering import marked_first
-from jaxsvm.kernels.programs import program
 from jaxsvm.kernels.rows import Rows, float_dtype, take
 from jaxsvm.runtime.arrays import Values, at, matmul, padded, put
 from jaxsvm.runtime.devices import cpu
+from jaxsvm.runtime.ordering import marked_first
 from jaxsvm.runtime.workers import in_shares, stop_if_abandoned
 
 _PLACES = 16  # The problems in one compiled call.

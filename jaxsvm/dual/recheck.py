@@ -11,9 +11,9 @@ from jaxsvm.dual.certificate import certified, noise
 from jaxsvm.dual.gram import Gram, StoredGram, exact_sums
 from jaxsvm.dual.optimality import violating, violations
 from jaxsvm.dual.problem import Problem, Status
-from jaxsvm.kernels.accelerated import accelerated
+from jaxsvm.gram.accelerated import accelerated
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.euclidean import cancellation
-from jaxsvm.kernels.host import HostRows
 from jaxsvm.runtime.workers import in_shares, on_all_cores
 
 _SAMPLE = 128  # Rows.

@@ -15,15 +15,16 @@ from jaxsvm.dual.features import FeatureSpace, are_few
 from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, Gram, StoredGram, exact_sums, working_set_size
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution
-from jaxsvm.dual.sharing import SOLUTION_AXES, on_shards, one_at_a_time
 from jaxsvm.dual.unfinished import usable_solution
-from jaxsvm.kernels import Kernel, hardware
+from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.euclidean import cancellation
-from jaxsvm.kernels.ordering import alternating, marked_first, pieces
 from jaxsvm.kernels.product import chunked_sums
 from jaxsvm.kernels.rows import Rows, cast, count, take
 from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.mesh.sharing import SOLUTION_AXES, on_shards, one_at_a_time
+from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import at, power_of_two
+from jaxsvm.runtime.ordering import alternating, marked_first, pieces
 
 _SAMPLE = 16  # Rows.
 

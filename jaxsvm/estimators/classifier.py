@@ -12,11 +12,11 @@ from sklearn.utils.metaestimators import available_if
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
 from jaxsvm.estimators.kernel_params import is_precomputed
-from jaxsvm.estimators.libsvm.coupling import IteratedCalibration
 from jaxsvm.machines import expansion
 from jaxsvm.machines.calibration import Calibration
-from jaxsvm.machines.host import Solver
+from jaxsvm.machines.coupling import IteratedCalibration
 from jaxsvm.machines.pairs import class_pairs, votes
+from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svc import Classifier
 
 _FOLDS = 5

@@ -5,8 +5,8 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxsvm.dual.layout import Layout
-from jaxsvm.dual.meshes import layout_of
 from jaxsvm.estimators.base import Estimator
+from jaxsvm.mesh.meshes import layout_of
 
 
 class MeshEstimator(Estimator):

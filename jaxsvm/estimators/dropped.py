@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.estimators.kernel_params import is_precomputed
-from jaxsvm.estimators.libsvm.widths import to_width
+from jaxsvm.estimators.widths import to_width
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.matrix import Matrix, dense, quickest_form

@@ -19,10 +19,10 @@ from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
 from jaxsvm.machines import expansion
-from jaxsvm.machines.host import Solver, Task
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.outliers import Ball
 from jaxsvm.machines.predictor import Predictor, Remainder
+from jaxsvm.machines.solving import Solver, Task
 from jaxsvm.machines.stack import Stack
 
 Fitted = Machine | Stack

@@ -16,8 +16,8 @@ from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.kernels.matrix import Matrix, dense
-from jaxsvm.primal.exact.solver import LinearFit, LinearSolver, Settings
-from jaxsvm.primal.losses import loss_named
+from jaxsvm.linear.losses import loss_named
+from jaxsvm.linear.solver import LinearFit, LinearSolver, Settings
 
 
 class _LinearEstimator(Estimator):

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
-from jaxsvm.estimators.libsvm.widths import to_width
+from jaxsvm.estimators.widths import to_width
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.capture import as_given
 from jaxsvm.kernels.matrix import Matrix

@@ -10,8 +10,8 @@ from sklearn.utils.multiclass import unique_labels
 
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.training import PrimalEstimator
-from jaxsvm.primal.chunks import Data
-from jaxsvm.primal.frame import Weights
+from jaxsvm.sgd.chunks import Data
+from jaxsvm.sgd.frame import Weights
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

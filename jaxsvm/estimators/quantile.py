@@ -12,8 +12,8 @@ from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import Fitted
 from jaxsvm.estimators.svr import DualRegressor
 from jaxsvm.machines.fitting import CACHE_SIZE
-from jaxsvm.machines.host import Solver
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles, quantile_problem, rearranged
+from jaxsvm.machines.solving import Solver
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -12,8 +12,8 @@ from jaxsvm.dual.problem import Problem
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import DualEstimator, Fitted
 from jaxsvm.machines.fitting import CACHE_SIZE
-from jaxsvm.machines.host import Solver
 from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svr import Regressor, nu_svr_problem, svr_problem
 
 

@@ -19,11 +19,13 @@ from jaxsvm.estimators.padding import padded_size
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.capture import as_captured, as_given
 from jaxsvm.kernels.matrix import Matrix, quickest_form
-from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import cast
-from jaxsvm.primal import stream
-from jaxsvm.primal.chunks import Data
-from jaxsvm.primal.descent import (
+from jaxsvm.linear.losses import loss_named
+from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.settings import own_settings
+from jaxsvm.sgd import stream
+from jaxsvm.sgd.chunks import Data
+from jaxsvm.sgd.descent import (
     ADAM,
     Optimizer,
     State,
@@ -33,11 +35,9 @@ from jaxsvm.primal.descent import (
     prepared,
     streaming,
 )
-from jaxsvm.primal.frame import Weights
-from jaxsvm.primal.losses import loss_named
-from jaxsvm.primal.maps import FeatureMap, Fourier, Nystroem
-from jaxsvm.primal.wild import WILD_ROWS, tamed_targets
-from jaxsvm.runtime.settings import own_settings
+from jaxsvm.sgd.frame import Weights
+from jaxsvm.sgd.maps import FeatureMap, Fourier, Nystroem
+from jaxsvm.sgd.outliers import WILD_ROWS, tamed_targets
 
 _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
 _FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsvm.kernels import hardware
 from jaxsvm.kernels.base import Kernel
-from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.ordering import marked_first
 
 
 @jax.custom_batching.custom_vmap

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.axes import with_inner_type
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import as_array, count, unseen
 from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, fit_checked, tol_for_targets
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.machines.terms import check_feasible, checked_terms, dual_problem
+from jaxsvm.mesh.axes import with_inner_type
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.pytrees import pytree
 

@@ -12,11 +12,11 @@ from scipy import sparse
 from jaxsvm.dual.host import HostLayout
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import NoSolution
+from jaxsvm.gram.accelerated import accelerated
+from jaxsvm.gram.evaluation import HostRows, OnHost, unpadded
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.accelerated import accelerated
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.capture import as_captured
-from jaxsvm.kernels.host import HostRows, OnHost, unpadded
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form, without_empty_columns
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows

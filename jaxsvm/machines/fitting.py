@@ -12,13 +12,10 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.axes import with_inner_type
 from jaxsvm.dual.derivative import implicit, is_differentiated, prepared_for_derivative
 from jaxsvm.dual.feasible import carry_over
 from jaxsvm.dual.layout import Layout
-from jaxsvm.dual.meshes import layout_of
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
-from jaxsvm.dual.sharing import one_row_each
 from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.capture import captured
@@ -27,6 +24,9 @@ from jaxsvm.kernels.rows import Rows, as_array, cast, copied, count, float_dtype
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines import checks
 from jaxsvm.machines.machine import Machine
+from jaxsvm.mesh.axes import with_inner_type
+from jaxsvm.mesh.meshes import layout_of
+from jaxsvm.mesh.sharing import one_row_each
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.settings import standard_numerics
 

@@ -11,12 +11,9 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.axes import with_inner_type
 from jaxsvm.dual.derivative import is_differentiated
 from jaxsvm.dual.layout import Layout
-from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import Budget, Problem, Solution
-from jaxsvm.dual.sharing import shared_out
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.rows import Rows, as_array, cast
@@ -27,6 +24,9 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem
+from jaxsvm.mesh.axes import with_inner_type
+from jaxsvm.mesh.meshes import fetched
+from jaxsvm.mesh.sharing import shared_out
 from jaxsvm.runtime.settings import standard_numerics
 
 

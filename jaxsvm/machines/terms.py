@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 from jaxsvm.dual.derivative import is_differentiated
 from jaxsvm.dual.feasible import reachable
 from jaxsvm.dual.host import HostLayout
-from jaxsvm.dual.meshes import fetched
 from jaxsvm.dual.problem import NoSolution, Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, as_array, on_host
 from jaxsvm.machines.checks import check_range
 from jaxsvm.machines.fitting import costs_of
+from jaxsvm.mesh.meshes import fetched
 from jaxsvm.runtime.arrays import Values, namespace
 
 _MOST_GROUPS = 1024  # The solver holds a mask of the variables for each.

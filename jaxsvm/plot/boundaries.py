@@ -12,7 +12,7 @@ from jaxsvm.machines.machine import Outcome
 from jaxsvm.plot import style
 from jaxsvm.plot.style import Axes
 from jaxsvm.plot.subject import Subject, stacked_axes
-from jaxsvm.primal.fit import PrimalMachine
+from jaxsvm.sgd.fit import PrimalMachine
 
 _SHADE = 0.13  # the opacity of a class's region
 

@@ -25,7 +25,7 @@ from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.plot.style import Axes, literal
-from jaxsvm.primal.fit import PrimalMachine
+from jaxsvm.sgd.fit import PrimalMachine
 
 _RESOLUTION = 300  # points along each feature
 _PADDING = 0.08  # around the rows, as a share of their range

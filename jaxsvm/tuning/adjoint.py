@@ -26,10 +26,10 @@ from scipy import sparse
 from jaxsvm.dual.gram import BLOCK
 from jaxsvm.dual.host import HostDriver, HostLayout
 from jaxsvm.dual.problem import Budget, Problem
+from jaxsvm.gram.evaluation import HostRows, OnHost, unpadded
+from jaxsvm.gram.gradients import added, gram_with_pullback
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.capture import as_captured
-from jaxsvm.kernels.gradients import added, gram_with_pullback
-from jaxsvm.kernels.host import HostRows, OnHost, unpadded
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.machines.dual import DualMachine

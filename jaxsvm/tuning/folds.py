@@ -11,10 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxsvm.dual.axes import explicit_mesh
-from jaxsvm.dual.meshes import fetched, layout_of
 from jaxsvm.dual.problem import Status
-from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.rows import Rows, as_array, as_rows, count, take
 from jaxsvm.machines.checks import check_digits
 from jaxsvm.machines.ensembles import Multiclass
@@ -22,6 +19,9 @@ from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.quantile import QuantileRegressor, pinball
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
+from jaxsvm.mesh.axes import explicit_mesh
+from jaxsvm.mesh.meshes import fetched, layout_of
+from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.tuning import losses
 

@@ -16,8 +16,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from jaxsvm.gram.gradients import gram_with_pullback
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.gradients import gram_with_pullback
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import holds_precomputed
 

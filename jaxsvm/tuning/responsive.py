@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, parameters
-from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.rows import Rows, cast
 
 _FACTORS = 10 ** np.arange(-14, 14.1, 0.5)

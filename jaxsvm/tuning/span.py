@@ -14,8 +14,6 @@ from jaxsvm.dual.bordered import DenseSystem, dense_sizes
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import PER_VARIABLE, Problem
 from jaxsvm.dual.semidefinite import ridge_solver
-from jaxsvm.kernels import hardware
-from jaxsvm.kernels.ordering import marked_first, pieces
 from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import count, take
 from jaxsvm.machines.fitting import CACHE_SIZE
@@ -23,7 +21,9 @@ from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.svr import Regressor
+from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import at, matmul, put
+from jaxsvm.runtime.ordering import marked_first, pieces
 from jaxsvm.runtime.settings import standard_numerics
 
 Changes = tuple[Array, Array]  # For each row left out: in its own Kβ, and in all the multipliers.

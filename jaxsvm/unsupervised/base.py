@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxsvm.gram.accelerated import accelerated
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, Precomputed
-from jaxsvm.kernels.accelerated import accelerated
-from jaxsvm.kernels.host import HostRows
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines import expansion

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from jaxsvm.kernels.host import HostRows
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.machines import expansion
 from jaxsvm.machines.outliers import Ball
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsvm.kernels.host import HostRows
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.unsupervised.base import GramMatrix
 
 _TIE = 1e-9  # A relative difference in inertia that is only rounding.

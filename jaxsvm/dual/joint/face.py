@@ -12,8 +12,8 @@ from jax.scipy.linalg import cho_solve
 
 from jaxsvm.dual.joint.programme import Programme
 from jaxsvm.dual.semidefinite import solve_semidefinite
-from jaxsvm.kernels.ordering import marked_first
 from jaxsvm.kernels.product import batch_max
+from jaxsvm.runtime.ordering import marked_first
 
 _COPIES = 5  # Matrices that a dense solve holds at once, with a share for the stored K.
 _HALVED, _SMALL, _LARGE = 64, 256, 1024  # Numbers of unknowns.

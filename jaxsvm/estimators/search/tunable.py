@@ -12,11 +12,11 @@ from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
-from jaxsvm.kernels.gradients import added
+from jaxsvm.gram.gradients import added
 from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.linear.solver import LinearFit
 from jaxsvm.machines.formulation import USUALLY_TUNED
 from jaxsvm.machines.quantile import Quantiles
-from jaxsvm.primal.exact.solver import LinearFit
 from jaxsvm.tuning.adjoint import Hypergradient, hypergradient
 
 _STEP = 1e-5  # Relative, for the central differences of a user's programme.

@@ -6,7 +6,7 @@ from sklearn.utils import check_random_state
 
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.method import KernelMethod
-from jaxsvm.kernels.host import HostRows
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.rows import cast
 from jaxsvm.unsupervised.base import GramMatrix, Sums
 

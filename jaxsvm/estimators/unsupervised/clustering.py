@@ -10,7 +10,7 @@ from sklearn.neighbors import NearestNeighbors
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.outliers import SVDD
-from jaxsvm.kernels.host import HostRows
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.origin import bulk_origin, even_sample
 from jaxsvm.machines import expansion

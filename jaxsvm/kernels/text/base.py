@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel
-from jaxsvm.kernels.ordering import pieces
 from jaxsvm.kernels.sparse import padded_width
+from jaxsvm.runtime.ordering import pieces
 
 _MOST_ENTRIES = 2**27  # in all padded rows
 

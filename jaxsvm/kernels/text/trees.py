@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxsvm.kernels.ordering import marked_first, pieces
 from jaxsvm.kernels.text.base import Decaying, compressed, decay_field, padded_texts, texts
 from jaxsvm.kernels.text.brackets import Node, parsed
 from jaxsvm.kernels.text.keys import Table
+from jaxsvm.runtime.ordering import marked_first, pieces
 
 _FIELDS = len(Node._fields)
 _PAIRS = 2**23  # of nodes, for which there is room at once

@@ -1,5 +1,0 @@
-"""`to_onnx`, which restates a fitted estimator's predictions in ONNX's standard operators."""
-
-from jaxsvm.estimators.onnx.export import to_onnx
-
-__all__ = ["to_onnx"]

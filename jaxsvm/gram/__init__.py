@@ -1,0 +1,1 @@
+"""How the Gram matrix K of a kernel on some rows is computed and cached."""

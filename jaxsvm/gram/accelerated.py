@@ -1,0 +1,177 @@
+"""Dense rows in compiled programs on all cores or devices, for work that repays compiling."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import cycle, islice
+from operator import add
+from typing import Self
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxsvm.gram import programs
+from jaxsvm.gram.evaluation import Bucket, HostRows, Places, length
+from jaxsvm.kernels.matrix import Matrix, dense
+from jaxsvm.kernels.rows import Rows, cast, count, take, unseen
+from jaxsvm.kernels.sparse import padded_width
+from jaxsvm.runtime import hardware
+from jaxsvm.runtime.arrays import aligned_empty, padded, power_of_two
+from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.settings import forked, own_settings
+from jaxsvm.runtime.workers import cores, on_all_cores, stop_if_abandoned
+
+_ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
+_CALL_WORK = 2**33  # Products of two numbers in one such call, so that Ctrl-C is soon heard.
+_SHORT_TILE, _LONG_TILE = 2**11, 2**17  # The rows in one call on an accelerator.
+_LEAST_ROOM = 2**21  # The numbers that an array of rows has room for.
+
+
+def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] = ()) -> HostRows:
+    """A copy of dense rows in this dtype, for these devices or the default one.
+
+    Other rows stay as they are, and so do all rows in a process where JAX cannot run.
+    """
+    if not rows.dense or forked():
+        return rows
+    kernel = unseen(cast(rows.kernel, dtype))
+    prepared, index = rows.buckets[0].rows, rows.index
+    if 2 * index.size < count(prepared):
+        prepared, index = take(prepared, index.ravel()), np.arange(index.size).reshape(index.shape)
+    # Columns of zeros leave such a kernel unchanged, and let nearby widths share programs.
+    pads = kernel._runs_in_numpy and not any(leaf.ndim for leaf in jax.tree.leaves(kernel))
+
+    def shape_of(leaf: np.ndarray) -> tuple[int, ...]:
+        return (padded_width(leaf.shape[1]),) if pads and leaf.ndim == 2 else leaf.shape[1:]
+
+    # A program depends on the length of its arrays. So they have one of a few lengths, and the
+    # room past the rows is never touched, which costs no memory.
+    n, width = count(prepared), max(math.prod(shape_of(a)) for a in jax.tree.leaves(prepared))
+    room = power_of_two(pieces(_LEAST_ROOM, width))
+    room = room if n <= room else power_of_two(n)
+
+    def with_room(leaf: np.ndarray) -> np.ndarray:
+        larger = aligned_empty((room, *shape_of(leaf)), cast(leaf[:0], dtype).dtype)
+        larger[tuple(map(slice, leaf.shape))] = leaf
+        if pads and leaf.ndim == 2:
+            larger[:n, leaf.shape[1] :] = 0
+        return larger
+
+    roomy = jax.tree.map(with_room, prepared)
+    bucket = Bucket(jax.tree.map(lambda leaf: leaf[:n], roomy), rows.buckets[0].tile)
+    with own_settings():
+        own = np.dtype(dtype), devices, hardware.current(), roomy
+    return Accelerated(kernel, [bucket], index, True, False, *own)
+
+
+@dataclass(frozen=True, eq=False)
+class Accelerated(HostRows):
+    """All rows go to each device once, and a call names those that it is about."""
+
+    dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
+    devices: Sequence[jax.Device] = ()
+    sizes: hardware.Hardware = hardware.CPU
+    roomy: Rows = None  # The rows, in arrays of a length that compiles nothing new.
+    _placed: dict[jax.Device, Rows] = field(default_factory=dict)
+
+    @property
+    def entry_cost(self) -> float:
+        """An accelerator computes an entry sooner than the host could read it from a cache."""
+        return 0.7 + 0.011 * self.width if self.sizes.is_cpu else 0
+
+    def square(self) -> jax.Array:
+        """It stays on the device, where SMO will read it."""
+        rows, index = self._on_device(), self.index.astype(np.uint32)
+        return programs.gram_at(self.kernel, rows, index, rows, index)
+
+    def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
+        if not self.sizes.is_cpu:
+            # The host downloads a whole tile for each row of weights, so a matrix gets short ones.
+            tile = min(count(self.roomy), _LONG_TILE) if weights.ndim == 1 else _SHORT_TILE
+            return self._by_shares(columns._on_accelerator(weights, tile), tile).T
+        if weights.ndim == 1:
+            most = min(_ROWS, pieces(_CALL_WORK, _COLUMNS * self.width))
+            return self._by_shares(columns._by_vector(weights), most)
+        return self._by_shares(columns._by_matrix(weights), self.sizes.tile).T
+
+    def _by_shares(self, function: Callable[[Self], np.ndarray], most: int) -> np.ndarray:
+        """The function of consecutive parts of the rows, of which each core gets as many."""
+        n, workers = max(len(self), 1), len(self.devices) or (cores() if self.sizes.is_cpu else 1)
+        size = pieces(n, workers * pieces(n, workers * most))
+        shares = [self[first : first + size] for first in range(0, n, size)]
+        devices = list(islice(cycle(self.devices), len(shares)))
+        return np.concatenate(on_all_cores(function, shares, devices), -1)
+
+    def _on_device(self) -> Rows:
+        """A CPU reads them where they are."""
+        if (device := jax.default_device.value) not in self._placed:
+            with own_settings():
+                self._placed[device] = jax.device_put(self.roomy)
+        return self._placed[device]
+
+    def _indices(self, size: int) -> Iterator[tuple[Places, np.ndarray]]:
+        """The index of the rows, `size` at a time. Row 0 fills up the last."""
+        for first in range(0, len(self), size):
+            some = self.index[first : first + size]
+            yield slice(first, first + len(some)), padded(some, size, dtype=np.uint32)
+
+    def _by_vector(self, weights: np.ndarray) -> Callable[[Self], np.ndarray]:
+        """The function that gives weights @ K(self, share), in a program that never stores K."""
+        groups = [
+            (
+                index,
+                padded(weights[b], _COLUMNS, dtype=self.dtype).reshape(-1, self.sizes.chunk),
+                length(b),
+            )
+            for b, index in self._indices(_COLUMNS)
+        ]
+
+        def of_share(share: Self) -> np.ndarray:
+            sums, index = np.zeros(len(share)), padded(share.index, _ROWS, dtype=np.uint32)
+            given = self.kernel, share._on_device(), index, len(share), self._on_device()
+            for group in groups:
+                stop_if_abandoned()
+                sums += np.asarray(programs.tile_product(*given, *group))[: len(sums)]
+            return sums
+
+        return of_share
+
+    def _by_matrix(self, weights: Matrix) -> Callable[[Self], np.ndarray]:
+        """The same for a matrix of weights, of which only a few rows may concern each chunk."""
+        chunks = []
+        for b, index in self._indices(self.sizes.chunk):
+            used = np.flatnonzero(abs(own := weights[:, b]).sum(1))
+            chunks.append((index, used, own[used]))
+
+        def of_share(share: Self) -> np.ndarray:
+            sums = np.zeros((weights.shape[0], len(share)))
+            columns = self._on_device()
+            tile = share._on_device(), padded(share.index, self.sizes.tile, dtype=np.uint32)
+            for index, used, own in chunks:
+                stop_if_abandoned()
+                block = np.asarray(programs.gram_at(self.kernel, columns, index, *tile))
+                sums[used] += own @ block[: own.shape[1], : len(share)]
+            return sums
+
+        return of_share
+
+    def _on_accelerator(self, weights: Matrix, tile: int) -> Callable[[Self], np.ndarray]:
+        """The same for any weights. The host queues the chunks, and waits only for their total."""
+
+        def products(share: Self) -> Iterator[jax.Array]:
+            index = padded(share.index, tile, dtype=np.uint32)
+            for b, columns in self._indices(self.sizes.chunk):
+                stop_if_abandoned()
+                own = padded(dense(weights[..., b]), len(columns), dtype=self.dtype)
+                given = share._on_device(), index, self._on_device(), columns, own
+                yield programs.product_at(self.kernel, *given)
+
+        @own_settings()
+        def of_share(share: Self) -> np.ndarray:
+            if not len(self):
+                return np.zeros((*weights.shape[:-1], len(share)))
+            return np.asarray(reduce(add, products(share)))[..., : len(share)]
+
+        return of_share

@@ -1,0 +1,31 @@
+"""What the files and pickles of earlier releases need in order to open."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+# A pickle names the module of each of its classes, and these have moved since.
+MOVED_MODULES = {
+    "estimators.libsvm.coupling": "machines.coupling",
+    "primal.descent": "sgd.descent",
+    "primal.fit": "sgd.fit",
+    "primal.frame": "sgd.frame",
+    "primal.maps": "sgd.maps",
+    "primal.stream": "sgd.stream",
+}
+
+
+class _Alias(ModuleType):
+    """A module under its former name, which is imported only when a pickle asks for a class."""
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        moved = MOVED_MODULES[self.__name__.removeprefix("jaxsvm.")]
+        return getattr(import_module(f"jaxsvm.{moved}"), name)
+
+
+def register_aliases() -> None:
+    """Make the former names of modules importable."""
+    for former in MOVED_MODULES:
+        sys.modules[f"jaxsvm.{former}"] = _Alias(f"jaxsvm.{former}")

@@ -1,0 +1,194 @@
+"""`write_libsvm`: a model file from a fitted estimator, or the reason why there can be none."""
+
+import os
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsvm.estimators import outcome
+from jaxsvm.estimators.auto.estimator import AutoEstimator
+from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.outliers import SVDD
+from jaxsvm.estimators.steps import Steps, check_predicts_as_usual
+from jaxsvm.io.libsvm.formatting import lines
+from jaxsvm.io.libsvm.model import CLASSIFIERS, KERNEL_PARAMETERS, LARGEST, Model
+from jaxsvm.io.libsvm.reading import ESTIMATORS
+from jaxsvm.io.writing import replacing
+from jaxsvm.kernels import RBF, Linear, Polynomial, Sigmoid
+from jaxsvm.kernels.base import Scaled
+from jaxsvm.kernels.matrix import dense
+from jaxsvm.machines.pairs import class_pairs
+
+_SVM_TYPES = {kind: name for name, kind in ESTIMATORS.items()} | {SVDD: "one_class"}
+_KERNEL_TYPES = {Linear: "linear", Polynomial: "polynomial", RBF: "rbf", Sigmoid: "sigmoid"}
+
+
+def write_libsvm(estimator: Any, path: str | os.PathLike[str]) -> None:
+    """Write a fitted SVM as a model file that LIBSVM can run, whole or not at all.
+
+    Column j of X is the file's feature j + 1. The file holds the support vectors, or with
+    `kernel="linear"` only the weights.
+
+    Parameters
+    ----------
+    estimator : SVC, NuSVC, SVR, NuSVR, OneClassSVM or SVDD
+        A fitted estimator, whole or compact, or a search whose best estimator is one. Its kernel
+        must be linear, polynomial, RBF or sigmoid, or a multiple of one. An `SVDD` needs the RBF
+        kernel, and is written as the one-class model with the same decision values.
+    path : str or path-like
+        The file to write. An existing file is replaced.
+
+    Raises
+    ------
+    TypeError
+        If the estimator is of another class, or of a subclass with its own `predict`.
+    ValueError
+        If the format cannot hold the model. It has no place for other kernels, a gamma for each
+        feature, preprocessing, labels other than 32-bit integers, a class without weight, or the
+        probabilities that this package fits for more than two classes.
+
+    See Also
+    --------
+    read_libsvm : Read such a file.
+
+    Notes
+    -----
+    LIBSVM counts only whole votes, so it runs the file as the estimator with `break_ties=False`.
+    A classifier with probabilities gives its labels with or without `svm-predict -b 1`.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> from jaxsvm import SVC
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model")
+    ...     write_libsvm(SVC(gamma=0.5).fit([[0], [1]], [3, 7]), path)
+    ...     path.read_text().splitlines()[:3]
+    ['svm_type c_svc', 'kernel_type rbf', 'gamma 0.5']
+    """
+    svm = _bare(estimator)
+    model = _model(svm)
+    if hasattr(svm, "feature_names_in_"):
+        outcome.warn(
+            "A LIBSVM file has no column names. Its features are numbered from 1, in the order of "
+            "feature_names_in_.",
+            UserWarning,
+        )
+    with replacing(path) as file:
+        file.writelines(line.encode() for line in lines(model))
+
+
+def _bare(estimator: Any) -> Any:
+    """The SVM inside any searches and pipelines."""
+    steps = Steps(estimator)
+    if steps.transforms or steps.of_targets or isinstance(steps.last, AutoEstimator):
+        raise _refusal(
+            f"the preprocessing in this {type(estimator).__name__}. Transform the data yourself, "
+            "and write an SVM that was fitted on the result"
+        )
+    if hasattr(last := steps.last, "best_estimator_"):
+        return _bare(last.best_estimator_)
+    if hasattr(last, "refit"):
+        check_is_fitted(last)
+        raise ValueError("With refit=False the search has no best_estimator_ to write.")
+    if not isinstance(last, tuple(_SVM_TYPES)):
+        raise TypeError(
+            f"write_libsvm takes jaxsvm's {', '.join(kind.__name__ for kind in _SVM_TYPES)}, "
+            f"got {type(last).__module__}.{type(last).__name__}."
+        )
+    check_predicts_as_usual(last, "write_libsvm")
+    check_is_fitted(last)
+    return last
+
+
+def _model(svm: Any) -> Model:
+    svm_type = next(name for kind, name in _SVM_TYPES.items() if isinstance(svm, kind))
+    kernel_type, parameters, scale = _kernel(svm)
+    labels = counts = np.zeros(0, int)
+    probability = getattr(svm._compact, "unused", None) or {}
+    if svm_type in CLASSIFIERS:
+        labels, counts, probability = _labels(svm), svm.n_support_, _sigmoids(svm)
+
+    # These attributes are for the rows as they were given, so the origin plays no part.
+    rho = -svm.intercept_
+    if type(svm.kernel_) is Linear:
+        # Each w is the one vector of its own function, and belongs to the first class of its pair.
+        first, second = class_pairs(max(len(labels), 2))
+        vectors, coef = svm.coef_, (second == np.arange(1, second[-1] + 1)[:, None]).astype(float)
+        counts = np.bincount(first, minlength=len(labels)) if len(labels) else counts
+    else:
+        vectors, coef = svm.support_vectors_, scale * dense(svm.dual_coef_)
+    if isinstance(svm, SVDD):
+        # A ball's function is twice the sum less k(x, x), which for this kernel is its scale.
+        coef, rho = 2 * coef, rho + scale
+    if svm_type == "one_class":
+        # LIBSVM takes a value of 0 for an outlier, and the estimator takes it for an inlier.
+        rho = np.nextafter(rho, -np.inf)
+    if len(labels) == 2 and probability and svm._places is None:
+        # The intercept takes over the sigmoid's shift, so that f is 0 where the label changes.
+        rho = rho + probability["probB"] / probability["probA"]
+        probability["probB"] = np.zeros(1)
+    vectors = sparse.csr_array(vectors)
+    if vectors.indices.max(initial=0) >= LARGEST:
+        raise _refusal(f"features past number {LARGEST}")
+    model = Model(
+        svm_type, kernel_type, parameters, vectors, coef, rho, probability, labels, counts
+    )
+    if len(labels) == 2:
+        model = model._replace(coef=-coef, rho=-rho)
+    return model.reordered(svm._listed_places().argsort()) if len(labels) else model
+
+
+def _kernel(svm: Any) -> tuple[str, dict[str, float], float]:
+    """The kernel's type, its parameters, and a factor that the coefficients must take over."""
+    kernel, scale = svm.kernel_, 1.0
+    while type(kernel) is Scaled:
+        scale *= float(np.asarray(kernel.weight))
+        kernel = kernel.kernel
+    if is_precomputed(kernel):
+        raise _refusal("a kernel that is precomputed or a function, with the rows that it needs")
+    if (name := _KERNEL_TYPES.get(type(kernel))) is None:
+        raise _refusal(
+            f"the kernel {type(kernel).__name__}. It has only {', '.join(_KERNEL_TYPES.values())}"
+        )
+    if np.size(getattr(kernel, "gamma", 1)) != 1:
+        raise _refusal("a gamma for each feature. Multiply the columns by √gamma, and use gamma=1")
+    if len(svm.shape_fit_) != 2:
+        raise _refusal(f"rows of shape {svm.shape_fit_[1:]}. Flatten them, and fit again")
+    if isinstance(svm, SVDD) and name != "rbf":
+        raise _refusal(f"an SVDD with the {name} kernel, whose k(x, x) varies. Use 'rbf'")
+    parameters = {key: np.asarray(getattr(kernel, key)).item() for key in KERNEL_PARAMETERS[name]}
+    if "degree" in parameters:
+        if not (0 <= (degree := parameters["degree"]) <= LARGEST and degree % 1 == 0):
+            raise _refusal(f"the degree {degree}, which must be a whole number")
+        parameters["degree"] = int(degree)
+    return name, parameters, scale
+
+
+def _labels(svm: Any) -> np.ndarray:
+    for label in svm.classes_.tolist():
+        if type(label) not in (int, float) or label % 1 or not -LARGEST - 1 <= label <= LARGEST:
+            raise _refusal(
+                f"the label {label!r}, since its labels are 32-bit integers. Encode them first, "
+                "for example with LabelEncoder"
+            )
+    if absent := svm.classes_[~svm._present()].tolist():
+        raise _refusal(f"a class without weight: {absent}. Leave its rows out, and fit again")
+    return svm.classes_.astype(int)
+
+
+def _sigmoids(svm: Any) -> dict[str, np.ndarray]:
+    if (calibration := svm._sigmoids) is None:
+        return {}
+    if getattr(calibration, "sharpness", 1) != 1:
+        raise _refusal(
+            "these probabilities: with more than two classes they are sharpened after coupling, "
+            "which LIBSVM cannot do. Fit with probability=False"
+        )
+    return dict(probA=-calibration.slopes, probB=-calibration.shifts)
+
+
+def _refusal(what: str) -> ValueError:
+    return ValueError(f"A LIBSVM file cannot hold {what}.")

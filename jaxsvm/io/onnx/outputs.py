@@ -1,0 +1,129 @@
+"""What each kind of SVM makes of its values: predictions, decision values and probabilities."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto, helper
+from sklearn.base import is_classifier, is_outlier_detector, is_regressor
+
+from jaxsvm.estimators.classifier import DualClassifier
+from jaxsvm.estimators.compacting import without_rows
+from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.quantile import QuantileSVR
+from jaxsvm.estimators.training import PrimalEstimator
+from jaxsvm.io.onnx import functions, pairs
+from jaxsvm.io.onnx.graph import Output, Tensor, beside, repeated, where
+
+
+class _Choice(NamedTuple):
+    """A prediction that is one of the classes."""
+
+    classes: np.ndarray
+    chosen: Tensor  # Its index for each row.
+
+
+def outputs_of(svm: Any, x: Tensor, checked: Tensor) -> dict[str, Output]:
+    """Give the model's outputs by name, with the prediction first.
+
+    A row has no valid output if it has NaN or infinity in `checked`, or if the kernel overflows.
+    """
+    if isinstance(svm, DualEstimator):
+        svm = without_rows(svm)
+        values = functions.of_dual(svm, x)
+    elif isinstance(svm, PrimalEstimator):
+        values = functions.of_primal(svm, x)
+    else:
+        values = functions.of_linear(svm, x)
+    # This is 0 for a valid row, and NaN for any other.
+    fault = (checked * 0).sum(keepdims=False) + (values * 0).sum(keepdims=False)
+    outputs = {}
+    for name, one in _from_values(svm, values).items():
+        if isinstance(one, _Choice):
+            outputs[name] = _labels(*one, valid=fault.equals(0))
+        else:
+            added = fault.with_axis(1) if one.shape else fault
+            outputs[name] = one._replace(tensor=one.tensor + added)
+    return outputs
+
+
+def _from_values(svm: Any, values: Tensor) -> dict[str, Any]:
+    if isinstance(svm, DualClassifier):
+        return _by_pairs(svm, values)
+    if isinstance(svm, QuantileSVR) and np.ndim(svm._predictor.rest.offset):
+        k = len(svm._quantiles)
+        ordered = values.op("TopK", np.array([k], np.int64), results=2, largest=0)
+        return dict(prediction=Output(ordered.take(svm._quantiles.argsort().argsort()), (k,)))
+    if is_classifier(svm) and (k := len(svm.classes_)) > 2:
+        return dict(prediction=_Choice(svm.classes_, _best(values)), decision=Output(values, (k,)))
+    f = values.take(0)
+    if is_classifier(svm):
+        return dict(prediction=_Choice(svm.classes_, (f > 0).as_index()), decision=Output(f))
+    if is_outlier_detector(svm):
+        return dict(prediction=_Choice(np.array([-1, 1]), (f >= 0).as_index()), decision=Output(f))
+    return dict(prediction=Output(f)) | ({} if is_regressor(svm) else dict(decision=Output(f)))
+
+
+def _by_pairs(svm: DualClassifier, values: Tensor) -> dict[str, Any]:
+    """The rules of `DualClassifier`, in which only the classes that had weight take part."""
+    present, live, calibration = svm._present(), svm._present_pairs(), svm._sigmoids
+    k, n_present = len(present), int(present.sum())
+    # A pair's value is positive for its first class, and a lone machine's for its second.
+    values = -values if k == 2 else values
+    if calibration is not None:
+        slopes, shifts = np.ones(len(live)), np.zeros(len(live))
+        slopes[live], shifts[live] = calibration.slopes, calibration.shifts
+        values = values * slopes + shifts
+    among = values if live.all() else values.take(np.flatnonzero(live))
+    if calibration is None:
+        wins, fractions = pairs.votes(among, n_present)
+        scores, absent = wins + fractions, repeated(np.array([-1.0]), wins)
+        if not svm.break_ties:
+            for_zero = (svm._values_for_zero() * (-1 if k == 2 else 1))[live]
+            wins = pairs.votes(where(among.equals(0), for_zero, among), n_present)[0]
+        ranked = scores if svm.break_ties else wins
+    else:
+        scores = pairs.log_probabilities(among, calibration, n_present)
+        ranked, absent = scores, scores.op("ReduceMin", axes=[1]) - 1
+    if n_present < k:
+        scores = beside(absent, scores).take(np.where(present, present.cumsum(), 0))
+
+    order = svm._tie_order()
+    order = order[present[order]]
+    best = _best(ranked.take((present.cumsum() - 1)[order]))
+    found: dict[str, Any] = dict(prediction=_Choice(svm.classes_[order], best))
+    if k == 2:
+        found["decision"] = Output(-values.take(0))
+    elif svm.decision_function_shape == "ovr":
+        found["decision"] = Output(scores, (k,))
+    else:
+        found["decision"] = Output(values, (len(live),))
+    if calibration is not None:
+        found["probabilities"] = Output(scores.op("Exp") * present, (k,))
+    return found
+
+
+def _best(scores: Tensor) -> Tensor:
+    """In a tie the first class wins, as in NumPy."""
+    return scores.op("ArgMax", axis=1, keepdims=0)
+
+
+def _labels(classes: np.ndarray, index: Tensor, valid: Tensor) -> Output:
+    """Look up each row's label. An invalid row gets a value that is none of the classes.
+
+    Booleans have no such value, so its index is then out of range, and the run fails.
+    """
+    spare: list[Any]
+    if classes.dtype.kind in "biuf":
+        classes = classes.astype(classes.dtype.newbyteorder("="))
+        kind = helper.np_dtype_to_tensor_dtype(classes.dtype)
+        spare = [np.nan] if classes.dtype.kind == "f" else []
+        if classes.dtype.kind in "iu":
+            spare = [np.iinfo(classes.dtype).max, np.iinfo(classes.dtype).min]
+    elif all(isinstance(label, str) for label in classes):
+        classes, kind = np.array([str(label) for label in classes], object), TensorProto.STRING
+        spare = ["", "NaN"]
+    else:
+        raise ValueError(f"to_onnx takes numbers or strings as labels, got {classes.dtype}.")
+    unused = np.array([label for label in spare if label not in classes], classes.dtype)
+    index = valid.op("Where", index, np.int64(len(classes)))
+    return Output(index.graph.constant(np.concatenate([classes, unused])).take(index, 0), (), kind)

@@ -1,0 +1,163 @@
+"""Coordinate descent, which goes first on wide sparse rows such as those of text.
+
+With ½‖w‖² it runs on the rows' multipliers [1]_, and with ‖w‖₁ on the weights [2]_. Its points are
+judged by the same duality gap as those of Newton's method, which takes over if they come slowly.
+
+References
+----------
+.. [1] Hsieh, Chang, Lin, Keerthi and Sundararajan (2008). A dual coordinate descent method for
+   large-scale linear SVM. International Conference on Machine Learning.
+.. [2] Yuan, Chang, Hsieh and Lin (2010). A comparison of optimization methods and software for
+   large-scale L1-regularized linear classification. JMLR 11, 3183-3234.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from jaxsvm.linear.losses import LOSSES
+from jaxsvm.linear.newton import Iterate, LinearProblem
+from jaxsvm.linear.sweeps import Chunks, Sweeps, Terms
+from jaxsvm.linear.system import factors_at_once
+from jaxsvm.linear.terms import Margins
+
+_FEW_ENTRIES = 2**13  # In a matrix that does not repay compiling.
+_TALL = 4  # Rows for each column.
+_FIRST_SWEEPS = 8  # Between two checks of the gap. Later there are a third as many as so far.
+_STEP = 16  # What a step costs apart from its entries, in entries.
+_MOST_ENTRIES = 2**26  # That are read between two checks, unless one sweep has more.
+# About the passes over X in which Newton's method halves the gap, without and with any kink.
+_SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
+_INTERCEPT = 0.25  # The square of its column's entries, over the mean square of a row's length.
+_BEND = 0.6  # A step descends if it assumes over half of the most curvature that there can be.
+_NEAR = 0.1  # A variable at a bound is still visited if so small a change would free it.
+_TINY = np.finfo(float).tiny
+
+
+class _Point(NamedTuple):
+    weights: np.ndarray
+    scores: np.ndarray
+    alpha: np.ndarray
+    u: np.ndarray
+    pull: np.ndarray
+
+
+class _Schedule:
+    """Which variables to visit between two checks of the gap, and when to give up."""
+
+    def __init__(self, lengths: np.ndarray, goal: float, patience: int) -> None:
+        self._lengths, self._goal, self._patience = lengths + _STEP, goal, patience
+        self._random, self._entries = np.random.default_rng(0), int(self._lengths.sum())
+        self._done, self._next = 0, _FIRST_SWEEPS
+        self._halved, self._passes = np.inf, 0.0  # A gap, and the passes over X since then.
+
+    def order(self, active: np.ndarray) -> np.ndarray:
+        """Several sweeps, each in a new order, which takes far fewer than one order would."""
+        index = np.flatnonzero(active)
+        entries = int(self._lengths[index].sum()) + 1
+        sweeps = min(self._next, _MOST_ENTRIES // entries + 1)
+        self._done += sweeps
+        self._passes += 1 + sweeps * entries / self._entries
+        return self._random.permuted(np.tile(index, (sweeps, 1)), axis=1).ravel()
+
+    def goes_on(self, gap: float) -> bool:
+        """Plan the next sweeps. Near the end, they are as many as the rate so far calls for."""
+        self._next = max(self._done // 3, _FIRST_SWEEPS)
+        if self._goal < gap < 1 / 2:
+            needed = self._done * math.log(self._goal / gap) / math.log(gap)
+            self._next = min(self._next, math.ceil(1.5 * needed) + 1)
+        if gap < self._halved / 2:
+            self._halved, self._passes = gap, 0
+        return self._passes <= self._patience
+
+
+class CoordinateDescent:
+    """For problems that share a penalty and a matrix, whose columns past `features` hold ones."""
+
+    def __init__(self, matrix: sparse.csr_array, features: int, l1: bool) -> None:
+        self._matrix, self._features, self._l1 = matrix, features, l1
+        self._units = np.ones(matrix.shape[1])
+        if l1:
+            variables = matrix.T.tocsr()
+        else:
+            own = matrix.data[matrix.indices < features]
+            self._units[features:] = np.sqrt(_INTERCEPT * (own**2).sum() / matrix.shape[0])
+            parts = matrix.data * self._units[matrix.indices], matrix.indices, matrix.indptr
+            variables = sparse.csr_array(parts, matrix.shape)
+        self._chunks, self._lengths = Chunks.of(variables), np.diff(variables.indptr)
+        # With ‖w‖₁ each problem scales the entries in its own way first.
+        self._squares = None if l1 else self._chunks.squares() + _TINY
+
+    @classmethod
+    def if_quicker(cls, matrix: sparse.csr_array, features: int, l1: bool) -> Self | None:
+        """On far more rows than columns it crawls, and Newton's method needs few steps."""
+        wide = _TALL * matrix.shape[1] > matrix.shape[0] and not factors_at_once(matrix)
+        return cls(matrix, features, l1) if wide and matrix.nnz > _FEW_ENTRIES else None
+
+    def suits(self, problem: LinearProblem) -> bool:
+        """The weights can move one at a time only if the loss is smooth."""
+        loss = problem.loss
+        return isinstance(loss, Margins) and (not self._l1 or loss.loss == LOSSES["squared_hinge"])
+
+    def iterates(self, problem: LinearProblem, tol: float) -> Iterator[Iterate]:
+        """Its own points after the start, for as long as they come quickly, and then Newton's."""
+        # From the multipliers, the objective's excess is nearly the whole gap. Other methods leave
+        # far less, and a few more sweeps do too.
+        goal, method = (tol, self._on_weights) if self._l1 else (tol / 20, self._on_multipliers)
+        loss = problem.loss
+        assert isinstance(loss, Margins)
+        smooth = loss.loss.squared and not self._l1
+        schedule = _Schedule(self._lengths, goal, _SMOOTH_PASSES if smooth else _KINKED_PASSES)
+        for point in method(problem, loss, schedule):
+            found = problem.assessed(*point, goal)
+            if math.isnan(found.gap):
+                raise FloatingPointError("Coordinate descent overflowed.")
+            if not schedule.goes_on(found.gap):
+                break
+            if not goal < found.gap <= tol:
+                yield found
+        yield (found := problem.assessed(*point, tol))
+        yield from problem.iterates(tol, found)
+
+    def _on_multipliers(
+        self, problem: LinearProblem, loss: Margins, schedule: _Schedule
+    ) -> Iterator[_Point]:
+        """The variables are cost · α, and v is w.
+
+        The intercept is a weight too, but it is charged for leaving its last value and not for
+        leaving 0. That is the method of multipliers on Σ cost · α = 0.
+        """
+        costs, n, near = problem.costs[:, 0], self._features, _NEAR * loss.unit
+        lower, upper = (costs * np.ravel(end) for end in loss.bounds)
+        curvature = loss.loss.squared / (2 * costs.clip(_TINY))
+        terms = Terms(loss.targets[:, 0], curvature, loss.epsilon, lower, upper, self._squares)
+        sweeps, active = Sweeps(self._chunks, terms), np.ones(len(costs), bool)
+        x, v = np.zeros(len(costs)), np.zeros(len(self._units))
+        while True:
+            x, v = sweeps(schedule.order(active), x, v)
+            weights, alpha = (self._units * v)[:, None], (x / costs.clip(_TINY))[:, None]
+            scores = self._matrix @ weights
+            yield _Point(weights, scores, alpha, weights[:n], problem.pull(alpha))
+            v[n:] += self._units[n:] * x.sum()
+            low, high = (loss.multipliers(scores + shift, alpha, near) for shift in (near, -near))
+            active = (low < high)[:, 0] | (low != alpha)[:, 0]
+
+    def _on_weights(
+        self, problem: LinearProblem, loss: Margins, schedule: _Schedule
+    ) -> Iterator[_Point]:
+        """The variables are w, and v is each row's margin less 1, times √(2 cost)."""
+        roots, n = np.sqrt(2 * problem.costs[:, 0]), self._features
+        chunks = self._chunks.scaled(roots * loss.targets[:, 0])
+        penalised = np.arange(len(self._units)) < n
+        terms = Terms(0, 0, penalised, -np.inf, np.inf, _BEND * chunks.squares() + _TINY)
+        sweeps, x, v = Sweeps(chunks, terms, cap=0.0), np.zeros(len(penalised)), -roots
+        active = np.ones(len(x), bool)
+        while True:
+            x, v = sweeps(schedule.order(active), x, v)
+            scores = self._matrix @ (weights := x[:, None])
+            pull = problem.pull(alpha := loss.multipliers(scores, scores, 0))
+            yield _Point(weights, scores, alpha, np.sign(weights[:n]), pull)
+            active = (x != 0) | (abs(pull[:, 0]) > 1 - _NEAR) | ~penalised

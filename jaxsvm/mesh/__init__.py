@@ -1,0 +1,1 @@
+"""Fitting on several devices, each of which holds some rows or some problems."""

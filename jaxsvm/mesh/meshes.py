@@ -1,0 +1,182 @@
+"""Rows spread over a mesh, as whole arrays whose sums the compiler partitions."""
+
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxsvm.dual.layout import ONE_DEVICE, Axes, Function, Layout, T
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.product import product
+from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.mesh.axes import with_automatic_axes, with_inner_type
+from jaxsvm.mesh.shards import Shard
+from jaxsvm.runtime.arrays import at
+from jaxsvm.runtime.ordering import pieces
+
+
+def layout_of(mesh: Any) -> Layout:
+    return ONE_DEVICE if mesh is None else spread_over(mesh)
+
+
+def spread_over(mesh: Any) -> "Spread":
+    """The layout that a user's `mesh` asks for: rows over all of its axes."""
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        raise TypeError(
+            "mesh must be a jax.sharding.Mesh, such as "
+            f'jax.sharding.Mesh(jax.devices(), ("rows",)), got {mesh!r}.'
+        )
+    return Spread(Mesh(mesh.devices, mesh.axis_names))
+
+
+def fetched(values: Any) -> Any:
+    """All of an array on this host, even if other processes hold parts. A traced one stays."""
+    shared = _is_known(values) and not values.is_fully_addressable
+    return process_allgather(values, tiled=True) if shared else jax.device_get(values)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Spread(Layout):
+    mesh: Mesh  # with automatic axes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Devices belong to one process, so a pickled machine comes back on one."""
+        return Layout, ()
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.size
+
+    @property
+    def device_list(self) -> list[jax.Device]:
+        return list(self.mesh.devices.flat)
+
+    @property
+    def of_one(self) -> Layout:
+        return ONE_DEVICE
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.mesh.axis_names, self.devices)
+
+    def by_shard(self, function: Function, in_axes: Axes, out_axes: Axes) -> Function:
+        ins, outs = jax.tree.map(self._spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
+        # The solver's loops carry arrays that start alike on all devices and then differ, which
+        # the check refuses. Derivatives only pass through outputs that are split, and need none.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False
+        )
+
+    def own(self, index: Array, n: int) -> Array:
+        return index % n
+
+    def split(self, tree: T, axis: int = 0) -> T:
+        return lax.with_sharding_constraint(tree, self.sharding(axis))
+
+    def whole(self, tree: T) -> T:
+        return lax.with_sharding_constraint(tree, self.sharding(None))
+
+    def placed(self, tree: T) -> T:
+        """Traced arrays are left to `split`: under `vmap`, `device_put` would split the batch."""
+        sharding = self.callers_sharding()
+        return jax.tree.map(
+            lambda x: self.adopted(x) if _is_traced(x) else jax.device_put(x, sharding), tree
+        )
+
+    def adopted(self, tree: T) -> T:
+        return jax.tree.map(
+            lambda x: jax.device_put(x, self.callers_sharding(None)) if self._lacks(x) else x, tree
+        )
+
+    def entered(self, function: Function) -> Function:
+        return with_automatic_axes(function)
+
+    def map(self, function: Function, batch: Rows, *common: object) -> Rows:
+        """Some operations refuse an array of the mesh that is closed over, but not in `common`."""
+
+        def own_items(batch: Rows, *common: object) -> Rows:
+            first = jax.tree.map(itemgetter(0), batch)
+            of_item, closed = jax.closure_convert(function, first, *common)
+            return ONE_DEVICE.map(of_item, batch, *common, *with_inner_type(closed))
+
+        shared_out = self.by_shard(own_items, (0, *[None] * len(common)), 0)
+        results = shared_out(self._evened(batch), *common)
+        return jax.tree.map(lambda leaf: leaf[: count(batch)], results)
+
+    def product(
+        self, kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array
+    ) -> Array:
+        """Each device keeps its columns, and is shown the rows a shard's worth at a time."""
+        axes = self.mesh.axis_names
+
+        def own_sums(
+            kernel: Kernel, A: Rows, wanted: Array, B: Rows, weights: Array, columns: Array
+        ) -> Array:
+            @jax.checkpoint
+            def of_turn(index: Array) -> Array:
+                own = take(A, index), at(wanted, index)
+                rows, asked = lax.all_gather(own, axes, tiled=True)
+                sums = product(kernel, rows, B, weights, wanted=asked, columns=columns)
+                return lax.psum_scatter(sums, axes, tiled=True)
+
+            size = pieces(len(wanted), self.devices)
+            turns = jnp.arange(size * pieces(len(wanted), size)).reshape(-1, size)
+            return lax.collapse(lax.map(of_turn, turns), 0, 2)[: len(wanted)]
+
+        if count(A) == 0:
+            return super().product(kernel, A, B, weights, wanted=wanted, columns=columns)
+        sums = self.by_shard(own_sums, (None, 0, 0, 0, 0, 0), 0)
+        return sums(kernel, *self._evened((A, wanted)), B, weights, columns)[: count(A)]
+
+    def sharding(self, axis: int | None) -> NamedSharding:
+        return NamedSharding(self.mesh, self._spec(axis))
+
+    def callers_sharding(self, axis: int | None = 0) -> NamedSharding:
+        """Under `jax.set_mesh`, an array must have the axis types that were set."""
+        context = jax.sharding.get_abstract_mesh()
+        if context.empty:
+            return self.sharding(axis)
+        if context.shape_tuple != self.mesh.shape_tuple:
+            raise ValueError(
+                f"mesh has the axes {dict(self.mesh.shape)}, but the call is inside jax.set_mesh "
+                f"or jax.shard_map on {dict(context.shape)}. Use one mesh."
+            )
+        if context.manual_axes:
+            raise ValueError(
+                "This call already runs on one device of a mesh, inside jax.shard_map or a cv_loss "
+                "with a mesh. Give the mesh to only one of them."
+            )
+        return NamedSharding(self.mesh.update(axis_types=context.axis_types), self._spec(axis))
+
+    def _lacks(self, leaf: Any) -> bool:
+        """Whether an array may be tied to other devices, or to these in another order."""
+        if _is_traced(leaf):
+            # Only its type tells. Under `jit`, which traces even a constant, nothing can move.
+            own = jax.typeof(leaf).sharding.mesh.shape_tuple == self.mesh.shape_tuple
+            return not own and not _is_traced(jnp.zeros(()))
+        if not (_is_known(leaf) and leaf.committed):
+            return False
+        mesh = getattr(leaf.sharding, "mesh", None)
+        return mesh is None or list(mesh.devices.flat) != self.device_list
+
+    def _spec(self, axis: int | None) -> PartitionSpec:
+        return PartitionSpec(*() if axis is None else (*[None] * axis, self.mesh.axis_names))
+
+    def _evened(self, rows: Rows) -> Rows:
+        """With the last one repeated until the devices divide them."""
+        lacking = -count(rows) % self.devices
+        return take(rows, jnp.arange(count(rows) + lacking)) if lacking else rows
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def _is_known(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not _is_traced(leaf)

@@ -1,1 +1,0 @@
-"""Objectives in w and b: the optax trainer, and the exact linear solver."""

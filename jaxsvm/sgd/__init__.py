@@ -1,0 +1,1 @@
+"""The stochastic trainer: objectives in w and b, descended by optax a batch at a time."""

@@ -1,0 +1,115 @@
+"""One algorithm, two drivers: every formulation gives the same answer through both, in float64."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxsvm
+from jaxsvm import Status
+from jaxsvm.dual import host
+from jaxsvm.dual.layout import ONE_DEVICE
+from jaxsvm.kernels import RBF, Linear
+from jaxsvm.machines import expansion, nu_svc, outliers, svc, svr
+from jaxsvm.machines.solving import Solver, Task
+
+from reference import blobs
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+KERNEL, NEW, TOL = RBF(0.5), blobs(seed=1)[0], 1e-9
+# The function, its own arguments, its machine, and its QP.
+FORMULATIONS = {
+    "svc": (jaxsvm.fit_svc, dict(C=2.0), svc.Classifier, svc.svc_problem),
+    "squared hinge": (
+        lambda *data, **options: jaxsvm.fit_svc(*data, loss="squared_hinge", **options),
+        dict(C=0.1),
+        svc.Classifier,
+        svc.squared_hinge_problem,
+    ),
+    "nu svc": (jaxsvm.fit_nu_svc, dict(nu=0.7), nu_svc.NuClassifier, nu_svc.nu_svc_problem),
+    "svr": (jaxsvm.fit_svr, dict(C=0.5, epsilon=0.2), svr.Regressor, svr.svr_problem),
+    "nu svr": (jaxsvm.fit_nu_svr, dict(C=0.5, nu=0.4), svr.Regressor, svr.nu_svr_problem),
+    "one class": (
+        jaxsvm.fit_one_class,
+        dict(nu=0.3),
+        outliers.OneClass,
+        outliers.one_class_problem,
+    ),
+    "svdd": (jaxsvm.fit_svdd, dict(nu=0.3), outliers.Ball, outliers.svdd_problem),
+}
+
+
+def solver(kernel, X, max_steps=None):
+    task = Task(kernel, X, None, TOL, max_steps, 100, np.inf, ONE_DEVICE)
+    return Solver(task, lambda steps, gap: None)
+
+
+def both(name, n, kernel=KERNEL, max_steps=None, **changes):
+    """The machines of the traced driver and of the host's. Some rows repeat, or have no weight."""
+    fit, arguments, kind, statement = FORMULATIONS[name]
+    X, y = (np.concatenate([part, part[: n // 10]]) for part in blobs(n - n // 10))
+    weights = np.random.default_rng(0).choice([0, 0.5, 1, 2], n, p=[0.02, 0.3, 0.38, 0.3])
+    targets = {} if issubclass(kind, outliers.OneClass) else dict(y=1.0 * y)
+    if kind is svr.Regressor:
+        targets["y"] += np.sin(X[:, 0])
+    arguments = {key: np.float64(value) for key, value in (arguments | changes).items()}
+    options = dict(sample_weight=weights, tol=TOL, max_steps=max_steps)
+    traced = jax.jit(fit)(kernel, X, *targets.values(), **arguments, **options)
+    with np.errstate(all="ignore"):
+        given = arguments | targets | dict(weights=weights)
+        return traced, solver(kernel, X, max_steps).single(kind, statement, None, **given)
+
+
+def assert_same(traced, hosted, values):
+    assert traced.status == hosted.status == Status.CONVERGED
+    for name in "dual_objective", "primal_objective", "slack":
+        found = getattr(expansion.on_host(hosted), name)
+        assert_allclose(found, getattr(traced, name), rtol=1e-7, atol=1e-6)
+    assert_allclose(expansion.decision_values(hosted, NEW), values, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", FORMULATIONS)
+@pytest.mark.parametrize("numpy_steps", [10**9, 20, 0], ids=["numpy", "changing", "compiled"])
+def test_one_block(name, numpy_steps, monkeypatch):
+    monkeypatch.setattr(host, "_NUMPY_STEPS", numpy_steps)
+    traced, hosted = both(name, 60)
+    assert_same(traced, hosted, traced.decision_function(NEW))
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("name", FORMULATIONS)
+@pytest.mark.parametrize("n", [1300, 4600], ids=["numpy entries", "float32 entries"])
+def test_many_blocks(name, n):
+    traced, hosted = both(name, n)
+    assert_same(traced, hosted, traced.decision_function(NEW))
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "sizes",
+    [(5, 30, 12, 13), (20, 600, 580, 40), 7 * (520,)],
+    ids=["batch", "mixed", "float32 batch"],
+)
+def test_pairs_of_classes(sizes):
+    y = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    X, weights = blobs(len(y))[0] + y[:, None], 1.0 * (np.arange(len(y)) % 7)
+    traced = jaxsvm.fit_multiclass(KERNEL, X, y, strategy="ovo", sample_weight=weights, tol=TOL)
+    with np.errstate(all="ignore"):
+        hosted = solver(KERNEL, X).pairs(svc.Classifier, y, weights, 1.0, None)
+    assert_same(traced, hosted, traced.pairwise(NEW))
+    assert_allclose(jax.jit(hosted.pairwise)(NEW), traced.pairwise(NEW), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "status"),
+    [
+        ("svc", dict(max_steps=5), Status.OUT_OF_STEPS),
+        ("svc", dict(kernel=Linear(), C=np.inf), Status.INFEASIBLE),
+        ("svc", dict(kernel=RBF(-1.0)), Status.NON_FINITE),
+        ("nu svc", dict(nu=1.5), Status.INFEASIBLE),
+        ("svr", dict(epsilon=np.nan), Status.NON_FINITE),
+    ],
+)
+def test_failures(name, options, status):
+    assert [machine.status for machine in both(name, 60, **options)] == [status, status]
