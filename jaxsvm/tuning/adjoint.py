@@ -23,7 +23,6 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.dual.gram import BLOCK
 from jaxsvm.dual.host import HostDriver, HostLayout
 from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.gram.evaluation import HostRows, OnHost, unpadded
@@ -41,7 +40,7 @@ from jaxsvm.machines.pairs import OneAgainstOne, class_pairs
 from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
 
 _TILE = 512  # The rows and the columns of K that are differentiated at once.
-_FACTORED = 3 * BLOCK  # The most free variables whose system is factored. SMO solves a larger one.
+_FACTORED = 3072  # The most free variables whose system is factored. SMO solves a larger one.
 _RIDGE = 1e-10  # Beside the entries of K. It makes the system regular where rows repeat.
 _RESIDUAL, _STEPS = 1e-3, 100  # The share of b that SMO may leave, and its steps for each variable.
 _EPS = np.finfo(float).eps

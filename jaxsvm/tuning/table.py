@@ -9,10 +9,16 @@ import numpy as np
 
 from jaxsvm.kernels import Kernel, PoweredExponential
 from jaxsvm.runtime.blas import one_blas_thread
-from jaxsvm.tuning.descent import Limits
-from jaxsvm.tuning.directions import STILL, Directions
-from jaxsvm.tuning.learner import GAMMA_PRIOR, LEVEL, RIDGE, Learner, Stage
-from jaxsvm.tuning.left_out import Examples, like_least_squares
+from jaxsvm.tuning.descent import STILL, Directions, Limits
+from jaxsvm.tuning.learner import (
+    GAMMA_PRIOR,
+    LEVEL,
+    RIDGE,
+    Examples,
+    Learner,
+    Stage,
+    like_least_squares,
+)
 
 _MIXED = 128  # The most features that a full map mixes. It has their square in parameters.
 _POWERS = 0.75, 2  # Lower ones make nearly every row a support vector.

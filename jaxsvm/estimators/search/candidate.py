@@ -18,8 +18,6 @@ from jaxsvm.estimators.search.trials import Allowance, Trials
 from jaxsvm.estimators.search.tunable import checked_data
 from jaxsvm.estimators.steps import Steps
 
-_USUAL_EVALUATIONS = 8
-
 
 @dataclass
 class Shared:
@@ -51,9 +49,8 @@ class Candidate:
 
     def trials(self, allowance: Allowance, note: Callable[["Candidate", Record], None]) -> Trials:
         shared, last, named = self._shared, self._steps.last, self.selection.per_feature
-        repeats = len(shared.splits) * min(allowance.evaluations, _USUAL_EVALUATIONS)
         data = shared.X, shared.y, shared.metadata, shared.splits
-        template = template_of(last, self.y, repeats)
+        template = template_of(last, self.y)
         folds = make_folds(
             self._unfitted, *data, template=template, named=named, main=shared.scoring.main
         )

@@ -131,15 +131,13 @@ def make_folds(
     return folds
 
 
-def template_of(model: Any, y: np.ndarray, repeats: int) -> Any:
+def template_of(model: Any, y: np.ndarray) -> Any:
     """The SVM as a fold fits it: quietly, warm, and on one device."""
     settings: dict[str, Any] = dict(verbose=0, warm_start=True, mesh=None)
     if hasattr(model, "kernel") and is_regressor(model):
         # `tol` is in the units of y, and the search's cost should not depend on those.
         settings["tol"] = inputs.number("tol", model.tol) * max(y.std(), 1)
-    template = clone(model).set_params(**{k: v for k, v in settings.items() if hasattr(model, k)})
-    template._repeats = repeats
-    return template
+    return clone(model).set_params(**{k: v for k, v in settings.items() if hasattr(model, k)})
 
 
 def _stated_weights(model: Any, y: np.ndarray) -> Any:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxsvm.kernels import Kernel, parameters
-from jaxsvm.tuning.directions import STILL
+from jaxsvm.tuning.descent import STILL
 
 REACH = 1e4  # how far a positive parameter without bounds may move from its start
 

@@ -11,8 +11,7 @@ from jaxsvm.estimators.search.space import Parameter, Space
 from jaxsvm.estimators.search.survey import Survey
 from jaxsvm.kernels import Kernel, parameters
 from jaxsvm.runtime.blas import one_blas_thread
-from jaxsvm.tuning.descent import Limits
-from jaxsvm.tuning.directions import STILL, Directions
+from jaxsvm.tuning.descent import STILL, Directions, Limits
 from jaxsvm.tuning.learner import GAMMA_PRIOR, RIDGE, Learner, Stage
 
 STIFF = 20  # The factor in C of a start that trusts the labels.

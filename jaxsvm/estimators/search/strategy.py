@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsvm.dual.gram import BLOCK
 from jaxsvm.estimators.search.starts import STIFF, Rough
 from jaxsvm.estimators.search.survey import Survey
 from jaxsvm.estimators.search.trials import Trial, Trials
-from jaxsvm.tuning.descent import Optimizer
-from jaxsvm.tuning.directions import Directions
+from jaxsvm.tuning.descent import Directions, Optimizer
 from jaxsvm.tuning.learner import climb
 
 _STARTS, _CLASS_WEIGHTS = 1 / 3, 1 / 4  # The shares of the evaluations that are kept for these.
@@ -18,13 +16,14 @@ _CLEAR = 0.02  # A fall in the loss that matters, even if the score has yet to f
 # The limits on the steps in a row that may gain nothing, which are one for each direction.
 # The score of few rows moves in coarse steps, and so takes longer to show a gain.
 _PATIENCE, _WITH_FEW_ROWS = (2, 8), (4, 8)
+_FEW_ROWS = 1024
 _DISTINCT = 0.1  # In log units, the least difference between two starts that are both evaluated.
 
 
 class Strategy:
     def __init__(self, trials: Trials, survey: Survey, optimizer: Optimizer) -> None:
         self._trials, self._space, self._survey = trials, trials.space, survey
-        self._optimizer, self._few_rows = optimizer, len(trials.folds[0].training.y) <= BLOCK
+        self._optimizer, self._few_rows = optimizer, len(trials.folds[0].training.y) <= _FEW_ROWS
         self._starts: list[tuple[np.ndarray, float]] = []
         self._best: Trial | None = None  # It has the lowest loss.
         self._top: Trial | None = None  # It has the highest score.

@@ -25,8 +25,7 @@ from jaxsvm.kernels import (
 from jaxsvm.kernels.base import Scaled
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.sgd.frame import Moments
-from jaxsvm.tuning.learner import LEVEL
-from jaxsvm.tuning.left_out import Examples, like_least_squares, tamed
+from jaxsvm.tuning.learner import LEVEL, Examples, like_least_squares, tamed
 from jaxsvm.tuning.responsive import responsive, spread
 
 _SAMPLE = 128  # rows

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from sklearn import config_context, get_config
 
-from jaxsvm.dual.gram import SHORT
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators.search.folds import Fold, Tested
 from jaxsvm.estimators.search.results import Record
@@ -20,6 +19,8 @@ from jaxsvm.runtime import workers
 from jaxsvm.runtime.blas import one_blas_thread
 
 T = TypeVar("T")
+
+_SIDE_BY_SIDE = 4096  # The most training rows of folds that are fitted at the same time.
 
 
 class Allowance(NamedTuple):
@@ -122,7 +123,7 @@ class Trials:
 
     def _each_fold(self, work: Callable[[int], T]) -> list[T] | None:
         """The results, unless time runs out. Long folds keep every core busy by themselves."""
-        short = max(len(fold.training.y) for fold in self.folds) <= SHORT
+        short = max(len(fold.training.y) for fold in self.folds) <= _SIDE_BY_SIDE
         deadline = np.inf if self._is_first else self.allowance.deadline
         settings = self.allowance.threads if short else 1, deadline, self.devices
         config = get_config()  # scikit-learn keeps its settings for each thread.

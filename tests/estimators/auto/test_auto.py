@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from jaxsvm import SVC, AutoSVC, AutoSVR, fit_svc, kernels, load, plot, save
 from jaxsvm.estimators.auto.columns import Columns
 from jaxsvm.tuning import learner
-from jaxsvm.tuning.left_out import Examples, left_out
+from jaxsvm.tuning.learner import Examples, left_out
 from jaxsvm.tuning.table import TableKernels
 
 from reference import blobs, compilations, differences
