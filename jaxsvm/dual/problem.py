@@ -141,7 +141,9 @@ class Problem:
 
     def prepared(self) -> Rows:
         """The rows for `kernel.gram`, which may then give K less a constant if Σβ = 0."""
-        return self.kernel._lowered(self.kernel.prepare(self.rows), self.live_rows & self.balanced)
+        return self.kernel._less_constant(
+            self.kernel.prepare(self.rows), self.live_rows & self.balanced
+        )
 
     def k_beta(self, coef: Values, wanted: Values, columns: Values) -> Values:
         """Kβ by row, differentiably, at the `wanted` variables, where β is 0 outside `columns`."""

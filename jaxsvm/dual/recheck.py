@@ -13,7 +13,7 @@ from jaxsvm.dual.optimality import violating, violations
 from jaxsvm.dual.problem import Problem, Status
 from jaxsvm.gram.accelerated import accelerated
 from jaxsvm.gram.evaluation import HostRows
-from jaxsvm.kernels.euclidean import cancellation
+from jaxsvm.kernels.distances import cancellation
 from jaxsvm.runtime.workers import in_shares, on_all_cores
 
 _SAMPLE = 128  # Rows.

@@ -17,7 +17,8 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.dual.unfinished import usable_solution
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.euclidean import cancellation
+from jaxsvm.kernels.base import has_encode
+from jaxsvm.kernels.distances import cancellation
 from jaxsvm.kernels.product import chunked_sums
 from jaxsvm.kernels.rows import Rows, cast, count, take
 from jaxsvm.kernels.sparse import SparseRows
@@ -155,7 +156,7 @@ def cache_for(gram: Gram, cache_size: float) -> RowCache | None:
 
     n, dtype = len(gram.diagonal) * gram.layout.parts, gram.diagonal.dtype
     width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(gram.rows))
-    slow = gram.kernel._has_encode or any(map(is_sparse, jax.tree.leaves(gram.rows, is_sparse)))
+    slow = has_encode(gram.kernel) or any(map(is_sparse, jax.tree.leaves(gram.rows, is_sparse)))
     cache_size = min(cache_size, hardware.current().memory * gram.layout.parts)
     # Clearing a slot costs a third of filling it, and few problems have more rows on the margin.
     room = cache_size * 2**20 / (n * dtype.itemsize)

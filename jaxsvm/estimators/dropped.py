@@ -11,6 +11,7 @@ from jaxsvm.kernels import Linear
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.matrix import Matrix, dense, quickest_form
 from jaxsvm.kernels.rows import cast
+from jaxsvm.kernels.text import encode_sparse
 from jaxsvm.machines.pairs import pair_numbers
 from jaxsvm.machines.predictor import Predictor
 
@@ -61,7 +62,7 @@ def predictor_of(estimator: Any) -> Predictor:
         # Such a row is only a position among the columns of X.
         rows: Matrix = np.broadcast_to(0.0, (len(order),) * 2)
     elif vectors.ndim == 1:
-        rows = kernel._encoded(vectors[order]) if len(order) else sparse.csr_array((0, 1))
+        rows = encode_sparse(kernel, vectors[order]) if len(order) else sparse.csr_array((0, 1))
     else:
         rows = dense(vectors[order]) if rest.dense else sparse.csr_array(vectors[order])
         rows = rows if rest.origin is None else rows - rest.origin

@@ -16,7 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.kernels.matrix import Matrix, is_sparse
-from jaxsvm.kernels.text.base import texts
+from jaxsvm.kernels.text import texts
 
 _MAX_DENSE = 2**28  # numbers in a dense array that we make from X: 2 GB
 _NARROW = 32  # Columns for each entry of an average row.

@@ -10,6 +10,7 @@ from sklearn.utils import Tags, check_array
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.inputs import count, dense, number, shape_of
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+from jaxsvm.kernels.base import has_encode, reads_text
 from jaxsvm.kernels.capture import captured_on_host
 from jaxsvm.kernels.matrix import variance
 from jaxsvm.kernels.precomputed import holds_precomputed
@@ -76,7 +77,7 @@ class KernelEstimator(Estimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = is_precomputed(self.kernel)
-        tags.input_tags.string = isinstance(self.kernel, Kernel) and self.kernel._has_encode
+        tags.input_tags.string = isinstance(self.kernel, Kernel) and has_encode(self.kernel)
         tags.input_tags.sparse = tags.input_tags.two_d_array = not reads_text(self.kernel)
         return tags
 
@@ -145,11 +146,6 @@ class KernelEstimator(Estimator):
 def is_precomputed(kernel: Any) -> bool:
     """Whether X holds similarities to the training rows rather than features."""
     return holds_precomputed(kernel) if isinstance(kernel, Kernel) else kernel == "precomputed"
-
-
-def reads_text(kernel: object, X: object = None) -> bool:
-    """Whether the kernel takes X as text. Without X, whether it takes nothing else."""
-    return isinstance(kernel, Kernel) and kernel._reads_text(X)
 
 
 def _paths(name: str, kernel: Any) -> dict[str, Any]:

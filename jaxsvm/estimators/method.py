@@ -8,13 +8,14 @@ from sklearn.utils import check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
 from jaxsvm.estimators.widths import to_width
 from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.base import reads_text
 from jaxsvm.kernels.capture import as_given
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.origin import even_sample
-from jaxsvm.kernels.text.base import texts
+from jaxsvm.kernels.rows import even_sample
+from jaxsvm.kernels.text import encode_sparse, texts
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
@@ -49,7 +50,7 @@ class KernelMethod(KernelEstimator):
         kernel = self._make_kernel(X, weights)
         X = self._called_kernel(X, X) if self._is_callable_kernel() else X
         if reads_text(kernel, X):
-            return kernel, kernel._encoded(X), None
+            return kernel, encode_sparse(kernel, X), None
         rows = inputs.dense(X) if is_precomputed(kernel) else X
         origin = origin_of(kernel, rows, even_sample(weights), self._kind.moves_with_rows)
         return kernel, deepcopy(rows) if origin is None else rows - origin, origin
@@ -72,7 +73,7 @@ class KernelMethod(KernelEstimator):
                 validate_data(self, X, skip_check_array=True, reset=False)
             return self._called_kernel(inputs.any_rows(X), self._training_rows)
         if len(self.shape_fit_) == 1:
-            return self.kernel_._encoded(texts(X))
+            return encode_sparse(self.kernel_, texts(X))
         shape, n = inputs.shape_of(X), self.shape_fit_[0]
         if is_precomputed(self.kernel_) and len(shape) == 2 and shape[1] != n:
             raise ValueError(

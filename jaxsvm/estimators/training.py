@@ -13,10 +13,11 @@ from tqdm.auto import tqdm
 
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.devices import MeshEstimator
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed, reads_text
+from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
 from jaxsvm.kernels import Linear
+from jaxsvm.kernels.base import has_encode, reads_text
 from jaxsvm.kernels.capture import as_captured, as_given
 from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.rows import cast
@@ -153,7 +154,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        text = self.kernel_._has_encode and not hasattr(self, "n_features_in_")
+        text = has_encode(self.kernel_) and not hasattr(self, "n_features_in_")
         X = np.asarray(self.kernel_.encode(X)) if text else inputs.new_rows(self, X)  # type: ignore[attr-defined]
         weights = Weights(self._weights().coef, self.intercept_)
         return labels.decisions(stream.scores(self._map, weights, X, self._layout()))
@@ -186,7 +187,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
     def _wild_rows(self, data: Data) -> np.ndarray:
         """A kernel of distances has bounded features, and encoded text has no size."""
-        bounded = self.kernel_.shift_invariant or self.kernel_._has_encode
+        bounded = self.kernel_.shift_invariant or has_encode(self.kernel_)
         return np.zeros(len(data.weights), bool) if bounded else stream.swamping_rows(data)
 
     def _with_loss(self, data: Data, rows: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxsvm.gram import programs
 from jaxsvm.gram.evaluation import Bucket, HostRows, Places, length
 from jaxsvm.kernels.matrix import Matrix, dense
-from jaxsvm.kernels.rows import Rows, cast, count, take, unseen
+from jaxsvm.kernels.rows import Rows, cast, count, fresh_views, take
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import aligned_empty, padded, power_of_two
@@ -36,7 +36,7 @@ def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] 
     """
     if not rows.dense or forked():
         return rows
-    kernel = unseen(cast(rows.kernel, dtype))
+    kernel = fresh_views(cast(rows.kernel, dtype))
     prepared, index = rows.buckets[0].rows, rows.index
     if 2 * index.size < count(prepared):
         prepared, index = take(prepared, index.ravel()), np.arange(index.size).reshape(index.shape)

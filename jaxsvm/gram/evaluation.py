@@ -21,9 +21,9 @@ from jaxsvm.kernels.base import Composite, Kernel, is_encoded
 from jaxsvm.kernels.capture import captured_once
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
-from jaxsvm.kernels.rows import Rows, count, take, unseen
+from jaxsvm.kernels.rows import Rows, count, fresh_views, take
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.text.base import lengths_of, padded_texts
+from jaxsvm.kernels.text import lengths_of, padded_texts, tile_entries
 from jaxsvm.kernels.wrappers import Densified, suited
 from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
 from jaxsvm.runtime.blas import one_blas_thread
@@ -62,7 +62,9 @@ class HostRows:
         if kernel._runs_in_numpy:
             return HostRows(kernel, [Bucket(kernel.prepare(X))], np.arange(n), dense, in_order=True)
         is_text = X.dtype.kind in "iu" and not isinstance(X, np.ndarray)
-        kernel = unseen(captured_once(kernel, padded_texts(X[:1], _SHORTEST) if is_text else X))
+        kernel = fresh_views(
+            captured_once(kernel, padded_texts(X[:1], _SHORTEST) if is_text else X)
+        )
         if isinstance(X, np.ndarray):
             return HostRows(kernel, [_prepared(kernel, X)], np.arange(n), dense, in_order=True)
         lengths = lengths_of(X) if is_text else np.diff(X.indptr)
@@ -121,12 +123,12 @@ class HostRows:
         return replace(self, buckets=[bucket], index=np.arange(len(self)), in_order=True)
 
     def lowered(self) -> Self:
-        """As columns, these rows give K less a constant if that keeps digits: see `_lowered`."""
+        """As columns, these rows give K less a constant if that keeps digits."""
         if not self.kernel._runs_in_numpy:
             return self
         rows, live = self.buckets[0].rows, np.zeros(count(self.buckets[0].rows), bool)
         live[self.index] = True
-        return replace(self, buckets=[Bucket(self.kernel._lowered(rows, live))])
+        return replace(self, buckets=[Bucket(self.kernel._less_constant(rows, live))])
 
     def lowered_if_flat(self) -> Self:
         """The lowered rows if the kernel is nearly flat on them, and otherwise the same rows."""
@@ -245,7 +247,7 @@ class OnHost(Composite):
     def diagonal(self, A: HostRows) -> np.ndarray:
         return A.diagonal()
 
-    def _lowered(self, A: HostRows, live: np.ndarray) -> HostRows:
+    def _less_constant(self, A: HostRows, live: np.ndarray) -> HostRows:
         return A.lowered() if live.any() else A
 
     def _features(self, A: HostRows) -> Matrix | None:
@@ -285,7 +287,7 @@ def _prepared(kernel: Kernel, X: Rows) -> Bucket:
             return count(X)
         numbers = getattr(rows, "width", 0) or sum(leaf[0].size for leaf in jax.tree.leaves(rows))
         most = (
-            kernel._tile_entries // X.shape[1]
+            tile_entries(kernel) // X.shape[1]
             if is_encoded(X)
             else math.isqrt(_TILE_WORK // numbers)
         )

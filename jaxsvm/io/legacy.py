@@ -7,6 +7,8 @@ from types import ModuleType
 # A pickle names the module of each of its classes, and these have moved since.
 MOVED_MODULES = {
     "estimators.libsvm.coupling": "machines.coupling",
+    "kernels.text.strings": "kernels.strings",
+    "kernels.text.trees": "kernels.trees",
     "primal.descent": "sgd.descent",
     "primal.fit": "sgd.fit",
     "primal.frame": "sgd.frame",

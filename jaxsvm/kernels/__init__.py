@@ -7,8 +7,8 @@ from jaxsvm.kernels.base import Kernel, positive, static
 from jaxsvm.kernels.distances import RBF, Laplacian, Matern, PoweredExponential
 from jaxsvm.kernels.parameters import constrain, unconstrain
 from jaxsvm.kernels.precomputed import Precomputed
-from jaxsvm.kernels.text.strings import Spectrum, Subsequence
-from jaxsvm.kernels.text.trees import SubsetTree
+from jaxsvm.kernels.strings import Spectrum, Subsequence
+from jaxsvm.kernels.trees import SubsetTree
 from jaxsvm.kernels.vectors import Linear, Polynomial, Sigmoid
 from jaxsvm.kernels.wrappers import Normalized, Transformed
 

@@ -1,15 +1,24 @@
-"""The kernel protocol, and the sums, products and multiples that it is closed under."""
+"""The kernel protocol, and the sums, products and multiples of kernels.
+
+A kernel needs only `pair`, the similarity of two rows. The library calls `prepare` once for a set
+of rows, and then `gram` and `diagonal` on the *prepared rows*. Their defaults call `pair`.
+
+The other members are optional, and their defaults are always correct:
+
+- `shift_invariant` lets a fit centre the rows.
+- `_keeps_sparse` and `_runs_in_numpy` say which forms of rows the formulas accept.
+- `_needs_text` says that numbers are no valid input.
+- `_less_constant` keeps the digits of a nearly constant K.
+- `_features` gives φ(x), with which a fit can do without K.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable
-from copy import copy, deepcopy
-from functools import wraps
 from numbers import Number
-from typing import Any, Self, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +27,23 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxsvm.kernels.closures import Closure
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.origin import Rounded, bulk_origin, even_sample, host_array
-from jaxsvm.kernels.rows import Rows, as_rows, count, float_dtype
+from jaxsvm.kernels.rows import (
+    Rounded,
+    Rows,
+    as_rows,
+    bulk_origin,
+    count,
+    even_sample,
+    float_dtype,
+    host_array,
+)
 from jaxsvm.kernels.sparse import dense, in_form_of
+from jaxsvm.kernels.subclassing import KernelNode, set_up
 from jaxsvm.runtime.arrays import Values
-from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
 
-# How many numbers a `pair` function may be given at once.
-_PAIR_BATCH = 2**22
-# These describe the library's own formulas, and so cannot be inherited with a user's changes.
-_INSIGHTS = {"_runs_in_numpy", "_lowered", "_features"}
-_SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse", *_INSIGHTS}
-_FORMULAS = "pair", "prepare", "gram", "diagonal"
+_PAIR_BATCH = 2**22  # The most numbers that a vectorised `pair` is given at once.
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -68,7 +79,7 @@ def positive(default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, positive))
-class Kernel:
+class Kernel(KernelNode):
     """The base class of kernels: k(a, b) = φ(a)·φ(b), the similarity of two rows.
 
     A subclass becomes a frozen dataclass and a pytree that compares by value. It declares its
@@ -92,65 +103,12 @@ class Kernel:
     [[1.0, 0.5]]
     """
 
-    # What `capture` finds is kept in slots, so that no file, pickle or `vars` holds it.
-    __slots__ = "__dict__", "__weakref__", "_captured", "_closures"
-    # Makes `numpy_number * kernel` reach `__rmul__`.
+    # This makes `numpy_number * kernel` reach `__rmul__`.
     __array_ufunc__ = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        outdated = _outdated(cls, "pair", _SHORTCUTS) | _outdated(cls, "encode", {"_encoded"})
-        if any(_is_users(_owner(cls, name)) for name in _SHORTCUTS):
-            outdated |= _INSIGHTS
-        for name in outdated:
-            setattr(cls, name, vars(Kernel)[name])
-        for name in _FORMULAS:
-            method = inspect.getattr_static(cls, name)
-            is_new = method is not vars(Kernel)[name] and not hasattr(method, "_plain")
-            if is_new and _is_users(_owner(cls, name)):
-                setattr(cls, name, _with_closure(name, method))
-        dataclasses.dataclass(frozen=True, eq=False)(cls)
-        if _is_users(cls) or cls._flatten is not Kernel._flatten:
-            _register_with_closures(cls)
-        else:
-            pytree(cls)
-
-    def _flatten(self) -> tuple[tuple[Any, ...], Any]:
-        """The values of the fields that are traced, and of those that are static."""
-        traced, static = _field_names(type(self))
-        return tuple(getattr(self, n) for n in traced), tuple(getattr(self, n) for n in static)
-
-    @classmethod
-    def _unflatten(cls, layout: Any, children: Any) -> Self:
-        traced, static = _field_names(cls)
-        return cls(**dict(zip(traced + static, (*children, *layout), strict=True)))
-
-    def _held(self) -> dict[str, Closure]:
-        """The captured closure of each function of the user's, by name."""
-        return getattr(self, "_closures", {})
-
-    def _holding(self, closures: dict[str, Closure]) -> Self:
-        """Give these closures to a kernel that has just been built, and return it."""
-        object.__setattr__(self, "_closures", closures)
-        return self
-
-    def _without_closures(self) -> Self:
-        def holds_them(node: object) -> bool:
-            return isinstance(node, dict) and any(type(part) is Closure for part in node.values())
-
-        return jax.tree.map(lambda node: {} if holds_them(node) else node, self, is_leaf=holds_them)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Copy the fields, and share the captured values, which never change."""
-        copied = copy(self)
-        vars(copied).update(deepcopy(vars(copied), memo))
-        for slot in "_closures", "_captured":
-            if hasattr(self, slot):
-                object.__setattr__(copied, slot, getattr(self, slot))
-        return copied
+        set_up(cls, Kernel)
 
     def pair(self, a: Rows, b: Rows) -> Array:
         """Compute k(a, b) for two single rows.
@@ -225,16 +183,16 @@ class Kernel:
         """
         return jax.vmap(self.pair)(A, A)
 
-    def _lowered(self, A: Rows, live: Values) -> Rows:
-        """Prepared rows against which `gram` may give k less a constant, to suit the `live` ones.
+    def _less_constant(self, A: Rows, live: Values) -> Rows:
+        """Return prepared rows B for which `gram(·, B)` may give K − c, for some constant c.
 
-        Coefficients that add up to 0 do not feel the constant. A nearly flat kernel would spend
-        most of its digits on it.
+        With Σβ = 0 the model is unchanged, and digits are kept when K ≈ 1. The constant suits the
+        rows of A that the mask `live` marks.
         """
         return A
 
     def _features(self, A: Rows) -> Values | None:
-        """φ(row) for prepared rows, as a matrix, if the kernel has them at hand."""
+        """Return φ(x) for the prepared rows as a matrix, or None if φ is not explicit."""
         return None
 
     @property
@@ -244,7 +202,7 @@ class Kernel:
 
     @property
     def _keeps_sparse(self) -> bool:
-        """Whether `prepare` takes `SparseRows`."""
+        """Whether `prepare` takes `SparseRows`. If not, rows are made dense a few at a time."""
         return False
 
     @property
@@ -254,29 +212,8 @@ class Kernel:
 
     @property
     def _needs_text(self) -> bool:
-        """Whether it takes nothing but text, and the integers that its `encode` makes of text."""
+        """Whether the kernel takes only text, and the integers that its `encode` makes of text."""
         return False
-
-    @property
-    def _has_encode(self) -> bool:
-        return callable(getattr(self, "encode", None))
-
-    @property
-    def _tile_entries(self) -> int:
-        """How many integers of text a compiled call can take in a fraction of a second."""
-        return 2**12
-
-    def _reads_text(self, X: object) -> bool:
-        """Whether X is to be encoded. A user's `encode` may also be meant for something else."""
-        return self._needs_text or (self._has_encode and _holds_objects(X))
-
-    def _encoded(self: Any, X: object) -> sparse.csr_array:
-        """What `encode` gives, without its padding."""
-        return sparse.csr_array(np.asarray(self.encode(X)))
-
-    def _rows(self: Any, X: Any) -> Rows:
-        """A user's X as rows for this kernel."""
-        return as_rows(self.encode(X) if not is_encoded(X) and self._reads_text(X) else X)
 
     def __call__(self, A: Any, B: Any = None) -> Array:
         """Compute the Gram matrix between the rows of A and those of B.
@@ -300,8 +237,12 @@ class Kernel:
             )
         return self._matrix(A, B)
 
+    def _rows(self: Any, X: Any) -> Rows:
+        """Convert a user's X to rows of JAX arrays, encoding it first if it is text."""
+        return as_rows(self.encode(X) if not is_encoded(X) and reads_text(self, X) else X)
+
     def _is_vector(self, X: Any) -> bool:
-        """Whether X may be meant as one row. To a user's kernel, integers may name many."""
+        """Tell whether X may be meant as one row. To a user's kernel, integers may be indices."""
         array = X if isinstance(X, Array) else host_array(X)
         if array is None or array.ndim != 1:
             return False
@@ -309,7 +250,7 @@ class Kernel:
 
     @standard_numerics()
     def _matrix(self, X: Any, Z: Any = None) -> Array:
-        """The Gram matrix, in which each entry of a vector counts as a row."""
+        """Compute the Gram matrix of X and Z, taking each entry of a vector for a row."""
         A = self._rows(X)
         B = A if Z is None else self._rows(Z)
         B = B if self._keeps_sparse else dense(B)
@@ -337,106 +278,6 @@ class Kernel:
 
     __rmul__ = __mul__
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Kernel):
-            return NotImplemented
-        return self._value() == other._value()
-
-    def __hash__(self) -> int:
-        return hash(self._value())
-
-    def _value(self) -> tuple[Any, ...]:
-        leaves, structure = jax.tree.flatten(self._without_closures())
-        return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
-
-
-def users_methods(cls: type[Kernel]) -> dict[str, Callable[..., Any]]:
-    """The formulas that a user wrote for this class, as plain functions of a kernel and rows."""
-    methods = {name: getattr(cls, name) for name in _FORMULAS}
-    return {name: method._plain for name, method in methods.items() if hasattr(method, "_plain")}
-
-
-def _with_closure(name: str, method: Any) -> Callable[..., Any]:
-    """Make a user's method read the values that were captured for it, if there are any."""
-
-    def plain(kernel: Kernel, *rows: Rows, **options: Any) -> Any:
-        return method.__get__(kernel, type(kernel))(*rows, **options)
-
-    @wraps(method)
-    def called(kernel: Kernel, *rows: Rows, **options: Any) -> Any:
-        if options or name not in kernel._held():
-            return plain(kernel, *rows, **options)
-        return kernel._held()[name](plain, kernel._without_closures(), *rows)
-
-    vars(called)["_plain"] = plain
-    return called
-
-
-def _field_names(cls: Any) -> tuple[list[str], list[str]]:
-    """The fields that are traced, and those that are static."""
-    fields = [field for field in dataclasses.fields(cls) if field.init]
-    static = [field.name for field in fields if field.metadata.get("static")]
-    return [field.name for field in fields if field.name not in static], static
-
-
-def _register_with_closures(cls: type[Kernel]) -> None:
-    """Register a class that runs a user's code as a pytree, whose last child is its closures.
-
-    The fields are looked up at each call, because joblib's workers get a class before its fields.
-    """
-
-    def flatten(kernel: Kernel) -> tuple[tuple[Any, ...], Any]:
-        children, layout = kernel._flatten()
-        return (*children, kernel._held()), (cls, layout)
-
-    def with_keys(kernel: Kernel) -> tuple[list[Any], Any]:
-        children, layout = flatten(kernel)
-        keys = map(jax.tree_util.GetAttrKey, [*_field_names(cls)[0], "_closures"])
-        return list(zip(keys, children, strict=True)), layout
-
-    def unflatten(layout: Any, children: Any) -> Kernel:
-        *fields, closures = children
-        return cls._unflatten(layout[1], fields)._holding(closures)
-
-    jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
-
-
-def _owner(cls: type, name: str) -> type:
-    """The class from which `cls` has this attribute, which may be a mixin."""
-    return next((base for base in cls.__mro__ if name in vars(base)), Kernel)
-
-
-def _is_users(cls: type) -> bool:
-    return not cls.__module__.startswith("jaxsvm.")
-
-
-def _outdated(cls: type, method: str, shortcuts: set[str]) -> set[str]:
-    """The inherited shortcuts that were written for a `method` which has since been overridden."""
-    author = _owner(cls, method)
-    earlier = cls.__mro__[cls.__mro__.index(author) + 1 :]
-    # A mixin's method outdates only the shortcuts of a class that had such a method itself.
-    stale = [base for base in earlier if author is cls or _owner(base, method) is not Kernel]
-    return {name for name in shortcuts if _owner(cls, name) in stale}
-
-
-@jax.jit
-def _centred(A: Rounded, B: Rounded) -> tuple[Array, Array]:
-    rows = lax.stop_gradient(B.rows).astype(float_dtype(B.rows))
-    origin = bulk_origin(rows, even_sample(np.ones(len(rows))))
-    return A.less(origin), B.less(origin)
-
-
-def is_encoded(X: object) -> bool:
-    """Whether X has the form that `encode` gives: a matrix of integers."""
-    return isinstance(X, jax.Array | np.ndarray) and X.dtype.kind in "iu" and X.ndim == 2
-
-
-def _holds_objects(X: object) -> bool:
-    """Whether X holds strings, or anything else that is not a number."""
-    leaves = (leaf for leaf in jax.tree.leaves(X) if not isinstance(leaf, jax.Array))
-    arrays = (np.asarray(leaf) for leaf in leaves if not sparse.issparse(leaf))
-    return any(not isinstance(item, Number | np.bool_) for a in arrays for item in a.flat[:1])
-
 
 class Composite(Kernel):
     """A kernel made of others, each of which may need its rows prepared."""
@@ -457,31 +298,11 @@ class Composite(Kernel):
         rows : ndarray of shape (n_samples, width)
             One row of integers for each text, padded with zeros.
         """
-        return self._common_encoding(lambda part: part.encode(X))
-
-    def _encoded(self, X: object) -> sparse.csr_array:
-        return self._common_encoding(lambda part: part._encoded(X))
-
-    def _common_encoding(self, encode: Callable[[Any], Matrix]) -> Matrix:
-        if all(part._has_encode for part in self._parts()):
-            first, *others = map(encode, self._parts())
-            if all(first.shape == other.shape and not (first != other).sum() for other in others):
-                return first
-        raise ValueError(
-            f"The parts of {self!r} must all take strings, or all take trees, encoded alike."
-        )
+        return common_encoding(self, lambda part: part.encode(X))
 
     @property
     def _needs_text(self) -> bool:
         return any(part._needs_text for part in self._parts())
-
-    @property
-    def _has_encode(self) -> bool:
-        return any(part._has_encode for part in self._parts())
-
-    @property
-    def _tile_entries(self) -> int:
-        return min(part._tile_entries for part in self._parts())
 
     @property
     def _runs_in_numpy(self) -> bool:
@@ -500,7 +321,7 @@ class Composite(Kernel):
 
 
 class Scaled(Composite):
-    """weight · k(a, b), written `weight * kernel`."""
+    """The kernel weight · k(a, b), written `weight * kernel`."""
 
     weight: ArrayLike = positive()
     kernel: Kernel
@@ -514,12 +335,12 @@ class Scaled(Composite):
     def diagonal(self, A: Rows) -> Values:
         return self.kernel.diagonal(A) * self.weight
 
-    def _lowered(self, A: Rows, live: Values) -> Rows:
-        return self.kernel._lowered(A, live)
+    def _less_constant(self, A: Rows, live: Values) -> Rows:
+        return self.kernel._less_constant(A, live)
 
 
 class _Combination(Composite):
-    """Two kernels, joined entry by entry."""
+    """Two kernels, whose values are combined entry by entry."""
 
     left: Kernel
     right: Kernel
@@ -538,17 +359,65 @@ class _Combination(Composite):
 
 
 class Sum(_Combination):
-    """left(a, b) + right(a, b), written `left + right`."""
+    """The kernel left(a, b) + right(a, b), written `left + right`."""
 
     def _join(self, left: Values, right: Values) -> Values:
         return left + right
 
-    def _lowered(self, A: Rows, live: Values) -> Rows:
-        return self.left._lowered(A[0], live), self.right._lowered(A[1], live)
+    def _less_constant(self, A: Rows, live: Values) -> Rows:
+        return self.left._less_constant(A[0], live), self.right._less_constant(A[1], live)
 
 
 class Product(_Combination):
-    """left(a, b) · right(a, b), written `left * right`."""
+    """The kernel left(a, b) · right(a, b), written `left * right`."""
 
     def _join(self, left: Values, right: Values) -> Values:
         return left * right
+
+
+def has_encode(kernel: Kernel) -> bool:
+    """Tell whether the kernel, or any part of it, has an `encode` method for text."""
+    if isinstance(kernel, Composite):
+        return any(map(has_encode, kernel._parts()))
+    return callable(getattr(kernel, "encode", None))
+
+
+def reads_text(kernel: object, X: object = None) -> bool:
+    """Tell whether the kernel takes X as text or, without X, whether it takes nothing else.
+
+    A user's `encode` may be meant for something else, so it is applied only to non-numbers.
+    """
+    if not isinstance(kernel, Kernel):
+        return False
+    return kernel._needs_text or (has_encode(kernel) and _holds_objects(X))
+
+
+def common_encoding(kernel: Composite, encode: Callable[[Any], Matrix]) -> Matrix:
+    """Return `encode(part)`, which must be the same for every part of the kernel."""
+    if all(map(has_encode, kernel._parts())):
+        first, *others = map(encode, kernel._parts())
+        if all(first.shape == other.shape and not (first != other).sum() for other in others):
+            return first
+    raise ValueError(
+        f"The parts of {kernel!r} must all take strings, or all take trees, encoded alike."
+    )
+
+
+def is_encoded(X: object) -> bool:
+    """Tell whether X has the form that `encode` gives, which is a matrix of integers."""
+    return isinstance(X, jax.Array | np.ndarray) and X.dtype.kind in "iu" and X.ndim == 2
+
+
+def _holds_objects(X: object) -> bool:
+    """Tell whether X holds strings, or anything else that is not a number."""
+    leaves = (leaf for leaf in jax.tree.leaves(X) if not isinstance(leaf, jax.Array))
+    arrays = (np.asarray(leaf) for leaf in leaves if not sparse.issparse(leaf))
+    return any(not isinstance(item, Number | np.bool_) for a in arrays for item in a.flat[:1])
+
+
+@jax.jit
+def _centred(A: Rounded, B: Rounded) -> tuple[Array, Array]:
+    """Move the rows of A and B by the same vector, so that most of B lies around 0."""
+    rows = lax.stop_gradient(B.rows).astype(float_dtype(B.rows))
+    origin = bulk_origin(rows, even_sample(np.ones(len(rows))))
+    return A.less(origin), B.less(origin)

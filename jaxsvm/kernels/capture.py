@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.kernels.base import Composite, Kernel, users_methods
+from jaxsvm.kernels.base import Composite, Kernel
 from jaxsvm.kernels.closures import Closure
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
 from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.kernels.subclassing import user_methods
 from jaxsvm.kernels.wrappers import Prepared, Transformed, is_users
 from jaxsvm.runtime.settings import own_settings, standard_numerics
 
@@ -93,7 +94,7 @@ def _traced_map(kernel: Transformed, rows: Rows) -> tuple[Transformed, Closure]:
 
 def _traced_methods(kernel: Kernel, rows: Rows) -> dict[str, Closure]:
     """Trace each method of the user's own that a fit calls."""
-    if not (methods := users_methods(type(kernel))):
+    if not (methods := user_methods(type(kernel))):
         return {}
     plain, closures = cast(kernel._without_closures(), float_dtype(rows)), {}
     if "prepare" in methods:
@@ -110,7 +111,7 @@ def _traced_methods(kernel: Kernel, rows: Rows) -> dict[str, Closure]:
 
 
 def _lacks_closures(kernel: Kernel) -> bool:
-    needs_them = isinstance(kernel, Transformed) or users_methods(type(kernel))
+    needs_them = isinstance(kernel, Transformed) or user_methods(type(kernel))
     parts = kernel._parts() if isinstance(kernel, Composite) else []
     return bool(needs_them and not kernel._held()) or any(map(_lacks_closures, parts))
 

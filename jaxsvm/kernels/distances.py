@@ -2,31 +2,55 @@
 
 import dataclasses
 import math
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.euclidean import Normed, squared_distances
 from jaxsvm.kernels.matrix import narrowed, row_sums
+from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.kernels.vectors import scaled, times, vectors, width_of
+from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.kernels.vectors import dots, scaled, squares, times, vectors, width_of
 from jaxsvm.runtime.arrays import Values, namespace
 
 _FLAT = 0.35  # The norm at which two typical rows are half as similar as equal ones.
 CUSP = 1e-4  # The squared distance within which a power below 2 has its cusp rounded off.
+# A row with a larger norm is far from the origin. At such a distance every kernel has vanished.
+_FAR = 2**10
+_DIFFERENCES = 2**20  # The most numbers that NumPy subtracts at once.
+
+
+class Normed(NamedTuple):
+    """The prepared rows of a kernel of distances."""
+
+    vectors: Rows
+    norms: Values  # Σ gamma x²
+    far: Values = None  # A mask of the rows to subtract directly. None if there are surely none.
+    peaks: Values = None  # k(x, x), if a constant has been taken out of the kernel.
+
+    @classmethod
+    def of(cls, vectors: Rows, gammas: Values) -> Self:
+        norms = squares(vectors, gammas)
+        far = norms > _FAR
+        none = isinstance(vectors, SparseRows) or (namespace(far) is np and not far.any())
+        return cls(vectors, norms, None if none else far)
 
 
 class _Radial(Kernel):
     """A function of Σ gamma (a − b)², of the form (1 + excess) exp(−decay)."""
 
     gamma: ArrayLike = positive(1.0)
+
+    shift_invariant = True
+    _keeps_sparse = True
+    _runs_in_numpy = True
 
     def _terms(self, squared: Values) -> tuple[Values | None, Values]:
         """The excess, if there is any, and the decay."""
@@ -36,14 +60,17 @@ class _Radial(Kernel):
         """The derivative of the values in the squared distances."""
         return -values
 
-    def pair(self, a: Array, b: Array) -> Array:
-        return self._profile(self._pair_squared(a, b))
+    def _projected(self, flat: Rows) -> Rows:
+        """Map vectors to the space in which distances are measured."""
+        return flat
 
-    def _pair_squared(self, a: Array, b: Array) -> Array:
-        return jnp.sum(_gammas(self.gamma, jnp.size(a), a) * jnp.ravel(a - b) ** 2)
+    def pair(self, a: Array, b: Array) -> Array:
+        difference = self._projected(jnp.ravel(a - b)[None])[0]
+        gammas = _gammas(self.gamma, len(difference), difference)
+        return self._profile(jnp.sum(gammas * difference**2))
 
     def prepare(self, X: Rows) -> Normed:
-        flat = vectors(X)
+        flat = self._projected(vectors(X))
         return Normed.of(flat, _gammas(self.gamma, width_of(flat), flat))
 
     def gram(self, A: Normed, B: Normed) -> Values:
@@ -58,7 +85,7 @@ class _Radial(Kernel):
     def diagonal(self, A: Normed) -> Values:
         return namespace(A.norms).ones_like(A.norms) if A.peaks is None else A.peaks
 
-    def _lowered(self, A: Normed, live: Values) -> Normed:
+    def _less_constant(self, A: Normed, live: Values) -> Normed:
         """If most rows are alike, take out about the similarity of two typical ones."""
         xp = namespace(A.norms, live)
         near = live & (A.norms < _FLAT)
@@ -67,18 +94,6 @@ class _Radial(Kernel):
             return A
         peak = xp.where(2 * n_near > n_live, -self._less_one(2 * total / n_near), 1)
         return A._replace(peaks=xp.full_like(A.norms, peak if xp is np else stop_gradient(peak)))
-
-    @property
-    def shift_invariant(self) -> bool:
-        return True
-
-    @property
-    def _keeps_sparse(self) -> bool:
-        return True
-
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return True
 
     def _squared(self, A: Normed, B: Normed) -> Values:
         return squared_distances(A, B, namespace(A.norms).asarray(self.gamma).ravel())[0]
@@ -212,22 +227,16 @@ class PoweredExponential(_Radial):
     power: ArrayLike = dataclasses.field(default=1.0, metadata={"positive": True, "highest": 2.0})
     projection: ArrayLike | None = None
 
-    def prepare(self, X: Rows) -> Normed:
+    def _projected(self, flat: Rows) -> Rows:
         if self.projection is None:
-            return super().prepare(X)
-        flat = vectors(X)
+            return flat
         projection = namespace(*jax.tree.leaves((self, flat))).asarray(self.projection)
         if projection.ndim != 2 or len(projection) != width_of(flat):
             raise ValueError(
                 f"projection must have a row for each of {width_of(flat)} features, got shape "
                 f"{projection.shape}."
             )
-        return super().prepare(times(flat, projection))
-
-    def _pair_squared(self, a: Array, b: Array) -> Array:
-        if self.projection is not None:
-            a, b = (times(jnp.ravel(row), jnp.asarray(self.projection)) for row in (a, b))
-        return super()._pair_squared(a, b)
+        return times(flat, projection)
 
     def _terms(self, squared: Values) -> tuple[Values | None, Values]:
         xp, half = namespace(squared, self.power), self.power / 2
@@ -264,6 +273,9 @@ class Laplacian(Kernel):
 
     gamma: ArrayLike = positive(1.0)
 
+    shift_invariant = True
+    _runs_in_numpy = True
+
     def pair(self, a: Array, b: Array) -> Array:
         if jnp.size(a) != jnp.size(b):
             raise ValueError(f"Cannot compare rows of {jnp.size(a)} and of {jnp.size(b)} features.")
@@ -284,13 +296,78 @@ class Laplacian(Kernel):
     def diagonal(self, A: Rows) -> Values:
         return np.ones(A.shape[0]) if namespace(self.gamma, A) is np else super().diagonal(A)
 
-    @property
-    def shift_invariant(self) -> bool:
-        return True
 
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return True
+def squared_distances(A: Normed, B: Normed, gammas: Values) -> tuple[Values, Values, Values]:
+    """The matrix, and for the rows of A and of B the norm whose rounding it carries."""
+    if namespace(A.norms, B.norms, gammas) is jnp:
+        return _compiled(A, B, gammas)
+    squared = _with_norms(dots(scaled(A.vectors, -2 * gammas), B.vectors), A.norms, B.norms)
+    np.maximum(squared, 0, out=squared)
+    if A.far is None or B.far is None:
+        return squared, A.norms, B.norms
+    a, b = np.flatnonzero(A.far), np.flatnonzero(B.far)
+    error = 2**10 * np.finfo(squared.dtype).eps * A.norms[a, None]
+    i, j = np.nonzero(~(squared[np.ix_(a, b)] > _FAR + error))
+    size = max(_DIFFERENCES * len(A.norms) // max(A.vectors.size, 1), 1)
+    for first in range(0, len(i), size):
+        rows, columns = a[i[first : first + size]], b[j[first : first + size]]
+        squared[rows, columns] = squares(A.vectors[rows] - B.vectors[columns], gammas)
+    return squared, _expanded(A), _expanded(B)
+
+
+def cancellation(prepared: Rows) -> Values:
+    """For each row, about how many rounding errors its distance from a neighbour has.
+
+    The rows may be those of any kernel. For one without distances, this is 0.
+    """
+    parts = jax.tree.leaves(prepared, lambda node: isinstance(node, Normed))
+    return sum(2 * _expanded(part) for part in parts if isinstance(part, Normed))
+
+
+def _expanded(A: Normed) -> Values:
+    """The norms, but 0 for the rows that are subtracted directly."""
+    return A.norms if A.far is None else namespace(A.norms).where(A.far, 0, A.norms)
+
+
+@jax.jit
+def _compiled(A: Normed, B: Normed, gammas: Array) -> tuple[Array, Array, Array]:
+    """Compiled code cannot pick out single entries, so it subtracts all or none."""
+
+    def products() -> Array:
+        return dots(scaled(A.vectors, -2 * gammas), B.vectors)
+
+    @jax.checkpoint
+    def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        a, b, gamma = column
+        return total + gamma * (a[:, None] - b) ** 2, None
+
+    @jax.checkpoint
+    def differences() -> Array:
+        columns = A.vectors.T, B.vectors.T, jnp.broadcast_to(gammas, A.vectors.shape[1:])
+        return lax.scan(add_column, jnp.zeros_like(products()), columns)[0]
+
+    if A.far is None or B.far is None:
+        return _floored(_with_norms(products(), A.norms, B.norms)), A.norms, B.norms
+    far = batch_max(A.far.any() & B.far.any())
+    norms = jnp.where(far, 0, A.norms), jnp.where(far, 0, B.norms)
+    return _floored(_with_norms(lax.cond(far, differences, products), *norms)), *norms
+
+
+def _with_norms(products: Values, of_rows: Values, of_columns: Values) -> Values:
+    """Erring downwards by as much as rounding does gives equal rows a distance of at most 0."""
+    shade = 1 - 2 * np.finfo(products.dtype).eps
+    products += (shade * of_rows)[:, None]
+    products += shade * of_columns
+    return products
+
+
+@jax.custom_jvp
+def _floored(squared: Array) -> Array:
+    """max(squared, 0). It only removes rounding noise, so derivatives pass straight through."""
+    return jnp.maximum(squared, 0)
+
+
+_floored.defjvps(lambda tangent, _, __: tangent)
 
 
 def _expm1(x: Values) -> Values:

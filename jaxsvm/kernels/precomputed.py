@@ -40,6 +40,8 @@ class Precomputed(Kernel):
     [[0.5, 0.25]]
     """
 
+    _runs_in_numpy = True
+
     def pair(self, a: _Indexed, b: _Indexed) -> Array:
         return a.similarities[b.position]
 
@@ -67,10 +69,6 @@ class Precomputed(Kernel):
                 f"got {(n, columns)}."
             )
         return super().diagonal(A)
-
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return True
 
 
 def holds_precomputed(kernel: object) -> bool:

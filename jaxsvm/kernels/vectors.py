@@ -72,6 +72,9 @@ def times(A: Rows, weights: Values) -> Values:
 class _DotProduct(Kernel):
     """A function of a·b."""
 
+    _keeps_sparse = True
+    _runs_in_numpy = True
+
     def _profile(self, products: Values) -> Values:
         raise NotImplementedError
 
@@ -86,14 +89,6 @@ class _DotProduct(Kernel):
 
     def diagonal(self, A: Rows) -> Values:
         return self._profile(squares(A))
-
-    @property
-    def _keeps_sparse(self) -> bool:
-        return True
-
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return True
 
 
 class Linear(_DotProduct):

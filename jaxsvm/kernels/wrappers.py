@@ -13,6 +13,7 @@ from jaxsvm.kernels.base import Composite, Kernel, static
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
 from jaxsvm.kernels.sparse import SparseRows, dense
+from jaxsvm.kernels.subclassing import is_user_class
 from jaxsvm.runtime.arrays import Values, namespace
 
 _DENSE_TILE = 2**22  # numbers
@@ -97,6 +98,10 @@ class Transformed(Composite):
     fn: Callable[[Any, Any], Any] = static()
     params: Any = None
 
+    shift_invariant = False
+    _keeps_sparse = True
+    _runs_in_numpy = False
+
     def prepare(self, X: Rows) -> Rows:
         dtype, closure = float_dtype(X), self._held().get("fn")
         mapped = partial(self._mapped, dtype)
@@ -125,20 +130,8 @@ class Transformed(Composite):
     def diagonal(self, A: Rows) -> Array:
         return self.kernel.diagonal(A)
 
-    def _lowered(self, A: Rows, live: Values) -> Rows:
-        return self.kernel._lowered(A, live)
-
-    @property
-    def shift_invariant(self) -> bool:
-        return False
-
-    @property
-    def _keeps_sparse(self) -> bool:
-        return True
-
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return False
+    def _less_constant(self, A: Rows, live: Values) -> Rows:
+        return self.kernel._less_constant(A, live)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the tree's structure, whose markers some libraries know by their identity."""
@@ -185,6 +178,9 @@ class Densified(Composite):
 
     kernel: Kernel
 
+    _keeps_sparse = True
+    _runs_in_numpy = False
+
     def prepare(self, X: SparseRows) -> SparseRows:
         return X
 
@@ -196,14 +192,6 @@ class Densified(Composite):
 
     def diagonal(self, A: SparseRows) -> Array:
         return _by_tiles(lambda a: self.kernel.diagonal(self._one(a))[0], A)
-
-    @property
-    def _keeps_sparse(self) -> bool:
-        return True
-
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return False
 
     def _one(self, row: SparseRows) -> Rows:
         return self.kernel.prepare(row.dense()[None])
@@ -223,8 +211,8 @@ class Prepared(Composite):
     def diagonal(self, A: Rows) -> Array:
         return A[1]
 
-    def _lowered(self, A: Rows, live: Values) -> Rows:
-        rows = self.kernel._lowered(A[0], live)
+    def _less_constant(self, A: Rows, live: Values) -> Rows:
+        rows = self.kernel._less_constant(A[0], live)
         return A if rows is A[0] else (rows, self.kernel.diagonal(rows))
 
     def _features(self, A: Rows) -> Values | None:
@@ -240,7 +228,7 @@ def is_users(kernel: object) -> bool:
     """Whether a `Kernel` runs code of the user's own, which may make sense of NaN."""
     if not isinstance(kernel, Kernel):
         return False
-    own = type(kernel) is Transformed or not type(kernel).__module__.startswith("jaxsvm.")
+    own = type(kernel) is Transformed or is_user_class(type(kernel))
     return own or any(map(is_users, vars(kernel).values()))
 
 

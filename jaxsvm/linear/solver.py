@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form
-from jaxsvm.kernels.origin import bulk_origin, even_sample
+from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.linear.coordinates import CoordinateDescent
 from jaxsvm.linear.losses import Loss
 from jaxsvm.linear.newton import LinearProblem, stretches

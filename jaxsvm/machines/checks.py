@@ -12,9 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.parameters import fields
-from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.rows import Rounded, Rows
 from jaxsvm.kernels.wrappers import is_users
 
 Range = tuple[str, Callable[[np.ndarray], np.ndarray]]  # In words, and as a test that NaN fails.

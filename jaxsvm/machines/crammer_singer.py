@@ -14,9 +14,8 @@ from jaxsvm.dual.joint.solver import JointSolution, solve
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Budget, Status, failed
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.origin import Rounded
 from jaxsvm.kernels.product import product
-from jaxsvm.kernels.rows import Rows, count
+from jaxsvm.kernels.rows import Rounded, Rows, count
 from jaxsvm.machines.checks import weights_under
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import centred, costs_of

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import as_array, count, unseen
+from jaxsvm.kernels.rows import as_array, count, fresh_views
 from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, fit_checked, tol_for_targets
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.machines.terms import check_feasible, checked_terms, dual_problem
@@ -208,7 +208,7 @@ def fit_dual(
         given.n, given.dtype, **box, rows=rows, groups=groups, sample_weight=sample_weight
     )
     kept = check_feasible(terms)
-    terms = with_inner_type(jax.tree.map(jnp.asarray, given.layout.adopted(unseen(terms))))
+    terms = with_inner_type(jax.tree.map(jnp.asarray, given.layout.adopted(fresh_views(terms))))
     start, budget = _start(given, init, terms["linear"].shape), given.budget(tol, max_steps)
     return fit_checked(DualMachine, dual_problem, given, kept, terms, start, budget, cache_size)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvm.kernels.origin import Rounded
+from jaxsvm.kernels.rows import Rounded
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.stack import Stack, by_output
 from jaxsvm.machines.svc import Classifier

@@ -21,7 +21,7 @@ from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form, witho
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.text.base import padded_texts
+from jaxsvm.kernels.text import padded_texts
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne

@@ -19,8 +19,18 @@ from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_s
 from jaxsvm.dual.traced import solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.capture import captured
-from jaxsvm.kernels.origin import SAMPLE, Rounded, bulk_origin
-from jaxsvm.kernels.rows import Rows, as_array, cast, copied, count, float_dtype, take
+from jaxsvm.kernels.rows import (
+    SAMPLE,
+    Rounded,
+    Rows,
+    as_array,
+    bulk_origin,
+    cast,
+    copied,
+    count,
+    float_dtype,
+    take,
+)
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines import checks
 from jaxsvm.machines.machine import Machine

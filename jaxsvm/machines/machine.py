@@ -13,11 +13,19 @@ from jax import Array
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status, failed
 from jaxsvm.kernels import Kernel, Linear
-from jaxsvm.kernels.base import is_encoded
+from jaxsvm.kernels.base import has_encode, is_encoded
 from jaxsvm.kernels.capture import as_given
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.origin import Rounded, host_array
-from jaxsvm.kernels.rows import Rows, cast, check_like, count, float_dtype, unseen
+from jaxsvm.kernels.rows import (
+    Rounded,
+    Rows,
+    cast,
+    check_like,
+    count,
+    float_dtype,
+    fresh_views,
+    host_array,
+)
 from jaxsvm.kernels.sparse import SparseRows, in_form_of
 from jaxsvm.kernels.vectors import times
 from jaxsvm.kernels.wrappers import is_users
@@ -54,7 +62,7 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
         if machine.layout.xp is np:
             with np.errstate(all="ignore"):
                 return method(machine, *arguments)
-        return compiled(unseen(machine), *machine.layout.adopted(arguments))
+        return compiled(fresh_views(machine), *machine.layout.adopted(arguments))
 
     return called
 
@@ -330,7 +338,7 @@ def with_new_rows(machine: M, X: Any) -> tuple[M, Rounded]:
 
 def prepare_new(kernel: Kernel, given: Rounded, training: Rows, origin: Array | None) -> Rows:
     X = in_form_of(given.rows, training)
-    if not (kernel._has_encode and is_encoded(training)):
+    if not (has_encode(kernel) and is_encoded(training)):
         check_like(X, training)
     X = cast(X, float_dtype(training))
     if not is_users(kernel):

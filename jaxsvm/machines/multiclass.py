@@ -15,8 +15,7 @@ from jaxsvm.dual.derivative import is_differentiated
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.origin import Rounded
-from jaxsvm.kernels.rows import Rows, as_array, cast
+from jaxsvm.kernels.rows import Rounded, Rows, as_array, cast
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines import checks
 from jaxsvm.machines.crammer_singer import fit_crammer_singer

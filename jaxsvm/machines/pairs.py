@@ -17,8 +17,7 @@ from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix, quickest_form
-from jaxsvm.kernels.origin import Rounded
-from jaxsvm.kernels.rows import Rows, count, take
+from jaxsvm.kernels.rows import Rounded, Rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.svc import Classifier
@@ -240,7 +239,7 @@ class OneAgainstOne(Multiclass):
             return super()._raw_scores(new)
         xp, (first, second) = self.layout.xp, class_pairs(self.n_classes)
         weights, involved = self.by_rival.T, self.binaries.solution.involved.any(0)
-        old = self.kernel._lowered(self.kernel.prepare(self.rows), involved)
+        old = self.kernel._less_constant(self.kernel.prepare(self.rows), involved)
         wanted = xp.ones(count(new), bool)
 
         @jax.checkpoint

@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.origin import Rounded
-from jaxsvm.kernels.rows import Rows, take
+from jaxsvm.kernels.rows import Rounded, Rows, take
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows

@@ -19,9 +19,8 @@ from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_s
 from jaxsvm.gram.evaluation import HostRows, OnHost
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.origin import even_sample
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
-from jaxsvm.kernels.rows import cast, take
+from jaxsvm.kernels.rows import cast, even_sample, take
 from jaxsvm.machines.fitting import REFINEMENTS, RESOLVED, BuildProblem
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.pairs import OneAgainstOne, Pair

@@ -86,7 +86,7 @@ class Stack(Outcome):
         if self._primal_coef is not None:
             return self._from_sums(times(self.kernel._features(new), self._primal_coef.T))
         weights, columns = self.dual_coef.T, self.binaries.solution.involved.any(0)
-        old = self.kernel._lowered(self.kernel.prepare(self.rows), columns)
+        old = self.kernel._less_constant(self.kernel.prepare(self.rows), columns)
         wanted = jnp.ones(count(new), bool)
         sums = self.layout.product(self.kernel, new, old, weights, wanted=wanted, columns=columns)
         return self._from_sums(sums)

@@ -11,8 +11,8 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators.dual import DualEstimator
-from jaxsvm.estimators.kernel_params import reads_text
 from jaxsvm.estimators.steps import Steps
+from jaxsvm.kernels.base import reads_text
 from jaxsvm.kernels.matrix import dense
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.sparse import SparseRows

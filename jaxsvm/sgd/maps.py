@@ -10,9 +10,8 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxsvm.kernels import RBF, Kernel
 from jaxsvm.kernels.base import Scaled
-from jaxsvm.kernels.origin import bulk_origin, even_sample
 from jaxsvm.kernels.product import whole_gram
-from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.rows import Rows, bulk_origin, even_sample
 from jaxsvm.kernels.vectors import dots, vectors
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.dual.layout import Layout
+from jaxsvm.kernels.base import has_encode
 from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.linear.solver import LinearSolver, Settings
 from jaxsvm.runtime.forks import forked
@@ -164,7 +165,7 @@ def _numpy_scores(feature_map: FeatureMap) -> Callable[[Any, Any], Any] | None:
     if isinstance(feature_map, Fourier):
         return feature_map.scores
     kernel = feature_map.kernel
-    return feature_map.numpy_scores if kernel._runs_in_numpy and not kernel._has_encode else None
+    return feature_map.numpy_scores if kernel._runs_in_numpy and not has_encode(kernel) else None
 
 
 def _tiles(X: Matrix) -> Iterator[np.ndarray]:

@@ -27,6 +27,7 @@ from jaxsvm.kernels import (
     Transformed,
 )
 from jaxsvm.kernels.rows import cast
+from jaxsvm.kernels.text import encode_sparse
 
 import conditions
 from reference import blobs, compilations, values
@@ -154,7 +155,7 @@ def tree(leaves):
     ids=["strings", "trees", "sparse"],
 )
 def test_compiled_kernels_take_rows_in_buckets_of_like_length(kernel, X, x64):
-    rows = HostRows.of(cast(kernel, float), X if sparse.issparse(X) else kernel._encoded(X))
+    rows = HostRows.of(cast(kernel, float), X if sparse.issparse(X) else encode_sparse(kernel, X))
     expected, some = jax.jit(kernel)(kernel._rows(X)), np.array([4, 1, 0])
     assert len(rows.buckets) == 2
     assert_allclose(rows.symmetric_gram(), expected)

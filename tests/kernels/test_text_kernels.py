@@ -10,8 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxsvm import fit_svc
-from jaxsvm.kernels import RBF, Normalized, Spectrum, Subsequence, SubsetTree
-from jaxsvm.kernels.text import trees
+from jaxsvm.kernels import RBF, Normalized, Spectrum, Subsequence, SubsetTree, trees
 
 from reference import slope
 

@@ -12,7 +12,7 @@ from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.outliers import SVDD
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.origin import bulk_origin, even_sample
+from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised import clusters

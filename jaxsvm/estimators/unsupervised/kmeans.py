@@ -10,8 +10,9 @@ from sklearn.utils import check_array
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
+from jaxsvm.kernels.base import has_encode
 from jaxsvm.kernels.matrix import dense
-from jaxsvm.kernels.text.base import texts
+from jaxsvm.kernels.text import texts
 from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised.base import GramMatrix, Sums
@@ -158,7 +159,7 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
         n, given = self.shape_fit_[0], np.asarray(dense(self.init))
         if given.shape == (n,) and given.dtype.kind in "iu" and np.isin(given, range(k)).all():
             return [Partition(given.astype(int), np.zeros(n), np.zeros(k))]
-        text = len(self.shape_fit_) == 1 and self.kernel_._has_encode
+        text = len(self.shape_fit_) == 1 and has_encode(self.kernel_)
         given = texts(given) if text else given
         if given.shape != (k, *self.shape_fit_[1:]) or is_precomputed(self.kernel_):
             raise ValueError(

@@ -12,10 +12,11 @@ from sklearn.utils import check_array
 from sklearn.utils.extmath import svd_flip
 
 from jaxsvm.estimators import inputs, outcome
-from jaxsvm.estimators.kernel_params import is_precomputed, reads_text
+from jaxsvm.estimators.kernel_params import is_precomputed
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, Linear, Normalized, parameters
+from jaxsvm.kernels.base import reads_text
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised.pca import principal_components
 

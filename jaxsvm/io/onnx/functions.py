@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxsvm.io.onnx import kernels
 from jaxsvm.io.onnx.graph import Tensor, beside, repeated, stored
-from jaxsvm.kernels.origin import bulk_origin, even_sample
+from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.machines.pairs import class_pairs
 from jaxsvm.sgd.maps import Fourier
 

@@ -19,8 +19,7 @@ from jaxsvm.kernels import (
     Sigmoid,
 )
 from jaxsvm.kernels.base import Product, Scaled, Sum
-from jaxsvm.kernels.distances import CUSP
-from jaxsvm.kernels.euclidean import Normed
+from jaxsvm.kernels.distances import CUSP, Normed
 
 _OF_PRODUCTS = Linear, Polynomial, Sigmoid
 _OF_DISTANCES = RBF, Matern, PoweredExponential, Laplacian

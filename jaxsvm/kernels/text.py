@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.base import Composite, Kernel, common_encoding
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime.ordering import pieces
 
-_MOST_ENTRIES = 2**27  # in all padded rows
+_MOST_ENTRIES = 2**27  # The most integers in all padded rows together.
+_TILE_ENTRIES = 2**12  # The most integers of a tile in one compiled call, for most kernels.
 
 
 def texts(X: Any) -> np.ndarray:
@@ -72,7 +73,51 @@ def decay_field(default: float) -> Any:
     return dataclasses.field(default=default, metadata={"positive": True, "highest": 1.0})
 
 
-class Decaying(Kernel):
+class TextKernel(Kernel):
+    """A kernel on strings or on bracketed trees."""
+
+    _needs_text = True
+    _least_width = 16  # Encoded rows are padded to this many integers at least.
+    _tile_entries = _TILE_ENTRIES
+
+    def encode(self, X: Any) -> np.ndarray:
+        """Encode text as rows of integers, which compiled code can take.
+
+        Parameters
+        ----------
+        X : array-like of str, of shape (n_samples,)
+            The strings or bracketed trees.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_samples, width)
+            One row of integers for each text, padded with zeros.
+        """
+        return padded_texts(self._encode_sparse(X), self._least_width)
+
+    def _encode_sparse(self, X: object) -> sparse.csr_array:
+        """Encode text as the rows of a CSR array, which needs no padding."""
+        raise NotImplementedError
+
+
+def encode_sparse(kernel: Any, X: object) -> sparse.csr_array:
+    """Compute `kernel.encode(X)` as a CSR array, without padding it first if that can be helped."""
+    method = getattr(type(kernel), "encode", None)
+    if method is TextKernel.encode:
+        return kernel._encode_sparse(X)
+    if method is Composite.encode:
+        return common_encoding(kernel, lambda part: encode_sparse(part, X))
+    return sparse.csr_array(np.asarray(kernel.encode(X)))
+
+
+def tile_entries(kernel: Kernel) -> int:
+    """Return how many integers of text a compiled call can take in a fraction of a second."""
+    if isinstance(kernel, Composite):
+        return min(map(tile_entries, kernel._parts()))
+    return kernel._tile_entries if isinstance(kernel, TextKernel) else _TILE_ENTRIES
+
+
+class Decaying(TextKernel):
     """A polynomial in `decay`, from loops that run only as long as the texts call for."""
 
     def _sums(self, decay: Array, A: Array, B: Array) -> Array:
@@ -86,10 +131,6 @@ class Decaying(Kernel):
     def _swaps(self, A: Array, B: Array) -> bool:
         """Whether `_sums` is quicker with the two in the other order."""
         return len(A) > len(B)
-
-    @property
-    def _needs_text(self) -> bool:
-        return True
 
     def pair(self, a: Array, b: Array) -> Array:
         return self.gram(jnp.asarray(a)[None], jnp.asarray(b)[None])[0, 0]
@@ -139,3 +180,33 @@ def _by_forward_mode(function: Callable[..., Array]) -> Callable[..., Array]:
         return value(*primals), _by_forward_mode(slope)(*primals) * tangents[0]
 
     return value
+
+
+class Table(NamedTuple):
+    """Keys in ascending order."""
+
+    high: Array
+    low: Array
+    order: Array  # where each came from, among the flattened keys
+
+    @classmethod
+    def of(cls, keys: Array) -> Self:
+        high, low = keys.reshape(-1, 2).T
+        return cls(*lax.sort((high, low, jnp.arange(len(high), dtype=jnp.int32)), num_keys=2))
+
+    def span(self, keys: Array) -> tuple[Array, Array]:
+        """Where the run of each key starts and stops. It is empty for a key that is absent."""
+        return self._passed(keys, jnp.less), self._passed(keys, jnp.less_equal)
+
+    def _passed(self, keys: Array, before: Callable[..., Array]) -> Array:
+        """How many entries come before each key, by bisection."""
+        size, (high, low) = len(self.order), jnp.moveaxis(keys, -1, 0)
+
+        def bisect(passed: Array, stride: Array) -> tuple[Array, None]:
+            last = jnp.minimum(passed + stride, size) - 1
+            own = self.high[last]
+            passes = jnp.where(own == high, before(self.low[last], low), own < high)
+            return jnp.where(passes, last + 1, passed), None
+
+        strides = 1 << jnp.arange(size.bit_length(), dtype=jnp.int32)[::-1]
+        return lax.scan(bisect, jnp.zeros(high.shape, jnp.int32), strides)[0]

@@ -1,6 +1,6 @@
 """Kernels that count what two strings have in common."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxsvm.kernels.base import Kernel, static
+from jaxsvm.kernels.base import static
 from jaxsvm.kernels.rows import float_dtype
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.text.base import (
+from jaxsvm.kernels.text import (
     Decaying,
+    Table,
+    TextKernel,
     checked_size,
     compressed,
     decay_field,
-    padded_texts,
     texts,
 )
-from jaxsvm.kernels.text.keys import Table
 from jaxsvm.kernels.vectors import dots, squares
 from jaxsvm.runtime.arrays import Values
 
@@ -46,8 +46,10 @@ class _Substrings(NamedTuple):
     present: Array  # 1, or 0 where the string ends too soon
 
 
-class Spectrum(Kernel):
+class Spectrum(TextKernel):
     """The spectrum kernel, k(a, b) = Σ count in a · count in b, over all strings of k characters.
+
+    A string may have up to 100,000 characters.
 
     Parameters
     ----------
@@ -67,31 +69,10 @@ class Spectrum(Kernel):
 
     k: int = static(3)
 
-    def encode(self, X: Any) -> np.ndarray:
-        """Encode strings as rows of integers, which compiled code can take.
+    _runs_in_numpy = True
 
-        Parameters
-        ----------
-        X : array-like of str, of shape (n_samples,)
-            The strings, of up to 100,000 characters each.
-
-        Returns
-        -------
-        rows : ndarray of shape (n_samples, width)
-            One row of integers for each string, padded with zeros.
-        """
-        return padded_texts(Spectrum._encoded(self, X))
-
-    def _encoded(self, X: object) -> sparse.csr_array:
+    def _encode_sparse(self, X: object) -> sparse.csr_array:
         return _code_points(X, 100_000)
-
-    @property
-    def _needs_text(self) -> bool:
-        return True
-
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return True
 
     def pair(self, a: Array, b: Array) -> Array:
         return self(jnp.asarray(a)[None], jnp.asarray(b)[None])[0, 0]
@@ -172,7 +153,7 @@ class Subsequence(Decaying):
 
     The sum is over the subsequences of `length` characters that the strings share. A subsequence
     may have gaps, and its span runs from its first character to its last. The time grows with the
-    product of the two strings' lengths.
+    product of the two strings' lengths, each of which may be up to 20,000 characters.
 
     Parameters
     ----------
@@ -196,22 +177,7 @@ class Subsequence(Decaying):
     length: int = static(3)
     decay: ArrayLike = decay_field(0.5)
 
-    def encode(self, X: Any) -> np.ndarray:
-        """Encode strings as rows of integers, which compiled code can take.
-
-        Parameters
-        ----------
-        X : array-like of str, of shape (n_samples,)
-            The strings, of up to 20,000 characters each.
-
-        Returns
-        -------
-        rows : ndarray of shape (n_samples, width)
-            One row of integers for each string, padded with zeros.
-        """
-        return padded_texts(Subsequence._encoded(self, X))
-
-    def _encoded(self, X: object) -> sparse.csr_array:
+    def _encode_sparse(self, X: object) -> sparse.csr_array:
         return _code_points(X, 20_000)
 
     def _swaps(self, A: Array, B: Array) -> bool:

@@ -1,6 +1,10 @@
 """The kernel that counts the fragments that two trees share."""
 
-from typing import Any, NamedTuple
+import re
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from struct import unpack
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +13,25 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxsvm.kernels.text.base import Decaying, compressed, decay_field, padded_texts, texts
-from jaxsvm.kernels.text.brackets import Node, parsed
-from jaxsvm.kernels.text.keys import Table
+from jaxsvm.kernels.text import Decaying, Table, compressed, decay_field, texts
 from jaxsvm.runtime.ordering import marked_first, pieces
 
-_FIELDS = len(Node._fields)
 _PAIRS = 2**23  # of nodes, for which there is room at once
 _RUN = 128  # nodes with one production that are handled together
+MOST_NODES = 4096
+_TOKEN = re.compile(r"\(\s*(?P<label>[^\s()]*)|(?P<close>\))|(?P<word>[^\s()]+)")
+
+
+class Node(NamedTuple):
+    """A leaf is all zeros."""
+
+    high: int = 0  # with `low`, the key of its production: its label and its children's
+    low: int = 0
+    first: int = 0  # child
+    arity: int = 0
+
+
+_FIELDS = len(Node._fields)
 
 
 class _Tree(NamedTuple):
@@ -33,7 +48,7 @@ class SubsetTree(Decaying):
 
     The sum is over the pairs of equal fragments of two trees. A fragment is connected, and has all
     of a node's children or none. A production is a node with its children. A tree is given as
-    bracketed text, in which `(N cat)` and `(N(cat))` are the same.
+    bracketed text, in which `(N cat)` and `(N(cat))` are the same. It may have 4,096 nodes.
 
     Parameters
     ----------
@@ -54,27 +69,11 @@ class SubsetTree(Decaying):
 
     decay: ArrayLike = decay_field(0.4)
 
-    def encode(self, X: Any) -> np.ndarray:
-        """Encode trees as rows of integers, which compiled code can take.
+    _least_width = 32 * _FIELDS
+    _tile_entries = 2**16  # Few pairs of nodes match, so a tree costs far less than a string.
 
-        Parameters
-        ----------
-        X : array-like of str, of shape (n_samples,)
-            The trees as bracketed text, of up to 4,096 nodes each.
-
-        Returns
-        -------
-        rows : ndarray of shape (n_samples, width)
-            One row of integers for each tree, padded with zeros.
-        """
-        return padded_texts(SubsetTree._encoded(self, X), least=32 * _FIELDS)
-
-    def _encoded(self, X: object) -> sparse.csr_array:
+    def _encode_sparse(self, X: object) -> sparse.csr_array:
         return compressed([parsed(text, row) for row, text in enumerate(texts(X))])
-
-    @property
-    def _tile_entries(self) -> int:
-        return 2**16  # Few pairs of nodes match, so a tree costs far less than a string.
 
     def _group(self, A: Array, B: Array) -> int:
         return _PAIRS * _FIELDS**2 // (A.shape[1] * B.shape[1])
@@ -123,3 +122,46 @@ class SubsetTree(Decaying):
         matched = jax.vmap(lambda mask: marked_first(mask, len(mask)))(matches)
         deltas = jnp.zeros((A.shape[1], len(owners)), decay.dtype)
         return lax.scan(against_B, deltas, (trees, matched, matches.sum(1, dtype="i4")))[1]
+
+
+@dataclass
+class _Open:
+    position: int
+    labels: list[str]  # its own, and then its children's
+    children: list[Node] = field(default_factory=list)
+
+
+def parsed(text: str, row: int) -> np.ndarray:
+    """The fields of all nodes, in one vector. Blank text is a tree without nodes."""
+    nodes: list[Node] = []
+    stack, seen = [_Open(0, [])], 0
+    for token in _TOKEN.finditer(text):
+        position, seen = token.start(), seen + (token.lastgroup != "close")
+        if seen > MOST_NODES:
+            raise ValueError(
+                f"The tree in row {row} is past the limit of {MOST_NODES:,} nodes, which also "
+                "limits its depth."
+            )
+        if len(stack) == 1 and (token.lastgroup != "label" or stack[0].children):
+            fault = "an unbalanced ')'" if token["close"] else "text outside its brackets"
+            raise ValueError(f"The tree in row {row} has {fault} at position {position}.")
+        if token.lastgroup == "label":
+            stack.append(_Open(position, [token["label"]]))
+            continue
+        closed = stack.pop() if token["close"] else _Open(position, [token["word"]])
+        stack[-1].labels.append(closed.labels[0])
+        stack[-1].children.append(_node(closed, len(nodes)))
+        nodes += closed.children
+    if len(stack) > 1:
+        raise ValueError(
+            f"The tree in row {row} has an unbalanced '(' at position {stack[-1].position}."
+        )
+    return np.array(nodes + stack[0].children, np.int32).ravel()
+
+
+def _node(closed: _Open, first: int) -> Node:
+    if not closed.children:
+        return Node()
+    production = " ".join(closed.labels).encode("utf-8", "surrogatepass")
+    high, low = unpack("<2i", blake2b(production, digest_size=8).digest())
+    return Node(high, low, first, len(closed.children))

@@ -1,0 +1,172 @@
+"""What happens to a subclass of `Kernel`: it becomes a frozen dataclass and a pytree.
+
+A kernel that runs code from outside this package also carries *closures*, which hold the arrays
+that this code read from globals or enclosing scopes when a fit began. `capture.py` makes them.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from copy import copy, deepcopy
+from functools import wraps
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxsvm.kernels.closures import Closure
+from jaxsvm.kernels.rows import Rows
+from jaxsvm.runtime.pytrees import pytree
+
+_FORMULAS = "pair", "prepare", "gram", "diagonal"
+# These hold only for the exact formulas that they were written for.
+_HOOKS = {"_runs_in_numpy", "_less_constant", "_features"}
+# These are quicker ways to compute one `pair`, or facts about it.
+_SHORTCUTS = {"prepare", "gram", "diagonal", "shift_invariant", "_keeps_sparse", *_HOOKS}
+
+
+class KernelNode:
+    """The part of `Kernel` that flattens it, copies it and compares it by value."""
+
+    # Closures are kept in slots, so that no file, pickle or `vars` holds them.
+    __slots__ = "__dict__", "__weakref__", "_captured", "_closures"
+
+    def _flatten(self) -> tuple[tuple[Any, ...], Any]:
+        """Return the values of the traced fields, and those of the static fields."""
+        traced, static = _field_names(type(self))
+        return tuple(getattr(self, n) for n in traced), tuple(getattr(self, n) for n in static)
+
+    @classmethod
+    def _unflatten(cls, layout: Any, children: Any) -> Self:
+        traced, static = _field_names(cls)
+        return cls(**dict(zip(traced + static, (*children, *layout), strict=True)))
+
+    def _held(self) -> dict[str, Closure]:
+        """Return the closure of each of the user's functions, by the function's name."""
+        return getattr(self, "_closures", {})
+
+    def _holding(self, closures: dict[str, Closure]) -> Self:
+        """Give the closures to a kernel that has just been built, and return that kernel."""
+        object.__setattr__(self, "_closures", closures)
+        return self
+
+    def _without_closures(self) -> Self:
+        def holds_them(node: object) -> bool:
+            return isinstance(node, dict) and any(type(part) is Closure for part in node.values())
+
+        return jax.tree.map(lambda node: {} if holds_them(node) else node, self, is_leaf=holds_them)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy the fields, and share the closures, which never change."""
+        copied = copy(self)
+        vars(copied).update(deepcopy(vars(copied), memo))
+        for slot in "_closures", "_captured":
+            if hasattr(self, slot):
+                object.__setattr__(copied, slot, getattr(self, slot))
+        return copied
+
+    def __eq__(self, other: object) -> bool:
+        return self._value() == other._value() if isinstance(other, KernelNode) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._value())
+
+    def _value(self) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(self._without_closures())
+        return structure, *((np.shape(leaf), *np.ravel(leaf).tolist()) for leaf in leaves)
+
+
+def set_up(cls: type[KernelNode], root: type) -> None:
+    """Make a new subclass of `root`, which is `Kernel`, a dataclass and a pytree."""
+    for name in _outdated(cls, root):
+        setattr(cls, name, vars(root)[name])
+    for name in _FORMULAS:
+        method = inspect.getattr_static(cls, name)
+        is_new = method is not vars(root)[name] and not hasattr(method, "_plain")
+        if is_new and is_user_class(_definers(cls, name)[0]):
+            setattr(cls, name, _with_closure(name, method))
+    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    if is_user_class(cls) or cls._flatten is not KernelNode._flatten:
+        _register_with_closures(cls)
+    else:
+        pytree(cls)
+
+
+def is_user_class(cls: type) -> bool:
+    """Tell whether a class comes from outside this package, and so may read global arrays."""
+    return not cls.__module__.startswith("jaxsvm.")
+
+
+def user_methods(cls: type[KernelNode]) -> dict[str, Callable[..., Any]]:
+    """Return the formulas that a user wrote for `cls`, as functions of a kernel and rows."""
+    methods = {name: getattr(cls, name) for name in _FORMULAS}
+    return {name: method._plain for name, method in methods.items() if hasattr(method, "_plain")}
+
+
+def _definers(cls: type, name: str) -> list[type]:
+    """List the classes that define an attribute of `cls`, beginning with the one that counts."""
+    return [base for base in cls.__mro__ if name in vars(base)]
+
+
+def _outdated(cls: type, root: type) -> set[str]:
+    """Find the inherited attributes that were written for a formula which `cls` has replaced.
+
+    A subclass of `RBF` with a new `pair` must not keep the Gaussian's `gram`, for example.
+    """
+    outdated = set()
+    for formula in _FORMULAS:
+        author, *replaced = _definers(cls, formula)
+        # A formula of `root` is only a default, but a class's own `pair` redefines the kernel.
+        if set(replaced) - {root} or (formula == "pair" and author is cls):
+            older = cls.__mro__[cls.__mro__.index(author) + 1 :]
+            dependent = _SHORTCUTS if formula == "pair" else _HOOKS
+            outdated |= {name for name in dependent if _definers(cls, name)[0] in older}
+    return outdated
+
+
+def _with_closure(name: str, method: Any) -> Callable[..., Any]:
+    """Wrap a user's method so that it reads the values captured for it, if there are any."""
+
+    def plain(kernel: KernelNode, *rows: Rows, **options: Any) -> Any:
+        return method.__get__(kernel, type(kernel))(*rows, **options)
+
+    @wraps(method)
+    def called(kernel: KernelNode, *rows: Rows, **options: Any) -> Any:
+        if options or name not in kernel._held():
+            return plain(kernel, *rows, **options)
+        return kernel._held()[name](plain, kernel._without_closures(), *rows)
+
+    vars(called)["_plain"] = plain
+    return called
+
+
+def _field_names(cls: Any) -> tuple[list[str], list[str]]:
+    """Return the names of the traced fields, and those of the static fields."""
+    fields = [field for field in dataclasses.fields(cls) if field.init]
+    static = [field.name for field in fields if field.metadata.get("static")]
+    return [field.name for field in fields if field.name not in static], static
+
+
+def _register_with_closures(cls: type[KernelNode]) -> None:
+    """Register a class that runs a user's code as a pytree, whose last child is its closures.
+
+    The fields are looked up at each call, because joblib's workers get a class before its fields.
+    """
+
+    def flatten(kernel: KernelNode) -> tuple[tuple[Any, ...], Any]:
+        children, layout = kernel._flatten()
+        return (*children, kernel._held()), (cls, layout)
+
+    def with_keys(kernel: KernelNode) -> tuple[list[Any], Any]:
+        children, layout = flatten(kernel)
+        keys = map(jax.tree_util.GetAttrKey, [*_field_names(cls)[0], "_closures"])
+        return list(zip(keys, children, strict=True)), layout
+
+    def unflatten(layout: Any, children: Any) -> KernelNode:
+        *fields, closures = children
+        return cls._unflatten(layout[1], fields)._holding(closures)
+
+    jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
