@@ -31,10 +31,9 @@ if TYPE_CHECKING:
     from jaxsvm.machines.dual import fit_dual
     from jaxsvm.machines.formulation import Formulation
     from jaxsvm.machines.multiclass import fit_multiclass
-    from jaxsvm.machines.nu_svc import fit_nu_svc
     from jaxsvm.machines.outliers import fit_one_class, fit_svdd
     from jaxsvm.machines.quantile import fit_quantile
-    from jaxsvm.machines.svc import fit_svc
+    from jaxsvm.machines.svc import fit_nu_svc, fit_svc
     from jaxsvm.machines.svr import fit_nu_svr, fit_svr
     from jaxsvm.mesh.placement import shard_rows
     from jaxsvm.sgd.fit import fit_primal
@@ -113,11 +112,10 @@ _NAMES_BY_MODULE = {
     "machines.dual": ["fit_dual"],
     "machines.formulation": ["Formulation"],
     "machines.multiclass": ["fit_multiclass"],
-    "machines.nu_svc": ["fit_nu_svc"],
     "machines.outliers": ["fit_one_class", "fit_svdd"],
     "mesh.placement": ["shard_rows"],
     "machines.quantile": ["fit_quantile"],
-    "machines.svc": ["fit_svc"],
+    "machines.svc": ["fit_nu_svc", "fit_svc"],
     "machines.svr": ["fit_nu_svr", "fit_svr"],
     "sgd.fit": ["fit_primal"],
 }

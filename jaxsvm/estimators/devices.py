@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 
 from jaxsvm.dual.layout import Layout
 from jaxsvm.estimators.base import Estimator
-from jaxsvm.mesh.meshes import layout_of
+from jaxsvm.mesh.layouts import layout_of
 
 
 class MeshEstimator(Estimator):

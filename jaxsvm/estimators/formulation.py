@@ -21,10 +21,9 @@ from sklearn.utils.metaestimators import available_if
 from jaxsvm.dual.problem import Problem
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import DualEstimator
-from jaxsvm.machines.dual import DualMachine
+from jaxsvm.machines.dual import DualMachine, check_feasible, checked_terms, dual_problem
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.formulation import Formulation
-from jaxsvm.machines.terms import check_feasible, checked_terms, dual_problem
 from jaxsvm.runtime.settings import own_settings
 
 

@@ -11,9 +11,8 @@ from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import Fitted
 from jaxsvm.machines.fitting import CACHE_SIZE
-from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.solving import Solver
-from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svc import Classifier, NuClassifier
 
 
 def largest_nu(class_totals: np.ndarray) -> float:

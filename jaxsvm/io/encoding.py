@@ -40,13 +40,12 @@ from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.machines.calibration import Calibration
 from jaxsvm.machines.coupling import IteratedCalibration
 from jaxsvm.machines.dual import DualMachine
-from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.predictor import Remainder
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
-from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svc import Classifier, NuClassifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.sgd.descent import State
 from jaxsvm.sgd.frame import Moments, Weights

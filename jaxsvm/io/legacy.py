@@ -6,9 +6,11 @@ from types import ModuleType
 
 # A pickle names the module of each of its classes, and these have moved since.
 MOVED_MODULES = {
+    "dual.joint.solver": "dual.joint_solver",
     "estimators.libsvm.coupling": "machines.coupling",
     "kernels.text.strings": "kernels.strings",
     "kernels.text.trees": "kernels.trees",
+    "machines.nu_svc": "machines.svc",
     "primal.descent": "sgd.descent",
     "primal.fit": "sgd.fit",
     "primal.frame": "sgd.frame",

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.dual.derivative import is_differentiated
-from jaxsvm.dual.joint.derivative import implicit
-from jaxsvm.dual.joint.programme import Programme
-from jaxsvm.dual.joint.solver import JointSolution, solve
+from jaxsvm.dual.joint_problem import Programme
+from jaxsvm.dual.joint_solver import JointSolution, implicit, solve
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Budget, Status, failed
 from jaxsvm.kernels import Kernel

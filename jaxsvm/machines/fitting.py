@@ -34,8 +34,7 @@ from jaxsvm.kernels.rows import (
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines import checks
 from jaxsvm.machines.machine import Machine
-from jaxsvm.mesh.axes import with_inner_type
-from jaxsvm.mesh.meshes import layout_of
+from jaxsvm.mesh.layouts import layout_of, with_inner_type
 from jaxsvm.mesh.sharing import one_row_each
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.settings import standard_numerics

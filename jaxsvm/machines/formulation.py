@@ -9,9 +9,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxsvm.kernels import Kernel
-from jaxsvm.machines.dual import DualMachine, fit_dual
+from jaxsvm.machines.dual import (
+    DualMachine,
+    checked_terms,
+    fit_dual,
+    held_out_bounds,
+    known_or_traced,
+)
 from jaxsvm.machines.fitting import Inputs
-from jaxsvm.machines.terms import checked_terms, held_out_bounds, known_or_traced
 from jaxsvm.runtime.arrays import namespace
 from jaxsvm.runtime.pytrees import pytree
 

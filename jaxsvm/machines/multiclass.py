@@ -23,8 +23,7 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem
-from jaxsvm.mesh.axes import with_inner_type
-from jaxsvm.mesh.meshes import fetched
+from jaxsvm.mesh.layouts import fetched, with_inner_type
 from jaxsvm.mesh.sharing import shared_out
 from jaxsvm.runtime.settings import standard_numerics
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxsvm.dual.problem import Problem
+from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs
@@ -207,3 +207,182 @@ def squared_hinge_problem(
     limits, diagonal = squared_costs(C, weights)
     one = namespace(limits).ones_like(C)
     return replace(svc_problem(kernel, rows, y, one, limits), diagonal=diagonal)
+
+
+@pytree
+@dataclass(frozen=True, eq=False, repr=False)
+class NuClassifier(Classifier):
+    """The machine of nu-support vector classification, scaled to have its margins at f = ±1.
+
+    The solver finds margins at ±ρ. As in LIBSVM, everything but the gap is then divided by ρ. The
+    result is the `Classifier` of C = 1 / ρ, and has that machine's objectives.
+
+    Attributes
+    ----------
+    dual_coef : array of shape (n_samples,)
+        The signed coefficient β of each training row.
+    intercept : array of shape ()
+        The constant b in the decision function.
+    coef : array of shape (n_features,)
+        The weights w, for the `Linear` kernel only.
+    support, free, bounded : array of shape (n_samples,)
+        Masks of the support vectors, of those strictly inside their bounds, and of the others.
+    slack : array of shape (n_samples,)
+        The slack variable ξ of each training row.
+    primal_objective, dual_objective : array of shape ()
+        The two objectives, which are equal at the optimum.
+    converged, status, steps, gap : array of shape ()
+        Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
+    margin : array of shape ()
+        The width of the margin, 2 / ‖w‖.
+    """
+
+    n_groups: ClassVar[int] = 2
+
+    @staticmethod
+    def problem_of(kernel: Kernel, rows: Rows, y: Values, nu: Values, weights: Values) -> Problem:
+        """A fold may allow a lower nu than the whole does, and a class without weight only 0."""
+        xp, total = namespace(y, nu, weights), weights.sum(0)
+        lighter = xp.minimum(*(xp.where(side, weights, 0).sum(0) for side in (y > 0, y <= 0)))
+        largest = 2 * lighter / xp.where(total > 0, total, 1)
+        return nu_svc_problem(kernel, rows, y, xp.where(nu > largest, largest, nu), weights)
+
+    @property
+    def unit(self) -> Values:
+        return self.rho
+
+    @property
+    def rho(self) -> Values:
+        """The position ρ of the margins before the scaling.
+
+        It is never below the gap, because a smaller ρ cannot be told from 0, where there is no
+        margin.
+        """
+        multipliers, xp = self.solution.multipliers, namespace(self.solution.multipliers)
+        rho = xp.maximum((multipliers[..., 0] - multipliers[..., 1]) / 2, self.gap)
+        return xp.where(rho == 0, 1, rho)
+
+    @property
+    def dual_coef(self) -> Values:
+        """The signed coefficient β of each training row, after the division by ρ."""
+        return self.solution.coef / self.rho[..., None]
+
+    @property
+    def offset(self) -> Values:
+        """The intercept for rows from which the origin has been subtracted."""
+        return self.solution.multipliers.mean(-1) / self.rho
+
+    @property
+    @per_machine
+    def dual_objective(self) -> Values:
+        """The dual objective Σ|β| − ½‖w‖²."""
+        return abs(self.problem.totals).sum() / self.rho - self._squared_norm() / 2
+
+    @property
+    @per_machine
+    def primal_objective(self) -> Values:
+        """The primal objective ½‖w‖² + Σ weight · ξ / ρ."""
+        weights = self.problem.upper - self.problem.lower
+        return self._squared_norm() / 2 + (weights * self.slack).sum() / self.rho
+
+    @classmethod
+    def scale(cls, problem: Problem, solution: Solution) -> Values:
+        negative, positive = solution.multipliers
+        return np.where(problem.totals.any(0), (negative - positive) / 2, np.inf)
+
+    @classmethod
+    def variables(cls, dual_coef: Array, problem: Problem) -> Values:
+        size = abs(dual_coef).sum()
+        return dual_coef * abs(problem.totals).sum() / jnp.where(size > 0, size, 1)
+
+
+def fit_nu_svc(
+    kernel: Kernel,
+    X: Any,
+    y: Any,
+    *,
+    nu: ArrayLike = 0.5,
+    sample_weight: Any = None,
+    tol: ArrayLike = 1e-3,
+    max_steps: ArrayLike | None = None,
+    cache_size: float = CACHE_SIZE,
+    mesh: Mesh | None = None,
+    init: Any = None,
+) -> NuClassifier:
+    """Fit a nu-classifier: minimise ½‖w‖² + Σ weight · (max(0, ρ − y f(x)) − nu ρ).
+
+    The minimum is over ρ and f(x) = w·φ(x) + b. As in LIBSVM, f is then divided by ρ, which puts
+    the margins at ±1.
+
+    The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
+    dtype for X. Derivatives reach the kernel's parameters, `nu`, the weights and X.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        The kernel k(a, b) = φ(a)·φ(b).
+    X : array-like, sparse matrix or pytree of arrays
+        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
+        matrix is accepted outside `jit`.
+    y : array-like of shape (n_samples,)
+        Two labels, such as ±1 or 0 and 1. One is above 0, and marks the positive class.
+    nu : float, default=0.5
+        At most this share of the weight violates the margin, and at least this share is on support
+        vectors. A value above twice the lighter class's share is infeasible. One that is too small
+        for the classes' overlap leaves no margin. Either gives the status `INFEASIBLE`.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    tol : float, default=1e-3
+        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. Both
+        refer to the solution before the division by ρ, and `tol` is lowered if ρ is small.
+    max_steps : int, default=None
+        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
+        has one variable per row.
+    cache_size : float, default=1000
+        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    mesh : jax.sharding.Mesh, default=None
+        The devices over which to spread the rows. Their number must divide the number of rows,
+        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
+        device instead.
+    init : machine or array-like of shape (n_samples,), default=None
+        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
+        weights may differ. It carries no gradient.
+
+    Returns
+    -------
+    machine : NuClassifier
+        The fitted machine, a pytree with the methods `decision_function` and `predict`. Its
+        attributes include `dual_coef`, `intercept`, `support`, `slack` and `margin`. Check
+        `converged`, or `status` for the cause.
+
+    Raises
+    ------
+    ValueError
+        If a value is invalid, such as NaN in X, a nu above 1 or a third label. If that value is
+        traced, the fit has a failed `status` instead.
+
+    References
+    ----------
+    - Schölkopf, Smola, Williamson and Bartlett (2000). New support vector algorithms. Neural
+      Computation 12(5), 1207-1245.
+    - Chang and Lin (2011). LIBSVM: a library for support vector machines. ACM Transactions on
+      Intelligent Systems and Technology 2(3), article 27.
+
+    Examples
+    --------
+    >>> from jaxsvm import kernels
+    >>> machine = fit_nu_svc(kernels.Linear(), [[0], [1], [3], [4]], [0, 0, 1, 1])
+    >>> machine.predict([[2.5]]).tolist()
+    [1]
+    """
+    options = sample_weight, tol, max_steps, cache_size, mesh, init
+    return fit(NuClassifier, nu_svc_problem, kernel, X, dict(y=y, nu=nu), *options)
+
+
+def nu_svc_problem(kernel: Kernel, rows: Rows, y: Values, nu: Values, weights: Values) -> Problem:
+    """p = 0, y·β between 0 and the weight, and half of nu Σ weight in each class."""
+    xp = namespace(y, nu, weights)
+    problem = svc_problem(kernel, rows, y, xp.ones_like(nu), weights)
+    half = nu * weights.sum(0) / 2
+    group = (y > 0).astype(xp.int32)
+    return replace(problem, linear=0 * problem.linear, totals=xp.stack([-half, half]), group=group)

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from jaxsvm.kernels.rows import on_host
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.mesh.meshes import spread_over
+from jaxsvm.mesh.layouts import spread_over
 from jaxsvm.runtime.ordering import pieces
 
 

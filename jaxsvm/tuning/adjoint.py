@@ -34,9 +34,9 @@ from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.expansion import like_own_rows
 from jaxsvm.machines.machine import Machine
-from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball
 from jaxsvm.machines.pairs import OneAgainstOne, class_pairs
+from jaxsvm.machines.svc import NuClassifier
 from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
 
 _TILE = 512  # The rows and the columns of K that are differentiated at once.

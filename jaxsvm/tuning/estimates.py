@@ -10,18 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm.dual.bordered import DenseSystem, dense_sizes
+from jaxsvm.dual.bordered import DenseSystem, dense_sizes, ridge_solver
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import PER_VARIABLE, Budget, Problem
-from jaxsvm.dual.semidefinite import ridge_solver
 from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import count, take
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines.fitting import CACHE_SIZE, solved
 from jaxsvm.machines.machine import Machine, per_machine
-from jaxsvm.machines.nu_svc import NuClassifier
 from jaxsvm.machines.outliers import Ball, OneClass
-from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svc import Classifier, NuClassifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import at, matmul, put

@@ -19,8 +19,7 @@ from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.quantile import QuantileRegressor, pinball
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
-from jaxsvm.mesh.axes import explicit_mesh
-from jaxsvm.mesh.meshes import fetched, layout_of
+from jaxsvm.mesh.layouts import explicit_mesh, fetched, layout_of
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.tuning import losses

@@ -10,7 +10,7 @@ from jaxsvm import Status
 from jaxsvm.dual import host
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.kernels import RBF, Linear
-from jaxsvm.machines import expansion, nu_svc, outliers, svc, svr
+from jaxsvm.machines import expansion, outliers, svc, svr
 from jaxsvm.machines.solving import Solver, Task
 
 from reference import blobs
@@ -27,7 +27,7 @@ FORMULATIONS = {
         svc.Classifier,
         svc.squared_hinge_problem,
     ),
-    "nu svc": (jaxsvm.fit_nu_svc, dict(nu=0.7), nu_svc.NuClassifier, nu_svc.nu_svc_problem),
+    "nu svc": (jaxsvm.fit_nu_svc, dict(nu=0.7), svc.NuClassifier, svc.nu_svc_problem),
     "svr": (jaxsvm.fit_svr, dict(C=0.5, epsilon=0.2), svr.Regressor, svr.svr_problem),
     "nu svr": (jaxsvm.fit_nu_svr, dict(C=0.5, nu=0.4), svr.Regressor, svr.nu_svr_problem),
     "one class": (

@@ -12,10 +12,10 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import Status
 from jaxsvm.dual.algorithm import RUNNING, iterate, start
+from jaxsvm.dual.bordered import solve_semidefinite
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import project
 from jaxsvm.dual.problem import Budget, Problem
-from jaxsvm.dual.semidefinite import solve_semidefinite
 from jaxsvm.dual.traced import cache_for, gram_of, solve
 from jaxsvm.kernels import RBF
 from jaxsvm.kernels.sparse import SparseRows

@@ -13,8 +13,7 @@ from sklearn.metrics import pairwise
 from jaxsvm import SVC, kernels
 from jaxsvm.kernels import RBF, Laplacian, Linear, Polynomial, Precomputed, Sigmoid
 from jaxsvm.kernels.product import product
-from jaxsvm.machines.nu_svc import NuClassifier
-from jaxsvm.machines.svc import Classifier
+from jaxsvm.machines.svc import Classifier, NuClassifier
 
 from reference import blobs, slope
 

@@ -16,7 +16,7 @@ from jaxsvm import Status, fit_dual, kernels
 from jaxsvm.dual.host import HostDriver, HostLayout
 from jaxsvm.dual.problem import Budget
 from jaxsvm.gram.evaluation import HostRows, OnHost
-from jaxsvm.machines.terms import checked_terms, dual_problem
+from jaxsvm.machines.dual import checked_terms, dual_problem
 
 from reference import blobs, line, signs, slope
 

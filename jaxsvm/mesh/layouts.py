@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.multihost_utils import process_allgather
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxsvm.dual.layout import ONE_DEVICE, Axes, Function, Layout, T
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, count, take
-from jaxsvm.mesh.axes import with_automatic_axes, with_inner_type
-from jaxsvm.mesh.shards import Shard
 from jaxsvm.runtime.arrays import at
 from jaxsvm.runtime.ordering import pieces
 
@@ -38,6 +36,85 @@ def fetched(values: Any) -> Any:
     """All of an array on this host, even if other processes hold parts. A traced one stays."""
     shared = _is_known(values) and not values.is_fully_addressable
     return process_allgather(values, tiled=True) if shared else jax.device_get(values)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Shard(Layout):
+    """Each device has an index of its own, in which the places that others fill look empty.
+
+    So writing to a block's rows needs no exchange, and reading them is one sum over the devices.
+    """
+
+    axes: tuple[str, ...]
+    count: int
+
+    @property
+    def parts(self) -> int:
+        return self.count
+
+    @property
+    def of_one(self) -> Layout:
+        return ONE_DEVICE
+
+    def rows(self, rows: Rows, index: Array) -> Rows:
+        places = index.ravel()
+        own = places < count(rows)
+
+        def gathered(leaf: Array) -> Array:
+            return self._total(jnp.where(own.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, 0), leaf)
+
+        filled = self._total(own, own)
+        # An empty place repeats a row, since not every kernel is defined at 0.
+        order = jnp.where(filled, jnp.arange(len(places)), filled.argmax())
+        return take(jax.tree.map(gathered, take(rows, places)), order.reshape(index.shape))
+
+    def get(self, values: Array, index: Array) -> Array:
+        return self._total(at(values, index), values)
+
+    def top(self, scores: Array, eligible: Array, k: int) -> Array:
+        n = len(scores)
+        own = super().top(scores, eligible, min(k, n))
+        candidates = at(scores.astype(jnp.float32), own, -jnp.inf)
+        candidates = lax.all_gather(candidates, self.axes, tiled=True)
+        candidates = jnp.pad(candidates, (0, max(k - len(candidates), 0)), constant_values=-jnp.inf)
+        owner, place = jnp.divmod(lax.top_k(candidates, k)[1], len(own))
+        return jnp.where(owner == self._position, own[place], n)
+
+    def queued(self, index: Array, n: int, size: int) -> Array:
+        places = jnp.arange(size) - self._before((index < n).sum())
+        return jnp.where(places >= 0, at(index, places, n), n)
+
+    def max(self, values: Array, mask: Array) -> Array:
+        return lax.pmax(super().max(values, mask), self.axes)
+
+    def sum(self, values: Array) -> Array:
+        return lax.psum(super().sum(values), self.axes)
+
+    def cumsum(self, values: Array) -> Array:
+        own = super().cumsum(values)
+        return own + self._before(own[-1])
+
+    def largest(self, values: Array, mask: Array) -> Array:
+        leader = lax.all_gather(super().max(values, mask), self.axes).argmax(0)
+        return super().largest(values, mask) & (leader == self._position)
+
+    def agreed(self, tree: T) -> T:
+        """Devices that round differently would take different branches, and wait for good."""
+        first = self._position == 0
+        return jax.tree.map(lambda leaf: self._total(jnp.where(first, leaf, 0), leaf), tree)
+
+    @property
+    def _position(self) -> Array:
+        return lax.axis_index(self.axes)
+
+    def _total(self, values: Array, like: Array) -> Array:
+        return lax.psum(values, self.axes).astype(like.dtype)
+
+    def _before(self, values: Array) -> Array:
+        """The sum over the earlier parts."""
+        earlier = jnp.arange(self.count) < self._position
+        return jnp.where(earlier, lax.all_gather(values, self.axes, axis=values.ndim), 0).sum(-1)
 
 
 @jax.tree_util.register_static
@@ -180,3 +257,42 @@ def _is_traced(leaf: Any) -> bool:
 
 def _is_known(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not _is_traced(leaf)
+
+
+def with_automatic_axes(function: Function) -> Function:
+    """Explicit axes would ask every gather for its sharding, so they are lifted meanwhile.
+
+    The results get them back. Of those only `rows` stay split, so that the rest can be indexed.
+    """
+
+    def lifted(*arguments: Any) -> Any:
+        if (explicit := explicit_mesh(arguments)) is None:
+            return function(*arguments)
+        names = explicit.axis_names
+
+        def restored(path: Any, leaf: Array) -> Array:
+            is_rows = jax.tree_util.GetAttrKey("rows") in path
+            return jax.reshard(leaf, PartitionSpec(names) if is_rows else PartitionSpec())
+
+        automatic = explicit.update(axis_types=(AxisType.Auto,) * len(names))
+        with jax.sharding.use_abstract_mesh(automatic):
+            results = function(*jax.reshard(arguments, PartitionSpec()))
+        with jax.sharding.use_abstract_mesh(explicit):
+            return jax.tree.map_with_path(restored, results)
+
+    return lifted
+
+
+def with_inner_type(tree: T) -> T:
+    """Inside `shard_map`, an array from outside keeps its type until it is copied.
+
+    JAX 0.10 cannot differentiate a loop that holds such an array.
+    """
+    return jax.tree.map(jnp.copy, tree) if jax.sharding.get_abstract_mesh().manual_axes else tree
+
+
+def explicit_mesh(arguments: Any) -> AbstractMesh | None:
+    """The caller's mesh, set by `jax.set_mesh` or in an array's type, if it has explicit axes."""
+    arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in arrays)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)

@@ -1,1 +1,0 @@
-"""Crammer and Singer's QP, in which all classes are fitted jointly."""
