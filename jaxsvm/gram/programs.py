@@ -13,6 +13,7 @@ from jaxsvm.kernels.product import chunked_sums, weighted_sums
 from jaxsvm.kernels.rows import Rows, float_dtype, take
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.devices import default_device
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import own_settings
@@ -32,7 +33,7 @@ def program(
     function: Callable[P, T], device: Callable[[], jax.Device] = default_device
 ) -> Callable[P, T]:
     """Compile a function that the host calls, under the estimators' settings."""
-    compiled = jax.jit(function, compiler_options=_COMPILER_OPTIONS)
+    compiled = bounded_jit(function, compiler_options=_COMPILER_OPTIONS)
 
     @wraps(function)
     def called(*args: P.args, **kwargs: P.kwargs) -> T:

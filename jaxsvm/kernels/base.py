@@ -41,6 +41,7 @@ from jaxsvm.kernels.rows import (
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.kernels.subclassing import KernelNode, set_up
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import standard_numerics
 
 _PAIR_BATCH = 2**22  # The most numbers that a vectorised `pair` is given at once.
@@ -415,7 +416,7 @@ def _holds_objects(X: object) -> bool:
     return any(not isinstance(item, Number | np.bool_) for a in arrays for item in a.flat[:1])
 
 
-@jax.jit
+@bounded_jit
 def _centred(A: Rounded, B: Rounded) -> tuple[Array, Array]:
     """Move the rows of A and B by the same vector, so that most of B lies around 0."""
     rows = lax.stop_gradient(B.rows).astype(float_dtype(B.rows))

@@ -19,6 +19,7 @@ from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.vectors import dots, scaled, squares, times, vectors, width_of
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.compiling import bounded_jit
 
 _FLAT = 0.35  # The norm at which two typical rows are half as similar as equal ones.
 CUSP = 1e-4  # The squared distance within which a power below 2 has its cusp rounded off.
@@ -329,7 +330,7 @@ def _expanded(A: Normed) -> Values:
     return A.norms if A.far is None else namespace(A.norms).where(A.far, 0, A.norms)
 
 
-@jax.jit
+@bounded_jit
 def _compiled(A: Normed, B: Normed, gammas: Array) -> tuple[Array, Array, Array]:
     """Compiled code cannot pick out single entries, so it subtracts all or none."""
 

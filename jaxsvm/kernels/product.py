@@ -9,6 +9,7 @@ from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.ordering import marked_first
 
 
@@ -68,7 +69,7 @@ def product(
     return total.at[row_tiles].add(sums, mode="drop")
 
 
-@jax.jit
+@bounded_jit
 def whole_gram(kernel: Kernel, A: Rows, B: Rows | None = None) -> Array:
     """kernel(A, B) as one compiled program, for a matrix that memory holds."""
     return kernel._matrix(A, B)

@@ -20,6 +20,7 @@ from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import centred, costs_of
 from jaxsvm.machines.machine import per_machine
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
 
 _MAX_STEPS = 5000
@@ -127,7 +128,7 @@ class CrammerSinger(Multiclass):
         return self._from_sums(sums)
 
 
-@partial(jax.jit, static_argnames="cache_size")
+@partial(bounded_jit, static_argnames="cache_size")
 def fit_crammer_singer(
     cache_size: float,
     kernel: Kernel,

@@ -37,6 +37,7 @@ from jaxsvm.machines.machine import Machine
 from jaxsvm.mesh.layouts import layout_of, with_inner_type
 from jaxsvm.mesh.sharing import one_row_each
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import standard_numerics
 
 CACHE_SIZE = 1000  # MB
@@ -286,7 +287,9 @@ def fit_checked(
     return given.layout.entered(run)(*given.for_fit(kept), arguments, init, budget)
 
 
-@partial(jax.jit, static_argnames=("machine_class", "build_problem", "cache_size", "fit_intercept"))
+@partial(
+    bounded_jit, static_argnames=("machine_class", "build_problem", "cache_size", "fit_intercept")
+)
 @standard_numerics()
 def _fit(
     machine_class: type[M],

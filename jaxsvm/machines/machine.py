@@ -31,6 +31,7 @@ from jaxsvm.kernels.vectors import times
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines.checks import check_rows, known
 from jaxsvm.runtime.arrays import Values, matmul, namespace
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
 
@@ -52,7 +53,7 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
             one = jax.vmap(one)
         return machine.layout.whole(one(machine))
 
-    @jax.jit
+    @bounded_jit
     @wraps(method)
     def compiled(machine: Any, *arguments: Rows) -> Values:
         return machine.layout.entered(mapped)(machine, *arguments)
@@ -67,7 +68,7 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
     return called
 
 
-@partial(jax.jit, static_argnames=("rule", "filler"))
+@partial(bounded_jit, static_argnames=("rule", "filler"))
 def _labels(values: Array, status: Array, rule: Callable[[Array], Array], filler: int) -> Array:
     labels = rule(values)
     undefined = jnp.isnan(values).any(tuple(range(labels.ndim, values.ndim)))

@@ -25,6 +25,7 @@ from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem
 from jaxsvm.mesh.layouts import fetched, with_inner_type
 from jaxsvm.mesh.sharing import shared_out
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import standard_numerics
 
 
@@ -162,7 +163,7 @@ def fit_multiclass(
     return run(kernel, rows, *numbers, start, budget)
 
 
-@partial(jax.jit, static_argnames=("n_classes", "size", "cache_size"))
+@partial(bounded_jit, static_argnames=("n_classes", "size", "cache_size"))
 def _fit(
     n_classes: int,
     size: int | None,

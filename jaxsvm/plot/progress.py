@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +17,7 @@ from jaxsvm.machines.machine import Machine
 from jaxsvm.plot import style
 from jaxsvm.plot.style import Axes
 from jaxsvm.plot.subject import Model
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.tuning.descent import Descent
 
 _STOPS = 32  # at which a solver's gap is read
@@ -92,7 +92,7 @@ def _counted(values: np.ndarray, **names: str) -> tuple[np.ndarray, np.ndarray, 
     return 1 + np.arange(len(values)), values, names
 
 
-@jax.jit
+@bounded_jit
 def _gaps(machine: Machine | Multiclass, stops: Array) -> Array:
     """(stops, 2): the steps taken and the gap left under each limit, for each binary machine."""
 

@@ -12,6 +12,7 @@ from jax import Array
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.linear.losses import Loss
 from jaxsvm.runtime.arrays import Values, matmul
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.sgd.frame import MOMENTUM, Frame, Moments, Weights
 from jaxsvm.sgd.maps import FeatureMap
@@ -137,7 +138,7 @@ class Trainer:
         return self.feature_map.scores(batch.rows, coef)
 
 
-@partial(jax.jit, static_argnames=("optimizer", "loss"))
+@partial(bounded_jit, static_argnames=("optimizer", "loss"))
 def prepared(
     optimizer: Optimizer,
     loss: Loss,

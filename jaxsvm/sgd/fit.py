@@ -19,6 +19,7 @@ from jaxsvm.linear.losses import Loss, loss_named
 from jaxsvm.machines import checks
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
@@ -256,7 +257,7 @@ def _refuse(arguments: Any, tangents: Any) -> Any:
     )
 
 
-@partial(jax.jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
+@partial(bounded_jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
 def _fit(
     optimizer: Optimizer,
     loss: Loss,
@@ -311,7 +312,7 @@ def _wild(X: Array, y: Array, weights: Array) -> tuple[Array, Array]:
     return wild, wild.any() & (swamped.sum() > 1)
 
 
-@partial(jax.jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
+@partial(bounded_jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
 def _descend(
     optimizer: Optimizer,
     loss: Loss,

@@ -12,6 +12,7 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels.base import has_encode
 from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.linear.solver import LinearSolver, Settings
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import own_settings
@@ -149,7 +150,7 @@ def objective(trainer: Trainer, weights: Weights, data: Data) -> float:
     return penalty + float(trainer.cost) * np.average(losses, weights=data.weights)
 
 
-@jax.jit
+@bounded_jit
 def _train(trainer: Trainer, state: State, chunk: Batch, count: Array) -> State:
     rows, targets, shares = trainer.layout.split(chunk[:3], axis=1)
     chunk = Batch(rows, targets, shares, chunk.rate)
@@ -182,11 +183,11 @@ def _tiled(function: Any, X: Matrix, *arguments: Any) -> np.ndarray:
     return np.concatenate(parts)[: X.shape[0]]
 
 
-@jax.jit
+@bounded_jit
 def _features(rows: Array, feature_map: FeatureMap) -> Array:
     return feature_map.features(rows)
 
 
-@jax.jit
+@bounded_jit
 def _products(rows: Array, feature_map: FeatureMap, coef: Array, layout: Layout) -> Array:
     return feature_map.scores(layout.split(rows), coef)

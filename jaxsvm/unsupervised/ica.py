@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import take
 from jaxsvm.runtime.arrays import Values, matmul
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.unsupervised.base import iterate
 
 _FIRST_TURN, _WIDEST_TURN = 0.2, 0.5  # radians
@@ -87,12 +88,12 @@ def _half_log_determinant(matrices: Array) -> Array:
     return jnp.log(jnp.linalg.cholesky(matrices).diagonal(0, -2, -1)).sum()
 
 
-@jax.jit
+@bounded_jit
 def _unswept(matrix: Array) -> _Sweep:
     return _Sweep(matrix, jnp.int32(0), jnp.int32(0), jnp.array(True))
 
 
-@partial(jax.jit, static_argnames="rank")
+@partial(bounded_jit, static_argnames="rank")
 def _turn_pair(state: _Sweep, signals: Signals, rank: int) -> _Sweep:
     """Turn the next two signals to the best of a few angles, which passes over local minima."""
     white, live, kernel, alpha = signals
@@ -106,13 +107,13 @@ def _turn_pair(state: _Sweep, signals: Signals, rank: int) -> _Sweep:
     return _Sweep(state.matrix.at[:, pair].set(options[values.argmin()]), steps, still, going)
 
 
-@jax.jit
+@bounded_jit
 def _begin(matrix: Array) -> Rotation:
     unknown, turn = jnp.array([jnp.inf, _FIRST_TURN], matrix.dtype)
     return Rotation(matrix, unknown, jnp.zeros_like(matrix), turn, jnp.int32(0), jnp.array(True))
 
 
-@partial(jax.jit, static_argnames="rank")
+@partial(bounded_jit, static_argnames="rank")
 def _step(state: Rotation, signals: Signals, tol: Array, max_steps: Array, rank: int) -> Rotation:
     """Turn against the slope. The angle follows the curvature, and halves if nothing was gained."""
     white, live, kernel, alpha = signals

@@ -21,6 +21,7 @@ from jaxsvm.estimators.steps import Steps
 from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.pairs import class_pairs, least_values
 from jaxsvm.runtime.arrays import padded
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning import losses
 
@@ -177,7 +178,7 @@ def _users_loss(
     return float(value), *map(np.asarray, gradients)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(bounded_jit, static_argnums=(3, 4))
 @jax.value_and_grad
 def _compiled(
     f: Array, y: Array, weights: Array, surrogate: losses.Surrogate, standardises: bool
