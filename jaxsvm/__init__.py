@@ -15,18 +15,16 @@ if TYPE_CHECKING:
     from jaxsvm.estimators.linear import LinearSVC, LinearSVR
     from jaxsvm.estimators.outliers import SVDD, OneClassSVM
     from jaxsvm.estimators.primal import PrimalSVC, PrimalSVR
-    from jaxsvm.estimators.quantile import QuantileSVR
     from jaxsvm.estimators.search import GradientSearchCV
     from jaxsvm.estimators.svc import SVC, NuSVC
-    from jaxsvm.estimators.svr import SVR, NuSVR
+    from jaxsvm.estimators.svr import SVR, NuSVR, QuantileSVR
     from jaxsvm.estimators.unsupervised.cca import KernelCCA
     from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
     from jaxsvm.estimators.unsupervised.ica import KernelICA
     from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
     from jaxsvm.estimators.unsupervised.pca import KernelPCA
     from jaxsvm.io.files import load, save
-    from jaxsvm.io.libsvm.reading import read_libsvm
-    from jaxsvm.io.libsvm.writing import write_libsvm
+    from jaxsvm.io.libsvm.conversion import read_libsvm, write_libsvm
     from jaxsvm.io.onnx import to_onnx
     from jaxsvm.machines.dual import fit_dual
     from jaxsvm.machines.formulation import Formulation
@@ -94,16 +92,14 @@ _NAMES_BY_MODULE = {
     "estimators.compacting": ["compact"],
     "io.files": ["load", "save"],
     "estimators.formulation": ["FormulationEstimator"],
-    "io.libsvm.reading": ["read_libsvm"],
-    "io.libsvm.writing": ["write_libsvm"],
+    "io.libsvm.conversion": ["read_libsvm", "write_libsvm"],
     "estimators.linear": ["LinearSVC", "LinearSVR"],
     "io.onnx": ["to_onnx"],
     "estimators.outliers": ["SVDD", "OneClassSVM"],
     "estimators.primal": ["PrimalSVC", "PrimalSVR"],
-    "estimators.quantile": ["QuantileSVR"],
     "estimators.search": ["GradientSearchCV"],
     "estimators.svc": ["SVC", "NuSVC"],
-    "estimators.svr": ["SVR", "NuSVR"],
+    "estimators.svr": ["SVR", "NuSVR", "QuantileSVR"],
     "estimators.unsupervised.cca": ["KernelCCA"],
     "estimators.unsupervised.clustering": ["SupportVectorClustering"],
     "estimators.unsupervised.ica": ["KernelICA"],

@@ -11,10 +11,9 @@ from sklearn.utils.metaestimators import available_if
 
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
-from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.machines import expansion
-from jaxsvm.machines.calibration import Calibration
-from jaxsvm.machines.coupling import IteratedCalibration
+from jaxsvm.machines.calibration import Calibration, IteratedCalibration
 from jaxsvm.machines.pairs import class_pairs, votes
 from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svc import Classifier
@@ -45,19 +44,14 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
-            matrix. A `Kernel` may also take strings, or rows with more axes.
+        $X_fit
         y : array-like of shape (n_samples,)
             The class labels.
-        sample_weight : array-like of shape (n_samples,), default=None
-            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
-            row.
+        $sample_weight
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
@@ -83,9 +77,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
-            matrix with the training rows.
+        $X_new
 
         Returns
         -------
@@ -108,9 +100,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
-            matrix with the training rows.
+        $X_new
 
         Returns
         -------
@@ -125,9 +115,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
-            matrix with the training rows.
+        $X_new
 
         Returns
         -------
@@ -147,9 +135,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate. For a precomputed kernel, X is their (n_queries, n_samples) Gram
-            matrix with the training rows.
+        $X_new
 
         Returns
         -------

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsvm.estimators.auto.estimator import AutoEstimator
 from jaxsvm.estimators.dropped import summing_order
 from jaxsvm.estimators.dual import DualEstimator
-from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.estimators.unsupervised.cca import KernelCCA

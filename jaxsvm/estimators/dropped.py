@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.estimators.kernel_params import is_precomputed
-from jaxsvm.estimators.widths import to_width
+from jaxsvm.estimators.method import is_precomputed, to_width
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.matrix import Matrix, dense, quickest_form

@@ -12,10 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import inputs, outcome
-from jaxsvm.estimators.devices import MeshEstimator
+from jaxsvm.estimators.base import MeshEstimator
 from jaxsvm.estimators.dropped import Dropped, predictor_of, summing_order
-from jaxsvm.estimators.kernel_params import is_precomputed
-from jaxsvm.estimators.method import KernelMethod
+from jaxsvm.estimators.method import KernelMethod, is_precomputed
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
 from jaxsvm.machines import expansion

@@ -37,33 +37,10 @@ class FormulationEstimator(DualEstimator):
 
     Parameters
     ----------
-    kernel : str, callable or Kernel, default="rbf"
-        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
-        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
-        `coef0`.
-    degree : int, default=3
-        The degree of the "poly" kernel.
-    gamma : str, float or array-like of shape (n_features,), default="scale"
-        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
-        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
-        number per feature.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
-    tol : float, default=1e-3
-        The solver stops once the maximal KKT violation, `gap_`, is at most this. It is in the units
-        of the programme's linear term, and is scaled down if that spans less than 1.
-    cache_size : float, default=1000
-        The working memory in MB.
-    verbose : bool, default=False
-        Whether to show a progress bar.
-    max_iter : int, default=-1
-        The limit on SMO steps. -1 stands for a million plus 10,000 per variable.
-    max_time : float, default=None
-        The seconds after which the fit stops where it is, with a warning.
-    warm_start : bool, default=False
-        Whether to start from the last fit. Rows may have been appended since.
-    mesh : jax.sharding.Mesh, default=None
-        The devices of this process over which to spread the rows.
+    $kernel $degree $gamma $coef0 $tol
+        It is in the units of the programme's linear term, and is scaled down if that spans less
+        than 1.
+    $cache_size $verbose $max_iter $max_time $warm_start $mesh
 
     Attributes
     ----------
@@ -76,8 +53,7 @@ class FormulationEstimator(DualEstimator):
         f(x) = Σ β k(x, support vector) + b, laid out as in `SVR`.
     classes_ : ndarray of shape (n_classes,)
         The labels, for a classifier.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
+    $kernel_
     machine_ : machine
         A property that gives the fitted machine, as `fit_dual` returns it.
     converged_, status_, gap_, steps_ : bool, Status, float, int
@@ -151,9 +127,7 @@ class FormulationEstimator(DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
-            matrix. A `Kernel` may also take strings, or rows with more axes.
+        $X_fit
         y : array-like of shape (n_samples,), default=None
             The class labels or the targets. An outlier detector ignores them.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -161,8 +135,7 @@ class FormulationEstimator(DualEstimator):
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         if is_outlier_detector(self) or (y is None and not get_tags(self).target_tags.required):
             X, y = self._unlabelled(X), None
@@ -189,8 +162,7 @@ class FormulationEstimator(DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows.
+        $X_new
 
         Returns
         -------
@@ -204,8 +176,7 @@ class FormulationEstimator(DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows.
+        $X_new
 
         Returns
         -------

@@ -1,24 +1,155 @@
 """What the estimators that keep their training rows share: from a user's X to a kernel's rows."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
-from sklearn.utils import check_consistent_length, column_or_1d
+from scipy import sparse
+from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
-from jaxsvm.estimators.widths import to_width
-from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.base import reads_text
-from jaxsvm.kernels.capture import as_given
-from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.estimators.base import Estimator
+from jaxsvm.estimators.inputs import count, dense, number, shape_of
+from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
+from jaxsvm.kernels.base import has_encode, reads_text
+from jaxsvm.kernels.capture import as_given, captured_on_host
+from jaxsvm.kernels.matrix import Matrix, is_sparse, variance
+from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import even_sample
 from jaxsvm.kernels.text import encode_sparse, texts
+from jaxsvm.kernels.vectors import squares
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
+
+_NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
+_WITHOUT_GAMMA = "linear", "precomputed"
+
+
+class KernelEstimator(Estimator):
+    """An estimator whose parameters include its kernel's fields, as paths like `kernel__gamma`."""
+
+    kernel: Any
+    gamma: Any
+    degree: int
+    coef0: float
+
+    _kernel_names: tuple[str, ...] = ("kernel",)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Get the estimator's parameters.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Whether to include the fields of a kernel object, under paths like `kernel__gamma`.
+
+        Returns
+        -------
+        params : dict
+            The value of each parameter, by name.
+        """
+        params = super().get_params(deep)
+        for name in self._kernel_names if deep else ():
+            params |= _paths(name, params[name])
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set the estimator's parameters.
+
+        Parameters
+        ----------
+        **params : dict
+            The new values, by name. Kernels are immutable, so a path into one, like
+            `kernel__gamma`, builds a new kernel.
+
+        Returns
+        -------
+        self : object
+            The estimator.
+        """
+        for name in self._kernel_names:
+            kernel = params.get(name, getattr(self, name))
+            if hasattr(kernel, "set_params") and not isinstance(kernel, Kernel):
+                continue  # scikit-learn sets the parameters of such an object itself.
+            for path in sorted(key for key in params if key.startswith(f"{name}__")):
+                if path not in (known := _paths(name, kernel)):
+                    raise ValueError(f"Invalid parameter {path!r}: {kernel!r} has {[*known]}.")
+                kernel = parameters.replace(
+                    kernel, path.removeprefix(f"{name}__"), params.pop(path)
+                )
+            params[name] = kernel
+        return super().set_params(**params)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = is_precomputed(self.kernel)
+        tags.input_tags.string = isinstance(self.kernel, Kernel) and has_encode(self.kernel)
+        tags.input_tags.sparse = tags.input_tags.two_d_array = not reads_text(self.kernel)
+        return tags
+
+    def _is_callable_kernel(self) -> bool:
+        return callable(self.kernel) and not isinstance(self.kernel, Kernel | type)
+
+    def _is_jax_kernel_on_numbers(self) -> bool:
+        kernel = self.kernel
+        return not (is_precomputed(kernel) or reads_text(kernel) or self._is_callable_kernel())
+
+    def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
+        shape = shape_of(A)[0], shape_of(B)[0]
+        if not shape[1]:
+            return np.empty(shape)
+        gram = check_array(dense(self.kernel(A, B)), dtype=np.float64, input_name="kernel(A, B)")
+        if gram.shape != shape:
+            raise ValueError(f"kernel(A, B) must have shape {shape}, got {gram.shape}.")
+        return gram
+
+    def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
+        if is_precomputed(self.kernel) and X.shape[0] != X.shape[1]:
+            raise ValueError(
+                f"A precomputed kernel must be a square matrix: expected shape "
+                f"{(X.shape[0], X.shape[0])}, got {X.shape}."
+            )
+        if isinstance(self.kernel, Kernel):
+            for field in parameters.fields(self.kernel):
+                if field.positive:
+                    _non_negative(f"kernel__{field.path}", field.value)
+            kernel = deepcopy(jax.device_get(self.kernel))
+            return kernel if reads_text(kernel, X) else captured_on_host(kernel, X)
+        if self._is_callable_kernel():
+            return Precomputed()
+        if self.kernel not in _NAMES:
+            raise ValueError(
+                f"kernel must be one of {_NAMES}, a Kernel or a function, got {self.kernel!r}."
+            )
+        gamma, coef0 = self._gamma(X, weights), number("coef0", self.coef0, minimum=-np.inf)
+        degree = count("degree", self.degree, minimum=0)
+        kernels = (
+            Linear(),
+            Polynomial(degree, gamma, coef0),
+            RBF(gamma),
+            Sigmoid(gamma, coef0),
+            Precomputed(),
+        )
+        return kernels[_NAMES.index(self.kernel)]
+
+    def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
+        if not isinstance(self.gamma, str):
+            return _non_negative("gamma", self.gamma)
+        if self.gamma == "auto" or (self.gamma == "scale" and self.kernel in _WITHOUT_GAMMA):
+            return 1 / X.shape[1]
+        if self.gamma != "scale":
+            raise ValueError(
+                f"gamma must be 'scale', 'auto', a number or a vector, got {self.gamma!r}."
+            )
+        # Weighted, so that a weight of k is the same as k copies of the row.
+        with np.errstate(all="ignore"):
+            spread = variance(X, weights)
+        if not np.isfinite(spread):
+            raise ValueError("X is so large that its squares overflow. Scale it first.")
+        return float(1 / (X.shape[1] * spread)) if spread > 0 else 1.0
 
 
 class KernelMethod(KernelEstimator):
@@ -95,3 +226,49 @@ class KernelMethod(KernelEstimator):
             return False
         fits = X.ndim > 1 and X.shape[1:] == state.get("shape_fit_", ())[1:] and X.size > 0
         return fits and self._training_rows is None and bool(np.isfinite(X).all())
+
+
+def is_precomputed(kernel: Any) -> bool:
+    """Whether X holds similarities to the training rows rather than features."""
+    return holds_precomputed(kernel) if isinstance(kernel, Kernel) else kernel == "precomputed"
+
+
+def _paths(name: str, kernel: Any) -> dict[str, Any]:
+    if not isinstance(kernel, Kernel):
+        return {}
+    return {field.path: field.value for field in parameters.fields(kernel, f"{name}__")}
+
+
+def _non_negative(name: str, value: Any) -> Any:
+    if np.ndim(value) == 0:
+        return number(name, value, strict=False)
+    return check_array(
+        value,
+        ensure_2d=False,
+        allow_nd=True,
+        dtype=np.float64,
+        copy=True,
+        ensure_non_negative=True,
+        input_name=name,
+    )
+
+
+def to_width(X: Matrix, width: int, kernel: Kernel) -> Matrix:
+    """X with `width` columns, and for the RBF kernel the norm of any others."""
+    if X.shape[1] < width and type(kernel) is Precomputed:
+        raise ValueError(
+            f"X has {X.shape[1]} columns, but a precomputed kernel needs one for each training "
+            f"row, and this model reads the first {width}."
+        )
+    if X.shape[1] < width or is_sparse(X):
+        # Sparse rows are widened at no cost, even to billions of columns.
+        X = sparse.csr_array(X)
+        X = sparse.csr_array((X.data, X.indices, X.indptr), (X.shape[0], max(X.shape[1], width)))
+    if type(kernel) is not RBF:
+        return X[:, :width]
+    with np.errstate(over="ignore"):
+        # An infinite norm would give NaN in its product with the other side's 0.
+        norms = np.sqrt(np.nan_to_num(squares(X[:, width:])))[:, None]
+    if is_sparse(X):
+        return sparse.hstack([X[:, :width], sparse.csr_array(norms)], format="csr")
+    return np.hstack([X[:, :width], norms])

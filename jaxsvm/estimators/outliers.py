@@ -12,7 +12,7 @@ from sklearn.utils import check_array
 from jaxsvm.dual.problem import Problem
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import DualEstimator
-from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.outliers import Ball, OneClass, one_class_problem, svdd_problem
@@ -42,19 +42,11 @@ class _Detector(OutlierMixin, DualEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
-            matrix. A `Kernel` may also take strings, or rows with more axes.
-        y : None, default=None
-            It is ignored, and is accepted for scikit-learn's interface.
-        sample_weight : array-like of shape (n_samples,), default=None
-            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
-            row.
+        $X_fit $y_ignored $sample_weight
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         X = self._unlabelled(X)
         weights = inputs.row_weights(sample_weight, inputs.shape_of(X)[0])
@@ -81,86 +73,20 @@ class OneClassSVM(_Detector):
     nu : float, default=0.5
         At most this share of the weight is on outliers, and at least this share is on support
         vectors.
-    kernel : str, callable or Kernel, default="rbf"
-        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
-        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
-        `coef0`.
-    degree : int, default=3
-        The degree of the "poly" kernel.
-    gamma : str, float or array-like of shape (n_features,), default="scale"
-        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
-        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
-        number per feature.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
-    tol : float, default=1e-3
-        The solver stops once the maximal KKT violation, `gap_`, is at most this. It is scaled by
-        min(1, nu Σ weight), and further if the kernel hardly varies.
-    shrinking : bool, default=True
-        It is accepted as in scikit-learn, and has no effect.
-    cache_size : float, default=1000
-        The working memory in MB.
-    verbose : bool, default=False
-        Whether to show a progress bar.
-    max_iter : int, default=-1
-        The limit on SMO steps. -1 stands for a million plus 10,000 per variable of the quadratic
-        program (QP). It has one variable per row, and duplicate rows may count once.
-    max_time : float, default=None
-        The seconds after which the fit stops where it is, with a warning.
-    warm_start : bool, default=False
-        Whether to start from the last fit. Rows may have been appended since.
-    mesh : jax.sharding.Mesh, default=None
-        The devices of this process over which to spread the rows.
+    $kernel $degree $gamma $coef0 $tol
+        It is scaled by min(1, nu Σ weight), and further if the kernel hardly varies.
+    $shrinking $cache_size $verbose $max_iter $max_time $warm_start $mesh
 
     Attributes
     ----------
-    support_ : ndarray of shape (n_SV,)
-        The indices of the support vectors among the training rows.
-    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
-        The support vectors. It is empty if the kernel is precomputed or a function.
-    n_support_ : ndarray of shape (1,)
-        The number of support vectors.
-    dual_coef_ : ndarray or sparse matrix of shape (1, n_SV)
-        The coefficients β in f(x) = Σ β k(x, support vector) + b.
-    intercept_ : ndarray of shape (1,)
-        The constant b in the decision function.
-    coef_ : ndarray or sparse matrix of shape (1, n_features)
-        The weights w, for the linear kernel only.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
-    machine_ : machine
-        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
-        and differentiated.
-    converged_ : bool
-        Whether `tol` was met.
-    status_ : Status
-        How the fit ended.
-    fit_status_ : int
-        0 if the fit converged, and 1 otherwise.
-    gap_ : float
-        The maximal KKT violation at the end of the fit.
-    steps_ : int
-        The number of SMO steps.
-    n_iter_ : int
-        The same number, under scikit-learn's name.
-    free_ : ndarray of shape (n_samples,)
-        A mask of the support vectors whose coefficient is strictly inside its bounds.
-    bounded_ : ndarray of shape (n_samples,)
-        A mask of the support vectors whose coefficient is at its bound.
+    $support_ $support_vectors_ $n_support_ $dual_coef_ $intercept_ $coef_ $kernel_ $machine_
+    $converged_ $status_ $fit_status_ $gap_ $steps_ $n_iter_ $free_ $bounded_
     slack_ : ndarray of shape (n_samples,)
         The slack max(0, −f(x)) of each training row.
-    primal_objective_ : float
-        The primal objective at the solution.
-    dual_objective_ : float
-        The dual objective, which equals the primal one at the optimum.
+    $primal_objective_ $dual_objective_
     offset_ : ndarray of shape (1,)
         Minus `intercept_`, so that `decision_function` is `score_samples` minus `offset_`.
-    shape_fit_ : tuple of int
-        The shape of the training X.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $shape_fit_ $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -180,9 +106,7 @@ class OneClassSVM(_Detector):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows. For a precomputed kernel, X has shape
-            (n_queries, n_samples).
+        $X_new
 
         Returns
         -------
@@ -196,9 +120,7 @@ class OneClassSVM(_Detector):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows. For a precomputed kernel, X has shape
-            (n_queries, n_samples).
+        $X_new
 
         Returns
         -------
@@ -212,9 +134,7 @@ class OneClassSVM(_Detector):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows. For a precomputed kernel, X has shape
-            (n_queries, n_samples).
+        $X_new
 
         Returns
         -------
@@ -242,88 +162,28 @@ class SVDD(_Detector):
     nu : float, default=0.5
         At most this share of the weight is on outliers, and at least this share is on support
         vectors.
-    kernel : str, callable or Kernel, default="rbf"
-        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
-        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
-        `coef0`.
-    degree : int, default=3
-        The degree of the "poly" kernel.
-    gamma : str, float or array-like of shape (n_features,), default="scale"
-        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
-        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
-        number per feature.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
-    tol : float, default=1e-3
-        The solver stops once the maximal KKT violation, `gap_`, is at most this. It is scaled by
-        min(1, nu Σ weight), and further if the kernel hardly varies.
-    shrinking : bool, default=True
-        It is accepted as in scikit-learn, and has no effect.
-    cache_size : float, default=1000
-        The working memory in MB.
-    verbose : bool, default=False
-        Whether to show a progress bar.
-    max_iter : int, default=-1
-        The limit on SMO steps. -1 stands for a million plus 10,000 per variable of the quadratic
-        program (QP). It has one variable per row, and duplicate rows may count once.
-    max_time : float, default=None
-        The seconds after which the fit stops where it is, with a warning.
-    warm_start : bool, default=False
-        Whether to start from the last fit. Rows may have been appended since.
-    mesh : jax.sharding.Mesh, default=None
-        The devices of this process over which to spread the rows.
+    $kernel $degree $gamma $coef0 $tol
+        It is scaled by min(1, nu Σ weight), and further if the kernel hardly varies.
+    $shrinking $cache_size $verbose $max_iter $max_time $warm_start $mesh
 
     Attributes
     ----------
-    support_ : ndarray of shape (n_SV,)
-        The indices of the support vectors among the training rows.
-    support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
-        The support vectors. It is empty if the kernel is precomputed or a function.
-    n_support_ : ndarray of shape (1,)
-        The number of support vectors.
+    $support_ $support_vectors_ $n_support_
     dual_coef_ : ndarray or sparse matrix of shape (1, n_SV)
         The coefficients β of the centre, Σ β φ(support vector). They add up to 1.
     intercept_ : ndarray of shape (1,)
         The constant b in f(x) = 2 Σ β k(x, support vector) − k(x, x) + b.
     coef_ : ndarray or sparse matrix of shape (1, n_features)
         The centre, for the linear kernel only.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
-    machine_ : machine
-        A property that gives the fitted machine, a pytree whose `decision_function` can be compiled
-        and differentiated.
-    converged_ : bool
-        Whether `tol` was met.
-    status_ : Status
-        How the fit ended.
-    fit_status_ : int
-        0 if the fit converged, and 1 otherwise.
-    gap_ : float
-        The maximal KKT violation at the end of the fit.
-    steps_ : int
-        The number of SMO steps.
-    n_iter_ : int
-        The same number, under scikit-learn's name.
-    free_ : ndarray of shape (n_samples,)
-        A mask of the support vectors whose coefficient is strictly inside its bounds.
-    bounded_ : ndarray of shape (n_samples,)
-        A mask of the support vectors whose coefficient is at its bound.
+    $kernel_ $machine_ $converged_ $status_ $fit_status_ $gap_ $steps_ $n_iter_ $free_ $bounded_
     slack_ : ndarray of shape (n_samples,)
         The slack ξ of each training row.
-    primal_objective_ : float
-        The primal objective at the solution.
-    dual_objective_ : float
-        The dual objective, which equals the primal one at the optimum.
+    $primal_objective_ $dual_objective_
     radius_ : float
         The radius of the ball.
     offset_ : ndarray of shape (1,)
         Minus the squared radius, so that `decision_function` is `score_samples` minus `offset_`.
-    shape_fit_ : tuple of int
-        The shape of the training X.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $shape_fit_ $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -342,9 +202,7 @@ class SVDD(_Detector):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows. For a precomputed kernel, X has shape
-            (n_queries, n_samples).
+        $X_new
         diagonal : array-like of shape (n_queries,), default=None
             The value k(x, x) of each row. Only a precomputed kernel needs it, and only if it varied
             among the training rows.
@@ -362,9 +220,7 @@ class SVDD(_Detector):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows. For a precomputed kernel, X has shape
-            (n_queries, n_samples).
+        $X_new
         diagonal : array-like of shape (n_queries,), default=None
             The value k(x, x) of each row. Only a precomputed kernel needs it, and only if it varied
             among the training rows.
@@ -389,9 +245,7 @@ class SVDD(_Detector):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, in the form of the training rows. For a precomputed kernel, X has shape
-            (n_queries, n_samples).
+        $X_new
         diagonal : array-like of shape (n_queries,), default=None
             The value k(x, x) of each row. Only a precomputed kernel needs it, and only if it varied
             among the training rows.
@@ -408,11 +262,7 @@ class SVDD(_Detector):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
-            matrix. A `Kernel` may also take strings, or rows with more axes.
-        y : None, default=None
-            It is ignored, and is accepted for scikit-learn's interface.
+        $X_fit $y_ignored
         **parameters : dict
             Further arguments of `fit`, such as `sample_weight`.
 

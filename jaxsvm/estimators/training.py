@@ -12,8 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from jaxsvm.estimators import inputs, labels, outcome
-from jaxsvm.estimators.devices import MeshEstimator
-from jaxsvm.estimators.kernel_params import KernelEstimator, is_precomputed
+from jaxsvm.estimators.base import MeshEstimator
+from jaxsvm.estimators.method import KernelEstimator, is_precomputed
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
 from jaxsvm.kernels import Linear

@@ -25,9 +25,9 @@ from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
 from jaxsvm.estimators.auto import AutoSVC, AutoSVR
 from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
-from jaxsvm.estimators.devices import MeshEstimator
+from jaxsvm.estimators.base import MeshEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
-from jaxsvm.estimators.quantile import QuantileSVR
+from jaxsvm.estimators.svr import QuantileSVR
 from jaxsvm.estimators.unsupervised.cca import KernelCCA
 from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
 from jaxsvm.estimators.unsupervised.ica import KernelICA
@@ -37,8 +37,7 @@ from jaxsvm.kernels import Kernel, Transformed
 from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.wrappers import Densified
-from jaxsvm.machines.calibration import Calibration
-from jaxsvm.machines.coupling import IteratedCalibration
+from jaxsvm.machines.calibration import Calibration, IteratedCalibration
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.pairs import OneAgainstOne

@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.gram.evaluation import HostRows, unpadded
-from jaxsvm.io.archive import read_arrays
+from jaxsvm.io.disk import read_arrays, replacing
 from jaxsvm.io.encoding import ESTIMATORS, Decoder, Encoder, ForeignCode, has_own_code
-from jaxsvm.io.writing import replacing
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.rows import cast
 

@@ -7,7 +7,8 @@ from types import ModuleType
 # A pickle names the module of each of its classes, and these have moved since.
 MOVED_MODULES = {
     "dual.joint.solver": "dual.joint_solver",
-    "estimators.libsvm.coupling": "machines.coupling",
+    "estimators.libsvm.coupling": "machines.calibration",
+    "estimators.quantile": "estimators.svr",
     "kernels.text.strings": "kernels.strings",
     "kernels.text.trees": "kernels.trees",
     "machines.nu_svc": "machines.svc",

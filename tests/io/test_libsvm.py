@@ -413,7 +413,7 @@ def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
         raise KeyboardInterrupt
 
     model = from_text(path, SMALL)
-    monkeypatch.setattr("jaxsvm.io.libsvm.writing.lines", lines)
+    monkeypatch.setattr("jaxsvm.io.libsvm.conversion.lines", lines)
     with pytest.raises(KeyboardInterrupt):
         write_libsvm(model, path)
     assert [file.read_text() for file in path.parent.iterdir()] == [SMALL]

@@ -14,10 +14,10 @@ from sklearn.base import is_outlier_detector
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
-from jaxsvm.estimators.quantile import QuantileSVR
 from jaxsvm.estimators.search import scorers
 from jaxsvm.estimators.search.tunable import checked_rows, values_of
 from jaxsvm.estimators.steps import Steps
+from jaxsvm.estimators.svr import QuantileSVR
 from jaxsvm.machines.formulation import Formulation
 from jaxsvm.machines.pairs import class_pairs, least_values
 from jaxsvm.runtime.arrays import padded

@@ -11,7 +11,7 @@ from sklearn.utils import Tags, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.kernel_params import KernelEstimator
+from jaxsvm.estimators.method import KernelEstimator
 from jaxsvm.estimators.unsupervised.pca import View
 from jaxsvm.kernels.base import reads_text
 from jaxsvm.machines.fitting import CACHE_SIZE

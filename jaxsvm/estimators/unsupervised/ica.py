@@ -10,7 +10,7 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import inputs, outcome, padding
-from jaxsvm.estimators.kernel_params import KernelEstimator
+from jaxsvm.estimators.method import KernelEstimator
 from jaxsvm.kernels.rows import cast
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.unsupervised.ica import Signals, unmixing

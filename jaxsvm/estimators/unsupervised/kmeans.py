@@ -8,7 +8,7 @@ from sklearn.base import ClusterMixin
 from sklearn.utils import check_array
 
 from jaxsvm.estimators import inputs, outcome
-from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
 from jaxsvm.kernels.base import has_encode
 from jaxsvm.kernels.matrix import dense

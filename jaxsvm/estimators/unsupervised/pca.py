@@ -12,7 +12,7 @@ from sklearn.utils import check_array
 from sklearn.utils.extmath import svd_flip
 
 from jaxsvm.estimators import inputs, outcome
-from jaxsvm.estimators.kernel_params import is_precomputed
+from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, Linear, Normalized, parameters

@@ -8,8 +8,8 @@ from sklearn.base import is_classifier
 
 from jaxsvm.estimators.auto.columns import Columns
 from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.method import to_width
 from jaxsvm.estimators.training import PrimalEstimator
-from jaxsvm.estimators.widths import to_width
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import dense
 from jaxsvm.sgd.maps import Fourier

@@ -7,9 +7,10 @@ import numpy as np
 from onnx import ModelProto
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.estimators.auto.columns import Columns
+from jaxsvm.estimators.auto.columns import Columns, Numbers
 from jaxsvm.estimators.auto.estimator import AutoEstimator
 from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import DualEstimator
@@ -20,11 +21,10 @@ from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.estimators.steps import check_predicts_as_usual
 from jaxsvm.estimators.svr import DualRegressor
 from jaxsvm.estimators.training import PrimalEstimator
-from jaxsvm.io.onnx import kernels
-from jaxsvm.io.onnx.graph import Graph, where
+from jaxsvm.io.onnx.graph import Graph, Tensor, repeated, where
 from jaxsvm.io.onnx.outputs import outputs_of
-from jaxsvm.io.onnx.preprocessing import SCALERS, transformed
 from jaxsvm.io.onnx.rounding import check_float32
+from jaxsvm.io.onnx.values import checked_kernel
 
 _DUAL = DualClassifier, DualRegressor, OneClassSVM, SVDD, FormulationEstimator
 _SVMS = *_DUAL, LinearSVC, LinearSVR, PrimalEstimator
@@ -95,6 +95,68 @@ def _check_svm(svm: Any) -> None:
     if getattr(svm, "_training_rows", None) is not None:
         raise ValueError("to_onnx cannot convert a kernel that is a Python function.")
     if hasattr(svm, "kernel_"):
-        kernels.checked(svm.kernel_)
+        checked_kernel(svm.kernel_)
     if isinstance(svm, DualEstimator) and len(svm.shape_fit_) != 2:
         raise ValueError(f"to_onnx takes flat rows, got rows of shape {svm.shape_fit_[1:]}.")
+
+
+SCALERS = StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler
+
+
+def transformed(step: Any, x: Tensor) -> Tensor:
+    match step:
+        case StandardScaler():
+            x = x - step.mean_ if step.with_mean else x
+            return x / step.scale_ if step.with_std else x
+        case RobustScaler():
+            x = x - step.center_ if step.with_centering else x
+            return x / step.scale_ if step.with_scaling else x
+        case MinMaxScaler():
+            x = x * step.scale_ + step.min_
+            return x.clip(*step.feature_range) if step.clip else x
+        case MaxAbsScaler():
+            x = x / step.scale_
+            return x.clip(-1, 1) if step.clip else x
+    return _features(step, x)
+
+
+def _features(columns: Columns, x: Tensor) -> Tensor:
+    """`Columns.transform`, whose features are piecewise linear curves of the columns.
+
+    A curve is its first height, plus the share of each segment's rise that lies before x.
+    The knots stay float64. Rounded as the rows are, they would move, and close ones would meet.
+    """
+
+    def add(total: Tensor, knot: Tensor, width: Tensor, rise: Tensor) -> Tensor:
+        return total + rise * ((filled - knot) / width).clip(0, 1)
+
+    encodings = _numbers(columns)
+    # A feature that flags missing values has None for its curve.
+    curves = [curve for one in encodings for curve in [*one.curves, *[None] * one.flags_missing]]
+    shape = max((len(one.knots) - 1 for one in curves if one), default=1), len(columns.columns_)
+    knots, widths, rises = np.zeros(shape), np.ones(shape), np.zeros(shape)
+    firsts, if_missing = np.zeros((2, shape[1]))
+    for j, curve in enumerate(curves):
+        if curve is None:
+            if_missing[j] = 2
+        else:
+            own = np.s_[: len(curve.knots) - 1, j]
+            knots[own], widths[own] = curve.knots[:-1], np.diff(curve.knots)
+            firsts[j], rises[own] = curve.heights[0], np.diff(curve.heights)
+    x = x.take(columns.columns_)
+    known = x.equals(x)
+    filled = where(known, x, [encodings[j].median for j in columns.columns_])
+    start = repeated(firsts, filled) + where(known, 0, if_missing)
+    return x.graph.scan(add, start, knots, widths, rises)
+
+
+def _numbers(columns: Columns) -> list[Any]:
+    names = getattr(columns, "feature_names_in_", None)
+    for j, encoding in enumerate(columns.encodings_):
+        name = f"x{j}" if names is None else names[j]
+        if not isinstance(encoding, Numbers):
+            raise ValueError(
+                f"to_onnx takes only columns of numbers, and {name!r} holds categories. Encode it "
+                "as numbers before fitting."
+            )
+    return columns.encodings_

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsvm.io.onnx.graph import Tensor, beside, repeated, where
+from jaxsvm.io.onnx.graph import Tensor, beside, repeated, stored, where
 from jaxsvm.kernels import (
     RBF,
     Kernel,
@@ -20,6 +20,9 @@ from jaxsvm.kernels import (
 )
 from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.distances import CUSP, Normed
+from jaxsvm.kernels.rows import bulk_origin, even_sample
+from jaxsvm.machines.pairs import class_pairs
+from jaxsvm.sgd.maps import Fourier
 
 _OF_PRODUCTS = Linear, Polynomial, Sigmoid
 _OF_DISTANCES = RBF, Matern, PoweredExponential, Laplacian
@@ -27,7 +30,7 @@ _COMPOSITES = Scaled, Sum, Product, Normalized
 _FLAT = 1e-3  # With a typical Σ gamma x² below this, a kernel spends three digits on a constant.
 
 
-def checked(kernel: Any) -> Kernel:
+def checked_kernel(kernel: Any) -> Kernel:
     """The kernel with float64 arrays as parameters, if it can be converted.
 
     A subclass of a built-in kernel is refused, because it may have another formula.
@@ -39,7 +42,7 @@ def checked(kernel: Any) -> Kernel:
             "products, multiples and Normalized."
         )
     for part in kernel._parts() if isinstance(kernel, _COMPOSITES) else ():
-        checked(part)
+        checked_kernel(part)
     return jax.tree.map(
         lambda leaf: np.asarray(leaf, np.float64),
         kernel,
@@ -91,7 +94,7 @@ def _of_products(kernel: Any, products: Tensor) -> Tensor:
 
 
 def _radial(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool) -> Tensor:
-    """(1 + excess) exp(−decay), as in `kernels.distances`."""
+    """(1 + excess) exp(−decay), as in `values.distances`."""
     if getattr(kernel, "projection", None) is not None:
         x = x @ kernel.projection
     known, excess = kernel.prepare(rows), None
@@ -140,3 +143,71 @@ def _differences(x: Tensor, rows: np.ndarray, gamma: np.ndarray, power: int) -> 
     columns = x.op("Transpose", perm=[1, 0]).with_axis(2)
     gammas = np.broadcast_to(gamma.ravel(), rows.shape[1])
     return x.graph.scan(add, repeated(np.zeros(len(rows)), x), columns, rows.T, gammas)
+
+
+def of_linear(svm: Any, x: Tensor) -> Tensor:
+    return x @ np.atleast_2d(stored(svm.coef_)).T + svm.intercept_
+
+
+def of_primal(svm: Any, x: Tensor) -> Tensor:
+    kernel, coef, features = checked_kernel(svm.kernel_), svm._weights().coef, svm._map
+    if isinstance(features, Fourier):
+        # Older releases of onnxruntime have a sine in float64, but no cosine.
+        x = (x @ features.frequencies.T + (features.phases + np.pi / 2)).op("Sin")
+        coef = features.amplitude * coef
+    elif features is not None:
+        rows = stored(features.landmarks)
+        if kernel.shift_invariant:
+            origin = bulk_origin(rows, even_sample(np.ones(len(rows))))
+            x, rows = x - origin, rows - origin
+        x, coef = gram(kernel, x, rows), features.basis @ coef
+    return x @ coef + svm.intercept_
+
+
+def of_dual(svm: Any, x: Tensor) -> Tensor:
+    """The formula of `Predictor`, so the estimator must be compact."""
+    model = svm._predictor
+    kernel, rest = checked_kernel(model.kernel), model.rest
+    rows = stored(model.rows)
+    if rest.any_width:
+        x = _to_width(x, svm.shape_fit_[1], with_norm=rows.shape[1] > svm.shape_fit_[1])
+    if not len(rows):
+        return repeated(np.atleast_1d(rest.offset), x)
+    if rest.origin is not None:
+        x = x - rest.origin
+    if rest.coef is not None:
+        sums = x @ rows.T
+    else:
+        matrix = gram(kernel, x, rows, rest.balanced)
+        if rest.present is None:
+            sums = matrix @ np.atleast_2d(model.weights).T
+        else:
+            sums = _pair_sums(matrix, stored(svm.dual_coef_), svm.n_support_)
+    if rest.similarity is not None:
+        sums = 2 * sums - diagonal(kernel, x)
+    return sums + rest.offset
+
+
+def _to_width(x: Tensor, width: int, with_norm: bool) -> Tensor:
+    """As `libsvm.widths.to_width`."""
+    x = beside(x, repeated(np.zeros(width + 1), x))
+    ends = (0, width), (width, np.iinfo(np.int64).max)
+    own, others = (x.op("Slice", *np.array([[a], [b], [1]], np.int64)) for a, b in ends)
+    return (
+        beside(own, (others * others).op("ReduceSum", np.array([1], np.int64)).op("Sqrt"))
+        if with_norm
+        else own
+    )
+
+
+def _pair_sums(gram: Tensor, by_rival: np.ndarray, counts: np.ndarray) -> Tensor:
+    """A support vector counts only in its own class's pairs, so each class has its own product."""
+    k, ends, parts = len(counts), counts.cumsum(), []
+    for start, end in zip(ends - counts, ends, strict=True):
+        if start == end:
+            parts.append(repeated(np.zeros(k - 1), gram))
+        else:
+            own = gram.op("Slice", *np.array([[start], [end], [1]], np.int64))
+            parts.append(own @ by_rival[:, start:end].T)
+    sums, (first, second) = beside(*parts), class_pairs(k)
+    return sums.take(first * (k - 1) + second - 1) + sums.take(second * (k - 1) + first)

@@ -1,8 +1,4 @@
-"""From the text of a model file to a `Model`.
-
-The file is read a line at a time, so a foreign one is refused at its first line. No count in it
-decides how much is allocated.
-"""
+"""What a LIBSVM model file holds, with LIBSVM's own names and signs."""
 
 import math
 import re
@@ -10,14 +6,69 @@ from array import array
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count, islice
-from typing import Any, TextIO
+from itertools import count, islice, pairwise
+from typing import Any, NamedTuple, Self, TextIO
 
 import numpy as np
 from scipy import sparse
 
 from jaxsvm.estimators import outcome
-from jaxsvm.io.libsvm.model import CLASSIFIERS, KERNEL_PARAMETERS, LARGEST, Model
+from jaxsvm.machines.pairs import class_pairs
+
+CLASSIFIERS = "c_svc", "nu_svc"
+KERNEL_PARAMETERS = {
+    "linear": (),
+    "polynomial": ("degree", "gamma", "coef0"),
+    "rbf": ("gamma",),
+    "sigmoid": ("gamma", "coef0"),
+    "precomputed": (),
+}
+LARGEST = 2**31 - 1  # Labels, counts and indices are C's `int`.
+
+
+class Model(NamedTuple):
+    """f(x) = Σ coef · k(x, vector) − rho, which for a pair of classes is positive for the first."""
+
+    svm_type: str
+    kernel_type: str
+    parameters: dict[str, float]  # They are the kernel's.
+    # They are grouped by class, and have the columns of X. With a precomputed kernel, each is a
+    # single 1 in the column that holds the similarities to its training row.
+    vectors: sparse.csr_array
+    coef: np.ndarray  # Row j is against the j-th of the classes other than a vector's own.
+    rho: np.ndarray
+    # Any of probA, probB and prob_density_marks. A pair's log-odds are −(probA · f + probB).
+    probability: dict[str, np.ndarray]
+    labels: np.ndarray  # This and the next are empty unless the model is a classifier.
+    counts: np.ndarray  # The number of vectors in each class.
+
+    def reordered(self, order: np.ndarray) -> Self:
+        """The same classifier with `labels[order]`. A pair that turns round changes its sign."""
+        k, (first, second) = len(order), class_pairs(len(order))
+        numbers = np.zeros((k, k), int)
+        numbers[first, second] = numbers[second, first] = np.arange(len(first))
+        pairs = numbers[order[first], order[second]]
+        signs = np.sign(order[second] - order[first])
+
+        starts, members, blocks = np.r_[0, self.counts.cumsum()], [], []
+        for new, old in enumerate(order):
+            rivals = np.delete(order, new)
+            turned = (rivals > old) != (np.arange(k - 1) >= new)
+            members.append(np.arange(starts[old], starts[old + 1]))
+            block = self.coef[np.ix_(rivals - (rivals > old), members[-1])]
+            blocks.append(np.where(turned[:, None], -block, block))
+        return self._replace(
+            vectors=self.vectors[np.concatenate(members)],
+            coef=np.hstack(blocks),
+            rho=signs * self.rho[pairs],
+            probability={
+                name: values[pairs] * (signs if name == "probB" else 1)
+                for name, values in self.probability.items()
+            },
+            labels=self.labels[order],
+            counts=self.counts[order],
+        )
+
 
 Line = tuple[int, str]  # Its number, from 1, and its text with any newline.
 Entry = tuple[int, float]  # An index and its value.
@@ -221,3 +272,29 @@ def _real(word: str, least: float = -math.inf) -> float:
     if value < least:
         raise ValueError(f"expected a number of at least {least}, got {value}.")
     return value
+
+
+def lines(model: Model) -> Iterator[str]:
+    """In the order that LIBSVM writes, which needs nr_class before the lists that it sizes."""
+    header = {
+        "svm_type": model.svm_type,
+        "kernel_type": model.kernel_type,
+        **model.parameters,
+        "nr_class": len(model.coef) + 1,
+        "total_sv": model.vectors.shape[0],
+        "rho": model.rho,
+        "label": model.labels,
+        **model.probability,
+        "nr_sv": model.counts,
+    }
+    for key, value in header.items():
+        if words := np.ravel(value).tolist():
+            yield f"{key} {' '.join(map(str, words))}\n"
+    yield "SV\n"
+    vectors = model.vectors.copy()
+    vectors.sum_duplicates()  # This also sorts the indices, which LIBSVM relies on.
+    vectors.eliminate_zeros()
+    for coef, (start, end) in zip(model.coef.T, pairwise(vectors.indptr), strict=True):
+        columns, values = vectors.indices[start:end].tolist(), vectors.data[start:end].tolist()
+        entries = (f"{column + 1}:{value}" for column, value in zip(columns, values, strict=True))
+        yield " ".join([*map(str, coef.tolist()), *entries]) + "\n"
