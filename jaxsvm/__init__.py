@@ -18,11 +18,9 @@ if TYPE_CHECKING:
     from jaxsvm.estimators.search import GradientSearchCV
     from jaxsvm.estimators.svc import SVC, NuSVC
     from jaxsvm.estimators.svr import SVR, NuSVR, QuantileSVR
-    from jaxsvm.estimators.unsupervised.cca import KernelCCA
-    from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
+    from jaxsvm.estimators.unsupervised.clustering import KernelKMeans, SupportVectorClustering
     from jaxsvm.estimators.unsupervised.ica import KernelICA
-    from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
-    from jaxsvm.estimators.unsupervised.pca import KernelPCA
+    from jaxsvm.estimators.unsupervised.pca import KernelCCA, KernelPCA
     from jaxsvm.io.files import load, save
     from jaxsvm.io.libsvm.conversion import read_libsvm, write_libsvm
     from jaxsvm.io.onnx import to_onnx
@@ -100,11 +98,9 @@ _NAMES_BY_MODULE = {
     "estimators.search": ["GradientSearchCV"],
     "estimators.svc": ["SVC", "NuSVC"],
     "estimators.svr": ["SVR", "NuSVR", "QuantileSVR"],
-    "estimators.unsupervised.cca": ["KernelCCA"],
-    "estimators.unsupervised.clustering": ["SupportVectorClustering"],
+    "estimators.unsupervised.clustering": ["KernelKMeans", "SupportVectorClustering"],
     "estimators.unsupervised.ica": ["KernelICA"],
-    "estimators.unsupervised.kmeans": ["KernelKMeans"],
-    "estimators.unsupervised.pca": ["KernelPCA"],
+    "estimators.unsupervised.pca": ["KernelCCA", "KernelPCA"],
     "machines.dual": ["fit_dual"],
     "machines.formulation": ["Formulation"],
     "machines.multiclass": ["fit_multiclass"],

@@ -14,7 +14,7 @@ from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.estimators.unsupervised.cca import KernelCCA
+from jaxsvm.estimators.unsupervised.pca import KernelCCA
 from jaxsvm.kernels import Linear, Precomputed
 from jaxsvm.kernels.base import Scaled
 from jaxsvm.machines import expansion

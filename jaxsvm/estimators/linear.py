@@ -16,8 +16,8 @@ from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.kernels.matrix import Matrix, dense
-from jaxsvm.linear.losses import loss_named
 from jaxsvm.linear.solver import LinearFit, LinearSolver, Settings
+from jaxsvm.linear.terms import loss_named
 
 
 class _LinearEstimator(Estimator):

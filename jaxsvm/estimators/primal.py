@@ -10,8 +10,8 @@ from sklearn.utils.multiclass import unique_labels
 
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.training import PrimalEstimator
-from jaxsvm.sgd.chunks import Data
-from jaxsvm.sgd.frame import Weights
+from jaxsvm.sgd.scaling import Weights
+from jaxsvm.sgd.stream import Data
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

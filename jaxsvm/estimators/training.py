@@ -16,17 +16,19 @@ from jaxsvm.estimators.base import MeshEstimator
 from jaxsvm.estimators.method import KernelEstimator, is_precomputed
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.padding import padded_size
+from jaxsvm.features import FeatureMap, Fourier, Nystroem
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.base import has_encode, reads_text
 from jaxsvm.kernels.capture import as_captured, as_given
 from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.rows import cast
-from jaxsvm.linear.losses import loss_named
+from jaxsvm.linear.terms import loss_named
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.sgd import stream
-from jaxsvm.sgd.chunks import Data
-from jaxsvm.sgd.descent import (
+from jaxsvm.sgd.scaling import WILD_ROWS, Weights, tamed_targets
+from jaxsvm.sgd.stream import Data
+from jaxsvm.sgd.trainer import (
     ADAM,
     Optimizer,
     State,
@@ -36,9 +38,6 @@ from jaxsvm.sgd.descent import (
     prepared,
     streaming,
 )
-from jaxsvm.sgd.frame import Weights
-from jaxsvm.sgd.maps import FeatureMap, Fourier, Nystroem
-from jaxsvm.sgd.outliers import WILD_ROWS, tamed_targets
 
 _EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
 _FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0

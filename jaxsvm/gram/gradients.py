@@ -18,11 +18,11 @@ from scipy import sparse
 from jaxsvm.gram import programs
 from jaxsvm.gram.evaluation import HostRows, grid
 from jaxsvm.kernels.base import Composite, Kernel, Product, Scaled, Sum
-from jaxsvm.kernels.closures import Closure
 from jaxsvm.kernels.distances import PoweredExponential, _Radial
 from jaxsvm.kernels.matrix import Matrix, is_sparse
 from jaxsvm.kernels.precomputed import Precomputed
 from jaxsvm.kernels.rows import Rows, count
+from jaxsvm.kernels.subclassing import Closure
 from jaxsvm.kernels.vectors import Linear, Polynomial, Sigmoid, dots, vectors
 from jaxsvm.runtime.arrays import Values, padded
 

@@ -28,11 +28,10 @@ from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
 from jaxsvm.estimators.base import MeshEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
 from jaxsvm.estimators.svr import QuantileSVR
-from jaxsvm.estimators.unsupervised.cca import KernelCCA
-from jaxsvm.estimators.unsupervised.clustering import SupportVectorClustering
+from jaxsvm.estimators.unsupervised.clustering import KernelKMeans, SupportVectorClustering
 from jaxsvm.estimators.unsupervised.ica import KernelICA
-from jaxsvm.estimators.unsupervised.kmeans import KernelKMeans
-from jaxsvm.estimators.unsupervised.pca import KernelPCA, View
+from jaxsvm.estimators.unsupervised.pca import KernelCCA, KernelPCA, View
+from jaxsvm.features import Fourier, Nystroem
 from jaxsvm.kernels import Kernel, Transformed
 from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.sparse import SparseRows
@@ -46,10 +45,9 @@ from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier, NuClassifier
 from jaxsvm.machines.svr import Regressor
-from jaxsvm.sgd.descent import State
-from jaxsvm.sgd.frame import Moments, Weights
-from jaxsvm.sgd.maps import Fourier, Nystroem
+from jaxsvm.sgd.scaling import Moments, Weights
 from jaxsvm.sgd.stream import Survey
+from jaxsvm.sgd.trainer import State
 from jaxsvm.unsupervised.base import Sums
 
 ESTIMATORS = (

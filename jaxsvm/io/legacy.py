@@ -9,13 +9,15 @@ MOVED_MODULES = {
     "dual.joint.solver": "dual.joint_solver",
     "estimators.libsvm.coupling": "machines.calibration",
     "estimators.quantile": "estimators.svr",
+    "estimators.unsupervised.cca": "estimators.unsupervised.pca",
+    "estimators.unsupervised.kmeans": "estimators.unsupervised.clustering",
     "kernels.text.strings": "kernels.strings",
     "kernels.text.trees": "kernels.trees",
     "machines.nu_svc": "machines.svc",
-    "primal.descent": "sgd.descent",
+    "primal.descent": "sgd.trainer",
     "primal.fit": "sgd.fit",
-    "primal.frame": "sgd.frame",
-    "primal.maps": "sgd.maps",
+    "primal.frame": "sgd.scaling",
+    "primal.maps": "features",
     "primal.stream": "sgd.stream",
 }
 

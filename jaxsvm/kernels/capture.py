@@ -9,11 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.kernels.base import Composite, Kernel
-from jaxsvm.kernels.closures import Closure
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.subclassing import user_methods
+from jaxsvm.kernels.subclassing import Closure, user_methods
 from jaxsvm.kernels.wrappers import Prepared, Transformed, is_users
 from jaxsvm.runtime.settings import own_settings, standard_numerics
 

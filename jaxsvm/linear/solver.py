@@ -11,10 +11,9 @@ from scipy import sparse
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form
 from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.linear.coordinates import CoordinateDescent
-from jaxsvm.linear.losses import Loss
 from jaxsvm.linear.newton import LinearProblem, stretches
 from jaxsvm.linear.system import column_squares
-from jaxsvm.linear.terms import CrammerSinger, Lasso, Margins, Penalty, Ridge, RowTerm
+from jaxsvm.linear.terms import CrammerSinger, Lasso, Loss, Margins, Penalty, Ridge, RowTerm
 from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.workers import on_all_cores

@@ -4,9 +4,7 @@ Each function draws on `ax`, or on a new figure, and returns the axes. They need
 the `plot` extra installs.
 """
 
-from jaxsvm.plot.boundaries import boundary, overlay
-from jaxsvm.plot.progress import convergence
-from jaxsvm.plot.searches import relevances, surface
-from jaxsvm.plot.tubes import tube
+from jaxsvm.plot.diagnostics import convergence, relevances, surface
+from jaxsvm.plot.predictions import boundary, overlay, tube
 
 __all__ = ["boundary", "convergence", "overlay", "relevances", "surface", "tube"]

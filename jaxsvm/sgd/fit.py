@@ -15,7 +15,7 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels import Linear, static
 from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import as_array
-from jaxsvm.linear.losses import Loss, loss_named
+from jaxsvm.linear.terms import Loss, loss_named
 from jaxsvm.machines import checks
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.runtime.arrays import matmul
@@ -23,7 +23,16 @@ from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
-from jaxsvm.sgd.descent import (
+from jaxsvm.sgd.scaling import (
+    WILD_ROWS,
+    Moments,
+    Weights,
+    stiffness,
+    swamped_columns,
+    tamed_targets,
+    wild_rows,
+)
+from jaxsvm.sgd.trainer import (
     ADAM,
     DAMPED_ADAM,
     Batch,
@@ -33,8 +42,6 @@ from jaxsvm.sgd.descent import (
     default_batch_size,
     prepared,
 )
-from jaxsvm.sgd.frame import Moments, Weights, stiffness
-from jaxsvm.sgd.outliers import WILD_ROWS, swamped_columns, tamed_targets, wild_rows
 
 _EPOCHS, _STEPS = 20, 4000  # the least of each, by default
 _SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do

@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import KernelCCA, KernelICA, KernelPCA
 from jaxsvm.kernels import RBF, Transformed
-from jaxsvm.unsupervised import ica, pca
+from jaxsvm.unsupervised import components, ica
 
 import methods
 from reference import blobs, slope
@@ -114,7 +114,7 @@ def test_pca_says_what_went_wrong():
 
 def test_the_function_under_jit_and_vmap(x64):
     def values(gamma):
-        return pca.principal_components(RBF(gamma)(LONG), 2, 0, 1e-8, 100).values
+        return components.principal_components(RBF(gamma)(LONG), 2, 0, 1e-8, 100).values
 
     peers = [decomposition.KernelPCA(2, kernel="rbf", gamma=g).fit(LONG) for g in (0.1, 1)]
     assert_allclose(jax.jit(jax.vmap(values))(np.array([0.1, 1])), [p.eigenvalues_ for p in peers])

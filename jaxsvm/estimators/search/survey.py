@@ -24,7 +24,7 @@ from jaxsvm.kernels import (
 )
 from jaxsvm.kernels.base import Scaled
 from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.sgd.frame import Moments
+from jaxsvm.sgd.scaling import Moments
 from jaxsvm.tuning.learner import LEVEL, Examples, like_least_squares, tamed
 from jaxsvm.tuning.responsive import responsive, spread
 

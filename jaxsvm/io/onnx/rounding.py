@@ -10,9 +10,9 @@ from jaxsvm.estimators.auto.columns import Columns
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.method import to_width
 from jaxsvm.estimators.training import PrimalEstimator
+from jaxsvm.features import Fourier
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import dense
-from jaxsvm.sgd.maps import Fourier
 
 _TOLERANCE = 1e-4  # The share of its range by which rounding may move a value.
 _ROWS, _ENTRIES = 64, 2**22  # The most that are tried.

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsvm.features import Fourier
 from jaxsvm.io.onnx.graph import Tensor, beside, repeated, stored, where
 from jaxsvm.kernels import (
     RBF,
@@ -22,7 +23,6 @@ from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.distances import CUSP, Normed
 from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.machines.pairs import class_pairs
-from jaxsvm.sgd.maps import Fourier
 
 _OF_PRODUCTS = Linear, Polynomial, Sigmoid
 _OF_DISTANCES = RBF, Matern, PoweredExponential, Laplacian

@@ -10,12 +10,12 @@ import optax
 from jax import Array
 
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
-from jaxsvm.linear.losses import Loss
+from jaxsvm.features import FeatureMap
+from jaxsvm.linear.terms import Loss
 from jaxsvm.runtime.arrays import Values, matmul
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
-from jaxsvm.sgd.frame import MOMENTUM, Frame, Moments, Weights
-from jaxsvm.sgd.maps import FeatureMap
+from jaxsvm.sgd.scaling import MOMENTUM, Frame, Moments, Weights
 
 _BLOWN_UP = 1e8  # times the usual loss
 
