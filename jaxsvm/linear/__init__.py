@@ -1,4 +1,6 @@
-"""The exact linear solver, in NumPy and SciPy.
+"""The exact linear solver, which minimises penalty(w) + Σ cost · loss(w·x + b) to a duality gap.
 
-Each step works on the few rows that are on the margin, which XLA's static shapes cannot follow.
+`solver.py` prepares the rows and decides when to stop. `newton.py` is the method, and
+`coordinates.py` is a quicker start for wide sparse rows. The method runs in NumPy and SciPy,
+because each step works on the rows at the margin, whose number XLA's static shapes cannot follow.
 """

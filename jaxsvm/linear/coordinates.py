@@ -30,41 +30,43 @@ from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.native import native_loop
 from jaxsvm.runtime.workers import stop_if_abandoned
 
-_FEW_ENTRIES = 2**13  # In a matrix that does not repay compiling.
-_TALL = 4  # Rows for each column.
-_FIRST_SWEEPS = 8  # Between two checks of the gap. Later there are a third as many as so far.
-_STEP = 16  # What a step costs apart from its entries, in entries.
-_MOST_ENTRIES = 2**26  # That are read between two checks, unless one sweep has more.
+_FEW_ENTRIES = 2**13  # A matrix with no more entries does not repay compiling.
+_TALL = 4  # With this many rows for each column, Newton's method is quicker.
+_FIRST_SWEEPS = 8  # The sweeps between two checks of the gap, until a third of all so far is more.
+_STEP_COST = 16  # What a step costs apart from its entries, counted in entries.
+_MOST_ENTRIES = 2**26  # The entries that are read between two checks, unless one sweep has more.
 # About the passes over X in which Newton's method halves the gap, without and with any kink.
 _SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
-_INTERCEPT = 0.25  # The square of its column's entries, over the mean square of a row's length.
-_BEND = 0.6  # A step descends if it assumes over half of the most curvature that there can be.
-_NEAR = 0.1  # A variable at a bound is still visited if so small a change would free it.
+_INTERCEPT = 0.25  # The square of the intercept's feature, over the rows' mean squared length.
+_STEP_CURVATURE = 0.6  # A step descends if it assumes over half of the highest possible curvature.
+_SHRINKING = 0.1  # A variable at a bound is still visited if so small a change would free it.
 _TINY = np.finfo(float).tiny
 _WIDTH = 8  # The entries in a chunk.
-_STEPS = 2**17  # The most in one call.
-_LEAST = 2**15  # The length of an array. A program depends on those, so they are powers of two.
+_STEPS = 2**17  # The most steps in one compiled call.
+_LEAST = 2**15  # The least length of an array. All are powers of two, since each compiles anew.
 
 
 class _Point(NamedTuple):
+    """The arguments of `LinearProblem.with_gap`."""
+
     weights: np.ndarray
     scores: np.ndarray
     alpha: np.ndarray
     u: np.ndarray
-    pull: np.ndarray
+    dual_weights: np.ndarray
 
 
 class _Schedule:
-    """Which variables to visit between two checks of the gap, and when to give up."""
+    """The plan of which variables to visit between two checks of the gap, and when to give up."""
 
     def __init__(self, lengths: np.ndarray, goal: float, patience: int) -> None:
-        self._lengths, self._goal, self._patience = lengths + _STEP, goal, patience
+        self._lengths, self._goal, self._patience = lengths + _STEP_COST, goal, patience
         self._random, self._entries = np.random.default_rng(0), int(self._lengths.sum())
         self._done, self._next = 0, _FIRST_SWEEPS
-        self._halved, self._passes = np.inf, 0.0  # A gap, and the passes over X since then.
+        self._halved, self._passes = np.inf, 0.0  # The gap when it last halved; the passes since.
 
     def order(self, active: np.ndarray) -> np.ndarray:
-        """Several sweeps, each in a new order, which takes far fewer than one order would."""
+        """List the `active` variables for several sweeps, each in a new random order."""
         index = np.flatnonzero(active)
         entries = int(self._lengths[index].sum()) + 1
         sweeps = min(self._next, _MOST_ENTRIES // entries + 1)
@@ -73,7 +75,7 @@ class _Schedule:
         return self._random.permuted(np.tile(index, (sweeps, 1)), axis=1).ravel()
 
     def goes_on(self, gap: float) -> bool:
-        """Plan the next sweeps. Near the end, they are as many as the rate so far calls for."""
+        """Plan the next sweeps from the rate so far, and tell whether that rate is good enough."""
         self._next = max(self._done // 3, _FIRST_SWEEPS)
         if self._goal < gap < 1 / 2:
             needed = self._done * math.log(self._goal / gap) / math.log(gap)
@@ -84,7 +86,10 @@ class _Schedule:
 
 
 class CoordinateDescent:
-    """For problems that share a penalty and a matrix, whose columns past `features` hold ones."""
+    """The method for problems that share a penalty and a matrix.
+
+    The columns past `features` hold ones.
+    """
 
     def __init__(self, matrix: sparse.csr_array, features: int, l1: bool) -> None:
         self._matrix, self._features, self._l1 = matrix, features, l1
@@ -102,44 +107,44 @@ class CoordinateDescent:
 
     @classmethod
     def if_quicker(cls, matrix: sparse.csr_array, features: int, l1: bool) -> Self | None:
-        """On far more rows than columns it crawls, and Newton's method needs few steps."""
+        """Set up the method, unless the rows are so few or so narrow that Newton's is quicker."""
         wide = _TALL * matrix.shape[1] > matrix.shape[0] and not factors_at_once(matrix)
         return cls(matrix, features, l1) if wide and matrix.nnz > _FEW_ENTRIES else None
 
     def suits(self, problem: LinearProblem) -> bool:
-        """The weights can move one at a time only if the loss is smooth."""
+        """Tell whether the method converges. Single weights can move only under a smooth loss."""
         loss = problem.loss
         return isinstance(loss, Margins) and (not self._l1 or loss.loss == LOSSES["squared_hinge"])
 
     def iterates(self, problem: LinearProblem, tol: float) -> Iterator[Iterate]:
-        """Its own points after the start, for as long as they come quickly, and then Newton's."""
-        # From the multipliers, the objective's excess is nearly the whole gap. Other methods leave
-        # far less, and a few more sweeps do too.
+        """Yield this method's points for as long as the gap falls quickly, and then Newton's."""
+        # With dual steps, the objective's excess is nearly the whole gap, where other methods
+        # leave far less. A lower goal makes up for that with a few more sweeps.
         goal, method = (tol, self._on_weights) if self._l1 else (tol / 20, self._on_multipliers)
         loss = problem.loss
         assert isinstance(loss, Margins)
         smooth = loss.loss.squared and not self._l1
         schedule = _Schedule(self._lengths, goal, _SMOOTH_PASSES if smooth else _KINKED_PASSES)
         for point in method(problem, loss, schedule):
-            found = problem.assessed(*point, goal)
+            found = problem.with_gap(*point, goal)
             if math.isnan(found.gap):
                 raise FloatingPointError("Coordinate descent overflowed.")
             if not schedule.goes_on(found.gap):
                 break
             if not goal < found.gap <= tol:
                 yield found
-        yield (found := problem.assessed(*point, tol))
+        yield (found := problem.with_gap(*point, tol))
         yield from problem.iterates(tol, found)
 
     def _on_multipliers(
         self, problem: LinearProblem, loss: Margins, schedule: _Schedule
     ) -> Iterator[_Point]:
-        """The variables are cost · α, and v is w.
+        """Run dual coordinate descent. In the terms of `Sweeps`, x is cost · α and v is w.
 
-        The intercept is a weight too, but it is charged for leaving its last value and not for
-        leaving 0. That is the method of multipliers on Σ cost · α = 0.
+        The intercept is a weight too, but its penalty is on the distance from its last value and
+        not from 0. That is the method of multipliers on the constraint Σ cost · α = 0.
         """
-        costs, n, near = problem.costs[:, 0], self._features, _NEAR * loss.unit
+        costs, n, near = problem.costs[:, 0], self._features, _SHRINKING * loss.unit
         lower, upper = (costs * np.ravel(end) for end in loss.bounds)
         curvature = loss.loss.squared / (2 * costs.clip(_TINY))
         terms = Terms(loss.targets[:, 0], curvature, loss.epsilon, lower, upper, self._squares)
@@ -149,7 +154,7 @@ class CoordinateDescent:
             x, v = sweeps(schedule.order(active), x, v)
             weights, alpha = (self._units * v)[:, None], (x / costs.clip(_TINY))[:, None]
             scores = self._matrix @ weights
-            yield _Point(weights, scores, alpha, weights[:n], problem.pull(alpha))
+            yield _Point(weights, scores, alpha, weights[:n], problem.dual_weights(alpha))
             v[n:] += self._units[n:] * x.sum()
             low, high = (loss.multipliers(scores + shift, alpha, near) for shift in (near, -near))
             active = (low < high)[:, 0] | (low != alpha)[:, 0]
@@ -157,19 +162,19 @@ class CoordinateDescent:
     def _on_weights(
         self, problem: LinearProblem, loss: Margins, schedule: _Schedule
     ) -> Iterator[_Point]:
-        """The variables are w, and v is each row's margin less 1, times √(2 cost)."""
+        """Run primal coordinate descent, where x is w and v is √(2 cost) · (margin − 1)."""
         roots, n = np.sqrt(2 * problem.costs[:, 0]), self._features
         chunks = self._chunks.scaled(roots * loss.targets[:, 0])
         penalised = np.arange(len(self._units)) < n
-        terms = Terms(0, 0, penalised, -np.inf, np.inf, _BEND * chunks.squares() + _TINY)
+        terms = Terms(0, 0, penalised, -np.inf, np.inf, _STEP_CURVATURE * chunks.squares() + _TINY)
         sweeps, x, v = Sweeps(chunks, terms, cap=0.0), np.zeros(len(penalised)), -roots
         active = np.ones(len(x), bool)
         while True:
             x, v = sweeps(schedule.order(active), x, v)
             scores = self._matrix @ (weights := x[:, None])
-            pull = problem.pull(alpha := loss.multipliers(scores, scores, 0))
-            yield _Point(weights, scores, alpha, np.sign(weights[:n]), pull)
-            active = (x != 0) | (abs(pull[:, 0]) > 1 - _NEAR) | ~penalised
+            dual_weights = problem.dual_weights(alpha := loss.multipliers(scores, scores, 0))
+            yield _Point(weights, scores, alpha, np.sign(weights[:n]), dual_weights)
+            active = (x != 0) | (abs(dual_weights[:, 0]) > 1 - _SHRINKING) | ~penalised
 
 
 _Counted = tuple[Array, Array]  # A loop's counter, and the array that it works on.
@@ -177,15 +182,15 @@ _put = partial(lax.dynamic_update_index_in_dim, axis=0)
 
 
 class Chunks(NamedTuple):
-    """A sparse matrix whose rows are cut into chunks of one width, and filled up with zeros.
+    """A sparse matrix whose rows are cut into chunks of one width, and padded with zeros.
 
-    Its arrays have room past their ends. The first and the last chunk belong to no row.
+    Its arrays are longer than they need be. The first and the last chunk belong to no row.
     """
 
     data: Values  # (chunks, width)
-    places: Values  # (chunks, width) Each entry's column, plus the number of rows.
-    row_of: Values  # (chunks,)
-    first_of: Values  # (rows + 1,)
+    places: Values  # (chunks, width) Numbers entry's column, plus the number of rows.
+    row_of: Values  # (chunks,) The row of each chunk.
+    first_of: Values  # (rows + 1,) The first chunk of each row.
     rows: int
 
     @classmethod
@@ -201,18 +206,18 @@ class Chunks(NamedTuple):
             array.ravel()[index] = values
         row_of = np.r_[n, np.arange(n).repeat(counts), n]
         return cls(
-            data, places, _roomy(row_of.astype(np.uint32)), _roomy(starts.astype(np.uint32)), n
+            data, places, _padded(row_of.astype(np.uint32)), _padded(starts.astype(np.uint32)), n
         )
 
     def scaled(self, factors: np.ndarray) -> Self:
-        """With each column multiplied by its factor."""
+        """Multiply each column by its factor."""
         data, used = aligned_empty(self.data.shape, float), slice(self.first_of[self.rows])
         by_entry = np.r_[np.zeros(self.rows), factors].take(self.places[used])
         np.multiply(self.data[used], by_entry, out=data[used])
         return self._replace(data=data)
 
     def squares(self) -> np.ndarray:
-        """The squared length of each row."""
+        """Compute the squared length of each row."""
         data = self.data[: self.first_of[self.rows]]
         return np.add.reduceat(np.einsum("ij,ij->i", data, data), self.first_of[: self.rows])
 
@@ -225,71 +230,71 @@ class Terms(NamedTuple):
     kink: Values
     lower: Values
     upper: Values
-    bend: Values  # The curvature that a step assumes for the rest of the objective.
+    step_curvature: Values  # The curvature that a step assumes for the rest of the objective.
 
 
 class Sweeps:
-    """Minimises ½ ‖min(v, cap)‖² plus each variable's own terms, where v = v₀ + Aᵀx."""
+    """Steps that minimise ½ ‖min(v, cap)‖² plus each variable's `Terms`, where v = v₀ + Aᵀx."""
 
     def __init__(self, A: Chunks, terms: Terms, cap: float = np.inf) -> None:
         table = np.column_stack(np.broadcast_arrays(*terms))
-        self._fixed = A, _roomy(table), cap
+        self._fixed = A, _padded(table), cap
 
     def __call__(self, order: np.ndarray, x: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-        """The new x and v, after a step on each of these variables in turn."""
-        both = _roomy(np.r_[x, v])
+        """Take a step on each variable of `order` in turn, and return the new x and v."""
+        joined = _padded(np.r_[x, v])
         for first in range(0, len(order), _STEPS):
             stop_if_abandoned()
             some = order[first : first + _STEPS].astype(np.uint32)
-            both = np.asarray(_steps(*self._fixed, _roomy(some, _STEPS), len(some), both))
-        return np.split(both[: len(x) + len(v)].copy(), [len(x)])
+            joined = np.asarray(_steps(*self._fixed, _padded(some, _STEPS), len(some), joined))
+        return np.split(joined[: len(x) + len(v)].copy(), [len(x)])
 
 
 def _length(needed: int, least: int = _LEAST) -> int:
     return power_of_two(max(needed, least))
 
 
-def _roomy(values: np.ndarray, least: int = _LEAST) -> np.ndarray:
+def _padded(values: np.ndarray, least: int = _LEAST) -> np.ndarray:
     larger = aligned_empty((_length(len(values), least), *values.shape[1:]), values.dtype)
     larger[: len(values)] = values
     return larger
 
 
 @partial(program, device=cpu)
-def _steps(A: Chunks, table: Values, cap: float, order: Values, n: int, both: Values) -> Array:
-    """`both` is x followed by v.
+def _steps(A: Chunks, table: Values, cap: float, order: Values, n: int, joined: Values) -> Array:
+    """Take the first n steps of `order` on `joined`, which is x followed by v.
 
     XLA makes one function of these loops only if each has a few operations, or a single chain of
     them. That is why x and v share an array, and the inner loops find a row's ends by themselves.
     """
 
     def step(state: _Counted) -> _Counted:
-        k, both = state
+        k, joined = state
         j = order[k]
 
         def gather(state: _Counted) -> _Counted:
             chunk, sums = state
-            entries = both.at[A.places[chunk]].get(mode="promise_in_bounds")
+            entries = joined.at[A.places[chunk]].get(mode="promise_in_bounds")
             return chunk + 1, sums + A.data[chunk] * jnp.minimum(entries, cap)
 
         first = A.first_of[j], jnp.zeros(_WIDTH)
         end, sums = lax.while_loop(lambda state: A.row_of[state[0]] == j, gather, first)
-        own, old = Terms(*table[j]), both[j]
-        aim = own.bend * old + own.linear - sums.sum()
-        aim -= jnp.clip(aim, -own.kink, own.kink)
-        new = jnp.clip(aim / (own.bend + own.curvature), own.lower, own.upper)
+        own, old = Terms(*table[j]), joined[j]
+        numerator = own.step_curvature * old + own.linear - sums.sum()
+        numerator -= jnp.clip(numerator, -own.kink, own.kink)
+        new = jnp.clip(numerator / (own.step_curvature + own.curvature), own.lower, own.upper)
         change = new - old
 
         def moves(state: _Counted) -> Array:
             return jnp.where(A.row_of[state[0] - 1] == j, change, 0) != 0
 
         def scatter(state: _Counted) -> _Counted:
-            chunk, both = state[0] - 1, _put(state[1], new, j)
+            chunk, joined = state[0] - 1, _put(state[1], new, j)
             for place in np.arange(_WIDTH, dtype=np.uint32):
                 i = A.places[chunk, place]
-                both = _put(both, both[i] + change * A.data[chunk, place], i)
-            return chunk, both
+                joined = _put(joined, joined[i] + change * A.data[chunk, place], i)
+            return chunk, joined
 
-        return k + 1, lax.while_loop(moves, scatter, (end, both))[1]
+        return k + 1, lax.while_loop(moves, scatter, (end, joined))[1]
 
-    return native_loop(lambda state: state[0] < n, step, (jnp.uint32(0), both))[1]
+    return native_loop(lambda state: state[0] < n, step, (jnp.uint32(0), joined))[1]

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,8 +10,8 @@ from scipy import sparse
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form
 from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.linear.coordinates import CoordinateDescent
-from jaxsvm.linear.newton import LinearProblem, stretches
-from jaxsvm.linear.system import column_squares
+from jaxsvm.linear.newton import LinearProblem, outlier_scales
+from jaxsvm.linear.system import column_squares, stored_row_gram
 from jaxsvm.linear.terms import CrammerSinger, Lasso, Loss, Margins, Penalty, Ridge, RowTerm
 from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.runtime.forks import forked
@@ -20,11 +19,11 @@ from jaxsvm.runtime.workers import on_all_cores
 
 T = TypeVar("T")
 
-# From gradients in `coef` and `intercept`, those in each row's log cost and in epsilon.
+# It turns gradients in `coef` and `intercept` into those in each row's log cost and in epsilon.
 Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
 
-_WILD_TARGET = 100  # in median deviations from the median target
-_TIGHT = 1e-12  # the `tol` of the best constant
+_OUTLIER = 100  # An outlying target is this many median deviations from the median target.
+_TIGHT = 1e-12  # The `tol` to which the best constant model is found.
 
 
 class Settings(NamedTuple):
@@ -38,16 +37,16 @@ class Settings(NamedTuple):
 class LinearFit(NamedTuple):
     coef: np.ndarray  # (outputs, features)
     intercept: np.ndarray  # (outputs,)
-    gap: float  # the duality gap, as a share of the objective
+    gap: float  # The duality gap, as a share of the objective.
     steps: int
     slopes: Slopes
 
 
 class LinearSolver:
-    """Solves problems that share their rows, such as one class after another against the rest."""
+    """The solver for problems that share their rows, such as each class against the rest."""
 
     def __init__(self, X: Matrix, weights: np.ndarray, settings: Settings) -> None:
-        """The matrix is X less an origin, and has a last column of ones for an intercept."""
+        """Centre dense rows, and append a column of ones for an intercept."""
         X, (n, features), ones = quickest_form(X), X.shape, int(settings.intercept)
         self._settings, self._features = settings, features
         if sparse.issparse(X):
@@ -57,19 +56,20 @@ class LinearSolver:
             self._origin = ones * bulk_origin(X, even_sample(weights))
             self._matrix = np.ones((n, features + ones))
             np.subtract(X, self._origin, out=self._matrix[:, :features])
-        self._stretch = stretches(self._matrix)
+        self._row_scales = outlier_scales(self._matrix)
         if ones and not sparse.issparse(X):
-            # The mean keeps the intercept apart from w, as long as wild rows do not drag it away.
-            shares = weights / np.ravel(self._stretch)
+            # The mean keeps the intercept apart from w, as long as outliers do not drag it away.
+            shares = weights / np.ravel(self._row_scales)
             self._origin += (shares @ self._matrix)[:features] / shares.sum()
             np.subtract(X, self._origin, out=self._matrix[:, :features])
+        self._row_gram = None if settings.l1 else stored_row_gram(self._matrix, features)
         self._descent: CoordinateDescent | None = None
         # Coordinate descent is compiled, which would hang in a forked process.
-        if is_sparse(self._matrix) and not np.ndim(self._stretch) and not forked():
+        if is_sparse(self._matrix) and not np.ndim(self._row_scales) and not forked():
             self._descent = CoordinateDescent.if_quicker(self._matrix, features, settings.l1)
 
     def each(self, fit: Callable[[T], LinearFit], items: Sequence[T]) -> list[LinearFit]:
-        """Several fits. They run side by side where one of them would use a single core."""
+        """Call `fit` on each item, side by side where one fit would use a single core."""
         if not self._descent:
             return list(map(fit, items))
         with one_blas_thread():
@@ -78,41 +78,59 @@ class LinearSolver:
     def margins(
         self, loss: Loss, targets: np.ndarray, costs: np.ndarray, epsilon: float = 0
     ) -> LinearFit:
-        """One score for each row, against a target of ±1 or a regression target."""
-        intercept, level, unit, cap = self._settings.intercept, 0.0, 1.0, np.inf
+        """Fit one score for each row to `targets`, which are ±1 unless the loss is a regressor's.
+
+        `targets` and `costs` have the shape (rows,).
+        """
+        intercept, offset, unit, loss_cap = self._settings.intercept, 0.0, 1.0, np.inf
         if loss.regression and intercept:
             if np.ptp(targets) <= 2 * epsilon:
-                level = (targets.min() + targets.max()) / 2
+                offset = (targets.min() + targets.max()) / 2
                 coef = np.zeros((1, self._features))
-                return LinearFit(coef, np.array([level]), 0, 0, lambda *_: (0 * costs, 0))
-            level = _median(targets, costs)
-        if loss.regression and (off := targets != level).any():
-            deviations = abs(targets - level)
+                return LinearFit(coef, np.array([offset]), 0, 0, lambda *_: (0 * costs, 0))
+            offset = _median(targets, costs)
+        if loss.regression and (off := targets != offset).any():
+            deviations = abs(targets - offset)
             if not loss.squared:
-                # A wild target pulls no harder than any other, so it must not set the scale.
-                cap = _WILD_TARGET * _median(deviations[off], costs[off])
-            unit = np.average(np.minimum(deviations, cap), weights=costs)
-        term = Margins(loss, (targets - level)[:, None], epsilon, unit)
-        weights, *rest = self._solve(term, costs, level, cap)
+                # An outlier's loss has the same slope as any other, so it must not set the scale.
+                loss_cap = _OUTLIER * _median(deviations[off], costs[off])
+            unit = np.average(np.minimum(deviations, loss_cap), weights=costs)
+        term = Margins(loss, (targets - offset)[:, None], epsilon, unit)
+        weights, *rest = self._solve(term, costs, offset, loss_cap)
         if intercept and not loss.squared:
             weights[-1] += term.best_shift(self._matrix @ weights, costs)
-        return self._fit(weights, level, *rest)
+        return self._fit(weights, offset, *rest)
 
     def crammer_singer(self, one_hot: np.ndarray, costs: np.ndarray) -> LinearFit:
+        """Fit the scores of all classes in one problem. `one_hot` is (rows, classes)."""
         weights, *rest = self._solve(CrammerSinger(one_hot), costs)
         # Only the differences between the intercepts matter.
         return self._fit(weights - weights.mean(1, keepdims=True), 0, *rest)
 
     def _solve(
-        self, term: RowTerm, costs: np.ndarray, level: float = 0, cap: float = np.inf
+        self, term: RowTerm, costs: np.ndarray, offset: float = 0, loss_cap: float = np.inf
     ) -> tuple[np.ndarray, float, int, Slopes]:
+        """Return the weights of the centred matrix, their gap, the steps and their derivative."""
         l1, _, tol, max_steps, progress = self._settings
-        matrix, n, costs, stretch = self._matrix, self._features, costs[:, None], self._stretch
+        matrix, n, costs = self._matrix, self._features, costs[:, None]
         penalty: Penalty = Ridge()
         if l1:
             squares = column_squares(matrix, costs)[:n] / costs.sum()
             penalty = Lasso(term.unit / np.sqrt(np.where(squares > 0, squares, 1)))
-        problem = LinearProblem(matrix, n, costs, term, penalty, stretch, self._origin, level, cap)
+        # With several outputs, no factor gives the exact Newton step.
+        row_gram = self._row_gram if isinstance(term, Margins) else None
+        problem = LinearProblem(
+            matrix,
+            n,
+            costs,
+            term,
+            penalty,
+            self._row_scales,
+            self._origin,
+            offset,
+            loss_cap,
+            row_gram,
+        )
         iterates = enumerate(problem.iterates(tol))
         if max_steps and self._descent and self._descent.suits(problem):
             iterates = enumerate(self._descent.iterates(problem, tol), 1)
@@ -121,7 +139,7 @@ class LinearSolver:
             if progress:
                 progress(min(steps, 1), gap)
             # With a tiny C or tiny rows, the scores move the objective too little for `tol`
-            # alone to settle them.
+            # alone to determine them.
             enough = min(tol, max(10 * tol * best.spread, 1e-13))
             if (steps and gap <= enough) or steps == max_steps:
                 break
@@ -129,25 +147,25 @@ class LinearSolver:
             weights = min(weights, _best_constant(problem), key=problem.objective)
             gap += max(problem.objective(weights) - best.objective, 0) / best.scale
 
-        def slopes(by_coef: np.ndarray, by_intercept: np.ndarray) -> tuple[np.ndarray, float]:
-            gradient = np.c_[by_coef - np.outer(by_intercept, self._origin), by_intercept].T
-            return problem.slopes(best, gradient[: len(weights)], tol)
+        def slopes(grad_coef: np.ndarray, grad_intercept: np.ndarray) -> tuple[np.ndarray, float]:
+            gradient = np.c_[grad_coef - np.outer(grad_intercept, self._origin), grad_intercept].T
+            return problem.vjp(best, gradient[: len(weights)], tol)
 
         return weights, gap, steps, slopes
 
-    def _fit(self, weights: np.ndarray, level: float, *rest: Any) -> LinearFit:
-        coef, offset = weights[: self._features].T, weights[self._features :].sum(0)
-        return LinearFit(coef, level + offset - coef @ self._origin, *rest)
+    def _fit(self, weights: np.ndarray, offset: float, *rest: Any) -> LinearFit:
+        """Move the weights of the centred problem back to the user's coordinates."""
+        coef, constant = weights[: self._features].T, weights[self._features :].sum(0)
+        return LinearFit(coef, offset + constant - coef @ self._origin, *rest)
 
 
 def _best_constant(problem: LinearProblem) -> np.ndarray:
-    """The optimal weights among those with w = 0."""
+    """Find the optimal weights among those with w = 0."""
     n, outputs = problem.features, problem.loss.targets.shape[1]
     weights, ones = np.zeros((problem.matrix.shape[1], outputs)), dense(problem.matrix[:, n:])
     if ones.size:
-        flat = replace(
-            problem, matrix=ones, features=0, penalty=Ridge(), stretch=1.0, origin=np.zeros(0)
-        )
+        terms = problem.costs, problem.loss, Ridge()
+        flat = LinearProblem(ones, 0, *terms, 1.0, np.zeros(0), problem.offset, problem.loss_cap)
         for found in itertools.islice(flat.iterates(_TIGHT), 200):
             weights[n:] = found.weights
             if found.gap <= _TIGHT:

@@ -1,12 +1,15 @@
-"""The two terms of a linear machine's objective, each as a maximum over multipliers.
+"""The losses and penalties of a linear machine, each written as a maximum over multipliers.
 
-A row's loss is max α·(target − score) − c(α), and the penalty is max u·w − c(u). Charging the
-multipliers for leaving an `anchor` rounds off the kinks, over a width in proportion to `blur`.
-`multipliers` gives the maximisers then, and the curvature of what is left. `gap` is by how much
-given multipliers fall short of the maximum, and the terms' gaps add up to the duality gap.
+A row's loss is max α·(target − score) − c(α), and the penalty is max u·w − c(u), where c is the
+convex conjugate. The augmented Lagrangian subtracts the proximal term ½ width (α − centre)², which
+rounds off each kink over that width. Every term has these methods:
 
-Scores are (rows, outputs) and weights are (features, outputs). Each row may have its own `stretch`,
-which is a factor on its width.
+- `width` turns the solver's `smoothing`, and any scales of the rows, into the width.
+- `multipliers` gives the maximisers under the proximal term, and `curvature` their derivative.
+- `gap` says how far given multipliers fall short of the maximum. All these add up to the
+  duality gap.
+
+Scores and α have the shape (rows, outputs). Weights and u have the shape (features, outputs).
 """
 
 from dataclasses import dataclass
@@ -15,11 +18,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Each = np.ndarray | float  # a number for each row or weight, or one for all
+Numbers = np.ndarray | float  # One number for each row or weight, or one for them all.
 
 
 class Loss(NamedTuple):
-    """A row's violation, or its square. Classes have targets of ±1."""
+    """A row's violation of its margin or tube, or the square of that, in NumPy or in JAX.
+
+    A classifier's targets are ±1.
+    """
 
     regression: bool
     squared: bool
@@ -50,9 +56,9 @@ class Margins:
     """A loss of one score: α lies in an interval, and c(α) = ε|α|, plus α²/4 if it is squared."""
 
     loss: Loss
-    targets: np.ndarray
+    targets: np.ndarray  # (rows, 1)
     epsilon: float = 0.0
-    unit: float = 1.0  # the size of a typical residual
+    unit: float = 1.0  # The size of a typical residual.
 
     def value(self, scores: np.ndarray) -> np.ndarray:
         return self.loss(scores, self.targets, self.epsilon)
@@ -63,32 +69,32 @@ class Margins:
             reached -= self.epsilon * abs(alpha)
         return self.value(scores) - (reached - alpha**2 / 4 if self.loss.squared else reached)
 
-    def width(self, blur: float, stretch: Each) -> Each:
-        """A squared loss has no kink, so only its stretched rows get a width."""
-        return blur * (stretch - 1 if self.loss.squared else stretch * self.unit)
+    def width(self, smoothing: float, row_scales: Numbers) -> Numbers:
+        """Return each row's width. A squared loss has no kink, so only its outliers get one."""
+        return smoothing * (row_scales - 1 if self.loss.squared else row_scales * self.unit)
 
-    def curvature(self, width: Each) -> Each:
+    def curvature(self, width: Numbers) -> Numbers:
         return 1 / (width + self.loss.squared / 2)
 
-    def multipliers(self, scores: np.ndarray, anchor: np.ndarray, width: Each) -> np.ndarray:
-        pull = self.targets - scores + width * anchor
+    def multipliers(self, scores: np.ndarray, centre: np.ndarray, width: Numbers) -> np.ndarray:
+        residual = self.targets - scores + width * centre
         if self.epsilon:
-            pull -= pull.clip(-self.epsilon, self.epsilon)
+            residual -= residual.clip(-self.epsilon, self.epsilon)
         lower, upper = self.bounds
-        return np.minimum(np.maximum(pull * self.curvature(width), lower), upper)
+        return np.minimum(np.maximum(residual * self.curvature(width), lower), upper)
 
     def free(self, alpha: np.ndarray) -> np.ndarray:
-        """Where α responds to the score."""
+        """Mark the multipliers that are strictly between their bounds and kinks."""
         lower, upper = self.bounds
         free = (lower < alpha) & (alpha < upper)
         return free & (alpha != 0) if self.epsilon else free
 
     def response(self, free: np.ndarray, change: np.ndarray) -> np.ndarray:
-        """The fall in α per unit of curvature, in rows with a free α, when the scores change."""
+        """Return the fall in the free α, per unit of curvature, for this change of the scores."""
         return change
 
     def best_shift(self, scores: np.ndarray, costs: np.ndarray) -> float:
-        """The midpoint of the shifts of all scores that minimise a kinked loss."""
+        """Find the midpoint of those shifts of all scores that minimise a loss with kinks."""
         kinks, rising = (self.targets - scores)[:, 0], costs @ (self.targets[:, 0] > 0)
         if self.loss.regression:
             kinks, rising = np.r_[kinks - self.epsilon, kinks + self.epsilon], costs.sum()
@@ -99,43 +105,44 @@ class Margins:
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray | float, np.ndarray | float]:
-        reach = np.inf if self.loss.squared else 1.0
+        """The lower and the upper bound on α."""
+        limit = np.inf if self.loss.squared else 1.0
         if self.loss.regression:
-            return -reach, reach
-        return np.where(self.targets > 0, 0, -reach), np.where(self.targets > 0, reach, 0)
+            return -limit, limit
+        return np.where(self.targets > 0, 0, -limit), np.where(self.targets > 0, limit, 0)
 
 
 @dataclass(frozen=True)
 class CrammerSinger:
     """The hinge on a row's own score less its best other one: α ≤ targets and Σα = 0."""
 
-    targets: np.ndarray  # one-hot
+    targets: np.ndarray  # (rows, classes) One-hot.
     unit: float = 1.0
 
     def value(self, scores: np.ndarray) -> np.ndarray:
-        return self._shortfalls(scores).max(1, keepdims=True)
+        return self._violations(scores).max(1, keepdims=True)
 
     def gap(self, scores: np.ndarray, alpha: np.ndarray) -> np.ndarray:
-        shortfalls = self._shortfalls(scores)
-        return shortfalls.max(1, keepdims=True) + (alpha * shortfalls).sum(1, keepdims=True)
+        violations = self._violations(scores)
+        return violations.max(1, keepdims=True) + (alpha * violations).sum(1, keepdims=True)
 
-    def width(self, blur: float, stretch: Each) -> Each:
-        return blur * stretch
+    def width(self, smoothing: float, row_scales: Numbers) -> Numbers:
+        return smoothing * row_scales
 
-    def curvature(self, width: Each) -> Each:
+    def curvature(self, width: Numbers) -> Numbers:
         return 1 / width
 
-    def multipliers(self, scores: np.ndarray, anchor: np.ndarray, width: Each) -> np.ndarray:
-        """targets − α is a projection onto the simplex.
+    def multipliers(self, scores: np.ndarray, centre: np.ndarray, width: Numbers) -> np.ndarray:
+        """Project onto the simplex, which gives targets − α.
 
         The 1 of a row's own class is kept out of the sums, where it would round off a tiny α.
         """
-        point = self._shortfalls(scores) / width - anchor
+        point = self._violations(scores) / width - centre
         point -= point.max(1, keepdims=True)
         own, sizes = self._own(point), np.arange(1, point.shape[1])
         running = np.sort(np.where(self.targets, -np.inf, point))[:, :0:-1].cumsum(1)
-        levels = np.maximum((running + own) / (sizes + 1), (running - 1) / sizes)
-        return np.minimum(np.maximum(levels.max(1, keepdims=True), own) - point, self.targets)
+        thresholds = np.maximum((running + own) / (sizes + 1), (running - 1) / sizes)
+        return np.minimum(np.maximum(thresholds.max(1, keepdims=True), own) - point, self.targets)
 
     def free(self, alpha: np.ndarray) -> np.ndarray:
         below = alpha < self.targets
@@ -148,58 +155,65 @@ class CrammerSinger:
     def _own(self, table: np.ndarray) -> np.ndarray:
         return np.einsum("ik,ik->i", self.targets, table)[:, None]
 
-    def _shortfalls(self, scores: np.ndarray) -> np.ndarray:
-        """Of a row's own score, from a margin of 1 over each other one."""
+    def _violations(self, scores: np.ndarray) -> np.ndarray:
+        """Return by how much each row's own score misses a margin of 1 over each other score."""
         return scores - self._own(scores) + (1 - self.targets)
 
 
 class Ridge:
-    """½‖w‖², which has no kink to round off."""
+    """The penalty ½‖w‖², which has no kink to round off."""
 
     def value(self, weights: np.ndarray) -> float:
         return np.vdot(weights, weights) / 2
 
-    def gap(self, weights: np.ndarray, pull: np.ndarray, error: Each) -> tuple[float, float]:
-        """The factor that makes α feasible, and the gap then, if Xᵀα is `pull` ± `error`."""
-        return 1, self.value(abs(weights - pull) + error)
+    def gap(
+        self, weights: np.ndarray, dual_weights: np.ndarray, error: Numbers
+    ) -> tuple[float, float]:
+        """Return the factor that makes α feasible, and the penalty's gap after that scaling.
 
-    def width(self, blur: float) -> float:
+        `dual_weights` is Xᵀ(cost · α), and `error` bounds its rounding error.
+        """
+        return 1, self.value(abs(weights - dual_weights) + error)
+
+    def width(self, smoothing: float) -> float:
         return 0
 
-    def multipliers(self, weights: np.ndarray, anchor: np.ndarray, blur: float) -> np.ndarray:
+    def multipliers(self, weights: np.ndarray, centre: np.ndarray, smoothing: float) -> np.ndarray:
         return weights
 
-    def curvature(self, u: np.ndarray, blur: float) -> np.ndarray | float:
+    def curvature(self, u: np.ndarray, smoothing: float) -> np.ndarray | float:
         return 1
 
-    def rounded(self, weights: np.ndarray, u: np.ndarray) -> np.ndarray:
+    def with_zeros(self, weights: np.ndarray, u: np.ndarray) -> np.ndarray:
         return weights
 
 
 @dataclass(frozen=True)
 class Lasso:
-    """‖w‖₁: u lies in [−1, 1], and a weight is 0 where it is inside."""
+    """The penalty ‖w‖₁. Its multiplier u lies in [−1, 1], and a weight is 0 where |u| < 1."""
 
-    units: np.ndarray  # the size of a typical weight, by feature
+    units: np.ndarray  # (features, 1) The size of a typical weight.
 
     def value(self, weights: np.ndarray) -> float:
         return abs(weights).sum()
 
-    def gap(self, weights: np.ndarray, pull: np.ndarray, error: Each) -> tuple[float, float]:
-        factor = 1 / (abs(pull) + error).max(initial=1)
-        return factor, (abs(weights) * (1 + factor * error) - factor * pull * weights).sum()
+    def gap(
+        self, weights: np.ndarray, dual_weights: np.ndarray, error: Numbers
+    ) -> tuple[float, float]:
+        factor = 1 / (abs(dual_weights) + error).max(initial=1)
+        return factor, (abs(weights) * (1 + factor * error) - factor * dual_weights * weights).sum()
 
-    def width(self, blur: float) -> np.ndarray:
-        return blur * self.units
+    def width(self, smoothing: float) -> np.ndarray:
+        return smoothing * self.units
 
-    def multipliers(self, weights: np.ndarray, anchor: np.ndarray, blur: float) -> np.ndarray:
-        return (anchor + weights / self.width(blur)).clip(-1, 1)
+    def multipliers(self, weights: np.ndarray, centre: np.ndarray, smoothing: float) -> np.ndarray:
+        return (centre + weights / self.width(smoothing)).clip(-1, 1)
 
-    def curvature(self, u: np.ndarray, blur: float) -> np.ndarray | float:
-        return (abs(u) < 1) / self.width(blur)
+    def curvature(self, u: np.ndarray, smoothing: float) -> np.ndarray | float:
+        return (abs(u) < 1) / self.width(smoothing)
 
-    def rounded(self, weights: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """With exact zeros, which the blurred objective only approaches."""
+    def with_zeros(self, weights: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """Set to exactly 0 the weights that the smoothed objective only brings near 0."""
         return np.where(abs(u) < 1, 0, weights)
 
 

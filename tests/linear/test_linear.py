@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse
 from sklearn import svm
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_iris, make_classification
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsvm import SVC, LinearSVC, LinearSVR
@@ -201,3 +201,20 @@ def test_tiny_rows_still_get_their_weights(loss, scale):
     model = LinearSVC(loss=loss).fit(scale * X, y)
     pull = (2 if loss == "squared_hinge" else 1) * scale * signs(y) @ X
     assert_allclose(model.coef_[0], pull, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("scale", "tol"), [(1, 1e-8), (3e3, 1e-4)])
+@pytest.mark.parametrize("shape", [(80, 300), (80, 301), (400, 400), (400, 401)])
+def test_wide_dense_rows_give_libsvms_model(shape, scale, tol):
+    """Past 300 columns, and more of them than rows, X Xᵀ is stored. Large rows do without it."""
+    rows, labels = make_classification(*shape, random_state=0)
+    peer = svm.SVC(kernel="linear", tol=1e-9).fit(rows, labels)
+    model = LinearSVC(loss="hinge", tol=tol).fit(scale * rows, labels)
+    assert_allclose(scale * model.coef_, peer.coef_, atol=1e-4)
+    assert_allclose(model.intercept_, peer.intercept_, atol=1e-3)
+
+
+def test_wide_dense_rows_take_few_steps():
+    """Nearly all are at the margin, and inexact steps would find them a few at a time."""
+    rows, labels = make_classification(400, 3000, n_informative=20, random_state=0)
+    assert LinearSVC().fit(rows, labels).n_iter_ < 10

@@ -181,7 +181,7 @@ def test_the_reported_gap_is_true_on_badly_scaled_problems(seed):
 @pytest.mark.parametrize("size", [1e6, 1e10, 1e15])
 @pytest.mark.parametrize("density", [1, 0.1])
 @pytest.mark.parametrize("model", MODELS[:5], ids=str)
-def test_a_wild_cell_on_its_own_side_changes_nothing(model, density, size):
+def test_a_huge_cell_on_its_own_side_changes_nothing(model, density, size):
     X, y = blobs(100, 20)
     X = X * (np.random.default_rng(0).random(X.shape) < density)
     model = clone(model).set_params(tol=1e-9)
@@ -193,7 +193,7 @@ def test_a_wild_cell_on_its_own_side_changes_nothing(model, density, size):
 
 @pytest.mark.parametrize("rows", [[0], [0, 1, 2, 3]], ids=["one cell", "a fill value"])
 @pytest.mark.parametrize("model", MODELS, ids=str)
-def test_wild_cells_that_hold_their_weight_near_zero_converge(model, rows):
+def test_huge_cells_that_hold_their_weight_near_zero_converge(model, rows):
     X, y = blobs(24, 2)
     y = np.arange(24) % 3 if getattr(model, "multi_class", "ovr") != "ovr" else y
     X[rows, 0] = -(2 * y[0] - 1) * (1e14 if len(rows) == 1 else 1e9)
@@ -205,7 +205,7 @@ def test_wild_cells_that_hold_their_weight_near_zero_converge(model, rows):
 
 @pytest.mark.parametrize("fit_intercept", [True, False])
 @pytest.mark.parametrize("size", [1e6, 1e15])
-def test_a_wild_target_pulls_no_harder_than_any_outside_the_tube(size, fit_intercept):
+def test_a_huge_target_counts_no_more_than_any_outside_the_tube(size, fit_intercept):
     X, y = line()
     model = LinearSVR(epsilon=0.1, tol=1e-8, fit_intercept=fit_intercept)
     expected = model.fit(X, np.r_[100, 100, -100, y[3:]]).predict(X)
@@ -236,7 +236,7 @@ def with_wild_cell(side):
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_descent_passes_over_a_wild_cell_on_its_own_side(form):
+def test_descent_passes_over_a_huge_cell_on_its_own_side(form):
     X, y = with_wild_cell(1)
     exact, model = LinearSVC(loss="hinge").fit(X, y), PrimalSVC().fit(form(X), y)
     assert_allclose(model.coef_, exact.coef_, atol=0.05)
@@ -280,7 +280,7 @@ def test_so_it_does_with_a_feature_map_and_with_a_class_that_has_no_weight():
     assert_allclose(three.decision_function(X[4:])[:, 1], expected, atol=0.02)
 
 
-def test_a_stream_refuses_a_wild_cell_on_the_wrong_side_and_keeps_its_model():
+def test_a_stream_refuses_a_huge_cell_on_the_wrong_side_and_keeps_its_model():
     model = PrimalSVC().partial_fit(*blobs(), classes=[0, 1])
     before = model.coef_.copy()
     with pytest.raises(ValueError, match="1,000 times as large"):
@@ -290,7 +290,7 @@ def test_a_stream_refuses_a_wild_cell_on_the_wrong_side_and_keeps_its_model():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
-def test_fit_primal_finds_the_optimum_with_a_wild_cell_on_either_side(loss):
+def test_fit_primal_finds_the_optimum_with_a_huge_cell_on_either_side(loss):
     tables, y = np.stack([with_wild_cell(side)[0] for side in (1, -1)]), blobs()[1]
     found = jax.vmap(lambda X: fit_primal(X, y, loss=loss).coef)(tables)
     assert_allclose(found, [LinearSVC(loss=loss).fit(X, y).coef_[0] for X in tables], atol=0.05)
@@ -309,7 +309,7 @@ def test_fit_primal_says_that_it_cannot_fit_huge_rows_with_a_loss(loss):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1e6, 1e15])
-def test_a_wild_target_does_not_set_the_steps_of_descent(size):
+def test_a_huge_target_does_not_set_the_steps_of_descent(size):
     X, y = line()
     y[0] = size
     exact, machine = LinearSVR(epsilon=0.1).fit(X, y), fit_primal(X, y, loss="epsilon_insensitive")
