@@ -171,7 +171,7 @@ def _outdated(cls: type, root: type) -> set[str]:
         author, *replaced = _definers(cls, formula)
         # A formula of `root` is only a default, but a class's own `pair` redefines the kernel.
         if set(replaced) - {root} or (formula == "pair" and author is cls):
-            older = cls.__mro__[cls.__mro__.index(author) + 1 :]
+            older = set(cls.__mro__[cls.__mro__.index(author) + 1 :]) - {root}
             dependent = _SHORTCUTS if formula == "pair" else _HOOKS
             outdated |= {name for name in dependent if _definers(cls, name)[0] in older}
     return outdated

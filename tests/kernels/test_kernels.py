@@ -239,3 +239,17 @@ def test_a_users_kernel_takes_vectors_of_indices_as_rows():
             return self.table[a, b]
 
     assert_allclose(Lookup(jnp.array(A @ A.T))([0, 2], [1, 3]), A[[0, 2]] @ A[[1, 3]].T)
+
+
+def test_hooks_are_inherited_until_a_formula_is_replaced():
+    class Named(kernels.Normalized):
+        name: str = kernels.static("")
+
+    class Halved(kernels.Normalized):
+        def gram(self, A, B):
+            return super().gram(A, B) / 2
+
+    wrappers = RBF() + Linear(), 2 * RBF(), RBF() * RBF(), kernels.Normalized(RBF()), Named(RBF())
+    for kernel in *wrappers, kernels.PoweredExponential(), kernels.Matern(), Polynomial():
+        assert kernel._runs_in_numpy and kernel._keeps_sparse
+    assert not Halved(RBF())._runs_in_numpy and Halved(RBF()).shift_invariant
