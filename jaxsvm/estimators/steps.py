@@ -1,5 +1,6 @@
 """An estimator taken apart into its last step, which is the SVM, and the steps before it."""
 
+import math
 from collections.abc import Mapping
 from copy import copy
 from typing import Any, Self
@@ -9,6 +10,8 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.utils import Tags, get_tags
+
+from jaxsvm.estimators.inputs import shape_of
 
 _PREDICTING = "predict", "decision_function", "predict_proba", "predict_log_proba", "score_samples"
 
@@ -34,11 +37,11 @@ class Steps:
         return self._earlier is not None
 
     def with_last(self, last: Any) -> Any:
-        """The whole with another last step. It shares the earlier ones."""
+        """Return the whole estimator with another last step. The earlier steps are shared."""
         return _with_last(self.whole, last)
 
     def fit_earlier(self, X: Any, y: Any, params: Mapping[str, Any]) -> tuple["Steps", tuple]:
-        """A copy whose earlier steps are fitted, and the X, y and weights that reach its last.
+        """Fit a copy's earlier steps. Return it, and the X, y and weights that reach its SVM.
 
         The whole is fitted with a recorder for its SVM, so that scikit-learn routes `params`.
         """
@@ -53,14 +56,14 @@ class Steps:
             y = np.ravel(regressor.transformer_.transform(y[:, None]))
         return y
 
-    def column_names(self, width: int) -> list[Any]:
-        """Names by which the columns that the last step sees can be matched between folds."""
+    def column_names(self, seen: Any) -> list[Any]:
+        """Name the columns of `seen`, the last step's X, so that folds can be matched by them."""
         steps = [step for _, step in self._earlier.steps] if self._earlier else []
         # Steps that learn nothing give every fold the same columns.
         while steps and not get_tags(steps[0]).requires_fit:
             steps.pop(0)
         if not steps:
-            return list(range(width))
+            return list(range(math.prod(shape_of(seen)[1:])))
         try:
             names = make_pipeline(*steps).get_feature_names_out()
         except AttributeError as error:
@@ -74,7 +77,7 @@ class Steps:
 
 
 class _Recorder(BaseEstimator):
-    """It asks for the same metadata as its model, and keeps what it is fitted on."""
+    """A last step that asks for the same metadata as `model`, and keeps what it is fitted on."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -112,7 +115,7 @@ def _with_last(whole: Any, last: Any) -> Any:
 
 
 def check_predicts_as_usual(estimator: Any, function: str) -> None:
-    """Refuse a subclass whose own way to predict an exported model would lack."""
+    """Refuse to export a subclass that overrides a method of prediction."""
     for base in type(estimator).__mro__:
         own = [method for method in _PREDICTING if method in vars(base)]
         if own and not base.__module__.startswith(("jaxsvm.", "sklearn.")):

@@ -58,6 +58,7 @@ class SVC(DualClassifier):
     """
 
     _kind, _if_infeasible = Classifier, outcome.NOT_SEPARABLE
+    _statement = Classifier.problem_of
 
     C: float = 1.0
     kernel: Any = "rbf"
@@ -119,7 +120,7 @@ class NuSVC(DualClassifier):
     [1]
     """
 
-    _kind = NuClassifier
+    _kind, _statement = NuClassifier, NuClassifier.problem_of
 
     nu: float = 0.5
     kernel: Any = "rbf"

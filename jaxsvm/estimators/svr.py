@@ -245,7 +245,7 @@ class QuantileSVR(DualRegressor):
     [[1.0, 2.0, 9.0]]
     """
 
-    _kind = QuantileRegressor
+    _kind, _statement = QuantileRegressor, quantile_problem
 
     quantile: Any = 0.5
     C: float = 1.0

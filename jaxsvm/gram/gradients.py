@@ -1,14 +1,11 @@
-"""A Gram matrix on the host, with its derivative in the kernel's parameters.
+"""From a loss's gradient in a Gram matrix to its gradient in the kernel's parameters.
 
-The derivative is a pullback, as in `jax.vjp`. From a loss's gradient in the matrix, it gives the
-gradient in the parameters, as a kernel of the same structure. The common kernels have rules in
-NumPy, which compile nothing. JAX differentiates any other, on tiles of a fixed shape.
+JAX differentiates the kernel one tile at a time. The tiles have a fixed shape, so one compiled
+program serves every number of rows. K is symmetric, so only the tiles of one triangle are computed.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,85 +13,92 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.gram import programs
-from jaxsvm.gram.evaluation import HostRows, grid
-from jaxsvm.kernels.base import Composite, Kernel, Product, Scaled, Sum
-from jaxsvm.kernels.distances import PoweredExponential, _Radial
-from jaxsvm.kernels.matrix import Matrix, is_sparse
-from jaxsvm.kernels.precomputed import Precomputed
-from jaxsvm.kernels.rows import Rows, count
-from jaxsvm.kernels.subclassing import Closure
-from jaxsvm.kernels.vectors import Linear, Polynomial, Sigmoid, dots, vectors
+from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.kernels import parameters
+from jaxsvm.kernels.base import Composite, Kernel
+from jaxsvm.kernels.capture import captured_once
+from jaxsvm.kernels.matrix import Matrix, dense, quickest_form
+from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.rows import Rows, cast, count, fresh_views, take
+from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.runtime.arrays import Values, padded
+from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
 
-Pullback = Callable[[np.ndarray], Kernel]
+_TILE = 256  # The rows in a tile of a built-in vector kernel, whose padding costs little.
+_COSTLY_TILES = 32, 128  # Those of any other kernel, for up to `_FEW_ROWS` rows and for more.
+_FEW_ROWS = 512
 
-
-def gram_with_pullback(kernel: Kernel, A: Matrix, B: Matrix) -> tuple[np.ndarray, Pullback]:
-    """K(A, B) and its pullback, for rows and parameters of float64, or encoded text."""
-    if kernel._runs_in_numpy:
-        if isinstance(kernel, _Radial):
-            return _of_distances(kernel, vectors(A), vectors(B))
-        if isinstance(kernel, Polynomial | Sigmoid):
-            return _of_products(kernel, dots(vectors(A), vectors(B)))
-        if isinstance(kernel, Linear | Precomputed):
-            return kernel.gram(kernel.prepare(A), kernel.prepare(B)), lambda _: kernel
-    if type(kernel) is Scaled:
-        gram, pull = gram_with_pullback(kernel.kernel, A, B)
-        weight = np.asarray(kernel.weight)
-        return weight * gram, lambda by: Scaled(np.vdot(by, gram), pull(weight * by))
-    if type(kernel) is Sum or type(kernel) is Product:
-        left, of_left = gram_with_pullback(kernel.left, A, B)
-        right, of_right = gram_with_pullback(kernel.right, A, B)
-        if type(kernel) is Sum:
-            return left + right, lambda by: Sum(of_left(by), of_right(by))
-        return left * right, lambda by: Product(of_left(by * right), of_right(by * left))
-    return _by_tiles(kernel, A, B)
+# Given the positions of some rows and of some columns, it returns that block of a matrix.
+Blocks = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def added(first: Kernel, second: Kernel) -> Kernel:
-    """The sum of two gradients."""
-    return jax.tree.map(np.add, first, second)
+class GramGradient(NamedTuple):
+    """A loss's gradient in K(X, X), in the factored form left @ right.T + diag(diagonal)."""
+
+    left: sparse.csr_array  # (rows, machines)
+    right: sparse.csr_array  # (rows, machines)
+    diagonal: np.ndarray  # (rows,)
+
+    @classmethod
+    def summed(cls, parts: list[Self], positions: list[np.ndarray], n: int) -> Self:
+        """Add up gradients in submatrices, whose rows have these positions among n rows."""
+        selections = [sparse.eye_array(n, format="csc")[:, index] for index in positions]
+        moved = [[S @ term for term in part] for S, part in zip(selections, parts, strict=True)]
+        left, right, diagonal = zip(*moved, strict=True)
+        return cls(sparse.hstack(left, "csr"), sparse.hstack(right, "csr"), np.sum(diagonal, 0))
+
+    def in_kernel(self, kernel: Kernel, X: Matrix) -> dict[str, Any]:
+        """Compute the gradient in each field of the kernel, from only the rows that have a part."""
+        in_left, in_right = (np.diff(factor.indptr) > 0 for factor in (self.left, self.right))
+        left, right = quickest_form(self.left), quickest_form(self.right)
+        # A precomputed matrix does not hold k(x, x) for held-out rows.
+        diagonal = self.diagonal * (not holds_precomputed(kernel))
+
+        def block(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            found = np.diag(diagonal[a]) if a is b else np.zeros((len(a), len(b)))
+            if in_left[a].any() and in_right[b].any():
+                found += left[a] @ dense(right[b]).T
+            return found
+
+        # Rows with the same role are put together, so that many tiles are all 0.
+        used = np.flatnonzero(in_left | in_right | (diagonal != 0))
+        return kernel_gradient(kernel, X, block, used[np.lexsort((in_left[used], ~in_right[used]))])
 
 
-def _of_products(kernel: Polynomial | Sigmoid, products: np.ndarray) -> tuple[np.ndarray, Pullback]:
-    gram = kernel._profile(products)
+def kernel_gradient(
+    kernel: Kernel, X: Matrix, by_gram: Blocks, index: np.ndarray
+) -> dict[str, Any]:
+    """Differentiate Σ by_gram · K(X, X) in each field of the kernel, and key the result by path.
 
-    def pull(by_gram: np.ndarray) -> Kernel:
-        by_affine = by_gram * kernel._slope(products, gram)
-        return replace(kernel, gamma=np.vdot(by_affine, products), coef0=by_affine.sum())
+    X holds rows of float64, or encoded text. `by_gram` must be 0 outside the rows in `index`.
+    """
+    kernel, tiles = _tiles(cast(kernel, np.float64), X, index)
 
-    return gram, pull
+    def of_tiles(pair: tuple[tuple[np.ndarray, Rows], ...]) -> list[np.ndarray]:
+        stop_if_abandoned()
+        (a, A), (b, B) = pair
+        weights = by_gram(a, a) if a is b else by_gram(a, b) + by_gram(b, a).T
+        if not weights.any():
+            return zeros
+        if holds_precomputed(kernel):
+            # `Precomputed` finds a column by the position of its row within the tile.
+            A, B = (rows.take(np.resize(b, len(B)), 1, mode="clip") for rows in (A, B))
+        return jax.device_get(_tile_gradient(kernel, A, B, padded(weights, count(A), count(B))))
+
+    leaves, structure = jax.tree.flatten(kernel)
+    zeros = [np.zeros(np.shape(leaf)) for leaf in leaves]
+
+    def of_tile_row(k: int) -> list[np.ndarray]:
+        return _total(zeros, *(of_tiles((tiles[k], other)) for other in tiles[: k + 1]))
+
+    gradient = structure.unflatten(_total(zeros, *on_all_cores(of_tile_row, range(len(tiles)))))
+    while type(gradient) in (Densified, _Unprepared):
+        gradient = gradient.kernel
+    return {field.path: field.value for field in parameters.fields(gradient)}
 
 
-def _of_distances(kernel: _Radial, X: Matrix, Z: Matrix) -> tuple[np.ndarray, Pullback]:
-    A = kernel.prepare(X)
-    B = A if Z is X else kernel.prepare(Z)
-    squared = kernel._squared(A, B)
-    excess, decay = kernel._terms(squared)
-    gram = np.exp(-decay) if excess is None else (1 + excess) * np.exp(-decay)
-
-    def pull(by_gram: np.ndarray) -> Kernel:
-        by_squared = by_gram * kernel._slope(squared, decay, gram)
-        # Equal rows add nothing, but large ones would leave their rounding errors.
-        by_squared[squared == 0] = 0
-        found: dict[str, Any] = {"gamma": np.vdot(by_squared, squared) / kernel.gamma}
-        a, b, of_a, of_b = A.vectors, B.vectors, by_squared.sum(1), by_squared.sum(0)
-        if np.size(kernel.gamma) > 1:
-            # Expanding the square sums (a − b)² over all pairs without forming any difference.
-            mixed = (sparse.csr_array(by_squared) if is_sparse(b) else by_squared) @ b
-            by_feature = of_a @ (a * a) + of_b @ (b * b) - 2 * (a * mixed).sum(0)
-            found["gamma"] = by_feature.reshape(np.shape(kernel.gamma))
-        if isinstance(kernel, PoweredExponential) and kernel.projection is not None:
-            from_a, from_b = (
-                a * of_a[:, None] - by_squared @ b,
-                b * of_b[:, None] - by_squared.T @ a,
-            )
-            found["projection"] = 2 * (X.T @ from_a + Z.T @ from_b) * np.ravel(kernel.gamma)
-        if isinstance(kernel, PoweredExponential):
-            found["power"] = -np.vdot(by_gram * gram, kernel._decay_by_power(squared, decay))
-        return replace(kernel, **found)
-
-    return gram, pull
+def _total(*gradients: list[np.ndarray]) -> list[np.ndarray]:
+    return [sum(leaves) for leaves in zip(*gradients, strict=True)]
 
 
 class _Unprepared(Composite):
@@ -102,45 +106,30 @@ class _Unprepared(Composite):
 
     kernel: Kernel
 
+    _runs_in_numpy = False
+
     def gram(self, A: Rows, B: Rows) -> Values:
         return self.kernel.gram(self.kernel.prepare(A), self.kernel.prepare(B))
 
-    @property
-    def _runs_in_numpy(self) -> bool:
-        return False
+
+def _tiles(
+    kernel: Kernel, X: Matrix, index: np.ndarray
+) -> tuple[Kernel, list[tuple[np.ndarray, Rows]]]:
+    """Cut X[index] into padded tiles. Return a kernel for them, and each tile after its index."""
+    if sparse.issparse(X):
+        rows = HostRows.of(_Unprepared(kernel), X[index])
+        return rows.kernel, [(index[places], tile) for places, tile in rows.tiles(_TILE)]
+    size = _TILE if kernel._runs_in_numpy else _COSTLY_TILES[len(index) > _FEW_ROWS]
+    parts = np.split(index, range(size, len(index), size)) if len(index) else []
+    tiles = [(part, take(X, np.resize(part, size))) for part in parts]
+    return fresh_views(_Unprepared(captured_once(kernel, X))), tiles
 
 
 @programs.program
 def _tile_gradient(kernel: Kernel, A: Rows, B: Rows, by_gram: Values) -> list[Values]:
-    """The gradient in each leaf of the kernel, which is 0 for one that holds integers."""
+    """Differentiate Σ by_gram · K(A, B) in each leaf of the kernel. Integer leaves get 0."""
     found = jax.grad(lambda own: jnp.vdot(by_gram, own.gram(A, B)), allow_int=True)(kernel)
     return [
         jnp.zeros(leaf.shape) if leaf.dtype == jax.dtypes.float0 else leaf
         for leaf in jax.tree.leaves(found)
     ]
-
-
-def _shaped_like(kernel: Kernel, gradient: Kernel) -> Kernel:
-    """The gradient in the kernel's own structure. What its closures hold is not tuned."""
-    leaves = iter(jax.tree.leaves(gradient._without_closures()))
-
-    def of_node(node: Any) -> Any:
-        return jax.tree.map(np.zeros_like, node) if type(node) is Closure else next(leaves)
-
-    return jax.tree.map(of_node, kernel, is_leaf=lambda node: type(node) is Closure)
-
-
-def _by_tiles(kernel: Kernel, X: Matrix, Z: Matrix) -> tuple[np.ndarray, Pullback]:
-    rows = HostRows.of(_Unprepared(kernel), X)
-    columns = HostRows.of(rows.kernel, Z)
-
-    def pull(by_gram: np.ndarray) -> Kernel:
-        def of_tiles(a: Any, A: Rows, b: Any, B: Rows) -> Kernel:
-            by_tile = padded(by_gram[grid(a, b)], count(A), count(B))
-            leaves = jax.device_get(_tile_gradient(rows.kernel, A, B, by_tile))
-            return _shaped_like(kernel, jax.tree.unflatten(jax.tree.structure(rows.kernel), leaves))
-
-        others = list(columns.tiles(len(columns)))
-        return reduce(added, (of_tiles(*A, *B) for A in rows.tiles(len(rows)) for B in others))
-
-    return rows.gram(columns), pull

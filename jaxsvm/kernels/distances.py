@@ -57,10 +57,6 @@ class _Radial(Kernel):
         """The excess, if there is any, and the decay."""
         return None, squared
 
-    def _slope(self, squared: np.ndarray, decay: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The derivative of the values in the squared distances."""
-        return -values
-
     def _projected(self, flat: Rows) -> Rows:
         """Map vectors to the space in which distances are measured."""
         return flat
@@ -184,13 +180,6 @@ class Matern(_Radial):
         s = xp.where(squared == 0, 0, xp.sqrt(4 * self.nu * xp.where(squared == 0, 1, squared)))
         return (self.nu > 1) * s + (self.nu > 2) * s**2 / 3, s
 
-    def _slope(self, squared: np.ndarray, decay: np.ndarray, values: np.ndarray) -> np.ndarray:
-        if self.nu == math.inf:
-            return -values
-        if self.nu == 0.5:
-            return -values / np.where(decay > 0, decay, np.inf)
-        return -np.exp(-decay) * (3 if self.nu == 1.5 else 5 / 3 * (1 + decay))
-
     def _squared(self, A: Normed, B: Normed) -> Values:
         # The root would turn what noise is left into a distance.
         squared, a, b = squared_distances(A, B, namespace(A.norms).asarray(self.gamma).ravel())
@@ -242,14 +231,6 @@ class PoweredExponential(_Radial):
     def _terms(self, squared: Values) -> tuple[Values | None, Values]:
         xp, half = namespace(squared, self.power), self.power / 2
         return None, xp.exp(half * xp.log(squared + CUSP)) - xp.exp(half * math.log(CUSP))
-
-    def _slope(self, squared: np.ndarray, decay: np.ndarray, values: np.ndarray) -> np.ndarray:
-        half = np.divide(self.power, 2)
-        return -half * values * (decay + CUSP**half) / (squared + CUSP)
-
-    def _decay_by_power(self, squared: np.ndarray, decay: np.ndarray) -> np.ndarray:
-        floor = CUSP ** np.divide(self.power, 2)
-        return ((decay + floor) * np.log(squared + CUSP) - floor * math.log(CUSP)) / 2
 
 
 class Laplacian(Kernel):

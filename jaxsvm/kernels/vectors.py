@@ -137,10 +137,6 @@ class Polynomial(_DotProduct):
     def _profile(self, products: Values) -> Values:
         return (_single(self.gamma) * products + self.coef0) ** self.degree
 
-    def _slope(self, products: np.ndarray, values: np.ndarray) -> Values:
-        """The derivative of the values in coef0."""
-        return self.degree * (self.gamma * products + self.coef0) ** max(self.degree - 1, 0)
-
 
 class Sigmoid(_DotProduct):
     """The sigmoid kernel, k(a, b) = tanh(gamma · a·b + coef0).
@@ -171,10 +167,6 @@ class Sigmoid(_DotProduct):
     def _profile(self, products: Values) -> Values:
         affine = _single(self.gamma) * products + self.coef0
         return namespace(affine).tanh(affine)
-
-    def _slope(self, products: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The derivative of the values in coef0."""
-        return 1 - values**2
 
 
 def _single(gamma: ArrayLike) -> ArrayLike:

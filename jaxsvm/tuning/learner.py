@@ -6,6 +6,14 @@ helps each learner on the other's half, and the result is the mean of the two. S
 full then go on with all the rows.
 
 A point holds the kernel's parameters and then the logarithm of the ridge.
+
+The loss is the leave-one-out error of a least-squares SVM, which has a closed form [1]_. It is
+smooth, costs one inverse, and nearly agrees with an SVM on which kernel is good.
+
+References
+----------
+.. [1] Cawley (2006). Leave-one-out cross-validation based model selection criteria for weighted
+   LS-SVMs. International Joint Conference on Neural Networks, 1661-1668.
 """
 
 import math
@@ -14,30 +22,42 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from jaxsvm.gram.gradients import gram_with_pullback
+from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.gram.gradients import kernel_gradient
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.rows import cast
 from jaxsvm.runtime.workers import on_all_cores
 from jaxsvm.tuning.descent import Directions, Limits, adam, default_optimizer
 
 SAMPLE = 512  # Rows. The time of an inverse grows with their cube.
-_TAIL = 0.005  # The share of the values at each end that may be wild.
+_TAIL = 0.005  # The share of the values at each end that may be outliers.
 _FEWEST = 16  # The rows that a sample takes from a rare class, if there is room.
 _PERFECT = 1e-6  # A mean squared error that is as good as 0, for targets of about 1.
 
 
-def tamed(values: np.ndarray) -> np.ndarray:
-    """The values, clipped as far past their bulk as that is wide, so wild ones set no scale."""
+def clip_outliers(values: np.ndarray) -> np.ndarray:
+    """Clip the values as far past their bulk as that is wide, so that outliers set no scale."""
     tail = min(math.ceil(_TAIL * len(values)), (len(values) - 1) // 2)
     low, high = np.sort(values)[[tail, -1 - tail]]
     reach = high - low or np.inf
     return values.clip(low - reach, high + reach)
+
+
+def some_rows(kernel: Kernel, X: Matrix, index: np.ndarray) -> Matrix:
+    """Select rows of X. Those of a precomputed kernel keep only their own columns."""
+    return X[index][:, index] if holds_precomputed(kernel) else X[index]
+
+
+def gram_matrix(kernel: Kernel, X: Matrix) -> np.ndarray:
+    """Compute K(X, X) in float64."""
+    return HostRows.of(cast(kernel, np.float64), X).symmetric_gram()
 
 
 class Examples(NamedTuple):
@@ -51,15 +71,15 @@ class Examples(NamedTuple):
     @classmethod
     def of(cls, rows: Matrix, y: np.ndarray, weights: np.ndarray, labelled: bool) -> Self:
         if not labelled:
-            y = tamed(y)
+            y = clip_outliers(y)
             return cls(rows, ((y - y.mean()) / (y.std() or 1))[:, None], weights, None)
         codes = np.unique(y, return_inverse=True)[1]
         classes = np.arange(codes.max() + 1) if codes.max() > 1 else np.ones(1)
         return cls(rows, np.where(codes[:, None] == classes, 1.0, -1.0), weights, codes)
 
-    def take(self, index: np.ndarray, kernel: Kernel | None = None) -> Self:
-        """Some of the rows. Those of a precomputed kernel keep only their own columns."""
-        rows = self.rows[index][:, index] if holds_precomputed(kernel) else self.rows[index]
+    def take(self, index: np.ndarray, kernel: Kernel) -> Self:
+        """Select some of the examples, for this kernel."""
+        rows = some_rows(kernel, self.rows, index)
         codes = None if self.codes is None else self.codes[index]
         return type(self)(rows, self.targets[index], self.weights[index], codes)
 
@@ -84,7 +104,8 @@ class LeftOut(NamedTuple):
     errors: np.ndarray  # Each row's squared error had it been left out.
     rms: float  # The root of their weighted mean. It is NaN if K is indefinite.
     share: float  # That mean, over the best constant's.
-    gradient: Callable[[], tuple[Kernel, float]]  # Of the share, in the kernel and in log ridge.
+    # It computes the gradient of the share in the kernel's fields, and in the ridge's logarithm.
+    gradient: Callable[[], tuple[dict[str, Any], float]]
 
 
 def left_out(kernel: Kernel, ridge: float, examples: Examples) -> LeftOut:
@@ -94,9 +115,8 @@ def left_out(kernel: Kernel, ridge: float, examples: Examples) -> LeftOut:
     P · targets, and a row's residual is its coefficient over its entry on the diagonal of P.
     """
     rows, targets, weights, codes = examples
-    gram, pull = gram_with_pullback(kernel, rows, rows)
     ridges, shares = ridge * weights.mean() / weights, weights / weights.sum()
-    inverse = _constrained_inverse(gram, ridges)
+    inverse = _constrained_inverse(gram_matrix(kernel, rows), ridges)
     diagonal = inverse.diagonal()[:, None]
     residuals = (coef := inverse @ targets) / diagonal
     # A value beyond its class's margin is no error.
@@ -104,12 +124,13 @@ def left_out(kernel: Kernel, ridge: float, examples: Examples) -> LeftOut:
     errors = (felt**2).sum(1)
     mean, unit = shares @ errors + _PERFECT, examples.constant_error() + _PERFECT
 
-    def gradient() -> tuple[Kernel, float]:
+    def gradient() -> tuple[dict[str, Any], float]:
         by_coef = 2 * shares[:, None] * felt / (unit * diagonal)
         scaled = inverse * np.sqrt((by_coef * felt).sum(1))
         by_gram = scaled @ scaled.T
         by_gram -= (inverse @ by_coef) @ coef.T
-        return pull(by_gram), by_gram.diagonal() @ ridges
+        by_path = kernel_gradient(kernel, rows, lambda a, b: by_gram[a][:, b], np.arange(len(coef)))
+        return by_path, by_gram.diagonal() @ ridges
 
     return LeftOut(errors, mean**0.5, mean / unit, gradient)
 
@@ -119,12 +140,12 @@ def like_least_squares(ridge: float, rms: float) -> tuple[float, float]:
     return rms / ridge, rms / 2
 
 
-def _constrained_inverse(gram: np.ndarray, ridges: np.ndarray) -> np.ndarray:
-    matrix = gram.copy()
+def _constrained_inverse(matrix: np.ndarray, ridges: np.ndarray) -> np.ndarray:
+    """Invert matrix + diag(ridges) on the vectors that add up to 0. The matrix is overwritten."""
     matrix.flat[:: len(matrix) + 1] += ridges
     factor, failure = lapack.dpotrf(matrix.T, overwrite_a=True)
     if failure:
-        return np.full_like(gram, np.nan)
+        return np.full_like(matrix, np.nan)
     half = lapack.dpotri(factor, overwrite_c=True)[0]
     inverse = half + half.T
     inverse.flat[:: len(matrix) + 1] /= 2
@@ -152,8 +173,8 @@ class Family(Protocol):
 
     def kernel(self, x: np.ndarray) -> Kernel: ...
 
-    def gradient(self, x: np.ndarray, by_kernel: Kernel) -> np.ndarray:
-        """A gradient in the kernel's fields, as one in x."""
+    def gradient(self, x: np.ndarray, by_path: dict[str, Any]) -> np.ndarray:
+        """Chain a gradient in the kernel's fields to x."""
 
 
 class Stage(NamedTuple):
@@ -290,8 +311,8 @@ class Learner:
         found = self.left_out(point, rows)
 
         def gradient() -> np.ndarray:
-            by_kernel, by_ridge = found.gradient()
-            return np.append(self.family.gradient(point[:-1], by_kernel), by_ridge)
+            by_path, by_ridge = found.gradient()
+            return np.append(self.family.gradient(point[:-1], by_path), by_ridge)
 
         return found.share, gradient
 

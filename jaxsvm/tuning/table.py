@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsvm.kernels import Kernel, PoweredExponential
+from jaxsvm.kernels import PoweredExponential
 from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.tuning.descent import STILL, Directions, Limits
 from jaxsvm.tuning.learner import (
@@ -65,14 +65,13 @@ class TableKernels:
         gammas, power, mixing = self._parts(x)
         return self.kernel(x) if mixing.any() else PoweredExponential(gammas, power)
 
-    def gradient(self, x: np.ndarray, by_kernel: Kernel) -> np.ndarray:
-        assert isinstance(by_kernel, PoweredExponential)
+    def gradient(self, x: np.ndarray, by_path: dict[str, Any]) -> np.ndarray:
         gammas, power, mixing = self._parts(x)
-        if by_kernel.projection is None:
-            return np.append(gammas * by_kernel.gamma, power * by_kernel.power)
-        by_mixing = gammas[:, None] ** 0.5 * by_kernel.projection
+        if not mixing.size:
+            return np.append(gammas * by_path["gamma"], power * by_path["power"])
+        by_mixing = gammas[:, None] ** 0.5 * by_path["projection"]
         by_gammas = (by_mixing * (np.eye(len(mixing)) + mixing)).sum(1) / 2
-        return np.r_[by_gammas, power * by_kernel.power, by_mixing.ravel()]
+        return np.r_[by_gammas, power * by_path["power"], by_mixing.ravel()]
 
     def relevances(self, kernel: PoweredExponential, n_columns: int) -> np.ndarray:
         """Each column's share of the squared distances, were the columns independent."""

@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import jaxsvm
 from jaxsvm import Formulation, FormulationEstimator, GradientSearchCV, kernels
-from jaxsvm.estimators.search.tunable import Data, Fitted
+from jaxsvm.estimators.search import tunable
 from jaxsvm.tuning import adjoint
 
 from reference import blobs, line, slope
@@ -142,17 +142,17 @@ def test_the_searchs_gradient_matches_differences(name, factored, manual, monkey
     if not factored:
         monkeypatch.setattr(adjoint, "_FACTORED", 0)
         monkeypatch.setattr(adjoint, "_RESIDUAL", 1e-10)
-    data = Data(X, targets, np.linspace(0.5, 2, 60))
+    data = tunable.Data(X, targets, np.linspace(0.5, 2, 60))
     point = {key: getattr(model, key) for key in model.formulation.tunable} | dict(gamma=0.5)
 
     def loss(point):
         own = clone(model).set_params(**point, tol=1e-12).fit(*data)
         return np.sin(own._values(NEW)).sum() + (own.multipliers_**2).sum()
 
-    fitted = Fitted.of(clone(model).set_params(**point, tol=1e-12), data)
-    f = fitted.model._values(NEW)
-    found = fitted.hypergradient(NEW, f, np.cos(f), True, 2 * fitted.model.multipliers_)
-    found["gamma"] = found["kernel"].gamma
+    fit = tunable.fit(clone(model).set_params(**point, tol=1e-12), data)
+    f = fit.model._values(NEW)
+    found, by_gram = fit.gradient(NEW, np.cos(f), 2 * fit.model.multipliers_)
+    found |= fit.in_kernel(NEW, by_gram)
     for key in point:
         expected = slope(loss, point, {other: 1.0 * (other == key) for other in point}, 1e-6)
         np.testing.assert_allclose(found[key], expected, 1e-4, err_msg=key)

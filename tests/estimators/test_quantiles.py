@@ -10,7 +10,7 @@ from sklearn.metrics import mean_pinball_loss
 
 import jaxsvm
 from jaxsvm import GradientSearchCV, QuantileSVR, plot
-from jaxsvm.estimators.search.tunable import Data, Fitted
+from jaxsvm.estimators.search import tunable
 
 from reference import line, slope
 
@@ -91,13 +91,15 @@ def test_a_file_and_a_warm_start_keep_every_quantile(tmp_path):
 
 def test_the_searchs_gradient_matches_differences():
     def fitted(point):
-        return Fitted.of(QuantileSVR(quantile=[0.21, 0.73], tol=1e-12, **point), Data(X, y, None))
+        model = QuantileSVR(quantile=[0.21, 0.73], tol=1e-12, **point)
+        return tunable.fit(model, tunable.Data(X, y, np.ones(len(y))))
 
     point = dict(C=2.0, gamma=0.5)
     f = fitted(point).model._values(NEW)
-    found = fitted(point).hypergradient(NEW, f, np.cos(f), True)
+    found, by_gram = fitted(point).gradient(NEW, np.cos(f))
+    found |= fitted(point).in_kernel(NEW, by_gram)
     expected = slope(lambda p: np.sin(fitted(p).model._values(NEW)).sum(), point, point, 1e-6)
-    np.testing.assert_allclose(2 * found["C"] + 0.5 * found["kernel"].gamma, expected, 1e-4)
+    np.testing.assert_allclose(2 * found["C"] + 0.5 * found["gamma"], expected, 1e-4)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from sklearn.utils import Tags, _safe_indexing, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsvm.estimators import inputs
-from jaxsvm.tuning.learner import tamed
+from jaxsvm.tuning.learner import clip_outliers
 
 _EPOCH = date(1970, 1, 1)
 _SWAPPED = str.maketrans(".,", ",.")
@@ -148,7 +148,7 @@ class Numbers(NamedTuple):
             # Standardised, a rare value would be far from every other row.
             curves = [Curve("value", "", distinct, np.array([-1.0, 1.0]))]
         elif len(distinct) > 2:
-            ends = tamed(known)[[0, -1]]
+            ends = clip_outliers(known)[[0, -1]]
             curves = [_standardised("value", "", known, ends, ends / abs(ends).max())]
         if 2 < len(distinct) <= min(_FEW, len(known) // _FEW) and _apart(distinct, _TIE).all():
             peaks = zip(distinct, 2**0.5 * np.eye(len(distinct)), strict=True)

@@ -16,19 +16,23 @@ from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.auto.columns import Columns, columns_of, reading_tables
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.search import GradientSearchCV
-from jaxsvm.estimators.search.candidate import Candidate
+from jaxsvm.estimators.search.estimator import settings_for
 from jaxsvm.estimators.search.scoring import Scoring
-from jaxsvm.estimators.search.space import Space
-from jaxsvm.estimators.search.starts import Rough
+from jaxsvm.estimators.search.strategy import Start
 from jaxsvm.estimators.svc import SVC
 from jaxsvm.estimators.svr import SVR
 from jaxsvm.kernels import PoweredExponential
-from jaxsvm.tuning.learner import SAMPLE, Examples, tamed
+from jaxsvm.tuning.learner import SAMPLE, Examples, clip_outliers
 from jaxsvm.tuning.table import Learned, TableKernels, learn
 
 _LEARNING, _VALIDATION = 0.4, 0.7  # The shares of `max_time` by which these have ended.
 _CAUTION = 4  # The factor by which a classifier's C may start below its limit.
 _LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
+_ROWS, _FOLDS = 3000, 5  # The most rows and folds that the validation uses.
+_MANY_ROWS = 1024  # With more, the validation has fewer folds and more evaluations.
+# The kernel has seen these rows, so a long descent would follow its overfitting to a huge C.
+# A third of the evaluations may be starts, so only a long table gets a second.
+_EVALUATIONS, _WITH_MANY_ROWS, _WITH_CLASS_WEIGHTS = 4, 6, 16
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -85,7 +89,7 @@ class AutoEstimator(Estimator):
             # The classes look more separable on the rows that the kernel was learned from, so its
             # C is only an upper limit, which validation on the same rows must not raise.
             options["bounds"], svm.C = {"C": (None, svm.C)}, svm.C / _CAUTION
-        svm, steps = refined(
+        svm, steps = _validated(
             svm, examples, y[live], random, began + _VALIDATION * limit, thresholded, options
         )
         self.history_ += steps
@@ -141,7 +145,8 @@ class AutoEstimator(Estimator):
             bar.set_postfix(stage=stage, loss=f"{loss:.4f}", refresh=False)
             bar.update()
 
-        with tqdm(desc="Learning the kernel", unit=" steps", disable=not self.verbose) as bar:
+        bar = tqdm(desc="Learning the kernel", unit=" steps", disable=not self.verbose)
+        with bar, settings_for(len(examples.rows)):
             return learn(family, examples, random, deadline, report)
 
 
@@ -321,31 +326,12 @@ class AutoSVR(RegressorMixin, AutoEstimator):
     """
 
     def _svm(self, learned: Learned, y: np.ndarray, weights: np.ndarray) -> SVR:
-        unit = float(tamed(y).std()) or 1.0
+        unit = float(clip_outliers(y).std()) or 1.0
         C, epsilon = (float(unit * size) for size in (learned.C, learned.epsilon))
         return SVR(kernel=learned.kernel, C=C, epsilon=epsilon, tol=1e-3 * max(unit, 1))
 
 
-_MANY_ROWS = 1024
-_ROWS, _FOLDS = 3000, 5  # The most of each.
-# The kernel has seen these rows, so a long descent would follow its overfitting to a huge C.
-# A third of the evaluations may be starts, so only a long table gets a second.
-_EVALUATIONS, _WITH_MANY_ROWS, _WITH_CLASS_WEIGHTS = 4, 6, 16
-
-
-class _Refinement(GradientSearchCV):
-    """It starts from the estimator's own values, and keeps the shape of its kernel."""
-
-    _fixed = "kernel__power", "kernel__projection"
-
-    def _rough(self, candidate: Candidate, space: Space, deadline: float) -> Rough:
-        """A second start is narrower, since more rows than a sample has can resolve more."""
-        values, samples = candidate.selection.own_values(), len(candidate.y) / SAMPLE
-        gamma = values["kernel__gamma"] * max(samples, 1) ** 0.5
-        return Rough(values | {"kernel__gamma": gamma}, informative=True, pace=0)
-
-
-def refined(
+def _validated(
     svm: Any,
     examples: Examples,
     y: np.ndarray,
@@ -354,13 +340,13 @@ def refined(
     thresholded: bool,
     options: dict[str, Any],
 ) -> tuple[Any, list[dict[str, Any]]]:
-    """The SVM with the best parameters, unfitted, and a record of the steps."""
+    """Tune C, epsilon and the kernel's width on real folds. Return the SVM and the steps."""
     rows = examples.sample(np.arange(len(y)), _ROWS, random)
     rows = rows[y[rows].argsort(kind="stable")]
     # The search scales a regressor's `tol` by the targets itself.
     plain = clone(svm).set_params(tol=1e-3)
     if is_regressor(svm):
-        y, k = tamed(y), min(_FOLDS, len(rows) // 2)
+        y, k = clip_outliers(y), min(_FOLDS, len(rows) // 2)
     else:
         # Every fold needs a row of every class, so a class of one row is left out.
         classes, sizes = np.unique(y[rows], return_counts=True)
@@ -376,8 +362,14 @@ def refined(
     evaluations = _WITH_MANY_ROWS if len(rows) > _MANY_ROWS else _EVALUATIONS
     evaluations = _WITH_CLASS_WEIGHTS if thresholded else evaluations
     limits: dict[str, Any] = dict(max_evaluations=evaluations, max_time=seconds, refit=False)
-    search = _Refinement(plain, cv=[(~test, test) for test in held], **limits, **options)
-    search.fit(examples.rows[rows], y[rows])
+    # A choice with one value keeps the kernel's shape out of the search.
+    shape = {"kernel__power": [svm.kernel.power], "kernel__projection": [svm.kernel.projection]}
+    cv = [(~test, test) for test in held]
+    search = GradientSearchCV(plain, choices=shape, cv=cv, **limits, **options)
+    # A second start is narrower, since more rows than a sample has can resolve more.
+    gamma = svm.kernel.gamma * max(len(rows) / SAMPLE, 1) ** 0.5
+    start = dict(C=svm.C, epsilon=getattr(svm, "epsilon", 0), kernel__gamma=gamma)
+    search._fit_from(Start(start, pace=0), examples.rows[rows], y[rows])
     steps = [
         dict(stage="validation", loss=step["loss"], C=step["C"], score=step["score"])
         for step in search.history_

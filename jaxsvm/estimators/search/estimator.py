@@ -1,14 +1,15 @@
 """`GradientSearchCV`: hyperparameters tuned by descending the cross-validated loss."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
-from joblib import effective_n_jobs
 from sklearn import get_config
 from sklearn.base import MetaEstimatorMixin, clone, is_classifier, is_regressor
 from sklearn.model_selection import ParameterGrid, check_cv
@@ -22,18 +23,14 @@ from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.estimators.search import results, scorers
 from jaxsvm.estimators.search.candidate import Candidate, Shared
-from jaxsvm.estimators.search.folds import splitter_of
-from jaxsvm.estimators.search.metadata import Metadata, for_scorer, router_of
-from jaxsvm.estimators.search.refitted import RefittedMixin, if_refitted
-from jaxsvm.estimators.search.results import Record
+from jaxsvm.estimators.search.folds import Metadata, for_scorer, router_of, splitter_of
+from jaxsvm.estimators.search.results import Record, RefittedMixin, if_refitted
 from jaxsvm.estimators.search.scoring import Scoring
-from jaxsvm.estimators.search.selection import Wishes
-from jaxsvm.estimators.search.space import Space
-from jaxsvm.estimators.search.starts import Rough, rough_optimum
-from jaxsvm.estimators.search.strategy import Strategy
-from jaxsvm.estimators.search.trials import Allowance
+from jaxsvm.estimators.search.strategy import FEW_ROWS, Start, Strategy
+from jaxsvm.estimators.search.trials import Trials
 from jaxsvm.estimators.search.tunable import check_tunable
 from jaxsvm.estimators.steps import Steps
+from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer
 
@@ -159,7 +156,6 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
     random_state: Any = 0
     verbose: int = 0
 
-    _fixed: ClassVar[tuple[str, ...]] = ()  # Names that a subclass leaves as they are.
     # The search passes these on. It asks for them itself only if a user says so.
     __metadata_request__fit: ClassVar = {"groups": False, "sample_weight": False}
     __metadata_request__score: ClassVar = {"sample_weight": False}
@@ -190,9 +186,7 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         self : object
             The fitted search.
         """
-        if self._search_and_refit(X, y, params | dict(groups=groups, sample_weight=sample_weight)):
-            raise KeyboardInterrupt
-        return self
+        return self._fit_from(None, X, y, groups=groups, sample_weight=sample_weight, **params)
 
     @if_refitted("predict")
     def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
@@ -260,80 +254,66 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
             if "best_estimator_" in state:
                 self.refit_time_ = np.nan
 
+    def _fit_from(self, start: Start | None, X: Any, y: Any, /, **params: Any) -> Self:
+        """Do the work of `fit`. A `start` takes the place of the one that would be learned."""
+        if self._search_and_refit(start, X, y, params):
+            raise KeyboardInterrupt
+        return self
+
     @inputs.fit_method
-    @own_settings()
-    def _search_and_refit(self, X: Any, y: Any, params: dict[str, Any]) -> bool:
-        """Whether it was interrupted, and yet has a result."""
+    def _search_and_refit(self, start: Start | None, X: Any, y: Any, params: dict) -> bool:
+        """Return whether the search was interrupted, and yet has a result."""
         seconds = np.inf if self.max_time is None else self.max_time
         deadline = time.monotonic() + inputs.number("max_time", seconds, inf=True)
-        limit, grid = inputs.count("max_evaluations", self.max_evaluations), self._grid()
-        estimators = [clone(self.estimator).set_params(**clone(one, safe=False)) for one in grid]
-        for estimator in estimators:
-            check_tunable(Steps(estimator).last)
-        shared, threads = self._shared(X, y, params), effective_n_jobs(self.n_jobs)
-        key, elsewhere = shared.scoring.key, {name for e in estimators for name in e.get_params()}
-        ard = inputs.choice("ard", self.ard, (True, False))
-        records: list[Record] = []
-        candidates: list[Candidate] = []  # That of each record.
-
-        def note(candidate: Candidate, record: Record) -> None:
-            records.append(record)
-            candidates.append(candidate)
-            best = records[results.best_index(records, key)].score(key)
-            bar.set_postfix({shared.scoring.name: f"{best:.4f}"}, refresh=False)
-            bar.update()
-
+        inputs.count("max_evaluations", self.max_evaluations)
+        grid = [(one, self._estimator_with(one)) for one in self._grid()]
+        shared = self._shared(X, y, params)
         try:
-            with tqdm(desc="Tuning", total=limit, disable=not self.verbose) as bar:
-                for done, (chosen, estimator) in enumerate(zip(grid, estimators, strict=True)):
-                    left, now = len(grid) - done, time.monotonic()
-                    needs_one = not any(record.scores for record in records)
-                    if now > deadline and not needs_one:
-                        break
-                    wishes = Wishes(
-                        params=self.params,
-                        bounds=self.bounds,
-                        ard=ard,
-                        chosen={*chosen, *self._fixed},
-                        elsewhere=elsewhere if len(grid) > 1 else (),
-                        thresholded=shared.scoring.thresholded,
-                    )
-                    allowance = Allowance(
-                        evaluations=(limit - len(records)) // left,
-                        deadline=now + (deadline - now) / left,
-                        threads=threads,
-                        needs_one=needs_one,
-                    )
-                    self._search(Candidate(estimator, chosen, shared, wishes), allowance, note)
-                bar.total = bar.n
-            self._adopt(records, candidates, shared)
-            if self.refit:
-                began = time.perf_counter()
-                self.best_estimator_ = candidates[self.best_index_].fitted(self.best_params_)
-                self.refit_time_ = time.perf_counter() - began
+            with settings_for(len(shared.y)):
+                self._search(grid, shared, start, deadline)
+                best = self._adopt(shared)
+                if self.refit:
+                    began = time.perf_counter()
+                    self.best_estimator_ = best.candidate.fitted(best.tuned)
+                    self.refit_time_ = time.perf_counter() - began
         except KeyboardInterrupt:
-            if not any(record.scores for record in records):
+            if not shared.has_scores:
                 raise
             with outcome.silence():
-                self._adopt(records, candidates, shared)
+                self._adopt(shared)
             return True
         return False
 
     def _search(
-        self, candidate: Candidate, allowance: Allowance, note: Callable[[Candidate, Record], None]
+        self, grid: list[tuple[dict, Any]], shared: Shared, start: Start | None, deadline: float
     ) -> None:
+        """Tune each estimator of the grid, with an even share of the budget that is left."""
+        records, key = shared.records, shared.scoring.key
+        names = {name for _, one in grid for name in one.get_params()} if len(grid) > 1 else ()
         optimizer = default_optimizer(_RATE)
         if self.optimizer is not None:
             optimizer = make_optimizer(self.optimizer, _RATE)[0]
-        trials = candidate.trials(allowance, note)
-        rough = self._rough(candidate, trials.space, allowance.deadline)
-        strategy = Strategy(trials, candidate.survey, optimizer)
-        strategy.run(candidate.selection.given(trials.space), rough)
 
-    def _rough(self, candidate: Candidate, space: Space, deadline: float) -> Rough | None:
-        rough = rough_optimum(candidate.survey, space.tuned, deadline)
-        # A row that is left out still has the rest of its group, which flatters local kernels.
-        return rough._replace(informative=False) if rough and candidate.has_groups else rough
+        def note(record: Record) -> None:
+            records.append(record)
+            best = records[results.best_index(records, key)].score(key)
+            bar.set_postfix({shared.scoring.name: f"{best:.4f}"}, refresh=False)
+            bar.update()
+
+        with tqdm(desc="Tuning", total=self.max_evaluations, disable=not self.verbose) as bar:
+            for done, (chosen, estimator) in enumerate(grid):
+                left, now = len(grid) - done, time.monotonic()
+                if now > deadline and shared.has_scores:
+                    break
+                share = (self.max_evaluations - len(records)) // left, now + (deadline - now) / left
+                trials = Trials(Candidate(estimator, chosen, shared, names), *share, note)
+                Strategy(trials, optimizer).run(start)
+            bar.total = bar.n
+
+    def _estimator_with(self, chosen: dict[str, Any]) -> Any:
+        estimator = clone(self.estimator).set_params(**clone(chosen, safe=False))
+        check_tunable(Steps(estimator).last)
+        return estimator
 
     def _grid(self) -> list[dict[str, Any]]:
         grid = ParameterGrid(self.choices or {})
@@ -353,9 +333,9 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         validate_data(self, X, y, skip_check_array=True)
         X, y = indexable(X, column_or_1d(y, warn=True))
         y = scorers.labels_for(self.scoring, self.estimator, y)
-        scoring, cv = self._scoring(self._classes(y)), self._splitter(params["groups"])
+        scoring, cv = self._scoring(self._classes(y)), self._splitter(params.get("groups"))
         metadata = Metadata.of(params, self.estimator, scoring.scorers, cv, len(y))
-        return Shared(X, y, metadata, scoring, lambda: self._splits(X, y, **metadata.split))
+        return Shared(self, X, y, metadata, scoring, self._splits)
 
     def _splitter(self, groups: Any) -> Any:
         stratified = not is_regressor(self.estimator)
@@ -378,23 +358,24 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         means = [name for name in self.cv_results_ if name.startswith("mean_test_")]
         return scorers.are_several(self.scoring) or len(means) > 1
 
-    def _adopt(self, records: list[Record], candidates: list[Candidate], shared: Shared) -> None:
-        if not any(record.scores for record in records):
+    def _adopt(self, shared: Shared) -> Record:
+        """Set the attributes from the evaluations so far, and return the best evaluation."""
+        records, key = shared.records, shared.scoring.key
+        if not shared.has_scores:
             raise NoSolution(records[0].failure)
-        key = shared.scoring.key
         self.history_, self.cv_results_ = results.history(records, key), results.cv_results(records)
-        self.multimetric_, best = self._is_multimetric(), results.best_index(records, key)
+        self.multimetric_, index = self._is_multimetric(), results.best_index(records, key)
         if callable(self.refit):
             chosen, limits = self.refit(self.cv_results_), dict(min_val=0, max_val=len(records) - 1)
-            best = check_scalar(chosen, "The index that refit returns", Integral, **limits)
+            index = check_scalar(chosen, "The index that refit returns", Integral, **limits)
         self.n_evaluations_, self.n_splits_ = len(records), len(shared.splits)
-        self.best_index_, self.best_params_ = int(best), records[best].params
-        self.best_score_ = records[best].score(key)
+        self.best_index_, best = int(index), records[index]
+        self.best_params_, self.best_score_ = best.params, best.score(key)
         optional = {
             "classes_": np.unique(shared.y) if is_classifier(self.estimator) else None,
-            "best_estimator_": candidates[best].unfitted(self.best_params_) if self.refit else None,
+            "best_estimator_": best.candidate.unfitted(best.tuned) if self.refit else None,
             "refit_time_": None,
-            "feature_relevances_": candidates[best].relevances(self.best_params_),
+            "feature_relevances_": best.candidate.relevances(best.tuned),
         }
         for name, value in optional.items():
             self.__dict__.pop(name, None)
@@ -409,3 +390,11 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
                 f"{len(records)} evaluations. {effect}. Try scaling X, narrower bounds or a higher "
                 "max_iter."
             )
+        return best
+
+
+@contextmanager
+def settings_for(n_rows: int) -> Iterator[None]:
+    """Enter the estimators' JAX settings. With few rows, keep all programs on the CPU too."""
+    with own_settings(), jax.default_device(cpu()) if n_rows <= FEW_ROWS else nullcontext():
+        yield

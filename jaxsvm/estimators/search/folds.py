@@ -1,59 +1,113 @@
-"""The folds of a search: each with its own rows, fitted as the estimator itself would be."""
+"""The folds of a search: the rows, the weights and the other arguments of `fit` that each gets."""
 
-import math
-import time
 from collections.abc import Iterable
-from copy import copy
-from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn import config_context
-from sklearn.base import clone, is_classifier, is_regressor
+from sklearn import get_config
+from sklearn.base import is_classifier
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 from sklearn.utils import _safe_indexing, get_tags
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object
 
-from jaxsvm.estimators import inputs, labels, outcome
-from jaxsvm.estimators.search.metadata import Metadata, of_rows
-from jaxsvm.estimators.search.scoring import Judged, Scoring
-from jaxsvm.estimators.search.tunable import Data, Fitted, checked_rows, values_of, weighs_classes
+from jaxsvm.estimators import inputs, labels
+from jaxsvm.estimators.search.tunable import Data
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.kernels.matrix import Matrix
 
 
-class Tested(NamedTuple):
-    fitted: Fitted
-    rows: Matrix  # The held-out ones, checked.
-    values: np.ndarray
-    judged: Judged
-    seconds: tuple[float, float]  # Those of the fit, and those of the scoring.
+class Metadata(NamedTuple):
+    """The keyword arguments of a search's `fit`, sorted by the method that gets them."""
+
+    fit: dict[str, Any]
+    score: dict[str, dict[str, Any]]  # The arguments of each scorer, under its name.
+    split: dict[str, Any]
+    weights: np.ndarray | None  # For the SVM alone, whatever steps come before it.
+
+    @classmethod
+    def of(
+        cls, params: dict[str, Any], estimator: Any, scorers: dict[str, Any], cv: Any, n: int
+    ) -> Self:
+        """Deal out the arguments as `GridSearchCV` does, for data of n rows.
+
+        Unless the SVM has a request for `sample_weight`, it goes to the SVM and to the scorers.
+        Unless anything has a request for `groups`, it goes to the splitter.
+        """
+        params = {name: value for name, value in params.items() if value is not None}
+        routes, svm = get_config()["enable_metadata_routing"], Steps(estimator).last
+        router = router_of("GradientSearchCV", estimator, scorers, cv) if routes else None
+        unasked = {"sample_weight", "groups"}
+        if router is not None:
+            unasked -= router.consumes("fit", params.keys() & {"groups"})
+            if svm.get_metadata_routing().fit.requests["sample_weight"] is not None:
+                unasked.remove("sample_weight")
+        own = {name: params.pop(name) for name in unasked & params.keys()}
+        fit, split = params, {}
+        if router is not None:
+            router.validate_metadata(method="fit", params=params)
+            routed = router.route_params(caller="fit", params=params)
+            fit, split = routed.estimator.fit, routed.splitter.split
+        if "groups" in own:
+            split["groups"] = own["groups"]
+        weights = None
+        if "sample_weight" in own and n:
+            weights = inputs.row_weights(own["sample_weight"], n)
+        score = {
+            name: for_scorer(scorer, svm, params if routes else {}, weights)
+            for name, scorer in scorers.items()
+        }
+        return cls(dict(fit), score, dict(split), weights)
 
 
-@dataclass(frozen=True)
-class Fold:
-    steps: Steps  # With the earlier ones fitted on this fold.
-    template: Any  # Of the last step.
-    training: Data  # As the last step sees it, like the next.
-    held_out: Data
+def for_scorer(
+    scorer: Any, svm: Any, params: dict[str, Any], weights: np.ndarray | None
+) -> dict[str, Any]:
+    """Choose a scorer's arguments. It gets `weights` unless it declines them, or gets others."""
+    if get_config()["enable_metadata_routing"]:
+        router = router_of("GradientSearchCV", None, {"score": scorer}, None)
+        params = dict(router.route_params(caller="score", params=params).scorer_score.score)
+        routing = get_routing_for_object(scorer)
+        # The default scorer of a Pipeline has the Pipeline's routes, which end at the SVM.
+        request = svm.get_metadata_routing() if isinstance(routing, MetadataRouter) else routing
+        if request.score.requests.get("sample_weight") is False:
+            return params
+    return params if weights is None else {"sample_weight": weights} | params
+
+
+def router_of(owner: Any, estimator: Any, scorers: dict[str, Any], cv: Any) -> MetadataRouter:
+    """Describe to scikit-learn how a search passes its arguments on."""
+    scores = MethodMapping().add(caller="fit", callee="score").add(caller="score", callee="score")
+    return (
+        MetadataRouter(owner=owner)
+        .add(estimator=estimator, method_mapping=MethodMapping().add(caller="fit", callee="fit"))
+        .add(**{f"scorer_{name}": one for name, one in scorers.items()}, method_mapping=scores)
+        .add(splitter=cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
+    )
+
+
+def _of_rows(params: dict[str, Any], index: np.ndarray, n: int) -> dict[str, Any]:
+    """Keep only these rows of each argument that has an entry for each of the n rows."""
+    return {
+        name: _safe_indexing(value, index) if inputs.shape_of(value)[:1] == (n,) else value
+        for name, value in params.items()
+    }
+
+
+class Fold(NamedTuple):
+    """One split of the data, with the steps before the SVM fitted on its training part."""
+
+    split: tuple[np.ndarray, np.ndarray]  # The positions of the training and the held-out rows.
+    steps: Steps
+    training: Data  # As the SVM sees it.
+    held_out: Data  # Likewise.
     scored: tuple[Any, np.ndarray, dict[str, Any]]  # X, y, and each scorer's keyword arguments.
-    names: list[Any]  # Of the last step's columns, if they are needed.
 
-    def test(self, params: dict[str, Any], scoring: Scoring, near: Tested | None) -> Tested:
-        """Fit with these parameters, starting from an earlier solution, and judge the result."""
-        model = copy(self.template if near is None else near.fitted.model).set_params(**params)
-        if weighs_classes(model):
-            model.class_weight = of_present_classes(model.class_weight, self.training.y)
-        with outcome.silence(), config_context(skip_parameter_validation=True):
-            began = time.perf_counter()
-            fitted = Fitted.of(model, self.training)
-            fitted_at = time.perf_counter()
-            rows = checked_rows(model, self.held_out.X) if near is None else near.rows
-            values = values_of(model, rows)
-            loss, *gradient = scoring.loss(model, values, *self.held_out[1:])
-            scores = scoring.scores(self.steps.with_last(model), *self.scored, loss)
-        seconds = fitted_at - began, time.perf_counter() - fitted_at
-        return Tested(fitted, rows, values, Judged(scores, loss, *gradient), seconds)
+    def by_position(self, train: np.ndarray, test: np.ndarray) -> "Fold":
+        """Replace the rows by these positions in a stored matrix, and drop the earlier steps."""
+        training = self.training._replace(X=train[:, None])
+        held_out = self.held_out._replace(X=test[:, None])
+        scored = held_out.X, *self.scored[1:]
+        return Fold(self.split, Steps(self.steps.last), training, held_out, scored)
 
 
 def of_present_classes(class_weight: Any, y: np.ndarray) -> Any:
@@ -75,7 +129,7 @@ def splitter_of(cv: Any, stratified: bool, grouped: bool, random_state: Any) -> 
 def seen_by_last(
     steps: Steps, X: Any, y: np.ndarray, params: dict[str, Any], weights: np.ndarray | None
 ) -> tuple[Steps, Data]:
-    """The steps with the earlier ones fitted, and what they hand to the last."""
+    """Fit the steps before the SVM. Return them, and the data that they hand to the SVM."""
     steps, (X, y, routed) = steps.fit_earlier(X, y, params)
     # The estimator's own check has the better message for data without rows.
     own = inputs.row_weights(routed, len(y)) if len(y) else np.ones(0)
@@ -88,9 +142,6 @@ def make_folds(
     y: np.ndarray,
     metadata: Metadata,
     splits: Iterable[tuple[Any, Any]],
-    *,
-    template: Any,
-    named: bool,
     main: str,
 ) -> list[Fold]:
     """Fit the earlier steps on each training part. Rows without weight are left out.
@@ -107,7 +158,7 @@ def make_folds(
     for split in splits:
         train, test = (np.arange(n)[part] for part in split)
         train, test = train[costs[train] > 0], test[counts[test]]
-        if is_classifier(template) and len(np.unique(y[train])) < 2:
+        if is_classifier(steps.last) and len(np.unique(y[train])) < 2:
             raise ValueError(
                 "A training fold has only 1 class. Give each class more rows, or change cv."
             )
@@ -117,27 +168,14 @@ def make_folds(
         if get_tags(steps.whole).input_tags.pairwise:
             X_train, X_test = (inputs.any_rows(part) for part in (X_train, X_test))
             X_train, X_test = (_safe_indexing(part, train, axis=1) for part in (X_train, X_test))
-        given = (
-            of_rows(metadata.fit, train, n),
-            None if metadata.weights is None else weights[train],
-        )
-        own, training = seen_by_last(steps, X_train, y[train], *given)
-        arguments = {name: of_rows(own, test, n) for name, own in metadata.score.items()}
+        params = _of_rows(metadata.fit, train, n)
+        own, training = seen_by_last(steps, X_train, y[train], params, weights[train])
+        arguments = {name: _of_rows(own, test, n) for name, own in metadata.score.items()}
         scored = X_test, y[test], arguments
         held_weights = inputs.row_weights(arguments[main].get("sample_weight"), len(test))
         held_out = Data(own.transform(X_test), own.transform_targets(y[test]), held_weights)
-        names = own.column_names(math.prod(inputs.shape_of(training.X)[1:])) if named else []
-        folds.append(Fold(own, template, training, held_out, scored, names))
+        folds.append(Fold((train, test), own, training, held_out, scored))
     return folds
-
-
-def template_of(model: Any, y: np.ndarray) -> Any:
-    """The SVM as a fold fits it: quietly, warm, and on one device."""
-    settings: dict[str, Any] = dict(verbose=0, warm_start=True, mesh=None)
-    if hasattr(model, "kernel") and is_regressor(model):
-        # `tol` is in the units of y, and the search's cost should not depend on those.
-        settings["tol"] = inputs.number("tol", model.tol) * max(y.std(), 1)
-    return clone(model).set_params(**{k: v for k, v in settings.items() if hasattr(model, k)})
 
 
 def _stated_weights(model: Any, y: np.ndarray) -> Any:

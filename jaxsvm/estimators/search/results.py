@@ -1,30 +1,39 @@
-"""The record of a search, as the tables that its attributes hold."""
+"""What a fitted search offers: tables of its evaluations, and its best estimator's methods."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 TIMES = "mean_fit_time", "mean_score_time", "std_fit_time", "std_score_time"
 
 
 class Record(NamedTuple):
-    """One evaluation."""
+    """One evaluation. Where a fold had no solution, only the reason is given as `failure`."""
 
-    params: dict[str, Any]
-    loss: float
-    scores: dict[str, np.ndarray]  # Each has a value for each fold. It is empty without a solution.
-    converged: bool
+    candidate: Any
+    tuned: dict[str, Any]  # The parameters, as the SVM names them.
     start: bool  # Whether the point was a guess, and not a step of the descent.
-    seconds: np.ndarray | None = None  # For each fold, the time to fit and the time to score.
-    failure: str = ""  # The reason why there is no solution, if there is none.
+    loss: float = np.nan
+    scores: Mapping[str, np.ndarray] = {}  # Each has a value for each fold.
+    converged: bool = False
+    seconds: np.ndarray = np.full((1, 2), np.nan)  # For each fold, the times to fit and to score.
+    failure: str = ""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The choices and the tuned parameters, as the whole estimator names them."""
+        return self.candidate.full_params(self.tuned)
 
     def score(self, key: str) -> float:
         return float(np.mean(self.scores.get(key, np.nan)))
 
 
 def best_index(records: list[Record], key: str) -> int:
-    """Of those that converged, the one with the highest score, and then the lowest loss."""
+    """Find the converged evaluation with the highest score, and then the lowest loss."""
     merits = [
         (record.converged, *np.nan_to_num([record.score(key), -record.loss], nan=-np.inf))
         for record in records
@@ -33,6 +42,7 @@ def best_index(records: list[Record], key: str) -> int:
 
 
 def history(records: list[Record], key: str) -> list[dict[str, Any]]:
+    """Give a dict for each evaluation, in which `score` is the score called `key`."""
     return [
         r.params | dict(loss=r.loss, score=r.score(key), converged=r.converged, start=r.start)
         for r in records
@@ -40,12 +50,11 @@ def history(records: list[Record], key: str) -> list[dict[str, Any]]:
 
 
 def cv_results(records: list[Record]) -> dict[str, Any]:
-    """Under the keys that `GridSearchCV` uses."""
+    """Tabulate the evaluations under the keys that `GridSearchCV` uses."""
     params, converged = [r.params for r in records], [r.converged for r in records]
     names = dict.fromkeys(name for own in params for name in own)
     solved = next(r for r in records if r.scores)
-    seconds = [np.full((1, 2), np.nan) if r.seconds is None else r.seconds for r in records]
-    times = np.transpose([np.r_[own.mean(0), own.std(0)] for own in seconds])
+    times = np.transpose([np.r_[r.seconds.mean(0), r.seconds.std(0)] for r in records])
     found: dict[str, Any] = dict(zip(TIMES, times, strict=True))
     found |= {f"param_{name}": _column(name, params) for name in names}
     found["params"] = params
@@ -59,7 +68,110 @@ def cv_results(records: list[Record]) -> dict[str, Any]:
 
 
 def _column(name: str, params: list[dict[str, Any]]) -> np.ndarray:
-    """With one entry for each evaluation, whatever a value is, and a masked NaN for none."""
+    """List a parameter's value in each evaluation, with a masked NaN where it had none."""
     values = [own.get(name, np.nan) for own in params]
     kind = float if all(isinstance(value, float) for value in values) else object
     return np.ma.MaskedArray(np.fromiter(values, kind), [name not in own for own in params])
+
+
+def if_refitted(method: str) -> Any:
+    """Offer a method only if the search refits, and its estimator has this one."""
+
+    def check(search: Any) -> bool:
+        if not search.refit:
+            raise AttributeError("With refit=False there is no best_estimator_ to predict with.")
+        return hasattr(getattr(search, "best_estimator_", search.estimator), method)
+
+    return available_if(check)
+
+
+class RefittedMixin:
+    """Predictions with `best_estimator_`."""
+
+    best_estimator_: Any
+
+    @if_refitted("predict")
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict with the best estimator.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        predictions : ndarray of shape (n_queries,)
+            The predicted labels or targets.
+        """
+        check_is_fitted(self)
+        return self.best_estimator_.predict(X)
+
+    @if_refitted("decision_function")
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Compute the best estimator's decision values.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        values : ndarray
+            The result of `best_estimator_.decision_function`, with an entry or a row for each row
+            of X.
+        """
+        check_is_fitted(self)
+        return self.best_estimator_.decision_function(X)
+
+    @if_refitted("predict_proba")
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Compute the best estimator's class probabilities.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_queries, n_classes)
+            The probability of each class, in the order of `classes_`.
+        """
+        check_is_fitted(self)
+        return self.best_estimator_.predict_proba(X)
+
+    @if_refitted("predict_log_proba")
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Compute the logarithms of the best estimator's class probabilities.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        log_probabilities : ndarray of shape (n_queries, n_classes)
+            The log-probability of each class, in the order of `classes_`.
+        """
+        check_is_fitted(self)
+        return self.best_estimator_.predict_log_proba(X)
+
+    @if_refitted("score_samples")
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Compute the best outlier detector's scores.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries,)
+            The result of `best_estimator_.score_samples`, which is lower for outliers.
+        """
+        check_is_fitted(self)
+        return self.best_estimator_.score_samples(X)

@@ -12,39 +12,42 @@ from sklearn import config_context
 from sklearn.base import is_outlier_detector
 
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.dual import DualEstimator
+from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.search import scorers
-from jaxsvm.estimators.search.tunable import checked_rows, values_of
+from jaxsvm.estimators.search.tunable import formulation_of, values_of
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.estimators.svr import QuantileSVR
 from jaxsvm.machines.formulation import Formulation
-from jaxsvm.machines.pairs import class_pairs, least_values
+from jaxsvm.machines.pairs import least_values
 from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning import losses
+from jaxsvm.tuning.adjoint import padded_length
 
-_ROWS = 4096  # Held-out rows are padded to this times a power of 4, so that few sizes compile.
 _NOT_A_LOSS = (
     "A function of two arguments as scoring must be a JAX loss(f, y), where lower is better. NumPy "
     "code has no gradient: wrap such a metric in sklearn.metrics.make_scorer."
 )
 
 
-class Judged(NamedTuple):
-    scores: dict[str, float]
-    loss: float
-    by_values: np.ndarray  # The gradient of the loss.
-    by_multipliers: np.ndarray | float = 0  # A formulation's own loss may read those too.
+class Loss(NamedTuple):
+    """The smooth loss of one fold, and its gradients."""
+
+    value: float
+    by_values: np.ndarray
+    by_multipliers: np.ndarray | float = 0  # A formulation's own loss may read the multipliers.
 
 
 class Scoring:
+    """A search's `scoring` argument, resolved for an estimator and its classes."""
+
     def __init__(self, scoring: Any, refit: Any, estimator: Any, classes: Any) -> None:
         """`classes` is None for regression. Of several scores, `refit` names the one to raise."""
         self.scorers = scorers.scorers_of(scoring, estimator, classes)
         self.ignores_weights = False  # Whether a scorer has turned out to take none.
-        several = scorers.by_name(scoring, estimator)
+        self._several = several = scorers.by_name(scoring, estimator)
         self.key = refit if isinstance(refit, str) else next(iter(several))
         if len(several) > 1 and (refit is True or self.key not in several):
             raise ValueError(
@@ -73,6 +76,11 @@ class Scoring:
         """Whether weighting the classes can raise the score."""
         return self._classes is not None and not self._own_loss and self._nearest[0].thresholded
 
+    @property
+    def only_predicts(self) -> bool:
+        """Whether the scorers do nothing with the estimator and X but predict."""
+        return bool(self._own_loss) or not any(map(scorers.is_function, self._several.values()))
+
     def scores(
         self, estimator: Any, X: Any, y: Any, params: dict[str, dict[str, Any]], loss: float
     ) -> dict[str, float]:
@@ -89,15 +97,13 @@ class Scoring:
     def negated_loss(self, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Score a fitted estimator by the user's own loss, as a scikit-learn scorer does."""
         steps, y = Steps(estimator), np.asarray(y)
-        values = values_of(steps.last, checked_rows(steps.last, steps.transform(X)))
+        values = values_of(steps.last, steps.transform(X))
         weights = inputs.row_weights(sample_weight, len(y))
         with own_settings():
-            return -self.loss(steps.last, values, steps.transform_targets(y), weights)[0]
+            return -self.loss(steps.last, values, steps.transform_targets(y), weights).value
 
-    def loss(
-        self, model: Any, values: np.ndarray, y: np.ndarray, weights: np.ndarray
-    ) -> tuple[Any, ...]:
-        """The smooth loss of the last step's values, and its gradients, as `Judged` has them."""
+    def loss(self, model: Any, values: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Loss:
+        """Compute the smooth loss of the SVM's values, and its gradient."""
         classes = getattr(model, "classes_", self._classes)
         if classes is not None:
             # No parameter can make up for a class that the fold never saw.
@@ -106,11 +112,11 @@ class Scoring:
         else:
             y = y.astype(float)
         if not weights.any():
-            return 0.0, np.zeros_like(values)
+            return Loss(0.0, np.zeros_like(values))
         if isinstance(model, FormulationEstimator) and not self._own_loss:
             if model.formulation.loss is not Formulation.loss:
                 return _users_loss(
-                    model._formulation().loss, values, y, weights, model.multipliers_
+                    formulation_of(model).loss, values, y, weights, model.multipliers_
                 )
             if classes is not None and len(classes) > 2:
                 raise ValueError(
@@ -118,18 +124,19 @@ class Scoring:
                     "define loss(self, f, y, multipliers)."
                 )
         y = 2 * y - 1.0 if classes is not None and len(classes) <= 2 else y
+        n_paired = len(classes) if isinstance(model, DualClassifier) and values.ndim == 2 else 0
+        if own := self._own_loss:
+            try:
+                return _users_loss(lambda f, y: own(_by_class(f, n_paired), y), values, y, weights)
+            except TypeError as error:
+                raise ValueError(f"{_NOT_A_LOSS} It raised: {error}") from error
+        nearest, sign = self._nearest
+        surrogate = nearest.surrogate
         if isinstance(model, QuantileSVR):
-            return self._with_gradient(values, y, weights, losses.Pinball(tuple(model._quantiles)))
-        surrogate = self._nearest[0].surrogate
-        if values.ndim == 1 or not isinstance(model, DualEstimator):
-            return self._with_gradient(values, y, weights, surrogate, is_outlier_detector(model))
-        f, (first, second) = (
-            least_values(values, np.ones(len(classes), bool)),
-            class_pairs(len(classes)),
-        )
-        loss, by_f = self._with_gradient(f, y, weights, surrogate)
-        by_first = by_f[:, first] * (f[:, first] == values)
-        return loss, by_first - by_f[:, second] * (f[:, second] == -values)
+            surrogate = losses.Pinball(tuple(np.ravel(model.quantile).tolist()))
+        parts = (padded(a.T, padded_length(len(y))).T for a in (sign * values, sign * y, weights))
+        loss, gradient = _compiled(*parts, surrogate, n_paired, is_outlier_detector(model))
+        return Loss(float(loss), sign * np.asarray(gradient)[: len(y)])
 
     def _called(self, name: str, estimator: Any, X: Any, y: Any, params: dict[str, Any]) -> Any:
         # The weights are already dealt out, and a Pipeline that routed them would want a request.
@@ -144,29 +151,10 @@ class Scoring:
         others = {key: value for key, value in params.items() if key != "sample_weight"}
         return self._called(name, estimator, X, y, others)
 
-    def _with_gradient(
-        self,
-        f: np.ndarray,
-        y: np.ndarray,
-        weights: np.ndarray,
-        surrogate: losses.Surrogate,
-        standardises: bool = False,
-    ) -> tuple[Any, ...]:
-        if self._own_loss:
-            try:
-                return _users_loss(self._own_loss, f, y, weights)
-            except (jax.errors.JAXTypeError, TypeError) as error:
-                raise ValueError(f"{_NOT_A_LOSS} It raised: {error}") from error
-        size = next(_ROWS * 4**k for k in range(16) if _ROWS * 4**k >= len(y))
-        sign = self._nearest[1]
-        parts = (padded(part.T, size).T for part in (sign * f, sign * y, weights))
-        loss, gradient = _compiled(*parts, surrogate, standardises)
-        return float(loss), sign * np.asarray(gradient)[: len(y)]
-
 
 def _users_loss(
     loss: Callable[..., Array], f: np.ndarray, y: np.ndarray, weights: np.ndarray, *others: Any
-) -> tuple[Any, ...]:
+) -> Loss:
     """Average `loss(f, y, *others)` over the rows with weight, and give its gradients too."""
     live = np.flatnonzero(weights)
 
@@ -175,12 +163,18 @@ def _users_loss(
         return losses.averaged(found, weights[live], weighted=bool(np.ptp(weights[live])))
 
     value, gradients = jax.value_and_grad(averaged, range(1 + len(others)))(f, *others)
-    return float(value), *map(np.asarray, gradients)
+    return Loss(float(value), *map(np.asarray, gradients))
 
 
-@partial(bounded_jit, static_argnums=(3, 4))
+@partial(bounded_jit, static_argnums=(3, 4, 5))
 @jax.value_and_grad
 def _compiled(
-    f: Array, y: Array, weights: Array, surrogate: losses.Surrogate, standardises: bool
+    f: Array, y: Array, weights: Array, surrogate: losses.Surrogate, n_paired: int, rescales: bool
 ) -> Array:
-    return surrogate(losses.standardised(f, weights) if standardises else f, y, weights)
+    f = losses.standardised(f, weights) if rescales else _by_class(f, n_paired)
+    return surrogate(f, y, weights)
+
+
+def _by_class(f: Array, n_paired: int) -> Array:
+    """If f has a column for each pair of so many classes, turn it into a score for each class."""
+    return least_values(f, np.ones(n_paired, bool)) if n_paired else f

@@ -1,6 +1,6 @@
 """The parameters that a search tunes, as one vector whose entries all move at about one pace."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
@@ -9,29 +9,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsvm.kernels import Kernel, parameters
 from jaxsvm.tuning.descent import STILL
 
-REACH = 1e4  # how far a positive parameter without bounds may move from its start
+REACH = 1e4  # The factor by which a positive parameter without bounds may move from its start.
 
-_PACE, _ARRAY_PACE = 0.5, 0.1  # of what is not positive, as a share of its size
+# The step of a number, and of an array, that need not be positive, as a share of its size.
+_PACE, _ARRAY_PACE = 0.5, 0.1
 
 
 @dataclass(frozen=True)
 class Parameter:
     """A positive parameter moves in its logarithm, and any other in steps of its own size."""
 
-    name: str  # as the last step's `set_params` knows it
-    value: Any  # a number, an array, or a pytree of those
+    name: str  # As the SVM's `set_params` knows it.
+    value: Any  # The start: a number, an array, or a pytree of those.
     positive: bool = True
-    path: str | None = None  # in the kernel, if it is the kernel's
+    path: str | None = None  # Its path in the kernel, if it is a field of the kernel.
     low: Any = None
     high: Any = None
-    per_feature: bool = False
+    per_feature: bool = False  # Whether it has an entry for each feature.
     descends: bool = True  # If not, the true score chooses among a few values.
 
     @cached_property
-    def range(self) -> tuple[np.ndarray, np.ndarray]:
+    def range(self) -> tuple[np.ndarray, ...]:
+        """The lowest and the highest value of each entry."""
         start = self.flat(self.value)
         if {np.size(self.low), np.size(self.high)} - {1, len(start)}:
             raise ValueError(
@@ -39,31 +40,29 @@ class Parameter:
             )
         low, high = (start / REACH, start * REACH) if self.positive else (-np.inf, np.inf)
         # An end that is given may lie past the other's default.
-        low = (
-            self.low
-            if self.low is not None
-            else np.fmin(low, np.inf if self.high is None else self.high)
-        )
-        high = self.high if self.high is not None else np.fmax(high, low)
+        low = low if self.high is None else np.fmin(low, self.high)
+        low = low if self.low is None else self.low
+        high = np.fmax(high, low) if self.high is None else self.high
         low = np.maximum(low, np.finfo(float).tiny) if self.positive else low
-        return np.broadcast_to(np.ravel(low), start.shape), np.broadcast_to(
-            np.ravel(high), start.shape
-        )
+        return tuple(np.broadcast_to(np.ravel(end), start.shape) for end in (low, high))
 
     def flat(self, value: Any) -> np.ndarray:
-        """The continuous entries of a value or a gradient that is shaped like this one."""
+        """Gather the continuous entries of a value or a gradient that is shaped like `value`."""
         pairs = zip(jax.tree.leaves(self.value), jax.tree.leaves(value), strict=True)
         parts = (np.broadcast_to(leaf, np.shape(own)) for own, leaf in pairs if self._moves(own))
         return _joined(map(np.ravel, parts))
 
     def encoded(self, numbers: np.ndarray) -> np.ndarray:
+        """Convert flat entries to the units of x."""
         with np.errstate(divide="ignore"):
             return np.log(numbers) if self.positive else numbers / self._unit
 
     def numbers(self, x: np.ndarray) -> np.ndarray:
+        """Convert x to flat entries within their range."""
         return np.clip(np.exp(x) if self.positive else x * self._unit, *self.range)
 
     def decoded(self, x: np.ndarray) -> Any:
+        """Convert x to a value with the structure and the types of `value`."""
         rest = self.numbers(x)
 
         def refilled(leaf: Any) -> Any:
@@ -78,11 +77,13 @@ class Parameter:
         return jax.tree.map(refilled, self.value)
 
     def chained(self, x: np.ndarray, gradient: Any) -> np.ndarray:
-        """A gradient in the parameter's own units, as one in x."""
+        """Convert a gradient in the parameter's own units to one in x."""
+        if self.name == "class_weight":  # A fold may lack a class.
+            gradient = {label: gradient.get(label, 0) for label in self.value}
         return self.flat(gradient) * (self.numbers(x) if self.positive else self._unit)
 
     def _moves(self, leaf: Any) -> bool:
-        """Numbers inside a network's parameters are its settings, but for those in arrays."""
+        """Tell whether a leaf is tuned. A plain number among a network's arrays is a setting."""
         if isinstance(leaf, np.ndarray | np.generic) and (leaf.dtype.kind == "f" or self.positive):
             return True
         return isinstance(leaf, Real) and (self.positive or leaf is self.value)
@@ -94,7 +95,7 @@ class Parameter:
 
 
 class Space:
-    """Translates between that vector and the arguments of `set_params`."""
+    """A translation between a point x (one vector) and the arguments of `set_params`."""
 
     def __init__(self, tuned: list[Parameter]) -> None:
         self.tuned = tuned
@@ -106,34 +107,29 @@ class Space:
         self._descends = np.repeat([p.descends for p in tuned], sizes)
 
     def groups(self, tied: bool) -> np.ndarray:
-        """For `Directions.of`. If `tied`, a parameter's values for the features move as one."""
+        """Group the entries for `Directions.of`. If `tied`, all features' values move as one."""
         own = len(self.tuned) + 1 + np.arange(len(self.families))
         groups = np.where(tied & (self.families > 0), self.families, own)
         return np.where(self._descends, groups, STILL).astype(int)
 
     def features(self) -> np.ndarray:
-        """The groups in which each feature's value moves by itself, and nothing else moves."""
+        """Give the groups in which each feature's value moves alone, and nothing else moves."""
         return np.where(self.families > 0, np.arange(len(self.families)), STILL)
 
     def point(self, values: dict[str, Any]) -> np.ndarray:
-        """Where the parameters have these values, or else their starts. It is not clipped."""
+        """Find the x of these values, without clipping it. A missing parameter has its start."""
         return _joined(p.encoded(p.flat(values.get(p.name, p.value))) for p in self.tuned)
 
     def params(self, x: np.ndarray) -> dict[str, Any]:
         return {p.name: p.decoded(part) for p, part in self._parts(x)}
 
-    def gradient(self, x: np.ndarray, gradient: dict[str, Any]) -> np.ndarray:
-        return _joined(p.chained(part, gradient[p.name]) for p, part in self._parts(x))
-
-    def named(self, gradient: dict[str, Any]) -> dict[str, Any]:
-        """A fit's hypergradient by the names of the tuned parameters."""
-        kernel: Kernel | None = gradient.get("kernel")
-        by_path = {field.path: field.value for field in parameters.fields(kernel)} if kernel else {}
-        found = {p.name: by_path[p.path] if p.path else gradient[p.name] for p in self.tuned}
-        for p in self.tuned:
-            if p.name == "class_weight":
-                found[p.name] = {label: found[p.name].get(label, 0) for label in p.value}
-        return found
+    def gradient(
+        self, x: np.ndarray, by_name: Mapping[str, Any] = {}, by_path: Mapping[Any, Any] = {}
+    ) -> np.ndarray:
+        """Chain a gradient in the SVM's parameters and the kernel's fields to x. Any other is 0."""
+        found = ((by_path.get(p.path) if p.path else by_name.get(p.name)) for p in self.tuned)
+        parts = zip(self._parts(x), found, strict=True)
+        return _joined(0 * own if by is None else p.chained(own, by) for (p, own), by in parts)
 
     def _parts(self, x: np.ndarray) -> zip:
         return zip(self.tuned, np.split(x, self._ends)[1:-1], strict=True)
@@ -144,7 +140,7 @@ def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def bounded(parameter: Parameter, bounds: Any) -> Parameter:
-    """With the user's bounds, where `None` keeps an end as it is."""
+    """Check and apply the user's bounds, in which `None` keeps an end as it is."""
     if bounds is None:
         return parameter
     least = 0 if parameter.positive else -np.inf

@@ -1,49 +1,64 @@
 """The order of a search: a few starts, a descent from the best, and then the class weights."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsvm.estimators.search.starts import STIFF, Rough
-from jaxsvm.estimators.search.survey import Survey
+from jaxsvm.estimators.search.candidate import Candidate
+from jaxsvm.estimators.search.space import Parameter, Space
 from jaxsvm.estimators.search.trials import Trial, Trials
-from jaxsvm.tuning.descent import Directions, Optimizer
-from jaxsvm.tuning.learner import climb
+from jaxsvm.kernels import Kernel, parameters
+from jaxsvm.runtime.blas import one_blas_thread
+from jaxsvm.tuning.descent import STILL, Directions, Limits, Optimizer
+from jaxsvm.tuning.learner import GAMMA_PRIOR, RIDGE, Learner, Stage, climb
 
 _STARTS, _CLASS_WEIGHTS = 1 / 3, 1 / 4  # The shares of the evaluations that are kept for these.
 _CLEAR = 0.02  # A fall in the loss that matters, even if the score has yet to follow.
 # The limits on the steps in a row that may gain nothing, which are one for each direction.
 # The score of few rows moves in coarse steps, and so takes longer to show a gain.
 _PATIENCE, _WITH_FEW_ROWS = (2, 8), (4, 8)
-_FEW_ROWS = 1024
 _DISTINCT = 0.1  # In log units, the least difference between two starts that are both evaluated.
+_LARGER_C = 20  # The factor in C of a start that trusts the labels.
+_INFORMATIVE = 0.9  # A leave-one-out loss above this share of a constant's says little.
+FEW_ROWS = 1024  # Up to here an evaluation is cheap, and its score is noisy.
+
+
+class Start(NamedTuple):
+    """Values that are expected to be near the optimum."""
+
+    values: dict[str, Any]
+    trusted: bool = True  # If not, other starts are tried too.
+    pace: float = 0.1  # That at which the features' values move apart. At 0 they only move as one.
 
 
 class Strategy:
-    def __init__(self, trials: Trials, survey: Survey, optimizer: Optimizer) -> None:
-        self._trials, self._space, self._survey = trials, trials.space, survey
-        self._optimizer, self._few_rows = optimizer, len(trials.folds[0].training.y) <= _FEW_ROWS
+    """The choice of the points at which one candidate is evaluated."""
+
+    def __init__(self, trials: Trials, optimizer: Optimizer) -> None:
+        self._trials, self._space, self._survey = trials, trials.space, trials.candidate.survey
+        self._optimizer, self._few_rows = optimizer, len(trials.folds[0].training.y) <= FEW_ROWS
         self._starts: list[tuple[np.ndarray, float]] = []
-        self._best: Trial | None = None  # It has the lowest loss.
-        self._top: Trial | None = None  # It has the highest score.
-        self._last: Trial | None = None
+        self._best: Trial | None = None  # The trial with the lowest loss.
+        self._top: Trial | None = None  # The trial with the highest score.
+        self._last: Trial | None = None  # The latest step of the descent.
 
-    def run(self, given: dict[str, Any] | None, rough: Rough | None) -> None:
-        """Search until nothing more is gained, or allowed.
-
-        `given` is the user's own start, and `rough` the optimum of the leave-one-out loss.
-        """
-        self._try_starts(given, rough)
+    def run(self, start: Start | None) -> None:
+        """Search until nothing more is gained, or allowed. Without a `start`, learn one."""
+        candidate = self._trials.candidate
+        start = start or _learned_start(candidate, self._space.tuned, self._trials.deadline)
+        self._try_starts(candidate.users_start(self._space), start)
         weighs = not all(p.descends for p in self._space.tuned)
-        directions = Directions.of(self._space.groups(tied=rough is not None))
-        if rough is not None and rough.pace:
-            directions += Directions.of(self._space.features(), rough.pace)
+        directions = Directions.of(self._space.groups(tied=start is not None))
+        if start is not None and start.pace:
+            directions += Directions.of(self._space.features(), start.pace)
         self._descend(1 - _CLASS_WEIGHTS * weighs, directions)
         self._weigh_classes()
 
     def _start(self, values: dict[str, Any]) -> float:
-        """The loss at these values, or NaN if the starts have had their share."""
+        """Evaluate the loss at these values, or give NaN if the starts have had their share."""
         x = self._space.point(values).clip(*self._space.limits)
         for known, loss in self._starts:
             if abs(x - known).max(initial=0) < _DISTINCT:
@@ -54,7 +69,7 @@ class Strategy:
         return self._starts[-1][1]
 
     def _descend(self, share: float, directions: Directions) -> None:
-        """Besides the descent's own rule, stop once steps no longer matter to the true score."""
+        """Descend from the best start, and stop once steps no longer matter to the true score."""
         if self._best is None:
             return
         patience = np.clip(len(directions), *_WITH_FEW_ROWS if self._few_rows else _PATIENCE)
@@ -74,20 +89,20 @@ class Strategy:
 
         directions.descend(objective, self._best.x, self._space.limits, self._optimizer, allowed)
 
-    def _try_starts(self, given: dict[str, Any] | None, rough: Rough | None) -> None:
-        """The descent is local, so it begins at the best of a few points that are far apart."""
+    def _try_starts(self, given: dict[str, Any] | None, start: Start | None) -> None:
+        """Evaluate a few points that are far apart, since the descent is only local."""
 
-        def guess(level: int, stiffness: float = 1) -> dict[str, Any]:
-            return self._survey.guess(self._space.tuned, level, stiffness)
+        def guess(level: int, c_factor: float = 1) -> dict[str, Any]:
+            return self._survey.guess(self._space.tuned, level, c_factor)
 
-        for values in given, rough and rough.values:
+        for values in given, start and start.values:
             if values is not None:
                 self._start(values)
         # With few rows the leave-one-out loss is noisy, and evaluations are cheap.
-        if rough is None or not rough.informative or self._few_rows:
+        if start is None or not start.trusted or self._few_rows:
             self._start(guess(0))
             if self._best is not None:  # A larger C would not converge either.
-                self._start(guess(0, STIFF))
+                self._start(guess(0, _LARGER_C))
             climb(lambda level: self._start(guess(level)))
         if self._best is None:  # Classes that overlap much have a margin only at a large nu.
             self._start(guess(0) | dict(nu=1.0))
@@ -120,3 +135,63 @@ class Strategy:
         if trial.tested and not start:
             self._last = trial
         return trial
+
+
+@dataclass(frozen=True)
+class _Widths:
+    """The kernel as a function of its positive tuned fields, which is a `learner.Family`."""
+
+    base: Kernel
+    space: Space
+
+    @property
+    def limits(self) -> Limits:
+        return self.space.limits
+
+    def kernel(self, x: np.ndarray) -> Kernel:
+        kernel, values = self.base, self.space.params(x)
+        for p in self.space.tuned:
+            kernel = parameters.replace(kernel, str(p.path), values[p.name])
+        return kernel
+
+    def gradient(self, x: np.ndarray, by_path: dict[str, Any]) -> np.ndarray:
+        return self.space.gradient(x, by_path=by_path)
+
+
+def _learned_start(candidate: Candidate, tuned: list[Parameter], deadline: float) -> Start | None:
+    """Minimise the leave-one-out loss of a least-squares SVM on samples of the rows.
+
+    The result is None for a model without a kernel or targets, and for an indefinite kernel.
+    """
+    survey, space = candidate.survey, Space([p for p in tuned if p.path and p.positive])
+    if (examples := survey.examples()) is None or survey.kernel is None or not tuned:
+        return None
+    # On few rows of a costly kernel, one of these steps would cost as much as an evaluation.
+    if survey.is_costly and len(examples.weights) <= FEW_ROWS and not candidate.per_feature:
+        return None
+    family = _Widths(survey.kernel, space)
+    learner = Learner(family, examples, survey.spread(), np.random.default_rng(0), deadline)
+
+    def at_level(level: int, standardises: bool = False) -> np.ndarray:
+        values = survey.guess(tuned, level)
+        values = survey.standardising(tuned, values) if standardises else values
+        x = space.point(values).clip(*space.limits)
+        return np.append(x, np.log(RIDGE * survey.spread(family.kernel(x))))
+
+    ladders: list[Callable[[int], np.ndarray]] = [at_level]
+    if candidate.per_feature:
+        # One gamma is the wrong thing to be near if the features differ in their units.
+        ladders.append(partial(at_level, standardises=True))
+    ridge = Directions.of(np.r_[np.full(len(space.families), STILL), 0])
+    tied = Directions.of(np.r_[space.groups(tied=True), STILL]) + ridge
+    with one_blas_thread():
+        if (point := learner.best_of(ladders)) is None:
+            return None
+        point = learner.fitted(point, Stage("widths", tied))
+        if candidate.per_feature:
+            each = Directions.of(np.r_[space.features(), STILL], GAMMA_PRIOR, penalised=True)
+            point = learner.refined(point, [Stage("features", tied + each)])
+        found = learner.left_out(point)
+    values = space.params(point[:-1]) | survey.like_least_squares(np.exp(point[-1]), found.rms)
+    # A row that is left out still has the rest of its group, which flatters local kernels.
+    return Start(values, found.share < _INFORMATIVE and not candidate.shared.metadata.split)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from sklearn.base import is_classifier, is_outlier_detector, is_regressor
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.search.space import Parameter
-from jaxsvm.estimators.search.tunable import Data, numbers, weighs_classes
+from jaxsvm.estimators.search.tunable import Data, kernel_and_rows, numbers, weighs_classes
 from jaxsvm.kernels import (
     RBF,
     Kernel,
@@ -23,37 +24,50 @@ from jaxsvm.kernels import (
     parameters,
 )
 from jaxsvm.kernels.base import Scaled
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.sgd.scaling import Moments
-from jaxsvm.tuning.learner import LEVEL, Examples, like_least_squares, tamed
-from jaxsvm.tuning.responsive import responsive, spread
+from jaxsvm.tuning.learner import (
+    LEVEL,
+    Examples,
+    clip_outliers,
+    gram_matrix,
+    like_least_squares,
+    some_rows,
+)
 
-_SAMPLE = 128  # rows
-_TUBE = 0.1  # in standard deviations of y
-_LEAST_NU = 0.02  # at the start, since a margin that is nearly hard is slow to fit
-_CONSTANT = 1e-20  # beside the largest, a variance that is only rounding
+_SAMPLE, _COSTLY_SAMPLE = 128, 32  # The rows on which a kernel is tried out.
+_TUBE = 0.1  # The first epsilon, in standard deviations of y.
+_LEAST_NU = 0.02  # The lowest first nu, since a margin that is nearly hard is slow to fit.
+_CONSTANT = 1e-20  # A variance below this share of the largest is only rounding.
+_FACTORS = 10 ** np.arange(-14, 14.1, 0.5)  # Those by which a positive field is multiplied.
+_COARSE = 4  # A first pass tries only every fourth of those factors.
+_SHARES = 2 ** np.arange(-5, 0.1, 0.5)  # Those of its highest value, for a field that has one.
+_ROUNDING = 1e-9  # The share of a matrix below which its centred part is not trusted.
+_INERT = 1e-9  # A change of shape that counts as none.
 
 
 class Survey:
-    """Of the last step, on all the rows as it sees them."""
+    """Statistics of the preprocessed data, from which an SVM's starting parameters are chosen."""
 
     def __init__(self, model: Any, data: Data) -> None:
         self._model, self.data = model, data
-        X, y, weights = data
         self.kernel: Kernel | None = None
+        self.is_costly = False  # Whether the kernel is JAX code, whose entries may take any time.
         self._directions: dict[str, int] = {}
         if isinstance(model, DualEstimator):
-            task, live = model._task(X, weights), np.flatnonzero(weights)
-            index = live[np.linspace(0, len(live) - 1, _SAMPLE).astype(int)]
-            self.kernel, self._rows, self._sample = task.kernel, task.rows, task.rows[index]
-            if holds_precomputed(task.kernel):
-                self._sample = self._sample[:, index]
-        self._unit = 1.0
+            self.kernel, self._rows = kernel_and_rows(model, data)
+            self.is_costly = not (self.kernel._runs_in_numpy or holds_precomputed(self.kernel))
+            live, size = np.flatnonzero(data.weights), _COSTLY_SAMPLE if self.is_costly else _SAMPLE
+            index = live[np.linspace(0, len(live) - 1, size).astype(int)]
+            self._sample = some_rows(self.kernel, self._rows, index)
+        self._unit = 1.0  # The standard deviation of a regressor's targets.
         if is_regressor(model):
-            self._unit = math.sqrt(Moments.of(tamed(y)[:, None], weights).variance[0]) or 1.0
+            moments = Moments.of(clip_outliers(data.y)[:, None], data.weights)
+            self._unit = math.sqrt(moments.variance[0]) or 1.0
 
-    def available(self) -> dict[str, Parameter]:
-        """Every continuous parameter, with the estimator's own value."""
+    def available(self) -> list[Parameter]:
+        """List every continuous parameter, with the estimator's own value."""
         model, found = self._model, []
         for name in numbers(model):
             value = inputs.number(name, getattr(model, name), strict=name != "epsilon", inf=True)
@@ -72,21 +86,19 @@ class Survey:
             found.append(replace(parameter, per_feature=vector))
         if weighs_classes(model):
             found.append(Parameter("class_weight", self._class_weights(model.class_weight)))
-        return {parameter.name: parameter for parameter in found}
+        return found
 
     def centre(self, tuned: list[Parameter], ard: bool, strict: bool) -> list[Parameter]:
-        """With the values that the data suggests. If `strict`, `ard` must find a gamma."""
+        """Move the parameters to the first guess. If `strict`, `ard` must find a gamma."""
         if self.kernel:
-            widths = [p for p in tuned if p.path and p.positive]
-            paths = [p.path for p in widths if p.path]
-            self.kernel, directions = responsive(self.kernel, paths, self._sample)
-            self._directions = dict(zip(paths, directions, strict=True))
+            paths = [p.path for p in tuned if p.path and p.positive]
+            self.kernel, self._directions = _responsive(self.kernel, paths, self._sample)
         guess = self.guess(tuned)
         tuned = [replace(p, value=guess.get(p.name, p.value)) for p in tuned]
         return self._spread_out(tuned, strict) if ard else tuned
 
-    def guess(self, tuned: list[Parameter], level: int = 0, stiffness: float = 1) -> dict[str, Any]:
-        """A start. A higher bandwidth level narrows the kernel, and `stiffness` multiplies C."""
+    def guess(self, tuned: list[Parameter], level: int = 0, c_factor: float = 1) -> dict[str, Any]:
+        """Guess a start. A higher `level` narrows the kernel, and `c_factor` multiplies C."""
         kernel, values = self.kernel, {}
         for field in parameters.fields(kernel) if kernel else ():
             if field.path in self._directions:
@@ -95,50 +107,48 @@ class Survey:
                 values[field.path] = min(value, field.highest) if field.highest else value
                 kernel = parameters.replace(kernel, field.path, values[field.path])
         found = {p.name: values[p.path] for p in tuned if p.path in values}
-        cost = stiffness * self._unit / self.spread(kernel) / self._mean_weight()
-        nu = 0.5 if is_regressor(self._model) else 0.5 / math.sqrt(stiffness)
+        cost = c_factor * self._unit / self.spread(kernel) / self._mean_weight()
+        nu = 0.5 if is_regressor(self._model) else 0.5 / math.sqrt(c_factor)
         return found | dict(C=cost, epsilon=_TUBE * self._unit, nu=nu)
 
     def like_least_squares(self, ridge: float, rms: float) -> dict[str, float]:
-        """The parameters of an SVM that is like a least-squares one with this error."""
+        """Choose the parameters of an SVM like the least-squares one with this ridge and error."""
         C, epsilon = like_least_squares(ridge, rms)
         # The squared error of labels is near the share of the rows that are within the margins.
         nu = 0.5 if is_regressor(self._model) else np.clip(rms**2, _LEAST_NU, 0.5)
         return dict(C=C * self._unit / self._mean_weight(), epsilon=epsilon * self._unit, nu=nu)
 
     def examples(self) -> Examples | None:
-        """The rows that have weight, if the model has a kernel and targets."""
+        """Give the rows that have weight to a `Learner`, if the model has a kernel and targets."""
         if self.kernel is None or is_outlier_detector(self._model):
             return None
         _, y, weights = self.data
-        if is_regressor(self._model):
-            examples = Examples(self._rows, y, weights, None)
-        else:
+        if is_classifier(self._model):
             classes, codes = np.unique(y, return_inverse=True)
             stated = self._model.class_weight if weighs_classes(self._model) else None
-            by_class = labels.class_weights(stated, classes, codes, weights)
-            examples = Examples(self._rows, y, weights * by_class[codes], codes)
-        if not examples.weights.all():
-            examples = examples.take(np.flatnonzero(examples.weights), self.kernel)
-        return Examples.of(
-            examples.rows, examples.targets, examples.weights, is_classifier(self._model)
-        )
+            weights = weights * labels.class_weights(stated, classes, codes, weights)[codes]
+        live = np.flatnonzero(weights)
+        rows = self._rows if weights.all() else some_rows(self.kernel, self._rows, live)
+        return Examples.of(rows, y[live], weights[live], is_classifier(self._model))
 
     def spread(self, kernel: Kernel | None = None) -> float:
-        """The rows' variance in the space of this kernel, or of the model's."""
-        kernel = kernel or self.kernel
-        variance = spread(kernel, self._sample) if kernel else self.variances().sum()
+        """Compute the rows' variance in a kernel's feature space. C matters only times that."""
+        if kernel := kernel or self.kernel:
+            gram = gram_matrix(kernel, self._sample)
+            variance = abs(gram.diagonal().mean() - gram.mean())
+        else:
+            variance = self.variances().sum()
         return variance if 0 < variance < np.inf else 1.0
 
     def balanced(self, power: float) -> dict[str, Any]:
-        """The class weights that balance the classes, to this power."""
+        """Compute the class weights that balance the classes, to this power."""
         if not weighs_classes(self._model):
             return {}
         weights = self._class_weights("balanced")
         return {"class_weight": {label: weight**power for label, weight in weights.items()}}
 
     def tilt(self) -> dict[str, Any]:
-        """Class weights that favour the rarest class twice as much as the commonest."""
+        """Compute class weights that favour the rarest class twice as much as the commonest."""
         balanced = self._class_weights("balanced")
         logs = np.log(list(balanced.values()))
         if np.ptp(logs) < math.log(2):
@@ -147,8 +157,8 @@ class Survey:
         weights = 2 ** (logs / (np.ptp(logs) or 1))
         return {"class_weight": dict(zip(balanced, weights.tolist(), strict=True))}
 
-    def evened(self, tuned: list[Parameter], values: dict[str, Any]) -> dict[str, Any]:
-        """With gammas under which every feature that varies counts the same, and all as much."""
+    def standardising(self, tuned: list[Parameter], values: dict[str, Any]) -> dict[str, Any]:
+        """Rescale the gammas so that each varying feature counts the same, keeping their total."""
         variances = self.variances()
         varies = variances > _CONSTANT * variances.max()
 
@@ -160,11 +170,12 @@ class Survey:
         return values | {p.name: even(values.get(p.name, p.value)) for p in tuned if p.per_feature}
 
     def variances(self) -> np.ndarray:
+        """Compute the weighted variance of each feature."""
         X, _, weights = self.data
         return Moments.of(X.reshape(X.shape[0], -1), weights).variance
 
     def _spread_out(self, tuned: list[Parameter], strict: bool) -> list[Parameter]:
-        """With one gamma for each feature."""
+        """Replace each gamma that may be a vector by one with an entry for each feature."""
         fields = parameters.fields(self.kernel) if self.kernel else ()
         paths = {field.path for field in fields if self._takes_vector(field)}
         if strict and not any(p.path in paths for p in tuned):
@@ -179,6 +190,7 @@ class Survey:
         ]
 
     def _takes_vector(self, field: parameters.Field) -> bool:
+        """Tell whether a field is the gamma of a kernel of distances between rows of X."""
         hidden = tuple(
             outer.path
             for outer in parameters.fields(self.kernel)
@@ -199,3 +211,47 @@ class Survey:
 
 def _is_kernel(value: Any) -> bool:
     return isinstance(value, Kernel)
+
+
+def _responsive(kernel: Kernel, paths: list[str], rows: Matrix) -> tuple[Kernel, dict[str, int]]:
+    """Put each of these positive fields where it changes the shape of the Gram matrix the most.
+
+    Far from there the loss is flat: a width gives a matrix that is constant or diagonal, and a
+    weight lets one term of a sum hide the other. The rule needs to know nothing of the kernel.
+
+    The dict tells whether raising each field makes the kernel more local (1), less local (−1), or
+    changes only its scale (0).
+    """
+    directions = dict.fromkeys(paths, 0)
+    # One field may hide another's effect until it has been moved.
+    for path in paths * min(len(paths), 2):
+        kernel, direction = _steepest(kernel, path, rows)
+        directions[path] = direction or directions[path]
+    return kernel, directions
+
+
+def _steepest(kernel: Kernel, path: str, rows: Matrix) -> tuple[Kernel, int]:
+    """Do the work of `_responsive` for one field, on a coarse grid and then on a fine one."""
+    field = next(field for field in parameters.fields(kernel) if field.path == path)
+    factors, base = (_SHARES, field.highest) if field.highest else (_FACTORS, field.value)
+    trials = [parameters.replace(kernel, path, factor * base) for factor in factors]
+    shape = cache(lambda k: _shape(trials[k], rows))
+    low, high = 0, len(trials) - 1
+    for step in (1,) if field.highest else (_COARSE, 1):
+        centres = range(max(low, step), min(high, len(trials) - 1 - step) + 1, step)
+        changes = np.nan_to_num(
+            [np.linalg.norm(shape(k + step) - shape(k - step)) for k in centres]
+        )
+        if not changes.max() > _INERT:
+            return kernel, 0
+        peak = centres[changes.argmax()]
+        low, high = peak - step, peak + step
+    return trials[peak], 1 if shape(high).trace() > shape(low).trace() else -1
+
+
+def _shape(kernel: Kernel, rows: Matrix) -> np.ndarray:
+    """Compute K without its mean and its scale, which the intercept and C make up for."""
+    gram = gram_matrix(kernel, rows)
+    centred = gram - gram.mean(0) - gram.mean(1, keepdims=True) + gram.mean()
+    size = np.linalg.norm(centred)
+    return centred / (size if size > _ROUNDING * np.linalg.norm(gram) else np.nan)

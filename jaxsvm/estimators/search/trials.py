@@ -1,39 +1,49 @@
-"""Evaluations of the cross-validated loss, within a budget, and their record."""
+"""Evaluations of the cross-validated loss and of its gradient, within a budget."""
 
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from joblib import effective_n_jobs
 from sklearn import config_context, get_config
+from sklearn.base import clone, is_regressor
 
 from jaxsvm.dual.problem import NoSolution
-from jaxsvm.estimators.search.folds import Fold, Tested
+from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators.search import tunable
+from jaxsvm.estimators.search.candidate import Candidate
+from jaxsvm.estimators.search.folds import make_folds, of_present_classes
 from jaxsvm.estimators.search.results import Record
-from jaxsvm.estimators.search.scoring import Scoring
-from jaxsvm.estimators.search.space import Space
+from jaxsvm.estimators.search.scoring import Loss
+from jaxsvm.estimators.search.tunable import Data, StoredKernel
+from jaxsvm.gram.gradients import GramGradient
 from jaxsvm.runtime import workers
 from jaxsvm.runtime.blas import one_blas_thread
 
 T = TypeVar("T")
 
 _SIDE_BY_SIDE = 4096  # The most training rows of folds that are fitted at the same time.
+_COPIES = 4  # The trials that are kept at once, each with a part of the stored matrix in each fold.
 
 
-class Allowance(NamedTuple):
-    """What the evaluations may use."""
+class Tested(NamedTuple):
+    """The outcome of one fold at one point."""
 
-    evaluations: int
-    deadline: float  # On the clock of `time.monotonic`.
-    threads: int
-    needs_one: bool  # Whether the search has no evaluation yet, so that the first must end.
+    fit: Any
+    scores: dict[str, float]
+    loss: Loss
+    seconds: tuple[float, float]  # Those of the fit, and those of the scoring.
 
 
 @dataclass(eq=False)
 class Trial:
+    """The outcome of all folds at the point x of the `Space`."""
+
     x: np.ndarray
     loss: float = np.nan  # It is NaN if a fold did not converge, so that it cannot steer.
     score: float = np.nan
@@ -41,115 +51,193 @@ class Trial:
     gradient: np.ndarray | None = None
 
 
-@dataclass
 class Trials:
-    space: Space
-    folds: list[Fold]
-    scoring: Scoring
-    names: list[Any]  # Of the columns, if a parameter has a value for each.
-    allowance: Allowance
-    devices: list[Any]  # To which the folds are assigned, if any.
-    check: Callable[[dict[str, Any]], None]  # It raises NoSolution if the refit would.
-    on_record: Callable[[Record], object]
-    count: int = 0
+    """A candidate's folds, which may be evaluated so many times, or until the deadline.
 
-    def __post_init__(self) -> None:
-        places = {name: j for j, name in enumerate(self.names)}
-        # Where each fold's columns are among the whole's. One past the end is for the others.
-        self._columns = [
-            np.array([places.get(name, len(places)) for name in fold.names]) for fold in self.folds
-        ]
+    The deadline is on the clock of `time.monotonic`. The search's first evaluation always ends.
+
+    A costly kernel is stored: each evaluation computes its matrix once, the folds read their parts
+    of that, and their gradients in it are added up before JAX differentiates the kernel. After the
+    earlier steps of a Pipeline each fold has other rows, and so a matrix of its own.
+    """
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        evaluations: int,
+        deadline: float,
+        on_record: Callable[[Record], object],
+    ) -> None:
+        self.candidate, self._evaluations, self.deadline = candidate, evaluations, deadline
+        shared, survey = candidate.shared, candidate.survey
+        self._scoring, self._on_record = shared.scoring, on_record
+        self._threads = effective_n_jobs(shared.search.n_jobs)
+        self._count, self._is_first = 0, not shared.has_scores
+        self._template = _template_of(candidate.model, survey.data.y)
+        given = shared.X, shared.y, shared.metadata, shared.splits, shared.scoring.main
+        self.folds = make_folds(candidate.unfitted_steps, *given)
+        self.space = candidate.space(self.folds)
+        self._columns = self._match_columns() if candidate.per_feature else []
+        self._stored: list[StoredKernel] = []  # The matrices of the latest evaluation.
+        self._stored_data = self._plan_storage() if self._can_store() else []
 
     def allowed(self, share: float = 1) -> bool:
-        """Whether there is time for another evaluation, within this share of them."""
-        in_time = time.monotonic() < self.allowance.deadline
-        return self._is_first or (
-            in_time and self.count < max(int(share * self.allowance.evaluations), 1)
-        )
+        """Tell whether there is time for another evaluation, within this share of them."""
+        in_budget = self._count < max(int(share * self._evaluations), 1)
+        return self._is_first or (in_budget and time.monotonic() < self.deadline)
 
     def run(self, x: np.ndarray, near: Trial | None, start: bool) -> Trial:
-        """Fit and judge every fold, starting from the solutions of a trial that is near."""
+        """Fit and score every fold at x, starting from the solutions of the trial that is `near`.
+
+        `start` marks a guess, as opposed to a step of the descent.
+        """
         params, is_first = self.space.params(x), self._is_first
-
-        def test(k: int) -> Tested:
-            earlier = near.tested[k] if near and near.tested else None
-            return self.folds[k].test(self._for_fold(params, k), self.scoring, earlier)
-
+        earlier = [fold.fit.model for fold in near.tested] if near and near.tested else None
         try:
-            self.check(params)
-            tested = self._each_fold(test)
+            self.candidate.check_refit(params)
+            self._stored = self._each(lambda k: self._store(k, params), len(self._stored_data))
+            tested = self._each(lambda k: self._test(k, params, earlier), len(self.folds))
         except NoSolution as error:
-            self._record(Record(params, np.nan, {}, False, start, failure=str(error)))
+            self._record(Record(self.candidate, params, start, failure=str(error)))
             return Trial(x)
-        if tested is None:
+        except workers.OutOfTime:
             return Trial(x)
-        judged = [fold.judged for fold in tested]
-        scores = {name: np.array([one.scores[name] for one in judged]) for name in judged[0].scores}
-        loss, score = float(np.mean([one.loss for one in judged])), scores[self.scoring.key].mean()
+        scores = {key: np.array([fold.scores[key] for fold in tested]) for key in tested[0].scores}
+        loss = float(np.mean([fold.loss.value for fold in tested]))
+        score = scores[self._scoring.key].mean()
         if is_first and not np.isfinite(score + loss):
             raise ValueError(
-                f"scoring={self.scoring.name!r} is not finite on every fold. A fold may be too "
+                f"scoring={self._scoring.name!r} is not finite on every fold. A fold may be too "
                 "small for it, or lack a class."
             )
         seconds = np.array([fold.seconds for fold in tested])
-        converged = all(fold.fitted.model.converged_ for fold in tested)
-        self._record(Record(params, loss, scores, converged, start, seconds))
+        converged = all(fold.fit.model.converged_ for fold in tested)
+        self._record(Record(self.candidate, params, start, loss, scores, converged, seconds))
         return Trial(x, loss, score, tested) if converged else Trial(x)
 
     def gradient(self, trial: Trial) -> np.ndarray:
-        """Of the loss in x. It is NaN where the loss is, or if time runs out."""
-        in_kernel = any(parameter.path for parameter in self.space.tuned)
+        """Compute the loss's gradient in x. It is NaN where the loss is, or if time runs out."""
+        if trial.gradient is None and trial.tested:
+            with suppress(workers.OutOfTime):
+                trial.gradient = self._gradient(trial.x, trial.tested)
+        return np.nan * trial.x if trial.gradient is None else trial.gradient
 
-        def of_fold(k: int) -> np.ndarray:
-            assert trial.tested
-            fitted, rows, values, judged, _ = trial.tested[k]
-            found = fitted.hypergradient(
-                rows, values, judged.by_values, in_kernel, judged.by_multipliers
+    def _gradient(self, x: np.ndarray, tested: list[Tested]) -> np.ndarray:
+        def of_fold(k: int) -> tunable.Gradient:
+            return tested[k].fit.gradient(self.folds[k].held_out.X, *tested[k].loss[1:])
+
+        found = self._each(of_fold, len(tested))
+        by_grams = [one.by_gram for one in found]
+        if self._stored_data and not self.candidate.steps.transforms:
+            positions = [np.r_[fold.training.X, fold.held_out.X][:, 0] for fold in self.folds]
+            by_grams = [GramGradient.summed(by_grams, positions, len(self._stored_data[0].y))]
+
+        def in_kernel(k: int) -> np.ndarray:
+            by_path = tested[k].fit.in_kernel(self.folds[k].held_out.X, by_grams[k])
+            for p in self.candidate.per_feature:
+                size = len(p.value)
+                by_path[p.path] = np.bincount(self._columns[k], by_path[p.path], size + 1)[:size]
+            return self.space.gradient(x, by_path=by_path)
+
+        parts = [self.space.gradient(x, by_name=one.by_name) for one in found]
+        if any(p.path for p in self.space.tuned):
+            parts += self._each(in_kernel, len(by_grams))
+        return np.sum(parts, 0) / len(tested)
+
+    def _test(self, k: int, params: dict[str, Any], earlier: list[Any] | None) -> Tested:
+        """Fit fold k, from its `earlier` model if there is one, and score it."""
+        fold, model = self.folds[k], self._model(k, params, earlier[k] if earlier else None)
+        if self._stored:
+            model.kernel = self._stored[k % len(self._stored)]
+        if tunable.weighs_classes(model):
+            model.class_weight = of_present_classes(model.class_weight, fold.training.y)
+        with outcome.silence(), config_context(skip_parameter_validation=True):
+            began = time.perf_counter()
+            fit = tunable.fit(model, fold.training)
+            fitted_at = time.perf_counter()
+            X, y, weights = fold.held_out
+            loss = self._scoring.loss(model, tunable.values_of(model, X), y, weights)
+            scores = self._scoring.scores(fold.steps.with_last(model), *fold.scored, loss.value)
+        return Tested(fit, scores, loss, (fitted_at - began, time.perf_counter() - fitted_at))
+
+    def _model(self, k: int, params: dict[str, Any], earlier: Any = None) -> Any:
+        """Copy the SVM, or an earlier fit of it, and set the parameters for fold k's columns."""
+        model = copy(earlier or self._template)
+        if self._stored_data:
+            model.kernel = self._template.kernel
+        for p in self.candidate.per_feature:
+            # A column that only this fold has gets the geometric mean of the others' values.
+            values = np.append(params[p.name], np.exp(np.log(params[p.name]).mean()))
+            params = params | {p.name: values[self._columns[k]]}
+        return model.set_params(**params)
+
+    def _match_columns(self) -> list[np.ndarray]:
+        """Find each fold's columns among those of all rows. The others go one past the end."""
+        names = self.candidate.steps.column_names(self.candidate.survey.data.X)
+        places = {name: j for j, name in enumerate(names)}
+        own = (fold.steps.column_names(fold.training.X) for fold in self.folds)
+        return [np.array([places.get(name, len(places)) for name in some]) for some in own]
+
+    def _can_store(self) -> bool:
+        """Tell whether to store the kernel. The folds' X is then only positions of rows.
+
+        So no code of the user's may see it, as a subclass or a scorer function would.
+        """
+        model, survey = self._template, self.candidate.survey
+        if not survey.is_costly or self.candidate.steps.of_targets:
+            return False
+        megabytes = 8 * _COPIES * len(self.folds) * len(survey.data.y) ** 2 / 2**20
+        is_ours = type(model).__module__.startswith("jaxsvm.") and self._scoring.only_predicts
+        return is_ours and megabytes <= model.cache_size
+
+    def _plan_storage(self) -> list[Data]:
+        """Give the rows of each matrix to store, and make the folds refer to them by position."""
+        if not self.candidate.steps.transforms:
+            self.folds = [fold.by_position(*fold.split) for fold in self.folds]
+            return [self.candidate.survey.data]
+        found = []
+        for k, fold in enumerate(self.folds):
+            parts = (
+                tunable.checked_data(self._template, d) for d in (fold.training, fold.held_out)
             )
-            named = self.space.named(found)
-            for name in self._per_feature():
-                width = len(self.names)
-                named[name] = np.bincount(self._columns[k], named[name], width + 1)[:width]
-            return self.space.gradient(trial.x, named)
+            found.append(Data(*map(tunable.stacked, *parts)))
+            positions = np.split(np.arange(len(found[k].y)), [len(fold.training.y)])
+            self.folds[k] = fold.by_position(*positions)
+        return found
 
-        if trial.gradient is None:
-            by_fold = self._each_fold(of_fold) if trial.tested else None
-            trial.gradient = np.mean(by_fold, 0) if by_fold else np.nan * trial.x
-        return trial.gradient
+    def _store(self, k: int, params: dict[str, Any]) -> StoredKernel:
+        """Compute matrix k, unless the kernel is the same as in the evaluation before."""
+        model = self._model(k, params)
+        if self._stored and self._stored[k].given == model.kernel:
+            return self._stored[k]
+        return StoredKernel(model, self._stored_data[k])
 
-    @property
-    def _is_first(self) -> bool:
-        return self.allowance.needs_one and not self.count
-
-    def _each_fold(self, work: Callable[[int], T]) -> list[T] | None:
-        """The results, unless time runs out. Long folds keep every core busy by themselves."""
+    def _each(self, work: Callable[[int], T], n: int) -> list[T]:
+        """Run work(k) for each k below n, in threads, or raise `OutOfTime`."""
+        # Long folds keep every core busy by themselves.
         short = max(len(fold.training.y) for fold in self.folds) <= _SIDE_BY_SIDE
-        deadline = np.inf if self._is_first else self.allowance.deadline
-        settings = self.allowance.threads if short else 1, deadline, self.devices
+        deadline = np.inf if self._is_first else self.deadline
+        settings = self._threads if short else 1, deadline, tunable.devices_of(self.candidate.model)
         config = get_config()  # scikit-learn keeps its settings for each thread.
 
         def configured(k: int) -> T:
             with config_context(**config):
                 return work(k)
 
-        try:
-            # scikit-learn changes the warning filters for a moment in its input checks. Threads
-            # that overlap in doing so restore the wrong ones, so they are restored here.
-            with warnings.catch_warnings(), one_blas_thread() if short else nullcontext():
-                return workers.side_by_side(configured, range(len(self.folds)), *settings)
-        except workers.OutOfTime:
-            return None
-
-    def _for_fold(self, params: dict[str, Any], k: int) -> dict[str, Any]:
-        """A column that only this fold has gets the geometric mean of the others' values."""
-        return params | {
-            name: np.append(params[name], np.exp(np.log(params[name]).mean()))[self._columns[k]]
-            for name in self._per_feature()
-        }
-
-    def _per_feature(self) -> list[str]:
-        return [parameter.name for parameter in self.space.tuned if parameter.per_feature]
+        # scikit-learn changes the warning filters for a moment in its input checks. Threads that
+        # overlap in doing so restore the wrong ones, so they are restored here.
+        with warnings.catch_warnings(), one_blas_thread() if short else nullcontext():
+            return workers.side_by_side(configured, range(n), *settings) if n else []
 
     def _record(self, record: Record) -> None:
-        self.count += 1
-        self.on_record(record)
+        self._count, self._is_first = self._count + 1, False
+        self._on_record(record)
+
+
+def _template_of(model: Any, y: np.ndarray) -> Any:
+    """Set the SVM up as a fold fits it: quietly, with warm starts, and on one device."""
+    settings: dict[str, Any] = dict(verbose=0, warm_start=True, mesh=None)
+    if hasattr(model, "kernel") and is_regressor(model):
+        # `tol` is in the units of y, and the search's cost should not depend on those.
+        settings["tol"] = inputs.number("tol", model.tol) * max(y.std(), 1)
+    return clone(model).set_params(**{k: v for k, v in settings.items() if hasattr(model, k)})

@@ -1,112 +1,154 @@
-"""A fitted estimator as a search sees it: its values on new rows, and their hypergradient."""
+"""All that the search knows about an estimator beyond scikit-learn's interface.
 
-from functools import reduce
-from typing import Any, NamedTuple
+The search needs three things of an SVM: `fit` it, take `values_of` it on held-out rows, and turn a
+loss's gradient in those values into the gradient in its parameters, which is the `Fit` protocol. No
+other file of the search reads a private name of an estimator.
+"""
+
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from sklearn.base import clone, is_outlier_detector
+from scipy import sparse
+from sklearn.base import clone, is_outlier_detector, is_regressor
 from sklearn.utils import get_tags
 
+from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
-from jaxsvm.gram.gradients import added
+from jaxsvm.gram.evaluation import HostRows, unpadded
+from jaxsvm.gram.gradients import GramGradient
+from jaxsvm.kernels import Kernel
+from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.linear.solver import LinearFit
-from jaxsvm.machines.formulation import USUALLY_TUNED
-from jaxsvm.machines.quantile import Quantiles
-from jaxsvm.tuning.adjoint import Hypergradient, hypergradient
-
-_STEP = 1e-5  # Relative, for the central differences of a user's programme.
+from jaxsvm.kernels.rows import cast
+from jaxsvm.machines.expansion import like_own_rows
+from jaxsvm.machines.formulation import USUALLY_TUNED, Formulation
+from jaxsvm.tuning.adjoint import Adjoint
 
 
 class Data(NamedTuple):
+    """Rows with their targets and weights."""
+
     X: Any
     y: np.ndarray
     weights: np.ndarray
 
 
-class Fitted(NamedTuple):
+class Gradient(NamedTuple):
+    """A loss's gradient in what a fit depends on."""
+
+    by_name: dict[str, Any]  # In `class_weight`, and in the numbers that `numbers` lists.
+    by_gram: Any = None  # For a kernel SVM, the `GramGradient` on the training and held-out rows.
+
+
+class Fit(Protocol):
+    """An SVM that has been fitted on the training rows of a fold."""
+
     model: Any
-    training: Data
-    linear_fits: list[LinearFit]
 
-    @classmethod
-    def of(cls, model: Any, training: Data) -> "Fitted":
-        if isinstance(model, DualEstimator):
-            return cls(model.fit(*training), training, [])
-        return cls(model, training, model._fit(*training))
+    def gradient(self, X: Any, by_values: np.ndarray, by_multipliers: Any = 0) -> Gradient:
+        """Chain a loss's gradient in `values_of(model, X)` and the multipliers through the fit."""
 
-    def hypergradient(
-        self,
-        X: Matrix,
-        values: np.ndarray,
-        by_values: np.ndarray,
-        in_kernel: bool,
-        by_multipliers: np.ndarray | float = 0,
-    ) -> dict[str, Any]:
-        """From a gradient in the values, those in the `numbers`, `kernel` and `class_weight`."""
-        model, (_, y, weights) = self.model, self.training
-        options: dict[str, Any] = dict(
-            in_kernel=in_kernel, cache_size=getattr(model, "cache_size", None)
-        )
+
+def fit(model: Any, training: Data) -> Fit:
+    """Fit the model in place."""
+    return (KernelFit if isinstance(model, DualEstimator) else LinearFit)(model, training)
+
+
+class KernelFit:
+    """The `Fit` of an estimator of the dual QP."""
+
+    def __init__(self, model: Any, training: Data) -> None:
+        self.model, self._training = model.fit(*training), training
+
+    def gradient(self, X: Any, by_values: np.ndarray, by_multipliers: Any = 0) -> Gradient:
+        model, (_, y, weights) = self.model, self._training
+        machine, held_out = model._machine, model._new_rows(X)
+        adjoint = Adjoint(machine, held_out, by_values, by_multipliers, model.cache_size)
+        values = {name: float(getattr(model, name)) for name in numbers(model)}
         if isinstance(model, FormulationEstimator):
-            options["by_multipliers"] = by_multipliers
-            return self._of_formulation(
-                hypergradient(model._machine, X, values, by_values, **options)
-            )
-        if isinstance(stack := getattr(model, "_machine", None), Quantiles):
-            columns = zip(stack.unstacked(), values.T, by_values.T, strict=True)
-            each = [hypergradient(machine, X, *own, **options) for machine, *own in columns]
-            by_C = sum(one.log_weights.sum() for one in each) / model.C
-            return dict(C=by_C, kernel=reduce(added, (one.kernel for one in each)))
-        classes = getattr(model, "classes_", None)
-        codes = np.arange(0) if classes is None else np.searchsorted(classes, y)
-        if self.linear_fits:
-            by_fit, by_epsilon = self._of_linear_fits(X, by_values)
-            logs, found = dict(C=by_fit.sum()), dict(epsilon=by_epsilon)
-            # Against the rest, a class's weight counts only in its own fit.
-            own_fit = codes if len(by_fit) > 1 else 0 * codes
-            by_row = by_fit[own_fit, np.arange(len(codes))]
+            data = checked_data(model, self._training)
+            finite = {name: value for name, value in values.items() if 0 < value < np.inf}
+            found = adjoint.in_parameters(lambda own: model._problem_at(*data, **own), finite)
+        elif isinstance(model, DualClassifier):
+            codes = np.searchsorted(model.classes_, y)
+            by_row = dict(y=2 * codes - 1, weights=weights * model.class_weight_[codes])
+            found = adjoint.in_arguments(type(model)._statement, **values, **by_row)
+            found["class_weight"] = _by_label(model, np.bincount(codes, found["weights"] * weights))
         else:
-            dual = hypergradient(model._machine, X, values, by_values, **options)
-            logs, by_row = dict(C=dual.log_weights.sum(), nu=dual.log_nu), dual.log_weights
-            found = dict(epsilon=dual.epsilon, kernel=dual.kernel)
-        found |= {name: logs[name] / getattr(model, name) for name in logs if hasattr(model, name)}
-        if classes is not None:
-            stated = labels.class_weights(model.class_weight, classes, codes, weights)
-            by_class = np.bincount(codes, by_row) / stated
-            found["class_weight"] = dict(zip(classes.tolist(), by_class, strict=True))
-        return found
+            by_row = dict(weights=weights) | ({} if is_outlier_detector(model) else dict(y=y))
+            found = adjoint.in_arguments(type(model)._statement, **values, **by_row)
+        return Gradient(found, adjoint.by_gram)
 
-    def _of_formulation(self, dual: Hypergradient) -> dict[str, Any]:
-        """Only the user's statement of the QP is differenced, which lets it be written in NumPy."""
-        model, found = self.model, dict[str, Any](kernel=dual.kernel)
-        data = checked_data(clone(model), self.training)
-        for name in numbers(model):
-            if 0 < (value := getattr(model, name)) < np.inf:
-                ends = ({name: value * (1 + step)} for step in (-_STEP, _STEP))
-                change = dual.in_problem(*(model._problem_at(*data, **end) for end in ends))
-                found[name] = change / (2 * _STEP * value)
-        return found
+    def in_kernel(self, X: Any, by_gram: GramGradient) -> dict[str, Any]:
+        """Chain a gradient in K, on the training rows and X, to the kernel's fields."""
+        if isinstance(stored := self.model.kernel, StoredKernel):
+            return by_gram.in_kernel(stored.kernel, stored.rows)
+        machine, held_out = self.model._machine, self.model._new_rows(X)
+        rows = stacked(unpadded(machine.rows), like_own_rows(machine, held_out))
+        return by_gram.in_kernel(as_captured(machine.kernel), rows)
 
-    def _of_linear_fits(self, X: Matrix, by_values: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The gradient in each fit's logarithm of each row's cost, and in epsilon."""
-        fits, factors = self.linear_fits, by_values.reshape(len(by_values), -1)
-        if len(fits[0].coef) > factors.shape[1]:
-            factors = factors * [-1, 1]  # f is the second class's score less the first's.
-        parts = zip(fits, np.split(factors, len(fits), axis=1), strict=True)
-        found = [fit.slopes((X.T @ part).T, part.sum(0)) for fit, part in parts]
-        by_log_cost, by_epsilon = map(np.array, zip(*found, strict=True))
-        # The fits left out the rows without weight.
-        by_fit = np.zeros((len(fits), len(self.training.y)))
-        by_fit[:, self.training.weights > 0] = by_log_cost
-        return by_fit, by_epsilon.sum()
+
+class LinearFit:
+    """The `Fit` of a `LinearSVC` or `LinearSVR`, whose solver differentiates its own solutions."""
+
+    def __init__(self, model: Any, training: Data) -> None:
+        self.model, self._training, self._solutions = model, training, model._fit(*training)
+
+    def gradient(self, X: Any, by_values: np.ndarray, by_multipliers: Any = 0) -> Gradient:
+        model, (_, y, weights), solutions = self.model, self._training, self._solutions
+        X, by_scores = inputs.new_rows(model, X), by_values.reshape(len(by_values), -1)
+        if len(solutions[0].coef) > by_scores.shape[1]:
+            by_scores = by_scores * [-1, 1]  # f is the second class's score less the first's.
+        parts = zip(solutions, np.split(by_scores, len(solutions), axis=1), strict=True)
+        slopes = [one.slopes((X.T @ by).T, by.sum(0)) for one, by in parts]
+        by_log_costs, by_epsilon = map(np.array, zip(*slopes, strict=True))
+        found = dict(C=by_log_costs.sum() / model.C, epsilon=by_epsilon.sum())
+        if weighs_classes(model):
+            codes = np.searchsorted(model.classes_, y)
+            stated = labels.class_weights(model.class_weight, model.classes_, codes, weights)
+            codes = codes[weights > 0]  # The solver left out the other rows.
+            # Against the rest, a class's weight counts only in that class's own problem.
+            by_row = by_log_costs[codes * (len(solutions) > 1), np.arange(len(codes))]
+            by_class = np.bincount(codes, by_row, len(stated)) / stated
+            found["class_weight"] = _by_label(model, by_class)
+        return Gradient(found)
+
+
+class StoredKernel:
+    """A model's kernel, computed once on all of some rows, for the folds that share those rows.
+
+    It is a callable kernel of scikit-learn's kind, whose X is a column of positions among the rows.
+    """
+
+    def __init__(self, model: Any, data: Data) -> None:
+        self.given, (self.kernel, self.rows) = model.kernel, kernel_and_rows(model, data)
+        with np.errstate(all="ignore"):
+            self.matrix = HostRows.of(cast(self.kernel, np.float64), self.rows).symmetric_gram()
+
+    def __call__(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
+        if not np.isfinite(block := self.matrix[A, B.T]).all():
+            raise NoSolution("The kernel gave NaN or infinity. Scale X, or narrow the bounds.")
+        return block
+
+
+def values_of(model: Any, X: Any) -> np.ndarray:
+    """Compute f(X), with a column for each class, pair or quantile if there are several."""
+    if isinstance(model, DualEstimator) and not is_outlier_detector(model):
+        return model._values(model._new_rows(X))
+    return model.predict(X) if is_regressor(model) else model.decision_function(X)
+
+
+def formulation_of(model: FormulationEstimator) -> Formulation:
+    """Build the model's formulation, with the model's values for its parameters."""
+    return model._formulation()
 
 
 def check_tunable(model: Any) -> None:
+    """Refuse a last step that the search cannot differentiate or score."""
     if not isinstance(model, DualEstimator | LinearSVC | LinearSVR):
         raise TypeError(
             "estimator must be one of jaxsvm's kernel SVMs, LinearSVC, LinearSVR or a "
@@ -121,33 +163,45 @@ def check_tunable(model: Any) -> None:
 
 
 def numbers(model: Any) -> list[str]:
-    """The continuous parameters of the model's formulation."""
-    own = isinstance(model, FormulationEstimator)
-    return [
-        name
-        for name in (model.formulation.tunable if own else USUALLY_TUNED)
-        if hasattr(model, name)
-    ]
+    """List the continuous parameters of the model's formulation, such as C."""
+    names = model.formulation.tunable if isinstance(model, FormulationEstimator) else USUALLY_TUNED
+    return [name for name in names if hasattr(model, name)]
 
 
 def weighs_classes(model: Any) -> bool:
+    """Tell whether the model has a `class_weight` to tune."""
     return isinstance(model, DualClassifier | LinearSVC)
 
 
 def checked_data(model: Any, data: Data) -> Data:
-    X, y, weights = data
+    """Check and convert the rows and the targets as the model's `fit` would."""
+    (X, y, weights), model = data, clone(model)
     if is_outlier_detector(model):
-        return data._replace(X=model._unlabelled(X))
+        return Data(model._training_data(X, np.ones(len(y)))[0], y, weights)
     dual = isinstance(model, DualEstimator)
     X, y = model._training_data(X, y) if dual else inputs.training_data(model, X, y)
     return Data(X, y, weights)
 
 
-def checked_rows(model: Any, X: Any) -> Matrix:
-    """New rows, in the form that `values_of` and `hypergradient` take."""
-    return model._new_rows(X) if isinstance(model, DualEstimator) else inputs.new_rows(model, X)
+def kernel_and_rows(model: Any, data: Data) -> tuple[Kernel, Matrix]:
+    """Give the kernel that a kernel SVM would use on checked data, and the rows in its form."""
+    task = model._task(data.X, data.weights)
+    return task.kernel, task.rows
 
 
-def values_of(model: Any, X: Matrix) -> np.ndarray:
-    """f, with a column for each class or pair if there are over two classes."""
-    return model._values(X) if isinstance(model, DualEstimator) else model._scores(X)
+def devices_of(model: Any) -> list[Any]:
+    """List the devices of the model's mesh, if it has one."""
+    return model._layout().device_list if hasattr(model, "mesh") else []
+
+
+def stacked(A: Any, B: Any) -> Any:
+    """Put the rows of B after those of A. Encoded texts may differ in their width."""
+    if not (sparse.issparse(A) or sparse.issparse(B)):
+        return np.concatenate([A, B])
+    A, B, width = sparse.csr_array(A), sparse.csr_array(B), max(A.shape[1], B.shape[1])
+    parts = [sparse.csr_array((X.data, X.indices, X.indptr), (X.shape[0], width)) for X in (A, B)]
+    return sparse.vstack(parts, "csr")
+
+
+def _by_label(model: Any, by_class: np.ndarray) -> dict[Any, float]:
+    return dict(zip(model.classes_.tolist(), by_class, strict=True))

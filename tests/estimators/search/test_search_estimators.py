@@ -38,7 +38,9 @@ from jaxsvm import (
     tuning,
 )
 from jaxsvm.estimators import inputs
+from jaxsvm.estimators.search import tunable
 from jaxsvm.estimators.search.strategy import Strategy
+from jaxsvm.gram import gradients
 from jaxsvm.tuning import adjoint
 
 from reference import blobs, differences
@@ -257,20 +259,26 @@ def test_a_numpy_loss_and_bounds_of_another_length_are_explained():
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_tiles_and_a_system_too_large_to_factor_give_the_same_gradient(form, monkeypatch):
     monkeypatch.setattr(inputs, "dense_if_narrow", lambda rows: rows)
-    model = NuSVR(gamma=np.array([0.3, 0.5, 1]), C=10, tol=1e-9).fit(form(X[:40]), TARGET[:40])
-    given = model._machine, X[40:], model.predict(X[40:]), TARGET[40:]
-    expected = adjoint.hypergradient(*given, in_kernel=True, cache_size=10)
-    for name, value in dict(_FACTORED=0, _TILE=7, _RESIDUAL=1e-9).items():
-        monkeypatch.setattr(adjoint, name, value)
-    found = adjoint.hypergradient(*given, in_kernel=True, cache_size=10)
-    assert_allclose(found.log_weights, expected.log_weights, atol=1e-5)
-    assert_allclose(found.kernel.gamma, expected.kernel.gamma, rtol=1e-4)
+    model = NuSVR(gamma=np.array([0.3, 0.5, 1]), C=10, tol=1e-9)
+    fit = tunable.fit(model, tunable.Data(form(X[:40]), TARGET[:40], np.ones(40)))
+
+    def gradient():
+        by_name, by_gram = fit.gradient(X[40:], TARGET[40:])
+        return by_name["weights"], fit.in_kernel(X[40:], by_gram)["gamma"]
+
+    expected = gradient()
+    monkeypatch.setattr(adjoint, "_FACTORED", 0)
+    monkeypatch.setattr(adjoint, "_RESIDUAL", 1e-9)
+    monkeypatch.setattr(gradients, "_TILE", 7)
+    by_weights, by_gamma = gradient()
+    assert_allclose(by_weights, expected[0], atol=1e-5)
+    assert_allclose(by_gamma, expected[1], rtol=1e-4)
 
     def loss(gamma):
         other = NuSVR(gamma=gamma, C=10, tol=1e-11).fit(X[:40], TARGET[:40])
         return other.predict(X[40:]) @ TARGET[40:]
 
-    assert_allclose(found.kernel.gamma, differences(loss, model.gamma), rtol=1e-4)
+    assert_allclose(by_gamma, differences(loss, model.gamma), rtol=1e-4)
 
 
 @pytest.mark.slow
