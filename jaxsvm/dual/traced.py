@@ -17,7 +17,6 @@ from jaxsvm.dual.features import FeatureSpace, are_few
 from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, Gram, StoredGram, exact_sums, working_set_size
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution
-from jaxsvm.dual.unfinished import usable_solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.base import has_encode
 from jaxsvm.kernels.distances import cancellation
@@ -62,7 +61,7 @@ def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: floa
         else:
             state = ended(gram, start(problem, gram, init), budget)
             state, doubt = _rechecked(problem, gram, state, cancellation(prepared))
-        return usable_solution(problem, certified(problem, state, doubt, budget.tol), doubt, budget)
+        return certified(problem, state, doubt, budget.tol).solution(problem)
 
     @jax.custom_batching.custom_vmap
     def sharded(problem: Problem, init: Array | None, budget: Budget) -> Solution:

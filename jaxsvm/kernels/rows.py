@@ -25,7 +25,7 @@ def as_array(values: Any, name: str = "X") -> Array:
     with np.errstate(over="ignore"):
         copy = array.astype(dtype)
     overflows = dtype != array.dtype and dtype.kind in "iu" and (copy != array).any()
-    return jnp.asarray(array.astype(np.float32) if overflows else copy)
+    return jax.device_put(array.astype(np.float32) if overflows else copy)
 
 
 def on_host(values: Any, name: str = "X") -> np.ndarray:

@@ -30,12 +30,17 @@ _RANGES: dict[str, Range] = dict(
 )
 
 
+def is_known(values: Any) -> bool:
+    """Whether NumPy can read the values: none is traced, or held in part by another process."""
+    return not any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(values)
+    )
+
+
 def known(values: Any) -> np.ndarray | None:
-    """The values in NumPy, or None if they are traced or other processes hold a part of them."""
-    for leaf in jax.tree.leaves(values):
-        if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
-            return None
-    return np.asarray(jax.device_get(values))
+    """The values in NumPy, or None if they are not known."""
+    return np.asarray(jax.device_get(values)) if is_known(values) else None
 
 
 def kept_rows(sample_weight: Any, n: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """All classes in one programme, with no intercept."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxsvm.machines.checks import weights_under
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import centred, costs_of
 from jaxsvm.machines.machine import per_machine
+from jaxsvm.machines.padding import Resizing
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
@@ -116,6 +118,13 @@ class CrammerSinger(Multiclass):
     @property
     def _primal_coef(self) -> None:
         return None
+
+    def _resized(self, resizing: Resizing) -> Self:
+        per_row = partial(resizing.per_row, axis=0)
+        own = {name: per_row(getattr(self, name)) for name in ("own", "costs", "involved")}
+        coef, scores = per_row(self.solution.coef), per_row(self.solution.scores)
+        solution = self.solution._replace(coef=coef, scores=scores)
+        return replace(super()._resized(resizing), **own, solution=solution)
 
     def _squared_norm(self) -> Array:
         scores = self._raw_scores(self.kernel.prepare(self.rows))

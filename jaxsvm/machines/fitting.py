@@ -34,6 +34,7 @@ from jaxsvm.kernels.rows import (
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines import checks
 from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.padding import Resizing, can_pad
 from jaxsvm.mesh.layouts import layout_of, with_inner_type
 from jaxsvm.mesh.sharing import one_row_each
 from jaxsvm.runtime.arrays import Values, namespace
@@ -101,6 +102,9 @@ class Inputs:
             raise ValueError(
                 f"{name} must have shape {(self.n,)}, one per row of X, got {array.shape}."
             )
+        if array.dtype != self.dtype and checks.is_known(array):
+            # JAX would compile this conversion for each length.
+            array = jax.device_put(np.asarray(array, self.dtype))
         return self.layout.placed(array).astype(self.dtype)
 
     def weights(self, sample_weight: Any) -> Array:
@@ -129,14 +133,19 @@ class Inputs:
 
 
 def _is_movable(kernel: Kernel, moves_with_rows: bool = True) -> bool:
+    """Whether a shift of all rows leaves the model unchanged."""
     return kernel.shift_invariant or (type(kernel) is Linear and moves_with_rows)
 
 
 def origin_of(
     kernel: Kernel, rows: Rows, sample: Values, moves_with_rows: bool = True
 ) -> Values | None:
-    """A point among the rows, if moving it to 0 leaves the model unchanged."""
-    if not _is_movable(kernel, moves_with_rows) or not isinstance(rows, jax.Array | np.ndarray):
+    """Choose a point among the rows at `sample`, if moving it to 0 leaves the model unchanged."""
+    return _origin(rows, sample) if _is_movable(kernel, moves_with_rows) else None
+
+
+def _origin(rows: Rows, sample: Values) -> Values | None:
+    if not isinstance(rows, jax.Array | np.ndarray):
         return None
     return bulk_origin(rows.astype(float_dtype(rows)) if rows.dtype.kind != "f" else rows, sample)
 
@@ -155,47 +164,87 @@ def centred(
     layout: Layout,
     moves_with_rows: bool = True,
 ) -> tuple[Rows, Array | None]:
-    """The rows to solve with, and their origin. A removed row may have held NaN."""
+    """Return the rows to solve with, and the origin that has been subtracted from them."""
+    return _centred(_is_movable(kernel, moves_with_rows), layout, given, lax.stop_gradient(weights))
 
-    def filled(leaf: Array) -> Array:
+
+@partial(bounded_jit, static_argnames="movable")
+@standard_numerics()
+def _centred(
+    movable: bool, layout: Layout, given: Rounded, weights: Array
+) -> tuple[Rows, Array | None]:
+    def finite(leaf: Array) -> Array:
+        """A row of weight 0 may hold NaN, which is replaced by the heaviest row's value."""
         removed = (weights == 0).reshape(-1, *[1] * (leaf.ndim - 1))
         return jnp.where(removed & ~jnp.isfinite(leaf), take(leaf, weights.argmax()[None]), leaf)
 
-    rows = jax.tree.map(filled, given.rows)
-    sample = traced_sample(weights, layout)
-    origin = origin_of(kernel, lax.stop_gradient(rows), sample, moves_with_rows)
+    rows = jax.tree.map(finite, given.rows)
+    origin = _origin(lax.stop_gradient(rows), traced_sample(weights, layout)) if movable else None
     return given._replace(rows=rows).less(origin), origin
+
+
+def starting_coef(machine_class: type[Machine], problem: Problem, init: Init) -> Array | None:
+    """The coefficients from which to solve. None stands for β = 0, if that is feasible."""
+    earlier, coef = init
+    if earlier is not None:
+        return carry_over(*lax.stop_gradient((earlier, coef, problem)))
+    if coef is not None:
+        return machine_class.variables(*lax.stop_gradient((coef, problem)))
+    return None if machine_class.starts_at_zero(problem) else jnp.zeros_like(problem.linear)
 
 
 def solved(
     machine_class: type[Machine],
     problem: Problem,
-    init: Init,
+    start: Array | None,
     budget: Budget,
     cache_size: float,
     entering: Array,
 ) -> Solution:
-    """The problem's solution, with its derivative, in which removed rows may be `entering`."""
-    earlier, coef = init
+    """Solve the problem from the coefficients `start`, as a differentiable function of it.
+
+    `entering` tells whether a derivative may move the bounds of removed variables away from 0.
+    The solver is a program of its own that never sees a tangent. So outside `jit`, a plain fit and
+    its derivatives in every argument share one compilation of it.
+    """
+    budget = budget._replace(settles=is_differentiated(problem))
+    constants = lax.stop_gradient((problem, start, budget))
+    found, tol = _optimum(machine_class, cache_size, *constants, entering)
+    return _differentiable(machine_class, cache_size, problem, found, tol)
+
+
+@partial(bounded_jit, static_argnames=("machine_class", "cache_size"))
+@standard_numerics()
+def _optimum(
+    machine_class: type[Machine],
+    cache_size: float,
+    problem: Problem,
+    start: Array | None,
+    budget: Budget,
+    entering: Array,
+) -> tuple[Solution, Array]:
+    """The solution, and the tolerance to which it was solved."""
     if budget.max_steps is None:
         budget = budget._replace(max_steps=jnp.int32(default_max_steps(problem.size)))
-    if earlier is not None:
-        coef = carry_over(*lax.stop_gradient((earlier, coef, problem)))
-    elif coef is not None:
-        coef = machine_class.variables(*lax.stop_gradient((coef, problem)))
-    elif not machine_class.starts_at_zero(problem):
-        coef = jnp.zeros_like(problem.linear)
-    size = problem.size
     if machine_class.gathers_rows(problem):
         problem = one_row_each(problem)
-        coef = None if coef is None else jnp.pad(coef, (0, problem.size - size))
-    budget = budget._replace(settles=is_differentiated(problem))
+        start = None if start is None else jnp.pad(start, (0, problem.size - len(start)))
     if machine_class.separates_two_classes and len(problem.totals) == 2:
-        found, budget = _with_margin_resolved(problem, coef, budget, cache_size)
+        found, budget = _with_margin_resolved(problem, start, budget, cache_size)
     else:
-        found = solve(problem, coef, budget, cache_size)
-    found = prepared_for_derivative(problem, found, budget.settles, entering)
-    found = implicit(cache_size, problem, found, budget.tol)
+        found = solve(problem, start, budget, cache_size)
+    return prepared_for_derivative(problem, found, budget.settles, entering), budget.tol
+
+
+@partial(bounded_jit, static_argnames=("machine_class", "cache_size"))
+@standard_numerics()
+def _differentiable(
+    machine_class: type[Machine], cache_size: float, problem: Problem, found: Solution, tol: Array
+) -> Solution:
+    size = problem.size
+    problem = one_row_each(problem) if machine_class.gathers_rows(problem) else problem
+    # Without the checkpoint, a bare `grad` would compile a second program for the forward pass.
+    found = jax.checkpoint(partial(implicit, cache_size), prevent_cse=False)(problem, found, tol)
     return found._replace(coef=found.coef[:size], anchors=found.anchors[:size])
 
 
@@ -206,7 +255,6 @@ def _with_margin_resolved(
 
     The machine is divided by ρ, and so is its error. The budget that was used comes second.
     """
-    problem, coef, budget = lax.stop_gradient((problem, coef, budget))
 
     def margin(found: Solution) -> Array:
         return (found.multipliers[0] - found.multipliers[1]) / 2
@@ -282,29 +330,42 @@ def fit_checked(
     cache_size: float,
     fit_intercept: bool = True,
 ) -> M:
-    """Build and solve the QP, in one compiled program."""
-    run = partial(_fit, machine_class, build_problem, cache_size, fit_intercept, given.layout)
-    return given.layout.entered(run)(*given.for_fit(kept), arguments, init, budget)
+    """State and solve the QP from checked `arguments`, of which one is the `weights`."""
+    layout, (kernel, rows) = given.layout, given.for_fit(kept)
+
+    def run(kernel: Kernel, rows: Rounded, arguments: dict, init: Init, budget: Budget) -> M:
+        moves = fit_intercept and machine_class.moves_with_rows
+        rows, origin = centred(kernel, rows, arguments["weights"], layout, moves)
+        options = machine_class, build_problem, fit_intercept, layout
+        problem, start, tol, entering = _stated(*options, kernel, rows, arguments, init, budget.tol)
+        budget = budget._replace(tol=tol)
+        solution = solved(machine_class, problem, start, budget, cache_size, entering)
+        return machine_class.of(problem, solution, origin, tol)
+
+    if not can_pad(layout, kernel, rows.rows, arguments, init, budget):
+        return layout.entered(run)(kernel, rows, arguments, init, budget)
+    resizing, (earlier, coef) = Resizing.padding(kernel, rows.rows), init
+    init = resizing.problem(earlier), None if coef is None else resizing.per_variable(coef)
+    machine = run(kernel, resizing.rows(rows), resizing.terms(arguments), init, budget)
+    variables = len(arguments["linear"]) if "linear" in arguments else None
+    return machine._resized(resizing.inverse(variables))
 
 
-@partial(
-    bounded_jit, static_argnames=("machine_class", "build_problem", "cache_size", "fit_intercept")
-)
+@partial(bounded_jit, static_argnames=("machine_class", "build_problem", "fit_intercept"))
 @standard_numerics()
-def _fit(
-    machine_class: type[M],
+def _stated(
+    machine_class: type[Machine],
     build_problem: BuildProblem,
-    cache_size: float,
     fit_intercept: bool,
     layout: Layout,
     kernel: Kernel,
-    given: Rounded,
+    rows: Rows,
     arguments: dict[str, Array],
     init: Init,
-    budget: Budget,
-) -> M:
-    weights, moves = arguments["weights"], fit_intercept and machine_class.moves_with_rows
-    rows, origin = centred(kernel, given, weights, layout, moves)
+    tol: Array,
+) -> tuple[Problem, Array | None, Array, Array]:
+    """State the QP. It is followed by the `start`, `tol` and `entering` that `solved` needs."""
+    weights = arguments["weights"]
     checked = checks.weights_under(kernel, weights)
     if machine_class.separates_two_classes:
         # A negative weight makes a QP infeasible, and its derivative NaN.
@@ -316,13 +377,11 @@ def _fit(
 
     def sample_gram() -> Array:
         sample = take(kernel.prepare(rows), traced_sample(weights, layout))
-        return kernel.gram(sample, sample).astype(budget.tol.dtype)
+        return kernel.gram(sample, sample).astype(tol.dtype)
 
-    tol = lax.stop_gradient(machine_class.scaled_tol(budget.tol, problem, sample_gram))
-    budget = budget._replace(tol=tol)
+    scaled_tol = lax.stop_gradient(machine_class.scaled_tol(tol, problem, sample_gram))
     entering = is_differentiated((weights, arguments.get("lower"), arguments.get("upper")))
-    solution = solved(machine_class, problem, init, budget, cache_size, entering)
-    return machine_class.of(problem, solution, origin, tol)
+    return problem, starting_coef(machine_class, problem, init), scaled_tol, entering
 
 
 def costs_of(C: Values, weights: Values) -> Values:

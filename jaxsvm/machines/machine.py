@@ -30,6 +30,7 @@ from jaxsvm.kernels.sparse import SparseRows, in_form_of
 from jaxsvm.kernels.vectors import times
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines.checks import check_rows, known
+from jaxsvm.machines.padding import Resizing, call_padded, map_padded
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
@@ -63,7 +64,7 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
         if machine.layout.xp is np:
             with np.errstate(all="ignore"):
                 return method(machine, *arguments)
-        return compiled(fresh_views(machine), *machine.layout.adopted(arguments))
+        return call_padded(compiled, fresh_views(machine), *machine.layout.adopted(arguments))
 
     return called
 
@@ -109,7 +110,8 @@ class Outcome:
     def _labels(self, values: Array, rule: Callable[[Array], Array], filler: int) -> Array:
         """The `rule`'s labels, or a `filler` that is no label where f is NaN or the fit failed."""
         self._raise_if_failed()
-        return _labels(values, self.status, rule, filler)
+        label = partial(_labels, status=self.status, rule=rule, filler=filler)
+        return label(values) if self.status.shape else map_padded(label, values)
 
     def __repr__(self) -> str:
         shown = {
@@ -311,6 +313,11 @@ class Machine(Outcome):
     def _moved(self, kernel: Kernel, rows: Rows, layout: Layout) -> Self:
         """The same machine, with its rows in another form."""
         return replace(self, problem=replace(self.problem, kernel=kernel, rows=rows, layout=layout))
+
+    def _resized(self, resizing: Resizing) -> Self:
+        """The same machine, with rows of weight 0 appended or cut off."""
+        problem, solution = resizing.problem(self.problem), resizing.solution(self.solution)
+        return replace(self, problem=problem, solution=solution)
 
     def _sums(self, new: Rows, wanted: Array | None = None) -> Values:
         if self._primal_coef is not None:

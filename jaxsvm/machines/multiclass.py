@@ -21,6 +21,7 @@ from jaxsvm.machines import checks
 from jaxsvm.machines.crammer_singer import fit_crammer_singer
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
+from jaxsvm.machines.padding import Resizing, can_pad, padded_length
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem
 from jaxsvm.mesh.layouts import fetched, with_inner_type
@@ -152,15 +153,22 @@ def fit_multiclass(
     start = cast(given.layout.adopted(as_array(start, "init")), given.dtype)
     if start.shape != (outputs, given.n):
         raise ValueError(f"init must have shape {(outputs, given.n)}, got {start.shape}.")
-    numbers = labels, given.number("C", C), given.weights(sample_weight)
+    cost, weights = given.number("C", C), given.weights(sample_weight)
     kept, budget = checks.kept_rows(sample_weight, given.n), given.budget(tol, max_steps)
     checks.check_range("C", C)
     checks.check_classes(y, n_classes, kept)
     kernel, rows = given.for_fit(kept)
-    if strategy == "crammer_singer":
-        return fit_crammer_singer(cache_size, kernel, rows, *numbers, start, budget)
+    pads = can_pad(given.layout, kernel, rows.rows, labels, cost, weights, start, budget)
+    if pads:
+        resizing = Resizing.padding(kernel, rows.rows)
+        rows, labels = resizing.rows(rows), resizing.per_row(labels, fill=-1)
+        weights, start = resizing.per_row(weights), resizing.per_row(start)
+        size = size and (max_class_size or padded_length(size, least=1))
     run = given.layout.entered(partial(_fit, n_classes, size, cache_size, given.layout))
-    return run(kernel, rows, *numbers, start, budget)
+    if strategy == "crammer_singer":
+        run = partial(fit_crammer_singer, cache_size)
+    machine = run(kernel, rows, labels, cost, weights, start, budget)
+    return machine._resized(resizing.inverse()) if pads else machine
 
 
 @partial(bounded_jit, static_argnames=("n_classes", "size", "cache_size"))
@@ -190,7 +198,7 @@ def _fit(
 
     def solution_of(problem: Problem, coef: Array) -> Solution:
         problem = replace(problem, layout=within)
-        return solved(Classifier, problem, (None, coef), budget, cache_size, entering)
+        return solved(Classifier, problem, coef, budget, cache_size, entering)
 
     def of_class(item: tuple[Array, Array], prepared: Rows, weights: Array) -> Classifier:
         own_kernel, own_C = with_inner_type((Prepared(kernel), C))

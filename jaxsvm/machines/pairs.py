@@ -20,6 +20,7 @@ from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.rows import Rounded, Rows, count, take
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
+from jaxsvm.machines.padding import Resizing, padded_length
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime.arrays import Values, at, namespace, put
 from jaxsvm.runtime.pytrees import pytree
@@ -226,6 +227,13 @@ class OneAgainstOne(Multiclass):
         places = self._pair_numbers()[rivals, rows], rows
         shape = len(self.binaries.status), len(self.labels)
         return quickest_form(sparse.csr_array((by_rival[rivals, rows], places), shape))
+
+    def _resized(self, resizing: Resizing) -> Self:
+        labels = resizing.per_row(self.labels, fill=self.n_classes)
+        own = dict(labels=labels, weights=resizing.per_row(self.weights))
+        # The size of a class is static, so each new one would compile.
+        size = padded_length(self.class_size, least=1)
+        return replace(super()._resized(resizing), **own, class_size=size)
 
     def _pair_numbers(self) -> Values:
         return pair_numbers(self.labels, self.n_classes)

@@ -12,6 +12,7 @@ from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.kernels.vectors import times
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines.machine import Outcome, linear_coef, per_machine
+from jaxsvm.machines.padding import Resizing
 from jaxsvm.runtime.arrays import Values
 
 
@@ -114,6 +115,11 @@ class Stack(Outcome):
         if self.layout.xp is not jnp:
             return self.kernel, self.rows
         return Prepared(self.kernel), prepared_rows(self.kernel, self.rows)
+
+    def _resized(self, resizing: Resizing) -> Self:
+        """The same machines, with rows of weight 0 appended or cut off."""
+        binaries = self.binaries and self.binaries._resized(resizing)
+        return replace(self, rows=resizing.rows(self.rows), binaries=binaries)
 
     def _moved(self, kernel: Kernel, rows: Rows, layout: Layout) -> Self:
         """The same machine, with its rows in another form."""

@@ -346,5 +346,5 @@ def _smallest_ball(machine: Classifier, cache_size: float) -> Machine:
     scale, eps = problem.layout.max(distances, live & ~first), jnp.finfo(dtype).eps
     tol = jnp.maximum(eps**0.5 * scale, 256 * eps * problem.layout.max(abs(heights), live))
     budget = Budget(lax.stop_gradient(tol), None)
-    solution = solved(Machine, problem, (None, start), budget, cache_size, jnp.array(False))
+    solution = solved(Machine, problem, start, budget, cache_size, jnp.array(False))
     return Machine(problem, solution, None)
