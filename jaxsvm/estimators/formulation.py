@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from sklearn.base import (
@@ -24,6 +25,7 @@ from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.machines.dual import DualMachine, check_feasible, checked_terms, dual_problem
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.formulation import Formulation
+from jaxsvm.runtime.arrays import namespace
 from jaxsvm.runtime.settings import own_settings
 
 
@@ -215,8 +217,9 @@ class FormulationEstimator(DualEstimator):
         return checked_terms(len(weights), np.float64, **stated)
 
     def _problem_at(self, X: Any, y: Any, weights: np.ndarray, **values: float) -> Problem:
-        """The QP, without a kernel or rows, with other values of some parameters."""
+        """State the QP, without a kernel or rows, at values of parameters that may be traced."""
         terms = self._terms(replace(self._formulation(), **values), X, y, weights)
+        terms = jax.tree.map(namespace(*values.values()).asarray, terms)
         return dual_problem(None, None, **terms)  # type: ignore[arg-type]
 
 

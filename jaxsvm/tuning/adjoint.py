@@ -122,8 +122,7 @@ class Adjoint:
             by_coef[involved[b]] += block.T @ weights[a]
         c = through_f + by_multipliers
         solved = [
-            _solve(qp, rows, by_coef[qp.row_of, k], c[k], cache_size)
-            for k, qp in enumerate(qps)
+            _solve(qp, rows, by_coef[qp.row_of, k], c[k], cache_size) for k, qp in enumerate(qps)
         ]
         by_k_beta = -_by_row(qps, [u for u, _ in solved], n)
         by_coef[involved] += _product(rows[involved], rows, by_k_beta)

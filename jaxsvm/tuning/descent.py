@@ -23,8 +23,10 @@ Limits = tuple[Any, ...]  # The lowest and the highest point.
 # From a point to its loss, and a function that computes the gradient there if it is wanted.
 Objective = Callable[[np.ndarray], tuple[float, Callable[[], np.ndarray]]]
 
-LEARNING_RATE = 1.0  # in log units: a step multiplies a parameter by about e
-_PATIENCE, _WORTHWHILE = 4, 2e-3
+LEARNING_RATE = 1.0  # In log units, so a step multiplies a parameter by about e.
+STILL = -1  # In `Directions`, the group of an entry that does not move.
+_PATIENCE = 4  # The descent ends after so many evaluations in a row that are not worthwhile.
+_WORTHWHILE = 2e-3  # The share by which a worthwhile evaluation lowers the best loss.
 
 
 class Descent(NamedTuple):
@@ -49,10 +51,12 @@ class Descent(NamedTuple):
 
 
 class State(NamedTuple):
-    point: Any  # to evaluate next
+    """What a descent carries from one evaluation to the next."""
+
+    point: Any  # The one to evaluate next.
     best: Any
     best_loss: Values
-    idle: Values  # evaluations since the last worthwhile one
+    idle: Values  # The evaluations since the last worthwhile one.
     opt_state: Any
 
     @property
@@ -133,7 +137,7 @@ def descend_on_host(
     optimizer: Optimizer,
     allowed: Callable[[], bool],
 ) -> np.ndarray:
-    """The best point that is found while further evaluations are `allowed`, but for the first."""
+    """Evaluate `start`, descend while further evaluations are `allowed`, and return the best."""
 
     def evaluated(point: Array) -> tuple[Array, np.ndarray]:
         with jax.disable_jit(False):
@@ -162,7 +166,7 @@ def descend_on_host(
 
 
 def default_optimizer(rate: float = LEARNING_RATE) -> Optimizer:
-    """Adam with short memories, whose steps do not depend on the scale of the loss.
+    """Build Adam with short memories, whose steps do not depend on the scale of the loss.
 
     The surface is only piecewise smooth, and line searches give up on it.
     """
@@ -170,7 +174,7 @@ def default_optimizer(rate: float = LEARNING_RATE) -> Optimizer:
 
 
 def adam(rate: Callable[[Values], Values], b1: float, b2: float, eps: float) -> Optimizer:
-    """`optax.adam` in plain arithmetic, so that on NumPy arrays it compiles nothing."""
+    """Build `optax.adam` from plain arithmetic, so that on NumPy arrays it compiles nothing."""
 
     def init(point: Any) -> Any:
         zeros = jax.tree.map(lambda leaf: 0 * leaf, point)
@@ -196,7 +200,7 @@ def _begun(point: Any, limits: Limits, optimizer: Optimizer) -> State:
 
 
 def _judged(state: State, value: Values) -> State:
-    """The state once the loss at its point is known."""
+    """Record the loss at the state's point."""
     xp, better = namespace(value), value < state.best_loss
     best = jax.tree.map(lambda new, old: xp.where(better, new, old), state.point, state.best)
     worthwhile = value + _WORTHWHILE * abs(value) < state.best_loss
@@ -212,7 +216,10 @@ def _moved(
     limits: Limits,
     optimizer: Optimizer,
 ) -> State:
-    """The state with its next point. Only a line search calls `loss`."""
+    """Take a step, or fall back if the loss or its gradient is not finite.
+
+    Only a line search calls `loss`.
+    """
 
     def advance() -> tuple[Any, Any]:
         extras = dict(value=value, grad=gradient, value_fn=lambda p: loss(_within(p, limits)))
@@ -230,7 +237,7 @@ def _moved(
 
 
 def _within(point: Any, limits: Limits) -> Any:
-    """Clipped, with the whole gradient kept on the bound itself, where `jnp.clip` halves it."""
+    """Clip a point. On the bound itself the whole gradient is kept, which `jnp.clip` halves."""
 
     def clip(x: Values, low: Any, high: Any) -> Values:
         xp = namespace(x)
@@ -239,19 +246,19 @@ def _within(point: Any, limits: Limits) -> Any:
     return jax.tree.map(clip, point, *limits)
 
 
-STILL = -1  # The group of an entry that does not move.
-
-
 @dataclass(frozen=True)
 class Directions:
-    """A point moves by `matrix` @ shifts. Adding two sets of directions joins them."""
+    """The directions in which a descent may move a point, so that some entries move as one.
+
+    The point moves by `matrix` @ shifts. Adding two sets of directions joins them.
+    """
 
     matrix: sparse.csc_array
     penalised: np.ndarray  # A mask of the shifts that a prior holds near 0.
 
     @classmethod
     def of(cls, groups: np.ndarray, pace: float = 1, penalised: bool = False) -> Self:
-        """A shift for each distinct group, a unit of which moves the group's entries by `pace`."""
+        """Make a shift for each distinct group. A unit of it moves those entries by `pace`."""
         entries = np.flatnonzero(groups != STILL)
         distinct, columns = np.unique(groups[entries], return_inverse=True)
         parts = np.full(len(entries), float(pace)), (entries, columns)
@@ -266,7 +273,7 @@ class Directions:
         return len(self.penalised)
 
     def limits(self, origin: np.ndarray, limits: Limits) -> Limits:
-        """The shifts at which every entry that they move has reached its limit."""
+        """Find the shifts at which every entry that they move has reached its limit."""
         entries, paces, starts = self.matrix.indices, self.matrix.data, self.matrix.indptr[:-1]
         low, high = ((end - origin)[entries] / paces for end in limits)
         return np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
@@ -279,7 +286,7 @@ class Directions:
         optimizer: Optimizer,
         allowed: Callable[[], bool],
     ) -> np.ndarray:
-        """`descend_on_host`, along these directions."""
+        """Run `descend_on_host` along these directions."""
         if not len(self):
             return origin
 

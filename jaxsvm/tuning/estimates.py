@@ -1,4 +1,4 @@
-"""Leave-one-out decision values from one fit, by the span of the support vectors."""
+"""Estimates of the leave-one-out error from one fit: by the span, and by the radius and margin."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -89,16 +89,16 @@ def leave_one_out(machine: Machine, *, cache_size: float = CACHE_SIZE) -> Array:
             "leave_one_out needs each row to have at most one variable that is not 0, and this "
             "machine has a row with several. Use cv_loss."
         )
-    return _compiled(cache_size)(machine)
+    return _compiled(_left_out, cache_size)(machine)
 
 
 @cache
-def _compiled(cache_size: float) -> Callable[[Machine], Array]:
-    return per_machine(partial(_left_out, cache_size=cache_size))
+def _compiled(function: Callable[..., Array], cache_size: float) -> Callable[[Machine], Array]:
+    return per_machine(partial(function, cache_size=cache_size))
 
 
 def _shares_a_row(machine: Machine) -> Any:
-    """Whether a row has several variables that are not 0. A regressor's two act as their sum."""
+    """Tell whether a row has several variables that are not 0. A regressor's two act as one."""
     if machine.problem.row_map is None or isinstance(machine, Regressor):
         return np.False_
     places = -1 - jnp.arange(machine.problem.row_map.shape[-1])
@@ -117,7 +117,7 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
         closed = (machine.solution.coef.reshape(-1, 2) != 0).all(1).any()
         problem = replace(problem, group=problem.group * ~closed)
     # A row on the margin can take over from a free one even if its own coefficient is 0. A
-    # duplicate is such a row, and has the same excess however rough the fit is.
+    # duplicate is such a row, and has the same excess however large the gap is.
     tied = jnp.isin(excess, jnp.where(free, excess, jnp.inf), method="sort")
     free |= problem.live & (coef == 0) & (anchors | tied)
     alone = problem.spread(problem.counts(free), 2) <= free  # No other row of its group is free.
@@ -157,7 +157,7 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
 
 
 def _by_row(machine: Machine) -> tuple[Problem, Array, Array]:
-    """The problem with one variable for each row, its coefficients, and the rows on the margin."""
+    """Restate the QP with one variable for each row. Return it, β, and the rows on the margin."""
     problem, solution = replace(machine.problem, layout=ONE_DEVICE), machine.solution
     anchors = solution.anchors & problem.live & problem.spread(solution.pinned, True)
     if problem.row_map is None:
@@ -186,7 +186,7 @@ def _by_span(
     shares: Array | None,
     linear: Array,
 ) -> Changes:
-    """The changes that take a row's coefficient to 0 while the free rows F stay on the margin.
+    """Find the changes that take a row's β to 0 while the free rows F stay on the margin.
 
     With M = [H_FF 1; 1ᵀ 0], those in β_F and b are β M⁻¹ [K_Fi; 1] for a bounded row i. For a free
     one they are the multiple of column i of M⁻¹ that cancels its β.
@@ -237,7 +237,7 @@ def _by_span(
 def _by_handing_over(
     machine: Machine, by_row: Problem, coef: Array, k_beta: Array, free: Array
 ) -> tuple[Array, Array]:
-    """The changes in a row's Kβ and in its group's multiplier, if no other row there is free.
+    """Find the changes in a row's Kβ and its group's multiplier, if no other row there is free.
 
     The span is then not defined. The multiplier moves until a variable with room, the heir, reaches
     the margin and takes over the coefficient. Without an heir there is no solution.
@@ -305,12 +305,7 @@ def radius_margin(machine: Classifier, *, cache_size: float = CACHE_SIZE) -> Arr
             "radius_margin needs a binary kernel classifier, such as fit_svc's or an estimator's "
             f"machine_, got {type(machine).__name__}."
         )
-    return _compiled(cache_size)(machine)
-
-
-@cache
-def _compiled(cache_size: float) -> Callable[[Classifier], Array]:
-    return per_machine(partial(_bound, cache_size=cache_size))
+    return _compiled(_bound, cache_size)(machine)
 
 
 def _bound(machine: Classifier, cache_size: float) -> Array:
@@ -322,7 +317,7 @@ def _bound(machine: Classifier, cache_size: float) -> Array:
 
 
 def _smallest_ball(machine: Classifier, cache_size: float) -> Machine:
-    """R² is the maximum of Σ β H_ii − βᵀHβ over β ≥ 0 with Σβ = 1, so twice this QP's objective."""
+    """Solve for R², the maximum of Σ β H_ii − βᵀHβ over β ≥ 0 with Σβ = 1: twice the objective."""
     problem = machine.problem
     live, dtype = problem.live, problem.linear.dtype
     # A constant in K does not change R, so a flat kernel may keep its digits as it does in the fit.

@@ -17,15 +17,16 @@ from jaxsvm.runtime.arrays import matmul
 
 Surrogate = Callable[[Array, Array, Array], Array]
 
-_SHARPNESS = 4
-_THRESHOLDS, _BLUR = 64, 0.1  # of a ranking; in standard deviations of f
-_CORNER = 0.02  # of the absolute error, in standard deviations of the targets
+_SHARPNESS = 4  # The slope of the sigmoid that takes the place of a step in f.
+_THRESHOLDS = 64  # The number of points on a ROC or precision-recall curve.
+_SMOOTHING = 0.1  # The width of each of those thresholds, in standard deviations of f.
+_CORNER = 0.02  # The width of the absolute error's rounded corner, in standard deviations of y.
 
 
 def error(f: Array, y: Array, weights: Array) -> Array:
-    """max(0, 1 − margin), with its corner rounded off.
+    """Average the hinge loss max(0, 1 − margin), with its corner rounded off.
 
-    It sees the scale of f. A loss with a fitted sigmoid does not, and lets C sink to 0.
+    This loss depends on the scale of f. One with a fitted sigmoid would not, and C would sink to 0.
     """
     scores, own = _by_class(f, y)
     margins = ((scores * own).sum(1) - scores.max(1, where=~own, initial=-jnp.inf)) / 2
@@ -88,7 +89,7 @@ class Pinball:
 
 
 def unexplained(f: Array, y: Array, weights: Array) -> Array:
-    """1 − R²."""
+    """Compute 1 − R²."""
     return _ratio(squared_error(f, y, weights), _variance(y, weights))
 
 
@@ -108,32 +109,32 @@ def averaged(losses: Any, weights: Array | np.ndarray, weighted: bool = True) ->
 
 
 def standardised(f: Array, weights: Array) -> Array:
-    """f in its own standard deviations, for a machine whose values have no margin to go by."""
+    """Divide f by its standard deviation, for a machine whose values have no margin as a unit."""
     return f / jnp.sqrt(_variance(f, weights) + jnp.finfo(f.dtype).tiny)
 
 
 def _by_class(f: Array, y: Array) -> tuple[Array, Array]:
-    """A score for each class, and a mask of each row's own."""
+    """Give a (rows, classes) matrix of scores, and a mask of each row's true class."""
     if f.ndim == 1:
         f, y = jnp.stack([-f, f], 1), y > 0
     return f, y[:, None] == jnp.arange(f.shape[1])
 
 
 def _f1_by_class(f: Array, y: Array, weights: Array) -> tuple[Array, Array]:
-    """From shares of a prediction in place of whole ones. The classes' weights come second."""
+    """Compute each class's F1 from soft predictions, and each class's total weight."""
     scores, own = _by_class(f, y)
     shares, sizes = jax.nn.softmax(_SHARPNESS / 2 * scores), matmul(weights, own)
     return _ratio(2 * matmul(weights, shares * own), sizes + matmul(weights, shares)), sizes
 
 
 def _above_thresholds(f: Array, y: Array, weights: Array) -> Array:
-    """The weight of positive and of negative rows above falling thresholds, from none to all.
+    """Sum the weights of the positive rows, and of the negative ones, above falling thresholds.
 
-    Blurred thresholds cost far less than all pairs of rows, and `arcsinh` draws the tails in.
+    Smoothed thresholds cost far less than all pairs of rows, and `arcsinh` draws the tails in.
     """
     spread = jnp.sqrt(_variance(f, weights) + jnp.finfo(f.dtype).eps ** 2)
     ranks = jnp.arcsinh((f - jnp.average(f, weights=weights)) / spread)
-    above = jax.nn.sigmoid((ranks[:, None] - jnp.linspace(3, -3, _THRESHOLDS)) / _BLUR)
+    above = jax.nn.sigmoid((ranks[:, None] - jnp.linspace(3, -3, _THRESHOLDS)) / _SMOOTHING)
     above = jnp.pad(above, [(0, 0), (1, 1)], constant_values=(0, 1))
     return matmul(weights * jnp.stack([y > 0, y <= 0]), above)
 

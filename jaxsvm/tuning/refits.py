@@ -1,4 +1,4 @@
-"""The cross-validated loss of any `fit_*` function."""
+"""Functions that call a `fit_*` function many times: cross-validation, and a path over C."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -26,6 +26,7 @@ from jaxsvm.tuning import losses
 
 # For each fold, how often each row trains, and the held-out rows, padded at the end with n.
 Folds = tuple[Array, Array]
+M = TypeVar("M")
 
 
 @runtime_checkable
@@ -167,7 +168,7 @@ def _on_first(loss: Callable[..., Array], size: Array, sizes: list[int], *arrays
 
 
 def _stated_loss(fit: Callable[..., Any], machine: Any) -> Callable[..., Array] | None:
-    """The loss of the formulation whose `fit` this is, if it defines one."""
+    """Find the loss of the formulation whose `fit` this is, if it defines one."""
     if not isinstance(fit, partial):
         return None
     owner = getattr(fit.func, "__self__", None)
@@ -177,7 +178,7 @@ def _stated_loss(fit: Callable[..., Any], machine: Any) -> Callable[..., Array] 
 
 
 def _refuse_explicit_axes(data: Any, mesh: Mesh | None) -> None:
-    """Rows split over them cannot be sorted into folds, nor closed over by a device's folds."""
+    """Refuse a mesh's explicit axes, since rows that are split over them cannot be sorted."""
     arrays = [leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array)]
     split = any(any(jax.typeof(array).sharding.spec) for array in arrays)
     if split or (mesh is not None and explicit_mesh(arrays)):
@@ -209,7 +210,7 @@ def _interleaved(k: int, n: int, y: Any) -> tuple[Folds, list[int]]:
 
 
 def _split(splitter: Splitter, n: int, y: Any, groups: Any) -> list[tuple[Any, Any]]:
-    """The splitter's (train, test) pairs. It runs in NumPy, so it can see nothing traced."""
+    """List the splitter's (train, test) pairs. It runs in NumPy, so it sees nothing traced."""
     remedy = "Close over it instead of passing it through jit or vmap, or give cv as index pairs."
     if _is_traced(groups):
         raise TypeError(f"A splitter cannot read groups, which is traced. {remedy}")
@@ -239,9 +240,6 @@ def _listed(cv: Iterable[tuple[Any, Any]], n: int) -> tuple[Folds, list[int]]:
     copies = [np.bincount(train, minlength=n) for train, _ in splits]
     held = [np.pad(test, (0, sizes[-1] - len(test)), constant_values=n) for _, test in splits]
     return (jnp.asarray(np.array(copies)), jnp.asarray(np.array(held))), sizes
-
-
-M = TypeVar("M")
 
 
 def c_path(fit: Callable[..., M], X: Any, y: Any, Cs: Any) -> M:

@@ -22,7 +22,7 @@ from jaxsvm import Formulation, FormulationEstimator, GradientSearchCV, kernels
 from jaxsvm.estimators.search import tunable
 from jaxsvm.tuning import adjoint
 
-from reference import blobs, line, slope
+from reference import blobs, compilations, line, slope
 
 X, y = line()
 NEW, LABELS = line(seed=1)[0], blobs()[1]
@@ -54,6 +54,16 @@ class SquaredHinge(Formulation):
 
 class SquaredSVC(ClassifierMixin, FormulationEstimator):
     formulation = SquaredHinge
+
+
+class UntraceableHuber(Huber):
+    def dual(self, X, y, weights):
+        terms = super().dual(X, y, weights)
+        return terms | dict(upper=np.full(len(y), float(self.C)), diagonal=np.sqrt(self.ridge))
+
+
+class UntraceableSVR(RegressorMixin, FormulationEstimator):
+    formulation = UntraceableHuber
 
 
 class Novelty(Formulation):
@@ -130,7 +140,9 @@ def test_the_manuals_ranking_is_liblinears_on_the_differences(manual, x64):
 
 
 @pytest.mark.parametrize("factored", [True, False], ids=["factored", "by SMO"])
-@pytest.mark.parametrize("name", ["huber", "no sum", "squared hinge", "novelty", "ordinal"])
+@pytest.mark.parametrize(
+    "name", ["huber", "no sum", "squared hinge", "novelty", "ordinal", "numpy"]
+)
 def test_the_searchs_gradient_matches_differences(name, factored, manual, monkeypatch):
     model, targets = {
         "huber": (HuberSVR(), y),
@@ -138,7 +150,10 @@ def test_the_searchs_gradient_matches_differences(name, factored, manual, monkey
         "squared hinge": (SquaredSVC(), LABELS),
         "novelty": (Detector(nu=0.31), LABELS),
         "ordinal": (manual["OrdinalSVM"](C=3.0), GRADES),
+        "numpy": (UntraceableSVR(), y),
     }[name]
+    if name != "numpy":
+        monkeypatch.setattr(adjoint, "_STEP", np.nan)  # Only NumPy code may need differences.
     if not factored:
         monkeypatch.setattr(adjoint, "_FACTORED", 0)
         monkeypatch.setattr(adjoint, "_RESIDUAL", 1e-10)
@@ -167,6 +182,9 @@ def test_a_search_tunes_a_formulations_own_parameters():
     assert set(search.best_params_) == {"hubersvr__C", "hubersvr__ridge", "hubersvr__gamma"}
     losses = [(row["start"], row["loss"]) for row in search.history_]
     assert min(loss for _, loss in losses) < min(loss for start, loss in losses if start)
+    with compilations() as compiled:
+        search.set_params(max_evaluations=3).fit(X[::-1], y[::-1])
+    assert not compiled
 
 
 @pytest.mark.slow

@@ -166,6 +166,23 @@ in_a_fork(check)
 
 
 @pytest.mark.slow
+def test_a_search_predicts_in_a_fork_and_says_why_it_cannot_fit_there():
+    run("""
+import pytest
+from jaxsvm import SVC, AutoSVC, GradientSearchCV
+search = GradientSearchCV(SVC(), max_evaluations=2).fit(X[:60], y[:60])
+
+def check():
+    assert search.score(X, y) > 0.8
+    for model in search, AutoSVC():
+        with pytest.raises(RuntimeError, match="forked"):
+            model.fit(X[:60], y[:60])
+
+in_a_fork(check)
+""")
+
+
+@pytest.mark.slow
 def test_the_primal_estimators_predict_in_a_fork():
     run("""
 from jaxsvm import PrimalSVC, PrimalSVR

@@ -117,7 +117,7 @@ def _category(value: Any) -> str:
 _QUANTILES = 65  # Between these, ranks are interpolated.
 _FEW = 8  # With at most so many distinct values, numbers may be codes for categories.
 _CATEGORIES = 128  # The most that a column has features for. They are the commonest.
-# Relative differences: one that is only rounding, and one that float32 would blur.
+# Relative differences: one that is only rounding, and one that float32 would lose.
 _ROUNDING, _TIE = 1e-12, 1e-4
 
 

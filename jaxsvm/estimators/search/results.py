@@ -1,6 +1,6 @@
 """What a fitted search offers: tables of its evaluations, and its best estimator's methods."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,93 +85,34 @@ def if_refitted(method: str) -> Any:
     return available_if(check)
 
 
+def _delegated(name: str, result: str) -> Callable[[Any, Any], np.ndarray]:
+    """Make a method of the search that calls its namesake on `best_estimator_`."""
+
+    def method(self: Any, X: Any) -> np.ndarray:
+        """Call `{name}` of the best estimator.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows, as the estimator takes them.
+
+        Returns
+        -------
+        result : ndarray
+            {result}
+        """
+        check_is_fitted(self)
+        return getattr(self.best_estimator_, name)(X)
+
+    method.__name__, method.__doc__ = name, str(method.__doc__).format(name=name, result=result)
+    return if_refitted(name)(method)
+
+
 class RefittedMixin:
     """Predictions with `best_estimator_`."""
 
-    best_estimator_: Any
-
-    @if_refitted("predict")
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict with the best estimator.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        predictions : ndarray of shape (n_queries,)
-            The predicted labels or targets.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.predict(X)
-
-    @if_refitted("decision_function")
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Compute the best estimator's decision values.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        values : ndarray
-            The result of `best_estimator_.decision_function`, with an entry or a row for each row
-            of X.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.decision_function(X)
-
-    @if_refitted("predict_proba")
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Compute the best estimator's class probabilities.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        probabilities : ndarray of shape (n_queries, n_classes)
-            The probability of each class, in the order of `classes_`.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.predict_proba(X)
-
-    @if_refitted("predict_log_proba")
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """Compute the logarithms of the best estimator's class probabilities.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        log_probabilities : ndarray of shape (n_queries, n_classes)
-            The log-probability of each class, in the order of `classes_`.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.predict_log_proba(X)
-
-    @if_refitted("score_samples")
-    def score_samples(self, X: Any) -> np.ndarray:
-        """Compute the best outlier detector's scores.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows, as the estimator takes them.
-
-        Returns
-        -------
-        scores : ndarray of shape (n_queries,)
-            The result of `best_estimator_.score_samples`, which is lower for outliers.
-        """
-        check_is_fitted(self)
-        return self.best_estimator_.score_samples(X)
+    predict = _delegated("predict", "The predicted label or target of each row.")
+    decision_function = _delegated("decision_function", "The decision values of each row.")
+    predict_proba = _delegated("predict_proba", "Each row's probabilities of the `classes_`.")
+    predict_log_proba = _delegated("predict_log_proba", "The logarithms of `predict_proba`.")
+    score_samples = _delegated("score_samples", "Each row's score, which is lower for outliers.")

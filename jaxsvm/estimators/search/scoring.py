@@ -166,6 +166,7 @@ def _users_loss(
     return Loss(float(value), *map(np.asarray, gradients))
 
 
+@own_settings()
 @partial(bounded_jit, static_argnums=(3, 4, 5))
 @jax.value_and_grad
 def _compiled(

@@ -1,6 +1,7 @@
 import itertools
 import pickle
 
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -118,6 +119,20 @@ def test_a_second_search_compiles_nothing_and_repeats_the_first():
         assert clone(first).fit(X, y).history_ == first.history_
         GradientSearchCV(SVC(C=5)).fit(X[:240], y[:240])
     assert not compiled
+
+
+@pytest.mark.parametrize(("limit", "stays"), [(250, True), (249, False)])
+def test_only_a_search_on_few_rows_is_kept_on_the_cpu(limit, stays, monkeypatch):
+    cpu, other, used = jax.devices("cpu")[0], jax.devices()[-1], set()
+
+    def loss(f, y):
+        used.add(jax.default_device.value)
+        return (f - y) ** 2
+
+    monkeypatch.setattr("jaxsvm.estimators.search.estimator.FEW_ROWS", limit)
+    with jax.default_device(other):
+        GradientSearchCV(SVC(), params=["C"], scoring=loss, max_evaluations=1).fit(X, y)
+    assert used == {cpu if stays else other}
 
 
 def test_params_bounds_and_kernel_paths():

@@ -5,6 +5,7 @@ import sys
 from copy import deepcopy
 from functools import partial
 
+import costly_kernel
 import jax
 import jax.numpy as jnp
 import joblib
@@ -43,7 +44,7 @@ from jaxsvm.estimators.search.strategy import Strategy
 from jaxsvm.gram import gradients
 from jaxsvm.tuning import adjoint
 
-from reference import blobs, differences
+from reference import blobs, compilations, differences
 
 X, y = blobs()
 THREE, TARGET = np.array(["a", "b", "c"])[np.digitize(X[:, 0], [0, 1])], np.sin(2 * X[:, 0]) + y
@@ -62,6 +63,18 @@ class Cauchy(kernels.Kernel):
         return 1 / (1 + jnp.sum((a - b)[self.columns] ** 2) / self.width) + self.stretch**2 * a @ b
 
 
+CAUCHY = Cauchy(np.array([2, 0]))
+
+
+def check_gradient(strategy, *starts):
+    trials, x = strategy._trials, strategy._space.point({}) + 0.1
+    x = x.clip(strategy._space.limits[0] + 0.1, strategy._space.limits[1] - 0.1)
+    gradient = trials.gradient(trials.run(x, None, False))
+    expected = differences(lambda at: trials.run(at, None, False).loss, x)
+    assert_allclose(gradient, expected, rtol=1e-4, atol=1e-8)
+    assert abs(gradient).max() > 1e-4
+
+
 def search_of(estimator, **options):
     return GradientSearchCV(estimator, **dict(cv=FOLDS) | options)
 
@@ -76,7 +89,7 @@ def search_of(estimator, **options):
         (SVR(), TARGET, {}, ["C", "epsilon", "gamma"]),
         (NuSVR(), TARGET, dict(scoring="neg_mean_absolute_error"), ["C", "nu", "gamma"]),
         (
-            SVC(kernel=2.0 * kernels.RBF(0.5) + Cauchy(np.array([2, 0]))),
+            SVC(kernel=2.0 * kernels.RBF(0.5) + CAUCHY),
             y,
             dict(scoring=lambda f, y: jnp.exp(-y * f)),
             ["C", *(f"kernel__{path}" for path in SUM_PATHS)],
@@ -111,6 +124,8 @@ def search_of(estimator, **options):
             dict(ard=True),
             ["C", "epsilon", "kernel__left__gamma", "kernel__right__gamma"],
         ),
+        (SVDD(kernel=CAUCHY), y, {}, ["nu", "kernel__width", "kernel__stretch"]),
+        (SVC(kernel=CAUCHY, cache_size=0.1), y, {}, ["C", "kernel__width", "kernel__stretch"]),
         (SVC(kernel="linear"), THREE, {}, ["C"]),
         (SVC(), y, dict(bounds={"C": (1e-4, 1e-2)}), ["C", "gamma"]),
         (LinearSVC(multi_class="crammer_singer", fit_intercept=False), y, {}, ["C"]),
@@ -121,17 +136,57 @@ def search_of(estimator, **options):
 def test_each_parameters_gradient_matches_differences(
     estimator, targets, options, names, monkeypatch
 ):
-    def check(strategy, *starts):
-        trials, x = strategy._trials, strategy._space.point({}) + 0.1
-        x = x.clip(strategy._space.limits[0] + 0.1, strategy._space.limits[1] - 0.1)
-        gradient = trials.gradient(trials.run(x, None, False))
-        expected = differences(lambda at: trials.run(at, None, False).loss, x)
-        assert_allclose(gradient, expected, rtol=1e-4, atol=1e-8)
-        assert abs(gradient).max() > 1e-4
-
-    monkeypatch.setattr(Strategy, "run", check)
+    monkeypatch.setattr(Strategy, "run", check_gradient)
     search = search_of(clone(estimator).set_params(tol=1e-11), refit=False, **options)
     assert list(search.fit(X, targets, sample_weight=1 + X[:, 1] ** 2).best_params_) == names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("estimator", "rows"),
+    [
+        (make_pipeline(StandardScaler(), SVC(kernel=CAUCHY, tol=1e-11)), X),
+        (SVC(kernel=2.0 * kernels.Precomputed(), tol=1e-11), rbf_kernel(X)),
+        (SVC(kernel=kernels.Subsequence(2, 0.5), tol=1e-11), [f"{a:.3f}{b:.0f}" for a, b, _ in X]),
+    ],
+    ids=["a matrix for each fold", "precomputed", "text"],
+)
+def test_the_gradient_on_other_forms_of_rows(estimator, rows, monkeypatch):
+    monkeypatch.setattr(Strategy, "run", check_gradient)
+    assert len(search_of(estimator, refit=False).fit(rows, y).best_params_) > 1
+
+
+def test_a_stored_kernel_gives_the_search_of_one_that_each_fold_computes():
+    def accuracy(estimator, rows, labels):
+        assert estimator.support_vectors_.shape[1] == rows.shape[1] == 3
+        return estimator.score(rows, labels)
+
+    search = search_of(
+        SVC(kernel=CAUCHY, tol=1e-9), params=["C", "kernel__width"], max_evaluations=4
+    )
+    found = (clone(search).set_params(scoring=own).fit(X, y) for own in (None, accuracy))
+    assert_allclose(*(pd.DataFrame(one.history_).astype(float) for one in found), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_costly_kernel_is_computed_about_once_for_each_evaluation_and_gradient():
+    series = np.random.default_rng(0).normal(size=(67, 3)).cumsum(1)
+    search, matrices = costly_kernel.counted_search(series, series[:, 0] * series[:, 2] > 0.5)
+    assert search.n_evaluations_ == 8 and search.best_score_ > 0.75
+    assert 8 < matrices < 40
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    ("estimator", "targets"),
+    [(SVR(), TARGET), (SVC(kernel=CAUCHY), y), (NuSVC(), THREE), (LinearSVC(), y)],
+    ids=["regression", "a user's kernel", "three classes", "linear"],
+)
+def test_a_second_search_on_other_rows_compiles_nothing(estimator, targets):
+    search = search_of(estimator, max_evaluations=4).fit(X, targets)
+    with compilations() as compiled:
+        search.fit(2 * X[::-1], targets[::-1])
+    assert not compiled and not search.history_[-1]["start"]
 
 
 @pytest.mark.slow_after_first
