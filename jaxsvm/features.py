@@ -1,6 +1,8 @@
-"""Explicit feature maps, as pure functions that are differentiable in the kernel's parameters.
+"""Explicit feature maps φ, for which φ(a)·φ(b) is or approximates k(a, b).
 
-A linear machine on these features is, or approximates, a kernel machine on the rows.
+A linear machine on these features stands for a kernel machine on the rows. The public functions are
+pure, and differentiable in the kernel's parameters. The classes are the same maps as pytrees, which
+the Primal estimators apply to each batch.
 """
 
 from typing import Any, NamedTuple, Self
@@ -12,7 +14,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxsvm.kernels import RBF, Kernel
-from jaxsvm.kernels.base import Scaled
+from jaxsvm.kernels.base import Scaled, has_encode
 from jaxsvm.kernels.product import whole_gram
 from jaxsvm.kernels.rows import Rows, bulk_origin, even_sample
 from jaxsvm.kernels.vectors import dots, vectors
@@ -90,7 +92,7 @@ def nystroem(kernel: Kernel, X: Any, landmarks: Any) -> Array:
     0.3012
     """
     kernel, _ = _checked(kernel, landmarks)
-    return whitened(kernel._matrix(X, landmarks), kernel._matrix(landmarks))
+    return _whitened(kernel._matrix(X, landmarks), kernel._matrix(landmarks))
 
 
 @standard_numerics()
@@ -145,7 +147,7 @@ class Nystroem(NamedTuple):
 
     @classmethod
     def principal(cls, kernel: Kernel, landmarks: Rows) -> Self:
-        """Along the principal axes, whose features are nearly uncorrelated and so train quickly."""
+        """Use the principal axes, whose features are nearly uncorrelated and so train quickly."""
         gram = np.asarray(whole_gram(kernel, landmarks))
         if not np.isfinite(gram).all():
             raise ValueError("The kernel gave NaN or infinity. Scale X, and check its parameters.")
@@ -157,23 +159,27 @@ class Nystroem(NamedTuple):
     def size(self) -> int:
         return len(self.basis)
 
+    @property
+    def runs_in_numpy(self) -> bool:
+        return self.kernel._runs_in_numpy and not has_encode(self.kernel)
+
     def features(self, rows: Rows) -> Array:
         return matmul(self.kernel(rows, self.landmarks), self.basis)
 
     def scores(self, rows: Rows, coef: Array) -> Array:
-        """φ(rows) · coef, without a product by the basis for each row."""
+        """Compute φ(rows) · coef, without a product by the basis for each row."""
         return matmul(self.kernel(rows, self.landmarks), matmul(self.basis, coef))
 
     def numpy_scores(self, rows: np.ndarray, coef: Values) -> np.ndarray:
-        """Compute `scores` for a kernel that runs in NumPy, on rows centred as in its own call."""
+        """Compute `scores` without JAX, on rows that are centred as in a call of the kernel."""
         sample = even_sample(np.ones(self.size))
         origin = bulk_origin(self.landmarks, sample) if self.kernel.shift_invariant else 0
         new, landmarks = (self.kernel.prepare(part - origin) for part in (rows, self.landmarks))
         return self.kernel.gram(new, landmarks) @ (self.basis @ coef)
 
 
-def whitened(similarities: Array, gram: Array) -> Array:
-    """Nyström's features by a Cholesky factor, which has a derivative where eigenvalues repeat."""
+def _whitened(similarities: Array, gram: Array) -> Array:
+    """Compute Nyström features by a Cholesky factor, which is differentiable at any spectrum."""
     # With a diagonal near 1, one long landmark cannot set a jitter that drowns the others.
     # Powers of two add no rounding.
     exponents = jnp.frexp(jax.lax.stop_gradient(gram.diagonal()))[1]
@@ -196,6 +202,7 @@ class Fourier(NamedTuple):
 
     @classmethod
     def drawn(cls, kernel: Kernel, rows: Rows, key: Array, size: int) -> Self:
+        """Draw `size` features for rows as wide as these."""
         if isinstance(kernel, Scaled):
             inner = cls.drawn(kernel.kernel, rows, key, size)
             return inner._replace(amplitude=jnp.sqrt(kernel.weight) * inner.amplitude)
@@ -226,6 +233,9 @@ class Fourier(NamedTuple):
 
     def scores(self, rows: Values, coef: Values) -> Values:
         return matmul(self.features(rows), coef)
+
+    numpy_scores = scores
+    runs_in_numpy = True
 
 
 FeatureMap = Nystroem | Fourier

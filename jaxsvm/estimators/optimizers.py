@@ -17,10 +17,11 @@ _VERSIONS = sys.version_info[:2], optax.__version__
 
 
 class OptaxEstimator(Estimator):
-    """An optax object is made of closures, which only the same Python and optax can load again.
+    """An estimator whose `optimizer` may be an optax object, which does not pickle portably.
 
-    A pickle therefore has a note in its place. That of an unfitted estimator, such as joblib sends
-    to a worker, also holds the closures, as bytes that other versions leave unread.
+    Such an object is made of closures, which only the same Python and optax can load again. A
+    pickle therefore has a note in its place. The pickle of an unfitted estimator, such as joblib
+    sends to a worker, also holds the closures, as bytes that other versions leave unread.
     """
 
     optimizer: Any
@@ -46,7 +47,7 @@ class OptaxEstimator(Estimator):
 
 
 def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTransformation, bool]:
-    """The optimiser, and whether it took this rate, as a name or a factory that needs one does."""
+    """Return the optimiser, and whether it was built with `learning_rate` and not its own."""
     if isinstance(given, optax.GradientTransformation):
         return given, False
     if _is_made(given):
@@ -62,7 +63,7 @@ def make_optimizer(given: Any, learning_rate: float) -> tuple[optax.GradientTran
 
 
 def _is_made(given: object) -> bool:
-    """Some optimisers, such as `optax.MultiSteps`, are plain objects with these two methods."""
+    """Tell whether this is an optimiser already. Some, such as `MultiSteps`, are plain objects."""
     return not isinstance(given, type) and hasattr(given, "init") and hasattr(given, "update")
 
 

@@ -26,23 +26,23 @@ from jaxsvm.linear.terms import loss_named
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.sgd import stream
-from jaxsvm.sgd.scaling import WILD_ROWS, Weights, tamed_targets
+from jaxsvm.sgd.scaling import OUTLIERS_WITH_LOSS, Weights, clipped_targets
 from jaxsvm.sgd.stream import Data
 from jaxsvm.sgd.trainer import (
     ADAM,
     Optimizer,
-    State,
     Trainer,
-    annealed,
+    annealed_rate,
     default_batch_size,
-    prepared,
-    streaming,
+    make_trainer,
+    streaming_rate,
 )
 
-_EPOCHS, _STEPS = 1000, 20_000  # the least of each that the default `max_iter` allows
-_FLOOR = 1e-9  # of the objective at w = 0: a smaller objective is as good as 0
-_EXACT_TOL = 1e-4  # of the duality gap, as in LinearSVC
-_MAPPED = 2**27  # the most features, in all rows, that the exact solver is given
+_EPOCHS, _STEPS = 1000, 20_000  # The default `max_iter` allows at least this many of each.
+_FLOOR = 1e-9  # An objective below this share of that at w = 0 is as good as 0.
+_EXACT_TOL = 1e-4  # The duality gap at which the exact solver stops, as in LinearSVC.
+_MAPPED = 2**27  # The most mapped features, in all rows, that the exact solver is given.
+_TINY = np.finfo(float).tiny
 _OVERFLOW = "X or y is so large that its squares overflow. Scale it first."
 
 
@@ -72,7 +72,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         return hasattr(self, "history_")
 
     def _training_data(self, X: Any, y: Any, *, reset: bool = True) -> tuple[Matrix, np.ndarray]:
-        """Text is encoded here, once for all epochs."""
+        """Check X and y. Text is encoded here, once for all epochs."""
         if not reads_text(self.kernel, X):
             return inputs.training_data(self, X, y, reset=reset)
         X, y = inputs.training_texts(self, X, y)
@@ -80,28 +80,30 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
     @own_settings()
     def _fit(self, data: Data) -> None:
-        """Descend without the wild rows. Where that is not the optimum, solve exactly."""
+        """Descend without the outliers, and solve exactly if that has not reached the optimum."""
         data = _weighted_rows(data)
         self._begin(data)
-        wild = self._wild_rows(data)
-        trainer, history, complaint = self._train(data.without(wild))
-        costly = self._with_loss(data, wild).any()
-        # With hardly any loss left only the penalty pulls, too weakly to show that it is not done.
+        outliers = self._outliers(data)
+        trainer, history, warning = self._train(data.without(outliers))
+        outliers_matter = self._with_loss(data, outliers).any()
+        # With hardly any loss left, the penalty's weak gradient can pass for convergence.
         stalled = np.square(self._state.weights.coef).sum() / 2 > 0.99 * history[-1]
         by_default = self.max_iter is None and self.optimizer is None and self.tol is not None
         fits = self._map is None or len(data.weights) * self._map.size <= _MAPPED
-        if fits and (costly or (by_default and (complaint or stalled))):
+        if fits and (outliers_matter or (by_default and (warning or stalled))):
             history[-1] = self._solve_exactly(trainer, data)
-        elif costly:
-            raise ValueError(WILD_ROWS)
-        elif complaint:
-            outcome.warn(complaint)
+        elif outliers_matter:
+            raise ValueError(OUTLIERS_WITH_LOSS)
+        elif warning:
+            outcome.warn(warning)
         self._survey = self._survey._replace(highest=data.targets.max(0))
         self._finish(history)
 
     def _solve_exactly(self, trainer: Trainer, data: Data) -> float:
         """Replace the weights by the optimal ones, and return their objective."""
-        weights, objective, gap = stream.solved_exactly(trainer, float(self.C), data, _EXACT_TOL)
+        weights, gap = stream.exact_solution(trainer, float(self.C), data, _EXACT_TOL)
+        on_all_rows = replace(trainer, cost=float(self.C) * data.weights.sum())
+        objective = stream.objective(on_all_rows, weights, data)
         if not np.isfinite(objective + gap):
             raise ValueError(_OVERFLOW)
         if gap > _EXACT_TOL:
@@ -113,25 +115,25 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         return objective
 
     def _train(self, data: Data) -> tuple[Trainer, list[float], str | None]:
-        """The trainer, the objective after each epoch, and a warning if that has not settled."""
+        """Train in rounds. Return the trainer, each epoch's objective, and any warning to give."""
         tol = self._tol()
-        trainer, state = self._prepare(data, None)
+        trainer = self._prepare(data, None)
         batches = pieces(len(data.weights), self._batch_size(data))
         max_iter = max(_EPOCHS, pieces(_STEPS, batches)) if self.max_iter is None else self.max_iter
         max_iter = inputs.count("max_iter", max_iter)
-        floor = _FLOOR * stream.objective(trainer, state.weights, data) + np.finfo(float).tiny
+        floor = _FLOOR * stream.objective(trainer, self._state.weights, data) + _TINY
         history, ends, change = [], [], math.inf
         with tqdm(desc="Training", unit=" epochs", disable=not self.verbose) as bar:
             for epochs in [max_iter] if tol is None else stream.rounds(batches, max_iter):
-                for objective in self._run(trainer, data, epochs, annealed):
+                for objective in self._run(trainer, data, epochs, annealed_rate):
                     history.append(objective)
                     bar.set_postfix(objective=f"{objective:.6g}", refresh=False)
                     bar.update()
                 ends.append(history[-1])
-                change = stream.unsettled(ends, floor)
+                change = stream.relative_change(ends, floor)
                 if tol is None or change <= tol:
                     return trainer, history, None
-        return trainer, history, _unsettled(change, max_iter)
+        return trainer, history, _not_converged(change, max_iter)
 
     @own_settings()
     def _partial_fit(self, data: Data) -> None:
@@ -143,12 +145,12 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         data = _weighted_rows(data)
         if not fitted:
             self._begin(data)
-        wild = self._wild_rows(data)
+        outliers = self._outliers(data)
         total = None if self.n_samples is None else inputs.number("n_samples", self.n_samples)
-        tame = data.without(wild)
-        history = list(self._run(self._prepare(tame, total)[0], tame, 1, streaming))
-        if self._with_loss(data, wild).any():
-            raise ValueError(WILD_ROWS)
+        regular = data.without(outliers)
+        history = list(self._run(self._prepare(regular, total), regular, 1, streaming_rate))
+        if self._with_loss(data, outliers).any():
+            raise ValueError(OUTLIERS_WITH_LOSS)
         self._finish(np.r_[self.history_ if fitted else [], history])
 
     def _scores(self, X: Any) -> np.ndarray:
@@ -165,7 +167,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         return np.asarray(self._weights().coef).T
 
     def _weights(self) -> Weights:
-        """Those that predict."""
+        """Return the weights with which the model predicts."""
         return self._state.weights
 
     def _begin(self, data: Data) -> None:
@@ -177,20 +179,20 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
             )
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         self.kernel_ = as_given(self._make_kernel(data.X, data.weights))
-        tame = data.without(self._wild_rows(data))
-        self._map = jax.device_get(self._draw_map(tame.X, tame.weights))
+        regular = data.without(self._outliers(data))
+        self._map = jax.device_get(self._draw_map(regular.X, regular.weights))
         self._state = self._survey = None
         # Fourier features keep no row, so `to_onnx` judges float32 by the rows' mean.
-        needs_mean = isinstance(self._map, Fourier) and isinstance(tame.X, np.ndarray)
-        self._centre = tame.X.mean(0) if needs_mean else None
+        needs_mean = isinstance(self._map, Fourier) and isinstance(regular.X, np.ndarray)
+        self._centre = regular.X.mean(0) if needs_mean else None
 
-    def _wild_rows(self, data: Data) -> np.ndarray:
-        """A kernel of distances has bounded features, and encoded text has no size."""
+    def _outliers(self, data: Data) -> np.ndarray:
+        """Mark the outliers. There are none among texts, or under a kernel of distances."""
         bounded = self.kernel_.shift_invariant or has_encode(self.kernel_)
-        return np.zeros(len(data.weights), bool) if bounded else stream.swamping_rows(data)
+        return np.zeros(len(data.weights), bool) if bounded else stream.dominating_rows(data)
 
     def _with_loss(self, data: Data, rows: np.ndarray) -> np.ndarray:
-        """A mask of those among the masked rows that have a loss under the present weights."""
+        """Mark those of the masked rows that have a loss under the present weights."""
         found = rows.copy()
         if rows.any() and not self._regression:
             scores = stream.scores(self._map, self._state.weights, data.X[rows], self._layout())
@@ -215,32 +217,36 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
             outcome.warn_if_indefinite(np.asarray(kernel(landmarks[:64])))
         return feature_map
 
-    def _prepare(self, data: Data, total: float | None) -> tuple[Trainer, State]:
-        """Take the rows into account. C applies to the weight `total`, or to all seen so far."""
+    def _prepare(self, data: Data, total: float | None) -> Trainer:
+        """Add the data to the survey, and make a trainer for it and the state to start from.
+
+        C applies to `total` rows, or by default to all rows seen so far.
+        """
         C, loss = inputs.number("C", self.C), loss_named(self.loss, regression=self._regression)
         epsilon = inputs.number("epsilon", getattr(self, "epsilon", 0), strict=False)
         given = self.optimizer
         optimizer = ADAM if given is None else Optimizer(*make_optimizer(given, 1.0))
-        tamed = data._replace(targets=tamed_targets(loss, *data))
-        self._survey = stream.surveyed(self._survey, tamed, self._map, self._seed)
+        clipped = data._replace(targets=clipped_targets(loss, *data))
+        self._survey = stream.updated_survey(self._survey, clipped, self._map, self._seed)
         rows, features, targets, _ = self._survey
         if not np.isfinite([features.variance.sum(), targets.variance.sum()]).all():
             raise ValueError(_OVERFLOW)
         cost = C * targets.weight * (1 if total is None else total / rows)
-        trainer, self._state = prepared(
-            optimizer, loss, cost, epsilon, features, targets, self._map, self._state
+        scales = features, targets, abs(data.targets - clipped.targets).max()
+        trainer, self._state = make_trainer(
+            optimizer, loss, cost, epsilon, *scales, self._map, self._state
         )
-        trainer = trainer.allowing(data.targets - tamed.targets)
-        return replace(trainer, layout=self._layout()), self._state
+        return replace(trainer, layout=self._layout())
 
     def _run(
         self, trainer: Trainer, data: Data, epochs: int, schedule: stream.Schedule
     ) -> Iterator[float]:
+        """Train for some epochs, and yield the objective after each. Raise if that diverges."""
         row_weight = self._survey.targets.weight / self._survey.rows
-        size, ceiling = self._batch_size(data), float(trainer.cost) * float(trainer.ceiling)
+        size, limit = self._batch_size(data), float(trainer.cost) * float(trainer.max_objective)
         run = stream.run(trainer, self._state, data, row_weight, size, epochs, schedule, self._seed)
         for self._state, objective in run:
-            if self._state.diverged or not objective < ceiling:
+            if self._state.diverged or not objective < limit:
                 raise ValueError(
                     f"The optimiser diverged at step {max(int(self._state.steps), 1)}. Try scaling "
                     "X (for example with StandardScaler), or a lower learning rate."
@@ -271,7 +277,7 @@ def _weighted_rows(data: Data) -> Data:
     return Data(quickest_form(X), targets, weights)
 
 
-def _unsettled(change: float, max_iter: int) -> str:
+def _not_converged(change: float, max_iter: int) -> str:
     state = (
         "too few to judge"
         if math.isinf(change)

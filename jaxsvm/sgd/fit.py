@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +24,13 @@ from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.sgd.scaling import (
-    WILD_ROWS,
+    OUTLIERS_WITH_LOSS,
     Moments,
     Weights,
-    stiffness,
-    swamped_columns,
-    tamed_targets,
-    wild_rows,
+    clipped_targets,
+    curvature_bound,
+    dominated_columns,
+    outlier_rows,
 )
 from jaxsvm.sgd.trainer import (
     ADAM,
@@ -38,13 +38,13 @@ from jaxsvm.sgd.trainer import (
     Batch,
     Optimizer,
     State,
-    annealed,
+    annealed_rate,
     default_batch_size,
-    prepared,
+    make_trainer,
 )
 
-_EPOCHS, _STEPS = 20, 4000  # the least of each, by default
-_SMOOTH_BATCH = 1024  # a derivative needs less noise than the weights do
+_EPOCHS, _STEPS = 20, 4000  # By default, a fit takes at least this many of each.
+_SMOOTH_BATCH = 1024  # The batch for a squared loss, whose derivative needs little noise.
 
 
 @pytree
@@ -224,15 +224,16 @@ def fit_primal(
     batches = min(pieces(given.n, batch_size or usual), given.n // given.layout.devices)
     epochs = epochs or max(_EPOCHS, pieces(_STEPS, batches))
     numbers = given.number("C", C), given.number("epsilon", epsilon)
-    arguments = X, targets, *numbers, given.weights(sample_weight), given.layout.adopted(init)
+    weights, init = given.weights(sample_weight), given.layout.adopted(init)
+    problem = _Problem(X, targets, *numbers, weights, init)
     _check_values(kind, X, y, C, epsilon, sample_weight)
     default = DAMPED_ADAM if kind.squared else ADAM
-    chosen = default if optimizer is None else Optimizer(optimizer, paced=False)
-    run = given.layout.entered(partial(_fit, chosen, kind, batches, epochs, given.layout))
+    chosen = default if optimizer is None else Optimizer(optimizer, auto_rate=False)
+    run = given.layout.entered(partial(_fit, _Plan(chosen, kind, batches, epochs), given.layout))
     key = jax.random.key(0) if key is None else given.layout.adopted(key)
-    machine, swamped = run(*arguments if kind.squared else _underivable(arguments), key)
-    if checks.known(swamped):
-        raise ValueError(WILD_ROWS)
+    machine, failed = run(problem if kind.squared else _not_differentiable(problem), key)
+    if checks.known(failed):
+        raise ValueError(OUTLIERS_WITH_LOSS)
     return machine
 
 
@@ -251,11 +252,11 @@ def _check_values(loss: Loss, X: Array, y: Any, C: Any, epsilon: Any, sample_wei
 
 
 @jax.custom_jvp
-def _underivable(arguments: Any) -> Any:
+def _not_differentiable(arguments: Any) -> Any:
     return arguments
 
 
-@_underivable.defjvp
+@_not_differentiable.defjvp
 def _refuse(arguments: Any, tangents: Any) -> Any:
     raise TypeError(
         "fit_primal cannot be differentiated with a kinked loss: its unrolled steps do not see the "
@@ -264,98 +265,97 @@ def _refuse(arguments: Any, tangents: Any) -> Any:
     )
 
 
-@partial(bounded_jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
-def _fit(
-    optimizer: Optimizer,
-    loss: Loss,
-    batches: int,
-    epochs: int,
-    layout: Layout,
-    X: Array,
-    y: Array,
-    C: Array,
-    epsilon: Array,
-    weights: Array,
-    init: PrimalMachine | None,
-    key: Array,
-) -> tuple[PrimalMachine, Array]:
-    """Give the machine, and whether it failed because of wild rows.
+class _Plan(NamedTuple):
+    """The static settings of a fit."""
 
-    A classifier trains without them first. If they then have no loss, they would change nothing.
+    optimizer: Optimizer
+    loss: Loss
+    batches: int  # In each epoch.
+    epochs: int
+
+
+class _Problem(NamedTuple):
+    """The arguments of a fit that may be traced."""
+
+    X: Array
+    y: Array
+    C: Array
+    epsilon: Array
+    weights: Array
+    init: PrimalMachine | None
+
+
+@partial(bounded_jit, static_argnames="plan")
+def _fit(plan: _Plan, layout: Layout, problem: _Problem, key: Array) -> tuple[PrimalMachine, Array]:
+    """Return the machine, and whether it failed because of outliers.
+
+    A classifier first trains without the outliers. If they then have no loss, they would change
+    nothing, and otherwise it trains again on all rows.
     """
-    if not loss.regression:
+    X, y, _, _, weights, _ = problem
+    if not plan.loss.regression:
         weights = jnp.where(checks.has_two_classes(y, weights), weights, jnp.nan)
         y = jnp.where(jnp.isfinite(y), jnp.where(y > 0, 1, -1), jnp.nan).astype(y.dtype)
-    descend = partial(
-        _descend, optimizer, loss, batches, epochs, layout, X, y, C, epsilon, init, key
-    )
-    wild, swamps = _wild(*lax.stop_gradient((X, y, weights)))
+    outliers, fails = _outliers(*lax.stop_gradient((X, y, weights)))
+
+    def descend(weights: Array) -> PrimalMachine:
+        return _descend(plan, layout, problem._replace(y=y, weights=weights), key)
 
     # As a loop over two attempts, the training is compiled only once.
     def attempt(last: PrimalMachine, first: Array) -> tuple[PrimalMachine, Array]:
-        spared = (weights > 0) & (y * last.decision_function(X) >= 1)
-        wanted = first | (wild & ~spared).any()
-        found = lax.cond(batch_max(wanted), descend, lambda _: last, weights * ~(wild & first))
+        no_loss = (weights > 0) & (y * last.decision_function(X) >= 1)
+        wanted = first | (outliers & ~no_loss).any()
+        found = lax.cond(batch_max(wanted), descend, lambda _: last, weights * ~(outliers & first))
         return optax.tree.where(wanted, found, last), wanted
 
-    if loss.regression:
+    if plan.loss.regression:
         machine = descend(weights)
     else:
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, weights))
         machine, attempted = lax.scan(attempt, blank, jnp.array([True, False]))
-        swamps &= attempted[1]
-    return replace(machine, diverged=machine.diverged | swamps), swamps
+        fails &= attempted[1]
+    return replace(machine, diverged=machine.diverged | fails), fails
 
 
-def _wild(X: Array, y: Array, weights: Array) -> tuple[Array, Array]:
-    """Give a mask of the wild rows, and whether descent fails if they have a loss.
+def _outliers(X: Array, y: Array, weights: Array) -> tuple[Array, Array]:
+    """Return a mask of the outlying rows, and whether descent fails if they have a loss.
 
-    Steps in a swamped column are too short to move its weight from 0. That is right for one column
-    alone, since a wild cell with a loss holds the weight there, unless its target is as wild.
+    In a column that they dominate, the steps are too short to move the weight from 0. For a single
+    column that is right, since a huge entry with a loss holds the weight at 0, unless its target
+    is huge too.
     """
     table = jnp.where((weights != 0)[:, None], jnp.c_[X, y], 0)
-    wild = wild_rows(table[:, :-1])
-    swamped = swamped_columns(Moments.of(table, weights * ~wild), Moments.of(table, weights))
-    return wild, wild.any() & (swamped.sum() > 1)
+    outliers = outlier_rows(table[:, :-1])
+    moments = Moments.of(table, weights * ~outliers), Moments.of(table, weights)
+    return outliers, outliers.any() & (dominated_columns(*moments).sum() > 1)
 
 
-@partial(bounded_jit, static_argnames=("optimizer", "loss", "batches", "epochs"))
-def _descend(
-    optimizer: Optimizer,
-    loss: Loss,
-    batches: int,
-    epochs: int,
-    layout: Layout,
-    X: Array,
-    y: Array,
-    C: Array,
-    epsilon: Array,
-    init: PrimalMachine | None,
-    key: Array,
-    weights: Array,
-) -> PrimalMachine:
+@partial(bounded_jit, static_argnames="plan")
+def _descend(plan: _Plan, layout: Layout, problem: _Problem, key: Array) -> PrimalMachine:
+    """Train for all epochs, on targets that are ±1 unless the loss is a regressor's."""
+    (optimizer, loss, batches, epochs), (X, y, C, epsilon, weights, init) = plan, problem
     # A removed row may have held NaN.
     X, targets = (jnp.where((weights != 0)[:, None], part, 0) for part in (X, y[:, None]))
     total, size = weights.sum(), pieces(len(X), batches)
-    tamed = tamed_targets(loss, X, targets, weights)
-    moments = Moments.of(X, weights), Moments.of(tamed, weights)
+    clipped = clipped_targets(loss, X, targets, weights)
+    scales = Moments.of(X, weights), Moments.of(clipped, weights), abs(targets - clipped).max()
     solvable = (C > 0) & jnp.isfinite(C) & (weights >= 0).all() & (epsilon >= 0)
     cost, earlier = jnp.where(solvable, C * total, jnp.nan), None
     if init is not None:
         resumed = Weights(init.coef[:, None], init.intercept[None])
         earlier = State(resumed, init.opt_state, init.steps, init.diverged)
-    trainer, start = prepared(optimizer, loss, cost, epsilon, *moments, None, earlier)
-    trainer = trainer.allowing(targets - tamed)
+    trainer, start = make_trainer(optimizer, loss, cost, epsilon, *scales, None, earlier)
     if optimizer == DAMPED_ADAM:
-        trainer = replace(trainer, stiffness=stiffness(trainer.frame, X, weights / total, size))
+        curvature = curvature_bound(trainer.coordinates, X, weights / total, size)
+        trainer = replace(trainer, curvature=curvature)
 
     @jax.checkpoint
     def epoch(state: State, index: Array) -> tuple[State, Array]:
-        deal = layout.by_shard(partial(_by_device, batches), (None, 0), 1)
+        deal = layout.by_shard(partial(_deal_batches, batches), (None, 0), 1)
         parts = X, targets, weights * batches / total
         rows, wanted, shares = deal(jax.random.fold_in(key, state.steps), parts)
         steps = (index * batches + jnp.arange(batches)).astype(X.dtype)
-        rates = annealed(steps, epochs * batches, start.steps.astype(X.dtype))
+        rates = annealed_rate(steps, epochs * batches, start.steps.astype(X.dtype))
         stack = Batch(rows, wanted, shares, rates)
         state, _ = lax.scan(lambda state, batch: (trainer.step(state, batch), None), state, stack)
         whole = Batch(X, targets, weights / total, rates[0])
@@ -363,14 +363,14 @@ def _descend(
 
     state, history = lax.scan(epoch, trainer.enter(start), jnp.arange(epochs))
     (coef, intercept), opt_state, steps, diverged = trainer.leave(state)
-    diverged |= ~(history[-1] < trainer.cost * trainer.ceiling)
+    diverged |= ~(history[-1] < trainer.cost * trainer.max_objective)
     return PrimalMachine(
         coef[:, 0], intercept[0], history, opt_state, steps, diverged, loss.regression
     )
 
 
-def _by_device(batches: int, key: Array, parts: tuple[Array, ...]) -> list[Array]:
-    """The arrays' rows, shuffled and assigned in turn to batches that are padded with zeros."""
+def _deal_batches(batches: int, key: Array, parts: tuple[Array, ...]) -> list[Array]:
+    """Shuffle the arrays' rows, and deal them into batches that are padded with zeros."""
     n = len(parts[0])
     order = jnp.pad(jax.random.permutation(key, n), (0, -n % batches), constant_values=n)
     index = order.reshape(-1, batches).T

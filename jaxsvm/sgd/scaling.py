@@ -1,4 +1,8 @@
-"""Coordinates in which one learning rate suits any data: centred, and in each feature's units."""
+"""Statistics of the data, and from them coordinates in which one learning rate suits any data.
+
+Those statistics must leave out *outliers*: rows or targets so large that a mean or a variance with
+them in it would hide all the others.
+"""
 
 from typing import Any, NamedTuple, Self
 
@@ -10,11 +14,11 @@ from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
 from jaxsvm.linear.terms import Loss
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 
-MOMENTUM = 0.97
-_WILD_ROW, _WILD_TARGET = 1e3, 1e2  # These are multiples of the upper quartile.
-_SWAMPED = 1e4  # The factor by which wild rows must raise a variance to matter.
-WILD_ROWS = (
-    "Some rows of X are over 1,000 times as large as most and have a loss, so descent cannot reach "
+MOMENTUM = 0.97  # Of the optimiser whose training can be differentiated.
+_OUTLIER_ROW, _OUTLIER_TARGET = 1e3, 1e2  # These are multiples of the upper quartile.
+_DOMINATED = 1e4  # The factor by which outliers must raise a variance to matter.
+OUTLIERS_WITH_LOSS = (
+    "Some rows of X are over 1,000 times as large as most and have a loss, so descent cannot limit "
     "the optimum. Clip or impute such values, or use LinearSVC or LinearSVR, which solve exactly."
 )
 
@@ -27,13 +31,14 @@ class Weights(NamedTuple):
 class Moments(NamedTuple):
     """Weighted statistics of a matrix's columns, in NumPy or JAX arrays."""
 
-    weight: Any
+    weight: Any  # The sum of the rows' weights.
     mean: Any
     variance: Any
-    filled: Any  # the share of entries that are not 0
+    filled: Any  # The share of entries that are not 0.
 
     @classmethod
     def of(cls, matrix: Any, weights: Any) -> Self:
+        """Compute the statistics of a (rows, columns) matrix, with a weight for each row."""
         shares = weights / weights.sum()
         mean = matmul(shares, matrix)
         if sparse.issparse(matrix):
@@ -43,6 +48,7 @@ class Moments(NamedTuple):
         return cls(weights.sum(), mean, variance, matmul(shares, matrix != 0))
 
     def joined(self, other: "Moments") -> "Moments":
+        """Combine the statistics of two sets of rows."""
         weight, shift = self.weight + other.weight, other.mean - self.mean
         old, new = self.weight / weight, other.weight / weight
         variance = old * self.variance + new * other.variance + old * new * shift**2
@@ -50,47 +56,52 @@ class Moments(NamedTuple):
         return Moments(weight, self.mean + new * shift, variance, filled)
 
 
-class Frame(NamedTuple):
-    """f(x) = level + unit · ((x − origin) · units · coef + intercept). The default is no change."""
+class Coordinates(NamedTuple):
+    """A diagonal preconditioner: the optimiser moves a *point*, from which the weights follow.
+
+    At a point, f(x) = offset + unit · ((x − origin) · units · coef + intercept). With the defaults,
+    the point is the weights.
+    """
 
     origin: Any = 0.0
     units: Any = 1.0
-    level: Any = 0.0
+    offset: Any = 0.0
     unit: Any = 1.0
 
     @classmethod
-    def fitting(cls, loss: Loss, cost: Array, features: Moments, targets: Moments) -> Self:
-        """The frame for these data, whose rows cost `cost` = C Σ weight in all."""
-        level, spread = loss.regression * targets.mean, loss.regression * targets.variance[0]
+    def suited_to(cls, loss: Loss, cost: Array, features: Moments, targets: Moments) -> Self:
+        """Centre and standardise the features and targets. `cost` is C Σ weight."""
+        offset, spread = loss.regression * targets.mean, loss.regression * targets.variance[0]
         unit = jnp.sqrt(jnp.where(spread > 0, spread, 1))
         # A rare feature is measured where it is present. Its variance would ask for huge steps.
         squares = features.variance / jnp.where(features.filled > 0, features.filled, 1)
         penalty = (1 if loss.squared else unit) / cost
-        return cls(features.mean, (squares + penalty)[:, None] ** -0.5, level, unit)
+        return cls(features.mean, (squares + penalty)[:, None] ** -0.5, offset, unit)
 
     def weights(self, point: Weights) -> Weights:
         coef = self.unit * self.units * point.coef
-        return Weights(coef, self.level + self.unit * point.intercept - self._at_origin(coef))
+        return Weights(coef, self.offset + self.unit * point.intercept - self._at_origin(coef))
 
     def point(self, weights: Weights) -> Weights:
-        intercept = weights.intercept + self._at_origin(weights.coef) - self.level
+        intercept = weights.intercept + self._at_origin(weights.coef) - self.offset
         return Weights(weights.coef / (self.unit * self.units), intercept / self.unit)
 
     def rate(self, features: Moments) -> Array:
-        """A step in every coordinate at once that moves a typical score by one unit."""
+        """Return the step, in every coordinate at once, that moves a typical score by one unit."""
         return (1 + (features.variance[:, None] * self.units**2).sum()) ** -0.5
 
     def _at_origin(self, coef: Array) -> Array:
         return (self.origin * coef.T).sum(1)
 
 
-def stiffness(frame: Frame, X: Array, shares: Array, batch_size: int) -> Array:
-    """For a squared loss, a step of the gradient over this is stable with `MOMENTUM`.
+def curvature_bound(coordinates: Coordinates, X: Array, shares: Array, batch_size: int) -> Array:
+    """Bound a squared loss's curvature, so that steps of the gradient over it are stable.
 
-    Adam alone lengthens its steps until they are not. It recovers, but the derivative of the
-    training grows with each such step. The curvature of the mean and its noise each set a limit.
+    Adam alone lengthens its steps until they are unstable. It recovers, but the derivative of the
+    training grows with each such step. The bound covers the mean curvature, found by power
+    iteration, and its noise between batches.
     """
-    rows = jnp.c_[(X - frame.origin) * frame.units.T, jnp.ones(len(X), X.dtype)]
+    rows = jnp.c_[(X - coordinates.origin) * coordinates.units.T, jnp.ones(len(X), X.dtype)]
     squares = (rows**2).sum(1)
     direction = 1 + jnp.sin(jnp.arange(rows.shape[1], dtype=X.dtype))
     for _ in range(8):
@@ -99,33 +110,37 @@ def stiffness(frame: Frame, X: Array, shares: Array, batch_size: int) -> Array:
     return (2 * jnp.linalg.norm(direction) + 1) * (1 - MOMENTUM) / 2 + 2 * noise
 
 
-def wild_rows(X: Values | Matrix) -> Values:
-    """A mask of the rows whose largest entry dwarfs 1, and that of most other rows."""
+def outlier_rows(X: Values | Matrix) -> Values:
+    """Mark the rows whose largest entry dwarfs 1, and that of most other rows."""
     if is_sparse(X):
         sizes = dense(abs(X).max(1)).ravel()
     else:
         sizes = namespace(X).maximum(X.max(1, initial=0), -X.min(1, initial=0))
-    return sizes > _WILD_ROW * _upper_quartile(sizes).clip(min=1)
+    return sizes > _OUTLIER_ROW * _upper_quartile(sizes).clip(min=1)
 
 
-def swamped_columns(tame: Moments, whole: Moments) -> Values:
-    """A mask of the columns whose variance, and so whose step size, the wild rows would set."""
-    return (tame.variance > 0) & ~(whole.variance <= _SWAMPED * tame.variance)
+def dominated_columns(without: Moments, whole: Moments) -> Values:
+    """Mark the columns whose variance, and so whose step size, the outliers would set.
+
+    The two arguments are the statistics without the outliers and with them.
+    """
+    return (without.variance > 0) & ~(whole.variance <= _DOMINATED * without.variance)
 
 
-def tamed_targets(loss: Loss, X: Values | Matrix, targets: Values, weights: Values) -> Values:
-    """The targets that set the scale. Unless its loss is squared, a far one pulls like any other.
+def clipped_targets(loss: Loss, X: Values | Matrix, targets: Values, weights: Values) -> Values:
+    """Clip outlying targets, for the statistics alone, if the loss is a regressor's with kinks.
 
-    A wild row may explain its own target, which therefore stays.
+    Such a loss has the same slope for an outlier as for any other target. An outlying row may
+    explain its own target, which is therefore kept.
     """
     if loss.squared or not loss.regression:
         return targets
     xp, live = namespace(targets, weights), weights > 0
     median = xp.nanmedian(xp.where(live, targets[:, 0], xp.nan))
-    reach = _WILD_TARGET * _upper_quartile(live * abs(targets[:, 0] - median))
-    return xp.where(wild_rows(X)[:, None], targets, targets.clip(median - reach, median + reach))
+    limit = _OUTLIER_TARGET * _upper_quartile(live * abs(targets[:, 0] - median))
+    return xp.where(outlier_rows(X)[:, None], targets, targets.clip(median - limit, median + limit))
 
 
 def _upper_quartile(sizes: Values) -> Values:
-    """That of the sizes which are not 0."""
+    """Find the upper quartile of the sizes that are not 0."""
     return namespace(sizes).sort(sizes)[len(sizes) - 1 - (sizes > 0).sum() // 4]

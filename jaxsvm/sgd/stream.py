@@ -1,7 +1,12 @@
-"""The trainer driven from the host, a chunk at a time: flat memory, any length, and Ctrl-C."""
+"""The trainer driven from the host, for any number of rows, in bounded memory.
+
+One compiled call takes the steps of a *chunk*, which is a stack of a few mini-batches, so its shape
+hardly depends on the number of rows and Ctrl-C is soon heard. A *round* is a run of epochs over
+which the learning rate falls to 0.
+"""
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,25 +15,25 @@ from jax import Array, lax
 from scipy import sparse
 
 from jaxsvm.dual.layout import Layout
-from jaxsvm.features import FeatureMap, Fourier
-from jaxsvm.kernels.base import has_encode
+from jaxsvm.features import FeatureMap
 from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.linear.solver import LinearSolver, Settings
+from jaxsvm.runtime.arrays import padded
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import own_settings
-from jaxsvm.sgd.scaling import Moments, Weights, swamped_columns, wild_rows
+from jaxsvm.sgd.scaling import Moments, Weights, dominated_columns, outlier_rows
 from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer
 
-_FIRST_ROUND = 200  # steps
-_EXACT_STEPS = 1000
-_TILE = 256  # rows that a feature map takes at once
-_SAMPLE = 2048  # rows that are enough to measure a feature map
-_WORK = 2**21  # numbers that a chunk's steps go through
-_MOST_BATCHES = 32
+_FIRST_ROUND = 200  # The least steps in the first round of a fit.
+_EXACT_STEPS = 1000  # The most steps of the exact solver.
+_TILE = 256  # The rows that a feature map takes at once.
+_SAMPLE = 2048  # The rows that are enough for the statistics of a feature map.
+_WORK = 2**21  # About the numbers that a chunk's steps go through.
+_MOST_BATCHES = 32  # In a chunk.
 
-Schedule = Callable[[np.ndarray, int, int], np.ndarray]  # `descent.annealed` or `streaming`
+Schedule = Callable[[np.ndarray, int, int], np.ndarray]  # `annealed_rate` or `streaming_rate`.
 
 
 class Data(NamedTuple):
@@ -37,30 +42,31 @@ class Data(NamedTuple):
     weights: np.ndarray
 
     def without(self, rows: np.ndarray) -> "Data":
-        """The data less the rows in this mask."""
+        """Drop the rows that the mask marks."""
         return Data(*(part[~rows] for part in self)) if rows.any() else self
 
 
 class Survey(NamedTuple):
-    """What has been seen of a stream."""
+    """The statistics of all rows that a stream has had so far."""
 
     rows: int
     features: Moments
     targets: Moments
-    highest: np.ndarray  # target of each output, which is −1 for a class that has not appeared
+    highest: np.ndarray  # Each output's highest target, which is −1 for a class not yet seen.
 
 
 @np.errstate(all="ignore")
-def surveyed(
+def updated_survey(
     earlier: Survey | None, data: Data, feature_map: FeatureMap | None, seed: int
 ) -> Survey:
+    """Add the data to the `earlier` statistics. A feature map is applied to a sample only."""
     X, targets, weights = data
     n, parts = len(weights), []
     if feature_map is None:
         parts = [Moments.of(X[slab], weights[slab]) for slab in slabs(X)]
     elif earlier is None or earlier.rows < _SAMPLE:
         sample = np.random.default_rng(seed).permutation(n)[:_SAMPLE]
-        parts = [Moments.of(_tiled(_features, X[sample], feature_map), weights[sample])]
+        parts = [Moments.of(_mapped(feature_map, X[sample]), weights[sample])]
     of_targets, highest = Moments.of(targets, weights), targets.max(0)
     if earlier is None:
         return Survey(n, reduce(Moments.joined, parts), of_targets, highest)
@@ -73,44 +79,44 @@ def surveyed(
 
 
 @np.errstate(all="ignore")
-def swamping_rows(data: Data) -> np.ndarray:
-    """A mask of the wild rows, if steps in their units would be too short for some column."""
-    if (wild := wild_rows(data.X)).any():
-        tame, whole = (surveyed(None, d, None, 0).features for d in (data.without(wild), data))
-        wild &= swamped_columns(tame, whole).any()
-    return wild
+def dominating_rows(data: Data) -> np.ndarray:
+    """Mark the outliers, if they would make the steps too short in some column."""
+    if (outliers := outlier_rows(data.X)).any():
+        without, whole = (
+            updated_survey(None, d, None, 0).features for d in (data.without(outliers), data)
+        )
+        outliers &= dominated_columns(without, whole).any()
+    return outliers
 
 
 def scores(
     feature_map: FeatureMap | None, weights: Weights, X: Matrix, layout: Layout
 ) -> np.ndarray:
-    """f(X), with a column for each output."""
+    """Compute f(X), with a column for each output."""
     if feature_map is None:
-        return X @ np.asarray(weights.coef) + np.asarray(weights.intercept)
-    if forked() and (in_numpy := _numpy_scores(feature_map)):
-        parts = [in_numpy(dense(X[some]), weights.coef) for some in _tiles(X)]
-        return np.concatenate(parts)[: X.shape[0]] + weights.intercept
-    return _tiled(_products, X, feature_map, weights.coef, layout) + np.asarray(weights.intercept)
+        products = X @ np.asarray(weights.coef)
+    elif forked() and feature_map.runs_in_numpy:
+        products = _by_tiles(feature_map.numpy_scores, X, weights.coef)
+    else:
+        with own_settings():
+            products = _by_tiles(_products, X, *jax.device_put((feature_map, weights.coef)), layout)
+    return products + np.asarray(weights.intercept)
 
 
 @np.errstate(all="ignore")
-def solved_exactly(
-    trainer: Trainer, C: float, data: Data, tol: float
-) -> tuple[Weights, float, float]:
-    """Give the optimal weights by the exact solver, with their objective and their duality gap."""
+def exact_solution(trainer: Trainer, C: float, data: Data, tol: float) -> tuple[Weights, float]:
+    """Find the optimal weights by the exact solver, and return them with their duality gap."""
     X, targets, weights = data
-    rows = X if trainer.feature_map is None else _tiled(_features, X, trainer.feature_map)
+    rows = X if trainer.feature_map is None else _mapped(trainer.feature_map, X)
     settings = Settings(l1=False, intercept=True, tol=tol, max_steps=_EXACT_STEPS)
     solver, loss, epsilon = LinearSolver(rows, weights, settings), trainer.loss, trainer.epsilon
     fits = [solver.margins(loss, column, C * weights, float(epsilon)) for column in targets.T]
     coef, intercept = np.vstack([f.coef for f in fits]).T, np.hstack([f.intercept for f in fits])
-    losses = loss(rows @ coef + intercept, targets, float(epsilon)).sum(1)
-    value = np.square(coef).sum() / 2 + C * weights @ losses
-    return Weights(coef, intercept), value, max(fit.gap for fit in fits)
+    return Weights(coef, intercept), max(fit.gap for fit in fits)
 
 
 def rounds(batches: int, max_epochs: int) -> Iterator[int]:
-    """Epochs in runs that double, so that the last two runs show how much there is left to gain."""
+    """Yield the epochs of each round. They double, so the last two show what is left to gain."""
     epochs = pieces(_FIRST_ROUND, batches)
     while 3 * epochs <= max_epochs:
         yield epochs
@@ -118,8 +124,11 @@ def rounds(batches: int, max_epochs: int) -> Iterator[int]:
     yield max_epochs
 
 
-def unsettled(objectives: list[float], floor: float) -> float:
-    """The relative change between the last two runs, unless the one before makes it look lucky."""
+def relative_change(objectives: list[float], floor: float) -> float:
+    """Estimate the objective's relative change per round, from its value after each.
+
+    The last change may be small by luck, so an eighth of the one before counts too.
+    """
     if len(objectives) < 3:
         return np.inf
     earlier, last = abs(np.diff(objectives[-3:]))
@@ -136,9 +145,10 @@ def run(
     schedule: Schedule,
     seed: int,
 ) -> Iterator[tuple[State, float]]:
-    """Train for some epochs, giving the state and the objective after each.
+    """Train for some epochs, and yield the state and the objective after each.
 
-    `row_weight` is the stream's mean weight. The objective takes these rows to be typical of it.
+    `row_weight` is the stream's mean weight. The objective takes these rows to be typical of the
+    stream.
     """
     n, done = len(data.weights), int(state.steps)
     batches, mapped = pieces(n, batch_size), trainer.feature_map.size if trainer.feature_map else 0
@@ -163,6 +173,7 @@ def objective(trainer: Trainer, weights: Weights, data: Data) -> float:
 
 @bounded_jit
 def _train(trainer: Trainer, state: State, chunk: Batch, count: Array) -> State:
+    """Take a step on each of the first `count` batches of a chunk."""
     rows, targets, shares = trainer.layout.split(chunk[:3], axis=1)
     chunk = Batch(rows, targets, shares, chunk.rate)
 
@@ -172,26 +183,16 @@ def _train(trainer: Trainer, state: State, chunk: Batch, count: Array) -> State:
     return trainer.leave(lax.fori_loop(0, count, step, trainer.enter(state)))
 
 
-def _numpy_scores(feature_map: FeatureMap) -> Callable[[Any, Any], Any] | None:
-    """The map's `scores` in a form that needs no JAX, if it has one."""
-    if isinstance(feature_map, Fourier):
-        return feature_map.scores
-    kernel = feature_map.kernel
-    return feature_map.numpy_scores if kernel._runs_in_numpy and not has_encode(kernel) else None
-
-
-def _tiles(X: Matrix) -> Iterator[np.ndarray]:
-    """The indices of the rows in tiles of one size. The last row fills up the last tile."""
+def _by_tiles(function: Callable[..., Any], X: Matrix, *arguments: Any) -> np.ndarray:
+    """Apply function(rows, *arguments) to dense tiles of X. The last row pads the last tile."""
     n = X.shape[0]
-    return (np.arange(first, first + _TILE).clip(max=n - 1) for first in range(0, n, _TILE))
+    tiles = (np.arange(first, first + _TILE).clip(max=n - 1) for first in range(0, n, _TILE))
+    return np.concatenate([np.asarray(function(dense(X[tile]), *arguments)) for tile in tiles])[:n]
 
 
 @own_settings()
-def _tiled(function: Any, X: Matrix, *arguments: Any) -> np.ndarray:
-    """Apply a compiled function(rows, *arguments) to each tile of X."""
-    arguments = jax.device_put(arguments)
-    parts = [np.asarray(function(dense(X[some]), *arguments)) for some in _tiles(X)]
-    return np.concatenate(parts)[: X.shape[0]]
+def _mapped(feature_map: FeatureMap, X: Matrix) -> np.ndarray:
+    return _by_tiles(_features, X, jax.device_put(feature_map))
 
 
 @bounded_jit
@@ -207,15 +208,16 @@ def _products(rows: Array, feature_map: FeatureMap, coef: Array, layout: Layout)
 def chunks(
     data: Data, order: np.ndarray, rates: np.ndarray, batch_size: int, mapped: int
 ) -> Iterator[tuple[Batch, int]]:
-    """Stacks of batches, each with how many of them are real. There is one batch for each rate.
+    """Cut an epoch into chunks, and yield each with the number of its batches that are no padding.
 
-    `mapped` is the size of a feature map, which needs dense rows, or 0.
+    `order` is the order of the rows, and there is one batch for each of the `rates`. `mapped` is
+    the size of the feature map, which needs dense rows, or 0 without one.
     """
     n, features = data.X.shape
     keep_sparse = sparse.issparse(data.X) and not mapped
     work = features if keep_sparse else batch_size * max(features, mapped)
     length = min(max(_WORK // work, 1), 4 if len(rates) <= 4 else _MOST_BATCHES)
-    # Dealt out like cards, so that no batch is much shorter than the rest.
+    # The rows are dealt out like cards, so that no batch is much shorter than the rest.
     places = np.arange(batch_size) * len(rates)
     for first in range(0, len(rates), length):
         chunk_rates = rates[first : first + length]
@@ -229,19 +231,11 @@ def chunks(
         batches = Batch(
             rows, data.targets[picked], data.weights[picked] * (wanted < n), chunk_rates
         )
-        yield jax.tree.map(partial(_lengthened, length=length), batches), count
-
-
-def _lengthened(values: np.ndarray, length: int) -> np.ndarray:
-    if len(values) == length:
-        return values
-    longer = np.zeros((length, *values.shape[1:]), values.dtype)
-    longer[: len(values)] = values
-    return longer
+        yield jax.tree.map(lambda part: padded(part, length, *part.shape[1:]), batches), count
 
 
 def _entries(rows: sparse.csr_array, batch_size: int) -> Entries:
-    """The entries of each batch in a row of their own, as long as the next power of two."""
+    """Gather the entries of each batch into one row, padded to a power of two."""
     sizes = np.diff(rows.indptr[::batch_size])
     used = np.arange(max(1 << int(sizes.max()).bit_length(), 64)) < sizes[:, None]
     within = np.arange(rows.shape[0], dtype=np.int32) % batch_size

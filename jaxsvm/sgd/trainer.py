@@ -1,6 +1,6 @@
 """Mini-batch subgradient descent on ½‖w‖² + C Σ weight · loss, one optax step at a time."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,29 +15,30 @@ from jaxsvm.linear.terms import Loss
 from jaxsvm.runtime.arrays import Values, matmul
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
-from jaxsvm.sgd.scaling import MOMENTUM, Frame, Moments, Weights
+from jaxsvm.sgd.scaling import MOMENTUM, Coordinates, Moments, Weights
 
-_BLOWN_UP = 1e8  # times the usual loss
+_BLOWN_UP = 1e8  # An objective of this many times the usual loss has diverged.
 
 
 class Optimizer(NamedTuple):
     transformation: optax.GradientTransformation
-    paced: bool  # whether its learning rate is 1, for the trainer to choose coordinates and rates
+    auto_rate: bool  # Whether its own rate is 1, so that the trainer chooses the rates.
 
 
 def _damped_update(gradient: Any, state: Any, params: Any, *, damping: Array, **_: Any) -> Any:
+    """Take Adam's step with `damping` for its epsilon, which limits the step's length."""
     # Without eps_root, a coordinate whose gradient is 0 gives the training a derivative of NaN.
     return optax.adam(1.0, MOMENTUM, eps=damping, eps_root=1e-16).update(gradient, state, params)
 
 
-ADAM = Optimizer(optax.adam(1.0), paced=True)
+ADAM = Optimizer(optax.adam(1.0), auto_rate=True)
 DAMPED_ADAM = Optimizer(
-    optax.GradientTransformationExtraArgs(ADAM.transformation.init, _damped_update), paced=True
+    optax.GradientTransformationExtraArgs(ADAM.transformation.init, _damped_update), auto_rate=True
 )
 
 
 class Entries(NamedTuple):
-    """The entries of a batch, padded with zeros."""
+    """The nonzero entries of a batch of sparse rows, padded with zeros."""
 
     values: Values
     rows: Values
@@ -47,81 +48,81 @@ class Entries(NamedTuple):
 class Batch(NamedTuple):
     rows: Values | Entries
     targets: Values  # (rows, outputs)
-    shares: Values  # the rows' weights, scaled to add up to 1 in a typical batch
-    rate: Values  # from `annealed` or `streaming`
+    shares: Values  # The rows' weights, scaled to add up to 1 in a typical batch.
+    rate: Values  # The learning rate, as a share of the peak.
 
 
 class State(NamedTuple):
     weights: Weights
     opt_state: Any
     steps: Array
-    diverged: Array  # if so, the rest is as it was before the step that failed
+    diverged: Array  # If so, the other fields are as they were before the step that failed.
 
 
 def default_batch_size(n: int) -> int:
-    """A power of two that gives a short epoch a few steps."""
+    """Choose a power of two that gives even a short epoch a few steps."""
     return min(max(1 << (n - 1).bit_length(), 64) // 4, 256)
 
 
-def annealed(step: Any, steps: int, done: Any) -> Any:
-    """The rate at each step of a run. It falls to 0, from a height that earlier runs lower.
+def annealed_rate(step: Any, steps: int, done: Any) -> Any:
+    """Return the rate at a `step` of a run of `steps`, after `done` steps of earlier runs.
 
-    The cube leaves many steps at low rates, which a hinge needs to settle on its kinks.
+    It falls to 0 as a cube. That leaves many steps at low rates, which a hinge loss needs to
+    converge on its kinks.
     """
     return (steps / (steps + done)) ** 0.5 * (1 - step / steps) ** 3
 
 
-def streaming(step: Any, steps: int, done: Any) -> Any:
-    """The rate when the end is unknown. It falls, but slowly enough to go any distance."""
+def streaming_rate(step: Any, steps: int, done: Any) -> Any:
+    """Return the rate when the end is unknown. It falls, but slowly enough to go any distance."""
     return 0.5 * (1 + (done + step) / 10) ** -0.7
 
 
 @pytree
 @dataclass(frozen=True)
 class Trainer:
-    """The optimiser sees the objective over C Σ weight: the mean loss, plus a small penalty."""
+    """One step of descent on the objective over C Σ weight: the mean loss plus a small penalty."""
 
     optimizer: Optimizer = field(metadata={"static": True})
     loss: Loss = field(metadata={"static": True})
     cost: Array  # C Σ weight
     epsilon: Array
     feature_map: FeatureMap | None
-    frame: Frame
-    pace: Array  # the highest learning rate
-    ceiling: Array  # a mean objective past this means that the descent has diverged
-    stiffness: Array | float = 0.0  # DAMPED_ADAM moves no further than the gradient over this
-    layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})  # of a host's batches
-
-    def allowing(self, excess: Values) -> "Trainer":
-        """With room under the ceiling for the targets' excess over those that set the frame."""
-        return replace(self, ceiling=self.ceiling + _BLOWN_UP * abs(excess).max())
+    coordinates: Coordinates
+    peak_rate: Array
+    max_objective: Array  # A mean objective past this means that the descent has diverged.
+    curvature: Array | float = 0.0  # `DAMPED_ADAM` moves no further than the gradient over this.
+    layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})  # Of a stream's batches.
 
     def enter(self, state: State) -> State:
-        """The state with its weights in the frame, as `step` takes it."""
-        return state._replace(weights=self.frame.point(state.weights))
+        """Express the state's weights in the optimiser's coordinates, as `step` takes them."""
+        return state._replace(weights=self.coordinates.point(state.weights))
 
     def leave(self, state: State) -> State:
-        return state._replace(weights=self.frame.weights(state.weights))
+        """Undo `enter`."""
+        return state._replace(weights=self.coordinates.weights(state.weights))
 
     def step(self, state: State, batch: Batch) -> State:
-        frame, scale = self.frame, self.frame.unit ** (1 + self.loss.squared)
+        """Take one step on a batch, or mark the state as diverged and leave it unchanged."""
+        coordinates, scale = self.coordinates, self.coordinates.unit ** (1 + self.loss.squared)
 
         def value_fn(point: Weights) -> Array:
-            return self.mean_objective(frame.weights(point), batch) / scale
+            return self.mean_objective(coordinates.weights(point), batch) / scale
 
         value, gradient = jax.value_and_grad(value_fn)(state.weights)
-        extras, rate = dict(value=value, grad=gradient, value_fn=value_fn), batch.rate * self.pace
+        extras = dict(value=value, grad=gradient, value_fn=value_fn)
+        rate = batch.rate * self.peak_rate
         if self.optimizer == DAMPED_ADAM:
-            extras["damping"] = rate * self.stiffness
+            extras["damping"] = rate * self.curvature
         update = optax.with_extra_args_support(self.optimizer.transformation).update
         updates, opt_state = update(gradient, state.opt_state, state.weights, **extras)
-        if self.optimizer.paced:
+        if self.optimizer.auto_rate:
             updates = optax.tree.scale(rate, updates)
         point = optax.apply_updates(state.weights, updates)
-        sound = (value * scale < self.ceiling) & jnp.isfinite(optax.tree.sum(point))
-        sound &= ~state.diverged
+        valid = (value * scale < self.max_objective) & jnp.isfinite(optax.tree.sum(point))
+        valid &= ~state.diverged
         moved = State(point, opt_state, state.steps + 1, state.diverged)
-        return optax.tree.where(sound, moved, state._replace(diverged=~sound))
+        return optax.tree.where(valid, moved, state._replace(diverged=~valid))
 
     def mean_objective(self, weights: Weights, batch: Batch) -> Array:
         scores = self._products(batch, weights.coef) + weights.intercept
@@ -139,25 +140,31 @@ class Trainer:
 
 
 @partial(bounded_jit, static_argnames=("optimizer", "loss"))
-def prepared(
+def make_trainer(
     optimizer: Optimizer,
     loss: Loss,
     cost: Array,
     epsilon: Array,
     features: Moments,
     targets: Moments,
+    clipped_by: Array,
     feature_map: FeatureMap | None,
     earlier: State | None,
 ) -> tuple[Trainer, State]:
-    """A trainer that suits the data, and the state in which it starts or resumes."""
-    frame = Frame.fitting(loss, cost, features, targets) if optimizer.paced else Frame()
-    ceiling = _BLOWN_UP * (1 + targets.variance.max()) ** (1 if loss.squared else 0.5)
-    trainer = Trainer(
-        optimizer, loss, cost, epsilon, feature_map, frame, frame.rate(features), ceiling
-    )
+    """Make a trainer that suits the data, and the state in which it starts or resumes.
+
+    `cost` is C Σ weight. `targets` describes the clipped targets, and `clipped_by` is the most by
+    which one was clipped. The `earlier` state may hold the optimiser's state as plain leaves.
+    """
+    coordinates = Coordinates()
+    if optimizer.auto_rate:
+        coordinates = Coordinates.suited_to(loss, cost, features, targets)
+    usual_loss = (1 + targets.variance.max()) ** (1 if loss.squared else 0.5)
+    rate, limit = coordinates.rate(features), _BLOWN_UP * (usual_loss + clipped_by)
+    trainer = Trainer(optimizer, loss, cost, epsilon, feature_map, coordinates, rate, limit)
     coef = jnp.zeros((len(features.mean), len(targets.mean)), targets.mean.dtype)
     weights = Weights(coef, targets.mean * loss.regression)
-    opt_state = optimizer.transformation.init(frame.point(weights))
+    opt_state = optimizer.transformation.init(coordinates.point(weights))
     fresh = State(weights, opt_state, jnp.int32(0), jnp.bool(False))
     like, structure = jax.tree.flatten(fresh)
     leaves = like if earlier is None else jax.tree.leaves(earlier._replace(diverged=like[-1]))
