@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from jaxsvm import datasets, features, kernels, plot, tuning
     from jaxsvm.dual.problem import Status
     from jaxsvm.estimators.auto import AutoSVC, AutoSVR
-    from jaxsvm.estimators.compacting import compact
+    from jaxsvm.estimators.compacting import compact, keep_rows
     from jaxsvm.estimators.formulation import FormulationEstimator
     from jaxsvm.estimators.linear import LinearSVC, LinearSVR
     from jaxsvm.estimators.outliers import SVDD, OneClassSVM
@@ -70,6 +70,7 @@ __all__ = [
     "fit_svc",
     "fit_svdd",
     "fit_svr",
+    "keep_rows",
     "kernels",
     "load",
     "plot",
@@ -87,7 +88,7 @@ _legacy.register_aliases()
 _NAMES_BY_MODULE = {
     "dual.problem": ["Status"],
     "estimators.auto": ["AutoSVC", "AutoSVR"],
-    "estimators.compacting": ["compact"],
+    "estimators.compacting": ["compact", "keep_rows"],
     "io.files": ["load", "save"],
     "estimators.formulation": ["FormulationEstimator"],
     "io.libsvm.conversion": ["read_libsvm", "write_libsvm"],

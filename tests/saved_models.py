@@ -163,8 +163,14 @@ def outputs(model, rows):
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
 
+def attributes(model):
+    """The names in the estimator's state, but those that only storing it adds or drops."""
+    return vars(model).keys() - {"_machine", "_support_columns"}
+
+
 def write_pickle(model, rows, path):
-    joblib.dump(model, path)
+    """The pickles hold all rows, and the files beside them only the support vectors."""
+    joblib.dump(jaxsvm.keep_rows(model), path)
     path.with_suffix(".outputs").write_text(json.dumps(outputs(model, rows)) + "\n")
 
 

@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
@@ -11,9 +10,7 @@ from sklearn.utils.metaestimators import available_if
 
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
-from jaxsvm.estimators.method import is_precomputed
-from jaxsvm.machines import expansion
-from jaxsvm.machines.calibration import Calibration, IteratedCalibration
+from jaxsvm.machines.calibration import Calibration, IteratedCalibration, held_out_values
 from jaxsvm.machines.pairs import class_pairs, votes
 from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svc import Classifier
@@ -65,10 +62,8 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             machine = self._solve(solver, codes, setting, costs, self._earlier())
             self._adopt(machine, solver, X, costs)
             self._calibration = (
-                self._calibrate(solver, X, codes, setting, costs) if calibrates else None
+                self._calibrate(solver, codes, setting, costs) if calibrates else None
             )
-        counts = np.bincount(codes[self.support_], minlength=len(self.classes_))
-        self.n_support_ = counts.astype(np.int32)
         self.n_iter_ = np.atleast_1d(getattr(machine, "binaries", machine).steps)
         return self
 
@@ -164,58 +159,41 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         arguments = 2.0 * codes - 1, np.float64(setting), costs
         return solver.single(self._kind, self._kind.problem_of, earlier, *arguments)
 
-    def _support(self) -> tuple[np.ndarray, np.ndarray]:
-        """By class. Row j of the coefficients is against the j-th of the other classes."""
-        machine = self._machine
-        if len(self.classes_) == 2:
-            coef, classes = machine.dual_coef[None], machine.dual_coef > 0
-        else:
-            coef, classes = machine.by_rival, machine.labels
-        support = np.flatnonzero(coef.any(0))
-        support = support[classes[support].argsort(kind="stable")]
-        return support, coef[:, support]
-
     def _calibrate(
-        self, solver: Solver, X: Any, codes: np.ndarray, setting: float, costs: np.ndarray
+        self, solver: Solver, codes: np.ndarray, setting: float, costs: np.ndarray
     ) -> Calibration:
-        """From each row's values under the machines that were fitted without its fold.
+        """Fit the probabilities to each row's values under the machines that did not see its fold.
 
         The class weights count here too, or the calibration would undo them.
         """
-        task = solver.task
-        rows = task.rows if task.is_text or is_precomputed(task.kernel) else X
         seed = 0 if self.random_state is None else self.random_state
         live = check_random_state(seed).permutation(np.flatnonzero(costs))
         live = live[codes[live].argsort(kind="stable")]
         # The only row of a class cannot be left out, and is judged by the machines that saw it.
         alone = np.bincount(codes[live])[codes[live]] == 1
-        folds = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
-        rows, k = rows[live], len(self.classes_)
+        folds = np.full(len(costs), -1)
+        folds[live] = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
 
-        def values_of(machine: Fitted) -> np.ndarray:
-            return _by_pair(expansion.decision_values(machine, rows, task.layout))
-
-        values, finished = values_of(self._machine), True
-        means = _pair_means(values, codes[live], k)
-        for fold in np.unique(folds[~alone]):
-            held = folds == fold
-            rest = np.where(np.isin(np.arange(len(costs)), live[held]), 0, costs)
+        machines = {}
+        for fold in np.unique(folds[live[~alone]]):
+            rest = np.where(folds == fold, 0, costs)
             # The sigmoids will be applied to the machine that saw every row, so a fold's values
             # must have its scale and its level. At a small C, the scale follows each class's cost.
             kept = np.bincount(codes, rest)
             rest *= (np.bincount(codes, costs) / np.where(kept > 0, kept, 1))[codes]
-            machine = self._solve(solver, codes, setting, rest, self._machine)
-            outcome.raise_if_failed(machine.status, self._if_infeasible)
-            finished &= bool(machine.converged)
-            found = values_of(machine)
-            values[held] = found[held] + means - _pair_means(found, codes[live], k)
-        if self.converged_ and not finished:
+            machines[fold] = self._solve(solver, codes, setting, rest, self._machine)
+            outcome.raise_if_failed(machines[fold].status, self._if_infeasible)
+        if self.converged_ and not all(machine.converged for machine in machines.values()):
             outcome.warn(
                 "A fit that calibrates the probabilities did not converge, so they and the "
                 f"predictions may be off. Raise {solver.limit_reached or 'tol'}."
             )
-        dense_codes = np.unique(codes[live], return_inverse=True)[1]
-        return Calibration.fitted(values[:, self._present_pairs()], dense_codes, costs[live])
+        machines[_FOLDS] = self._machine
+        values = held_out_values(machines, folds, codes, solver.task.layout)
+        values = _by_pair(values[live])[:, self._present_pairs()]
+        return Calibration.fitted(
+            values, np.unique(codes[live], return_inverse=True)[1], costs[live]
+        )
 
     @property
     def _sigmoids(self) -> Calibration | IteratedCalibration | None:
@@ -267,7 +245,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return scores
 
     def _present(self) -> np.ndarray:
-        return getattr(self._predictor, "present", np.ones(2, bool))
+        return self._model.present
 
     def _present_pairs(self) -> np.ndarray:
         present = self._present()
@@ -277,14 +255,3 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 def _by_pair(values: np.ndarray) -> np.ndarray:
     """A column for each pair, positive for its first class. A lone machine's is for its second."""
     return values if values.ndim == 2 else -values[:, None]
-
-
-def _pair_means(values: np.ndarray, codes: np.ndarray, n_classes: int) -> np.ndarray:
-    """The mean of each pair's values over the rows of its two classes.
-
-    The coefficients add up to 0, so what each training row adds to its own value mostly cancels.
-    """
-    first, second = class_pairs(n_classes)
-    members = sparse.csr_array(codes == np.arange(n_classes)[:, None], dtype=float)
-    sums, sizes, pairs = members @ values, members.sum(1), np.arange(len(first))
-    return (sums[first, pairs] + sums[second, pairs]) / (sizes[first] + sizes[second]).clip(min=1)

@@ -1,24 +1,12 @@
-"""`compact`: a copy of a fitted estimator without the rows that prediction does not need."""
+"""`compact` and `keep_rows`: copies of an estimator that store less, or more, than the default."""
 
-from copy import copy, deepcopy
-from dataclasses import replace
-from typing import Any, TypeVar
+from copy import deepcopy
+from typing import TypeVar
 
-import numpy as np
-from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.estimators.auto.estimator import AutoEstimator
-from jaxsvm.estimators.dropped import summing_order
-from jaxsvm.estimators.dual import DualEstimator
-from jaxsvm.estimators.method import is_precomputed
-from jaxsvm.estimators.search import GradientSearchCV
+from jaxsvm.estimators.base import Estimator, with_each
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.estimators.unsupervised.pca import KernelCCA
-from jaxsvm.kernels import Linear, Precomputed
-from jaxsvm.kernels.base import Scaled
-from jaxsvm.machines import expansion
-from jaxsvm.machines.predictor import Remainder
 
 E = TypeVar("E")
 
@@ -26,9 +14,10 @@ E = TypeVar("E")
 def compact(estimator: E) -> E:
     """Make a copy of a fitted estimator that holds only what prediction needs.
 
-    An SVM keeps its support vectors and their coefficients, or with the linear kernel only its
-    weights. It gives the same outputs, can be saved and pickled, and is whole again after `fit`.
-    `machine_` and the diagnostics, such as `slack_`, then raise an `AttributeError`.
+    An SVM keeps its support vectors and their coefficients, as its file or pickle does. With the
+    linear kernel it keeps only its weights, and so no training row at all. The copy gives the same
+    outputs, and is whole again after `fit`. What needs a dropped row, such as `slack_`, raises an
+    `AttributeError` that says so.
 
     Parameters
     ----------
@@ -49,57 +38,47 @@ def compact(estimator: E) -> E:
     >>> small.support_vectors_.tolist(), small.predict([[0], [5]]).tolist()
     ([[2.0], [3.0]], [0, 1])
     """
-    return deepcopy(without_rows(estimator))
+    last = Steps(estimator).last
+    while not isinstance(last, Estimator) and hasattr(last, "best_estimator_"):
+        last = Steps(last.best_estimator_).last
+    if not isinstance(last, Estimator):
+        raise TypeError(f"Expected a fitted estimator of jaxsvm's, got {type(last).__name__}.")
+    check_is_fitted(last)
+    if getattr(last, "refit", True) is False:
+        raise ValueError("With refit=False the search has no best_estimator_ to predict with.")
+    return deepcopy(with_each(estimator, lambda one: one._compact()))
 
 
-def without_rows(estimator: Any) -> Any:
-    """`compact`, but sharing what it keeps with the estimator."""
-    if (steps := Steps(estimator)).last is not estimator:
-        check_is_fitted(estimator)
-        return steps.with_last(without_rows(steps.last))
-    is_search = hasattr(estimator, "best_estimator_") or isinstance(estimator, GradientSearchCV)
-    if not (
-        is_search or any(base.__module__.startswith("jaxsvm.") for base in type(estimator).mro())
-    ):
-        raise TypeError(f"Expected a fitted estimator of jaxsvm's, got {type(estimator).__name__}.")
-    check_is_fitted(estimator)
-    small = copy(estimator)
-    if isinstance(small, AutoEstimator):
-        small._model = without_rows(small._model)
-    elif is_search:
-        if not hasattr(small, "best_estimator_"):
-            raise ValueError("With refit=False the search has no best_estimator_ to predict with.")
-        small.best_estimator_ = without_rows(small.best_estimator_)
-    elif isinstance(small, KernelCCA):
-        small._views = [without_rows(view) for view in small._views]
-    elif hasattr(small, "_sums"):
-        _fold_sums(small)
-    elif isinstance(small, DualEstimator) and small._compact is None:
-        _keep_support(small)
-    return small
+def keep_rows(estimator: E) -> E:
+    """Make a copy of an estimator whose pickle holds all its training rows.
 
+    By default a pickle holds only the support vectors. The other rows are needed for diagnostics
+    such as `slack_`, and for `leave_one_out` and `radius_margin`.
 
-def _keep_support(svm: DualEstimator) -> None:
-    machine, kernel = svm.__dict__.pop("_machine"), svm.kernel_
-    while type(kernel) is Scaled:
-        kernel = kernel.kernel
-    if is_precomputed(kernel) and type(kernel) is not Precomputed:
-        raise ValueError(
-            f"{svm.kernel_!r} may read any entry of the precomputed matrix, so none can be "
-            "dropped. Combine the matrices first, and use kernel='precomputed'."
-        )
-    linear = type(svm.kernel_) is Linear
-    svm._compact = Remainder.of(machine, expansion.centred_weights(machine) if linear else None)
-    if svm._training_rows is not None:
-        svm._training_rows = _safe_indexing(svm._training_rows, svm.support_[summing_order(svm)])
-    if linear:
-        del svm.support_, svm.dual_coef_
-        svm.support_vectors_ = copy(svm.support_vectors_[:0])
+    Parameters
+    ----------
+    estimator : estimator
+        An estimator of this package, or a `Pipeline`, search or other estimator that holds some.
+        It need not be fitted: its clones keep their rows too, such as those that the worker
+        processes of `cross_validate` send back.
 
+    Returns
+    -------
+    copy : estimator
+        A shallow copy, which shares its arrays with `estimator`.
 
-def _fold_sums(model: Any) -> None:
-    """Sums of the linear kernel are products with their weights."""
-    vars(model).pop("X_fit_", None)
-    if type((sums := model._sums).kernel) is Linear:
-        weights = expansion.centred_weights(sums)
-        model._sums = replace(sums, rows=weights, dual_coef=np.eye(weights.shape[0]))
+    Raises
+    ------
+    ValueError
+        If the estimator has dropped its rows already.
+
+    Examples
+    --------
+    >>> import pickle
+    >>> from jaxsvm import SVC
+    >>> model = SVC(C=100, gamma=0.1).fit([[0], [1], [2], [3], [4]], [0, 0, 0, 1, 1])
+    >>> pickle.loads(pickle.dumps(keep_rows(model))).slack_.shape
+    (5,)
+    """
+    with_each(estimator, lambda one: one._require_rows("Keeping the rows"))
+    return with_each(estimator, Estimator._mark_to_keep_rows)

@@ -1,43 +1,50 @@
-"""What the estimators of the dual QP share: their rows, their solver, their attributes."""
+"""What the estimators of the dual QP share: their solver, their model and their attributes."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
+from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.problem import Status
 from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.base import MeshEstimator
-from jaxsvm.estimators.dropped import Dropped, predictor_of, summing_order
 from jaxsvm.estimators.method import KernelMethod, is_precomputed
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
 from jaxsvm.machines import expansion
 from jaxsvm.machines.machine import Machine
-from jaxsvm.machines.outliers import Ball
-from jaxsvm.machines.predictor import Predictor, Remainder
+from jaxsvm.machines.model import Model, to_width
+from jaxsvm.machines.restoring import DroppedRows, SupportMachine, warm_start, with_states
 from jaxsvm.machines.solving import Solver, Task
 from jaxsvm.machines.stack import Stack
 
 Fitted = Machine | Stack
 
-_predictors: WeakKeyDictionary["DualEstimator", Predictor] = WeakKeyDictionary()
-
 
 def diagnostic(name: str) -> property:
+    """Make a property of an estimator that reads this attribute of its machine."""
+
     def read(estimator: "DualEstimator") -> np.ndarray:
         check_is_fitted(estimator)
-        return np.asarray(getattr(expansion.on_host(estimator._machine), name))[()]
+        machine = estimator._machine
+        machine = estimator.machine_ if machine is None else expansion.on_host(machine)
+        return np.asarray(getattr(machine, name))[()]
 
     return property(read, doc=f"The machine's `{name}`, computed on demand.")
 
 
 class DualEstimator(KernelMethod, MeshEstimator):
+    """An estimator that solves the dual QP, and predicts from the `Model` that it makes of that.
+
+    The machine has every training row. Only diagnostics and the search's gradient read it, and a
+    stored estimator has dropped it.
+    """
+
     tol: float
     cache_size: float
     verbose: bool
@@ -48,53 +55,64 @@ class DualEstimator(KernelMethod, MeshEstimator):
     _if_infeasible = "The problem has no solution."
     _repeats = 1  # A search raises this on the copies that it fits again and again.
 
-    _compact: Remainder | None = None  # It takes the place of the machine in a compact estimator.
-    _machine: Any = Dropped("this needs all training rows")
-    support_: Any = Dropped("with the linear kernel that is coef_ and intercept_")
-    dual_coef_: Any = Dropped("with the linear kernel that is coef_ and intercept_")
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        """Before format 4 the machine was stored under its public name."""
-        super().__setstate__(
-            {"_machine" if key == "machine_" else key: state[key] for key in state}
-        )
+    _model: Model
+    _machine: Any = None
+    # Where the support vectors are among the rows that a function kernel has kept, if not all.
+    _support_columns: np.ndarray | None = None
 
     @property
-    def machine_(self) -> Fitted:
+    def machine_(self) -> Fitted | SupportMachine:
         """The fitted machine, whose `decision_function` can be compiled and differentiated."""
         check_is_fitted(self)
-        return expansion.traceable(self._machine)
+        if self._machine is not None:
+            return expansion.traceable(self._machine)
+        if self._model.states is None:
+            raise DroppedRows.needed_for("machine_")
+        outcome = dict(status=np.int32(self.status_), steps=np.int32(self.steps_))
+        others = dict(gap=np.float64(self.gap_), quantile=getattr(self, "_quantiles", None))
+        return SupportMachine.of(self._model, self._kind, self.shape_fit_[0], **outcome, **others)
+
+    @property
+    def support_(self) -> np.ndarray:
+        """The indices of the support vectors among the training rows."""
+        return _read_only(self._model_with_vectors("support_").support.view())
+
+    @property
+    def support_vectors_(self) -> Matrix:
+        """The support vectors, in the form of the training rows."""
+        check_is_fitted(self)
+        return np.empty((0, 0)) if is_precomputed(self.kernel_) else self._model.vectors
+
+    @property
+    def n_support_(self) -> np.ndarray:
+        """The number of support vectors, for a classifier in each class."""
+        check_is_fitted(self)
+        return self._model.counts.copy()
+
+    @property
+    def dual_coef_(self) -> Matrix:
+        """The coefficients of the support vectors, laid out as in scikit-learn."""
+        return self._as_attribute(self._model_with_vectors("dual_coef_").coef)
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        """The constant b of each decision function."""
+        check_is_fitted(self)
+        return _read_only(self._model.intercept)
 
     @property
     def coef_(self) -> Matrix:
-        """The weights w in f(x) = w·x + b, with a row for each machine, for the linear kernel."""
+        """The weights w in f(x) = w·x + b, with a row for each function, for the linear kernel."""
         check_is_fitted(self)
         if type(self.kernel_) is not Linear:
             raise AttributeError("coef_ is only available when using a linear kernel.")
-        model = self._predictor
-        weights = expansion.centred_weights(model)
-        if issubclass(self._kind, Ball) and model.origin is not None:
-            weights = weights + model.origin.ravel()
-        return _read_only(self._as_fitted(weights).copy())
-
-    @property
-    def _predictor(self) -> Any:
-        """The machine, or what a compact estimator has of it."""
-        if self._compact is None:
-            return self._machine
-        if self not in _predictors or _predictors[self].rest is not self._compact:
-            _predictors[self] = predictor_of(self)
-        return _predictors[self]
+        return self._as_attribute(self._model.weights)
 
     free_ = diagnostic("free")
     bounded_ = diagnostic("bounded")
     slack_ = diagnostic("slack")
     primal_objective_ = diagnostic("primal_objective")
     dual_objective_ = diagnostic("dual_objective")
-
-    def _restored(self) -> None:
-        for name in vars(self).keys() & {"dual_coef_", "intercept_"}:
-            _read_only(getattr(self, name))
 
     def _task(self, X: Any, weights: np.ndarray) -> Task:
         limit = (
@@ -116,28 +134,24 @@ class DualEstimator(KernelMethod, MeshEstimator):
             yield Solver(task, progress)
 
     def _earlier(self) -> Fitted | None:
-        """The machine to start from, if any."""
-        return getattr(self, "_machine", None) if self.warm_start else None
+        """Return the machine to start from, if any."""
+        if not (self.warm_start and hasattr(self, "_model")):
+            return None
+        if self._machine is None and self._model.states is not None:
+            return warm_start(self._model, self._kind, self.shape_fit_[0])
+        return self._machine
 
     def _adopt(self, machine: Fitted, solver: Solver, X: Any, weights: np.ndarray) -> None:
-        """Keep a machine, set the attributes that restate it, and tell how its fit ended."""
-        outcome.raise_if_failed(machine.status, self._if_infeasible)
+        """Keep a machine, build its model, and tell the user if the fit ended badly."""
+        self.status_ = Status(int(machine.status))
+        outcome.raise_if_failed(self.status_, self._if_infeasible)
         task = solver.task
         self._remember(task.kernel, X)
-        self.__dict__.pop("_compact", None)
-        self._machine = machine
-        support, coef = self._support()
-        self.support_ = support.astype(np.int32)
-        self.support_vectors_ = np.empty((0, 0)) if is_precomputed(task.kernel) else X[support]
-        self.dual_coef_, self.intercept_ = self._as_fitted(coef), np.array(machine.offset, ndmin=1)
-        if type(task.kernel) is Linear and task.origin is not None:
-            origin = np.zeros((1, *X.shape[1:]))
-            self.intercept_ = expansion.decision_values(machine, origin).ravel()
-        self._restored()
-        self.status_, self.converged_ = Status(int(machine.status)), bool(machine.converged)
+        vars(self).pop("_support_columns", None)
+        self._machine, self._model = machine, Model.of(machine, self.kernel_, X)
+        self.converged_ = self.status_ is Status.CONVERGED
         self.steps_, self.gap_ = int(machine.steps), float(machine.gap)
         self.n_iter_: Any = self.steps_
-        self.n_support_ = np.array([len(support)], np.int32)
         self.fit_status_ = int(not self.converged_)
         if not outcome.known_definite(task.kernel):
             outcome.warn_if_indefinite(solver.sample_gram(weights))
@@ -145,28 +159,48 @@ class DualEstimator(KernelMethod, MeshEstimator):
             limit, has_C = solver.limit_reached, hasattr(self, "C")
             outcome.warn_of_gap(self.gap_, task.tol, limit, used=solver.missed_tol, has_C=has_C)
 
-    def _support(self) -> tuple[np.ndarray, np.ndarray]:
-        """The support vectors' rows and their coefficients, as scikit-learn lays them out."""
-        coef = np.atleast_2d(self._machine.dual_coef)
-        return np.flatnonzero(coef.any(0)), coef[:, coef.any(0)]
+    def _new_rows(self, X: Any) -> Matrix:
+        if not (hasattr(self, "_model") and self._model.any_width):
+            return super()._new_rows(X)
+        X = X if self._is_ready(X) else inputs.new_rows(self, X)
+        return to_width(X, self.shape_fit_[-1], self.kernel_)
 
     def _values(self, X: Matrix, **options: Any) -> np.ndarray:
-        """f(X) for checked rows, with the options of `expansion.decision_values`."""
-        if (
-            self._compact is not None
-            and self._training_rows is None
-            and is_precomputed(self.kernel_)
-        ):
-            X = X[:, self.support_[summing_order(self)]]
-        return expansion.decision_values(self._predictor, X, self._layout(), **options)
+        """Compute f(X) for rows from `_new_rows`, with the options of `Model.values`."""
+        return self._model.values(X, self._layout(), columns=self._support_columns, **options)
 
-    def _as_fitted(self, matrix: Matrix) -> Matrix:
-        """Sparse if the training rows were, as in scikit-learn."""
-        vectors = self.support_vectors_
-        return type(vectors)(matrix) if sparse.issparse(vectors) else dense(matrix)
+    def _drop_rows(self) -> None:
+        if (machine := vars(self).pop("_machine", None)) is None:
+            return
+        self._model = with_states(self._model, machine)
+        if self._training_rows is not None:
+            self._training_rows = _safe_indexing(self._training_rows, self._model.support)
+            self._support_columns = np.arange(len(self._model.support), dtype=np.int32)
+
+    def _compact(self) -> None:
+        self._drop_rows()
+        if hasattr(self, "_model") and type(self.kernel_) is Linear:
+            self._model = self._model.without_vectors()
+
+    def _require_rows(self, purpose: str) -> None:
+        if hasattr(self, "_model") and self._machine is None:
+            raise DroppedRows.needed_for(purpose)
+
+    def _model_with_vectors(self, purpose: str) -> Model:
+        check_is_fitted(self)
+        if self._model.support is None:
+            raise DroppedRows.needed_for(purpose)
+        return self._model
+
+    def _as_attribute(self, matrix: Matrix) -> Matrix:
+        """Make a read-only copy, which is sparse if the training rows were, as in scikit-learn."""
+        vectors = self._model.vectors
+        return _read_only(
+            (type(vectors)(matrix) if sparse.issparse(vectors) else dense(matrix)).copy()
+        )
 
 
 def _read_only(matrix: Matrix) -> Matrix:
-    """Predictions do not read such an attribute, so a change to it would be lost without a word."""
+    """Refuse changes to an attribute's value, since they would not reach the predictions."""
     (matrix.data if is_sparse(matrix) else matrix).flags.writeable = False
     return matrix

@@ -28,12 +28,6 @@ class _LinearEstimator(Estimator):
     coef_: Any
     intercept_: Any
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Before format 8, a fitted model kept nothing about where its rows lay."""
-        if "coef_" in state and "_centre" not in state:
-            state = state | {"_centre": None, "_spread": None}
-        super().__setstate__(state)
-
     def _locate(self, X: Matrix, spread: float) -> None:
         """Keep the mean of dense rows and the spread of f, by which `to_onnx` judges float32."""
         self._centre, self._spread = None if sparse.issparse(X) else X.mean(0), spread

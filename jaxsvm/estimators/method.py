@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from scipy import sparse
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -15,11 +14,10 @@ from jaxsvm.estimators.inputs import count, dense, number, shape_of
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
 from jaxsvm.kernels.base import has_encode, reads_text
 from jaxsvm.kernels.capture import as_given, captured_on_host
-from jaxsvm.kernels.matrix import Matrix, is_sparse, variance
+from jaxsvm.kernels.matrix import Matrix, variance
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import even_sample
 from jaxsvm.kernels.text import encode_sparse, texts
-from jaxsvm.kernels.vectors import squares
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
@@ -193,9 +191,6 @@ class KernelMethod(KernelEstimator):
 
     def _new_rows(self, X: Any) -> Matrix:
         """What `expansion` takes for these rows."""
-        if (rest := vars(self).get("_compact")) is not None and rest.any_width:
-            X = X if self._is_ready(X) else inputs.new_rows(self, X)
-            return to_width(X, self.shape_fit_[-1], self.kernel_)
         if self._is_ready(X):
             return X
         check_is_fitted(self)
@@ -251,24 +246,3 @@ def _non_negative(name: str, value: Any) -> Any:
         ensure_non_negative=True,
         input_name=name,
     )
-
-
-def to_width(X: Matrix, width: int, kernel: Kernel) -> Matrix:
-    """X with `width` columns, and for the RBF kernel the norm of any others."""
-    if X.shape[1] < width and type(kernel) is Precomputed:
-        raise ValueError(
-            f"X has {X.shape[1]} columns, but a precomputed kernel needs one for each training "
-            f"row, and this model reads the first {width}."
-        )
-    if X.shape[1] < width or is_sparse(X):
-        # Sparse rows are widened at no cost, even to billions of columns.
-        X = sparse.csr_array(X)
-        X = sparse.csr_array((X.data, X.indices, X.indptr), (X.shape[0], max(X.shape[1], width)))
-    if type(kernel) is not RBF:
-        return X[:, :width]
-    with np.errstate(over="ignore"):
-        # An infinite norm would give NaN in its product with the other side's 0.
-        norms = np.sqrt(np.nan_to_num(squares(X[:, width:])))[:, None]
-    if is_sparse(X):
-        return sparse.hstack([X[:, :width], sparse.csr_array(norms)], format="csr")
-    return np.hstack([X[:, :width], norms])

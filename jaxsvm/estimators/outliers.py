@@ -279,7 +279,7 @@ class SVDD(_Detector):
             diagonal = check_array(diagonal, ensure_2d=False, input_name="diagonal")
             if diagonal.shape != (n,):
                 raise ValueError(f"diagonal must have shape {(n,)}, got {diagonal.shape}.")
-        elif is_precomputed(self.kernel_) and np.isnan(self._predictor.common_similarity):
+        elif is_precomputed(self.kernel_) and np.isnan(self._model.similarity):
             raise ValueError(
                 "The distance from the centre needs each new row's k(x, x), which varies for this "
                 "precomputed kernel. Pass it as diagonal=."

@@ -62,12 +62,6 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     _state: Any
     _survey: Any
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Before format 8, a fitted model kept nothing about where its rows lay."""
-        if "_map" in state and "_centre" not in state:
-            state = state | {"_centre": None}
-        super().__setstate__(state)
-
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "history_")
 

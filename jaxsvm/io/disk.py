@@ -1,4 +1,4 @@
-"""Reading the arrays of an npz file that may be damaged, or may lie about their sizes."""
+"""The bytes of a file: reading an npz archive that may be damaged, and replacing a file safely."""
 
 import errno
 import io
@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 _NAME_AT = 30  # Where a zip file has the name of its first entry.
 
 
-def read_arrays(file: BinaryIO, first: str) -> dict[str, np.ndarray]:
+def read_entries(file: BinaryIO, first: str) -> dict[str, np.ndarray]:
     """Read an uncompressed archive that starts with the array named `first`.
 
     Any other file is refused by its first bytes, and the arrays never outgrow the file. Unlike
@@ -34,6 +34,30 @@ def read_arrays(file: BinaryIO, first: str) -> dict[str, np.ndarray]:
         if sum(max(one.file_size, one.compress_size) for one in entries) > size:
             raise ValueError(f"The entries claim more than the file's {size} bytes.")
         return {one.filename.removesuffix(".npy"): _array(archive.read(one)) for one in entries}
+
+
+def packed(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, Any]]:
+    """Lay the bytes of the arrays end to end, and list each one's type, shape and memory order.
+
+    An entry of an npz archive costs about 250 bytes, which is more than most of these arrays hold.
+    """
+    table, parts = {}, [np.zeros(0, np.uint8)]
+    for name, array in arrays.items():
+        order: Any = "F" if array.flags.fnc else "C"
+        table[name] = npy.dtype_to_descr(array.dtype), array.shape, order
+        parts.append(np.ascontiguousarray(array.ravel(order)).view(np.uint8))
+    return np.concatenate(parts), table
+
+
+def unpacked(data: np.ndarray, table: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Undo `packed`. Each byte goes into one array, so together they are no larger than `data`."""
+    arrays, start = {}, 0
+    for name, (description, shape, order) in table.items():
+        if min(shape, default=0) < 0:
+            raise ValueError(f"An array claims the shape {shape}.")
+        flat = np.frombuffer(data, npy.descr_to_dtype(description), math.prod(shape), start)
+        arrays[name], start = flat.copy().reshape(shape, order=order), start + flat.nbytes
+    return arrays
 
 
 def _array(content: bytes) -> np.ndarray:

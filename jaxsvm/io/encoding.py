@@ -25,22 +25,24 @@ from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
 from jaxsvm.estimators.auto import AutoSVC, AutoSVR
 from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
-from jaxsvm.estimators.base import MeshEstimator
+from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
 from jaxsvm.estimators.svr import QuantileSVR
 from jaxsvm.estimators.unsupervised.clustering import KernelKMeans, SupportVectorClustering
 from jaxsvm.estimators.unsupervised.ica import KernelICA
 from jaxsvm.estimators.unsupervised.pca import KernelCCA, KernelPCA, View
 from jaxsvm.features import Fourier, Nystroem
+from jaxsvm.io import legacy
 from jaxsvm.kernels import Kernel, Transformed
 from jaxsvm.kernels.base import Product, Scaled, Sum
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.machines.calibration import Calibration, IteratedCalibration
 from jaxsvm.machines.dual import DualMachine
+from jaxsvm.machines.expansion import Record
+from jaxsvm.machines.model import Model
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.pairs import OneAgainstOne
-from jaxsvm.machines.predictor import Remainder
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier, NuClassifier
@@ -63,7 +65,7 @@ _RECORDS = (
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
-    *(Remainder, IteratedCalibration),
+    *(Model, IteratedCalibration),
 )
 _SPLITTERS = [
     getattr(model_selection, name)
@@ -73,7 +75,7 @@ _SPLITTERS = [
 _CLASSES = {kind.__name__: kind for kind in (*ESTIMATORS, *_RECORDS, *_SPLITTERS)}
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 _SPARSE = {kind.__name__: kind for kind in (sparse.csr_array, sparse.csr_matrix)}
-_OF_DEVICES = "mesh", "layout"  # which belong to one process
+_OF_ONE_PROCESS = "mesh", "layout", "_keeps_rows"
 _REQUESTS = "_metadata_request"  # where scikit-learn keeps what `set_fit_request` was told
 _PICKLED = "_closures"  # where a pickle has its optax object, which `__setstate__` would unpickle
 _LEFT_OUT = "an object of the user's own, which saving left out"
@@ -110,6 +112,7 @@ def has_own_code(kernel: Any) -> bool:
 class Encoder:
     def __init__(self, estimator: Any) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        self._names: dict[int, tuple[str, object]] = {}  # It holds each array, to keep its id.
         inner = getattr(estimator, "estimator", estimator)
         names = getattr(inner, "_kernel_names", ())
         self._code = list(_own_code([getattr(inner, name) for name in names]))
@@ -146,7 +149,8 @@ class Encoder:
                 return "bits", self._each(
                     [bits[()] if np.isscalar(value) else bits, value.dtype.name]
                 )
-            name = f"array_{len(self.arrays)}"
+            # An array is written once, although several kernels may hold it.
+            name, _ = self._names.setdefault(id(value), (str(len(self.arrays)), value))
             self.arrays[name] = np.asarray(value)
             return "scalar" if isinstance(value, np.generic) else "array", name
         if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
@@ -181,12 +185,14 @@ class Encoder:
 
     def _state(self, value: Any) -> dict[str, Any]:
         state = dict(getattr(value, "__dict__", None) or getattr(value, "_asdict", dict)())
+        if isinstance(value, Record):
+            state = value.__getstate__()
         if type(value) in _SPLITTERS:
             state = _arguments(value) | {name: None for name in state if name == _REQUESTS}
         if type(value) in ESTIMATORS and "optimizer" in state:
             state["optimizer"] = _optimizer_name(state["optimizer"])
-        if isinstance(value, MeshEstimator | Problem | Stack) or type(value) in ESTIMATORS:
-            state = {name: part for name, part in state.items() if name not in _OF_DEVICES}
+        if isinstance(value, Estimator | Problem | Stack):
+            state = {name: part for name, part in state.items() if name not in _OF_ONE_PROCESS}
         if _REQUESTS in state:
             state[_REQUESTS] = _requests(value)
         return {name: self.encode(part) for name, part in state.items()}
@@ -218,8 +224,8 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, arrays: Mapping[str, np.ndarray], kernel: Any) -> None:
-        self._arrays, self._code = arrays, list(_own_code(kernel))
+    def __init__(self, arrays: Mapping[str, np.ndarray], kernel: Any, version: int) -> None:
+        self._arrays, self._code, self._version = arrays, list(_own_code(kernel)), version
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, dict):
@@ -263,7 +269,8 @@ class Decoder:
             case "class":
                 return _CLASSES[content]
             case "instance":
-                return self._instance(_CLASSES[content[0]], content[1])
+                name, state = content
+                return self._instance(_CLASSES.get(name) or legacy.renamed_class(name), state)
             case "own estimator":
                 return self._own_estimator(*content)
             case "own kernel":
@@ -293,20 +300,20 @@ class Decoder:
         if _PICKLED in state and issubclass(kind, BaseEstimator):
             raise ValueError("The file holds a pickle, and loading it could run any code.")
         requests = state.pop(_REQUESTS, {})
-        migrates = hasattr(kind, "__setstate__")
+        if not issubclass(kind, Kernel):
+            state = legacy.current(legacy.stamped(state, self._version))
         if kind is SparseRows:
             _checked(SparseRows(**state).compressed())
-        if not migrates and (issubclass(kind, tuple) or dataclasses.is_dataclass(kind)):
-            return kind(**state)
         if kind in _SPLITTERS:
-            # Before format 8 a file held the attributes, with `n_splits` perhaps among "cvargs".
-            state |= state.get("cvargs", {})
             instance = kind(**{name: state[name] for name in state.keys() & _parameters(kind)})
+        elif issubclass(kind, Estimator):
+            instance = object.__new__(kind)
+            instance.__setstate__(legacy.stamped(state))
+        elif issubclass(kind, tuple) or dataclasses.is_dataclass(kind):
+            instance = kind(**state)
         else:
-            # The constructor gives the mesh, which no file has, its default.
-            instance = kind() if issubclass(kind, MeshEstimator) else object.__new__(kind)
-            # A class brings older states up to date in `__setstate__`, which serves pickles too.
-            instance.__setstate__(state) if migrates else vars(instance).update(state)
+            instance = object.__new__(kind)
+            vars(instance).update(state)
         with config_context(enable_metadata_routing=True):
             for method, aliases in requests.items():
                 getattr(instance, f"set_{method}_request")(**aliases)

@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxsvm.estimators import compacting
+from jaxsvm.estimators.base import with_each
 from jaxsvm.estimators.formulation import FormulationEstimator
-from jaxsvm.gram.evaluation import HostRows, unpadded
-from jaxsvm.io.disk import read_arrays, replacing
+from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.io.disk import packed, read_entries, replacing, unpacked
 from jaxsvm.io.encoding import ESTIMATORS, Decoder, Encoder, ForeignCode, has_own_code
+from jaxsvm.io.legacy import FORMAT
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.rows import cast
 
-FORMAT = 8
 _ROWS = 8  # The training rows on which a kernel of the user's own is compared.
 
 
-def save(estimator: Any, path: str | os.PathLike[str]) -> None:
+def save(estimator: Any, path: str | os.PathLike[str], *, keep_rows: bool = False) -> None:
     """Write one of this package's estimators to a file, whole or not at all.
 
     The file is an npz archive of JSON and arrays, and holds no pickle. Of a kernel or function of
@@ -31,6 +33,9 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
         use `joblib.dump`.
     path : str or path-like
         The file to write. An existing file is replaced, unless it is write-protected.
+    keep_rows : bool, default=False
+        Whether to write the training rows that are not support vectors too. Prediction and warm
+        starts do not need them, but diagnostics such as `slack_` do.
 
     Examples
     --------
@@ -46,14 +51,20 @@ def save(estimator: Any, path: str | os.PathLike[str]) -> None:
             f"save takes jaxsvm's own estimators, got {type(estimator).__name__}. "
             "Use joblib.dump, which works for any estimator or Pipeline."
         )
+    if keep_rows:
+        estimator = compacting.keep_rows(estimator)
+    elif not estimator._keeps_rows:
+        estimator = with_each(estimator, lambda one: one._keeps_rows or one._drop_rows())
     encoder = Encoder(estimator)
-    text = json.dumps(encoder.encode(estimator), allow_nan=False).encode()
-    contents: dict[str, Any] = dict(jaxsvm_format=FORMAT, estimator=np.frombuffer(text, np.uint8))
-    contents["kernel_values"] = values = _kernel_values(estimator, FORMAT)
+    tree, values = encoder.encode(estimator), _kernel_values(estimator, FORMAT)
+    data, table = packed(encoder.arrays)
+    text = json.dumps(dict(tree=tree, arrays=table), allow_nan=False, separators=(",", ":"))
+    entries: dict[str, Any] = dict(estimator=np.frombuffer(text.encode(), np.uint8), arrays=data)
     if values.size:
-        _check_kernel_survives(estimator, json.loads(text), encoder.arrays, values)
+        _check_kernel_survives(estimator, json.loads(text)["tree"], encoder.arrays, values)
+        entries["kernel_values"] = values
     with replacing(path) as file:
-        np.savez(file, allow_pickle=False, **contents | encoder.arrays)
+        np.savez(file, allow_pickle=False, jaxsvm_format=FORMAT, **entries)
 
 
 def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
@@ -84,10 +95,13 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
     """
     with open(path, "rb") as file:
         try:
-            arrays = read_arrays(file, first="jaxsvm_format")
-            if 1 <= (version := int(arrays["jaxsvm_format"])) <= FORMAT:
-                tree, expected = json.loads(arrays["estimator"].tobytes()), arrays["kernel_values"]
-                estimator = Decoder(arrays, kernel).decode(tree)
+            entries = read_entries(file, first="jaxsvm_format")
+            if 1 <= (version := int(entries["jaxsvm_format"])) <= FORMAT:
+                tree, arrays = json.loads(entries["estimator"].tobytes()), entries
+                if "arrays" in entries:  # Earlier formats have an entry for each array.
+                    tree, arrays = tree["tree"], unpacked(entries["arrays"], tree["arrays"])
+                expected = entries.get("kernel_values", np.zeros(0))
+                estimator = Decoder(arrays, kernel, version).decode(tree)
         except ForeignCode as error:
             raise ValueError(str(error)) from None
         except (MemoryError, ImportError):
@@ -120,7 +134,7 @@ def _check_kernel_survives(
         "again. Use joblib.dump for this estimator."
     )
     try:
-        again = _kernel_values(Decoder(arrays, kernels).decode(tree), FORMAT)
+        again = _kernel_values(Decoder(arrays, kernels, FORMAT).decode(tree), FORMAT)
     except Exception as error:
         raise refusal from error
     if not _are_close(again, values):
@@ -151,8 +165,8 @@ def _grams(estimator: Any) -> Iterator[np.ndarray]:
             rows, kernel = getattr(estimator._map, "landmarks", np.zeros(0)), estimator.kernel_
         else:
             svm = getattr(estimator, "svdd_", estimator)
-            model = svm._sums if hasattr(svm, "_sums") else svm._predictor
-            rows, kernel = unpadded(model.rows), model.kernel
+            sums = (svm._sums if hasattr(svm, "_sums") else svm._model).expansion
+            rows, kernel = sums.rows, sums.kernel
         if n := rows.shape[0]:
             some = rows[np.linspace(0, n - 1, min(n, _ROWS)).astype(int)]
             yield HostRows.of(cast(as_captured(kernel), np.float64), some).symmetric_gram()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvm.io import legacy
 from jaxsvm.kernels.base import Composite, Kernel, static
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
@@ -141,8 +142,7 @@ class Transformed(Composite):
         return fields | {"_dtype": layout.dtype, "_traces_floats": traces_floats}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a pickle that does not say, Python floats were static, and `fn` may rely on that."""
-        vars(self).update({"_traces_floats": False} | state)
+        vars(self).update(legacy.current(state))
 
     def _flatten(self) -> tuple[tuple[Any, Any], _Static]:
         return vars(self).get("_flat") or self._split(vars(self).get("_traces_floats", True))

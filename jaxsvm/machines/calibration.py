@@ -1,11 +1,16 @@
 """Probabilities from held-out decision values: Platt's sigmoids, coupled as by Wu, Lin and Weng."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_expit, log_softmax
 
+from jaxsvm.dual.layout import Layout
+from jaxsvm.kernels import Linear
+from jaxsvm.kernels.matrix import quickest_form
+from jaxsvm.machines.expansion import Expansion
+from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs
 
 _PRIOR = 0.5  # in rows: the pull of a slope or a sharpness towards 1, which keeps it positive
@@ -132,3 +137,43 @@ class IteratedCalibration(NamedTuple):
                 total = 1 + step[:, None]
                 p, Qp = p / total, (Qp + step[:, None] * Q[:, j]) / total
         return np.log(p)
+
+
+def held_out_values(
+    machines: dict[int, Any], folds: np.ndarray, codes: np.ndarray, layout: Layout
+) -> np.ndarray:
+    """Evaluate each training row under the machine of its fold, at the level of the last machine.
+
+    `machines` has a classifier for each fold, and last the one that saw all rows. `folds` is −1 for
+    a row without weight, and `codes` has the classes. The result is (rows,) or (rows, pairs).
+
+    The level of a pair's function is its mean over the rows of its two classes. The coefficients
+    add up to 0, so what each training row adds to its own value mostly cancels in that mean.
+    """
+    whole = [*machines.values()][-1]
+    models = [Model.of(machine, whole.kernel) for machine in machines.values()]
+    rows, k, shape = whole.rows, len(models[0].counts), models[0].offset.shape
+    members = quickest_form(1.0 * ((codes == np.arange(k)[:, None]) & (folds >= 0)))
+    if type(whole.kernel) is Linear:
+        totals = [members @ model.values(rows).reshape(len(codes), -1) for model in models]
+    else:
+        # One pass over K gives each support vector's sum over each class, for all folds.
+        used = np.unique(np.concatenate([model.support for model in models]))
+        sums = np.zeros((len(codes), k))
+        if len(used):
+            by_class = Expansion(models[0].expansion.kernel, rows, None, members, balanced=True)
+            sums[used] = by_class.at(rows[used], layout)
+        totals = [
+            (model.by_function(model.coef) @ sums[model.support]).reshape(-1, k).T
+            + members.sum(1)[:, None] * model.offset
+            for model in models
+        ]
+    (first, second), sizes = class_pairs(k), members.sum(1)
+    pairs, pair_sizes = np.arange(len(first)), (sizes[first] + sizes[second]).clip(min=1)
+    levels = [(total[first, pairs] + total[second, pairs]) / pair_sizes for total in totals]
+
+    values = np.zeros((len(codes), *shape))
+    for fold, model, level in zip(machines, models, levels, strict=True):
+        if len(held := np.flatnonzero(folds == fold)):
+            values[held] = model.values(rows[held], layout) + (levels[-1] - level)
+    return values

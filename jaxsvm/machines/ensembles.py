@@ -1,12 +1,12 @@
 """Several classes, as binary machines of each class against the rest."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsvm.io import legacy
 from jaxsvm.kernels.rows import Rounded
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.stack import Stack, by_output
@@ -77,8 +77,4 @@ def _highest(scores: Array) -> Array:
     return scores.argmax(-1)
 
 
-def __getattr__(name: str) -> type:
-    """Pickles from before format 4 look for `OneAgainstOne` in this module."""
-    if name != "OneAgainstOne":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("jaxsvm.machines.pairs").OneAgainstOne
+__getattr__ = legacy.former_classes(__name__)

@@ -1,10 +1,9 @@
-"""A fitted machine on the host, where its values and diagnostics compile nothing for a new size."""
+"""Kernel expansions on the host: weighted sums of k(x, row), evaluated a tile of x at a time."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Protocol, TypeVar, cast
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from scipy import sparse
@@ -13,19 +12,16 @@ from jaxsvm.dual.host import HostLayout
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.gram.accelerated import accelerated
-from jaxsvm.gram.evaluation import HostRows, OnHost, unpadded
+from jaxsvm.gram.evaluation import HostRows, OnHost
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.capture import as_captured
-from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form, without_empty_columns
-from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, without_empty_columns
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text import padded_texts
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
-from jaxsvm.machines.pairs import OneAgainstOne
-from jaxsvm.machines.predictor import Predictor
 from jaxsvm.machines.stack import Stack
 from jaxsvm.runtime.forks import forked
 
@@ -36,80 +32,82 @@ _TILE_ROWS, _TILE_VALUES = 2**14, 2**22  # The most that are predicted at once.
 _NUMPY_ROWS, _NUMPY_ENTRIES = 1024, 2**22
 
 
-class Summed(Protocol):
-    """Functions of the form x ↦ Σ weight · k(x − origin, row)."""
+class Record:
+    """A dataclass that is stored as the fields that differ from their defaults, without its caches.
 
-    @property
-    def kernel(self) -> Kernel: ...
+    A later release can thus add a field with a default, and needs no migration.
+    """
 
-    @property
-    def rows(self) -> Rows: ...
-
-    @property
-    def origin(self) -> np.ndarray | None: ...
-
-    def _weights(self) -> Matrix:
-        """A vector over the rows, or a matrix with such a row for each function."""
+    def __getstate__(self) -> dict[str, Any]:
+        values = ((field, getattr(self, field.name)) for field in fields(cast(Any, self)))
+        return {field.name: value for field, value in values if value is not field.default}
 
 
-@dataclass(frozen=True)
-class _Expansion:
-    """The support vectors, prepared, and their weights."""
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """The functions x ↦ Σ weight · k(x − origin, row). It prepares its rows once, on first use."""
 
-    rows: HostRows
-    weights: Matrix
+    kernel: Kernel  # Its parameters are float64.
+    rows: Matrix  # The origin has been subtracted.
+    origin: np.ndarray | None
+    weights: Matrix  # (rows,) for one function, or (functions, rows).
+    balanced: bool = False  # Whether a constant may be taken out of K, as it may if Σ weight = 0.
+    used: np.ndarray | None = None  # The rows that the weights are for, if not all of them.
+
+    def at(self, X: Matrix, layout: Layout = ONE_DEVICE) -> np.ndarray:
+        """Compute the (len(X),) or (len(X), functions) sums."""
+        return np.concatenate([sums for _, _, sums in self.tiles(X, layout)])
+
+    def tiles(self, X: Matrix, layout: Layout) -> Iterator[tuple[slice, HostRows, np.ndarray]]:
+        """Yield for each tile of X its place, its prepared rows and their sums."""
+        columns, weights, n = self._columns, self.weights, X.shape[0]
+        functions = weights.shape[0] if weights.ndim == 2 else 1
+        size = min(max(_TILE_VALUES // functions, 1), _TILE_ROWS)
+        # An entry of K takes twice as long on a hundred features as on a few.
+        entries = n * len(columns) * (1 + X.shape[1] / 100)
+        large = min(n, size) > _NUMPY_ROWS and (entries > _NUMPY_ENTRIES or layout.devices > 1)
+        compiles = large and columns.dense and not forked()
+        for first in range(0, n, size):
+            tile = slice(first, first + size)
+            with np.errstate(all="ignore"):
+                new = new_rows(self, X if n <= size else X[tile])
+                if compiles:
+                    quick = accelerated(new, np.float64, layout.device_list)
+                    sums = quick.sums(self._accelerated_columns, weights)
+                else:
+                    sums = new.sums(columns, weights)
+            if not np.isfinite(sums).all():
+                raise NoSolution(
+                    "The kernel gave NaN or infinity on X. Scale it as the training rows were."
+                )
+            yield tile, new, sums
 
     @cached_property
-    def accelerated(self) -> HostRows:
-        return accelerated(self.rows, np.float64)
+    def _columns(self) -> HostRows:
+        prepared = HostRows.of(self.kernel, self.rows)
+        if self.used is not None:
+            prepared = prepared[self.used].gathered()
+        return prepared.lowered_if_flat() if self.balanced else prepared
+
+    @cached_property
+    def _accelerated_columns(self) -> HostRows:
+        return accelerated(self._columns, np.float64)
 
 
-# Gathering and preparing the support vectors takes far longer than predicting a few rows.
-_expansions: WeakKeyDictionary[Summed, _Expansion] = WeakKeyDictionary()
-
-
-def decision_values(
-    machine: Machine | Stack | Predictor,
-    X: Matrix,
-    layout: Layout = ONE_DEVICE,
-    *,
-    diagonal: np.ndarray | None = None,
-    then: Callable[[np.ndarray], np.ndarray] = np.asarray,
-) -> np.ndarray:
-    """f(X), with a column for each machine of a stack. `diagonal` is k(x, x), if known.
-
-    `then` is applied to a tile of rows at a time, so the values of all are never in memory at once.
-    """
-    if isinstance(machine, Predictor) and not machine.rows.shape[0]:
-        return then(np.zeros((X.shape[0], *machine.rest.offset.shape)) + machine.rest.offset)
-    parts = []
-    for tile, new, sums in _tiles(machine, X, layout):
-        given = None if diagonal is None else diagonal[tile]
-        parts.append(then(machine._from_sums(sums, new.diagonal, given)))
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-def kernel_sums(model: Summed, X: Matrix) -> np.ndarray:
-    """Σ weight · k(x, row) for each row of X."""
-    return np.concatenate([sums for _, _, sums in _tiles(model, X, ONE_DEVICE)])
-
-
-def new_rows(model: Summed, X: Matrix) -> HostRows:
-    """X in the form of the model's rows, prepared."""
+def new_rows(model: Any, X: Matrix) -> HostRows:
+    """Prepare X for the kernel of `model`, which is a machine or an expansion."""
     return HostRows.of(model.kernel, like_own_rows(model, X))
 
 
-def like_own_rows(model: Summed, X: Matrix) -> Matrix:
+def like_own_rows(model: Any, X: Matrix) -> Matrix:
+    """Make X sparse or dense as `model.rows` are, and subtract `model.origin`."""
     if not isinstance(model.rows, np.ndarray) or is_encoded(model.rows):
         return sparse.csr_array(X)
     return dense(X) if model.origin is None else dense(X) - model.origin
 
 
-def centred_weights(model: Summed) -> Matrix:
-    """w for each function of a linear kernel, on rows less the origin. It is sparse if they are."""
-    rows, weights = unpadded(model.rows), model._weights()
-    if (kept := getattr(model, "_primal_coef", None)) is not None:
-        return (sparse.csr_array if is_sparse(rows) else np.asarray)(np.atleast_2d(kept))
+def linear_weights(weights: Matrix, rows: Matrix) -> Matrix:
+    """Compute w = Σ weight · row, of shape (functions, features). It is sparse if the rows are."""
     if not is_sparse(rows):
         return np.atleast_2d(weights @ rows.reshape(len(rows), -1))
     narrow, columns = without_empty_columns(rows)
@@ -119,76 +117,21 @@ def centred_weights(model: Summed) -> Matrix:
 
 
 def on_host(machine: M) -> M:
-    """An estimator's machine, with diagnostics that are computed on the host."""
+    """Give an estimator's machine diagnostics that run on the host, and so compile nothing."""
     rows = HostRows.of(machine.kernel, machine.rows)
     return cast(M, machine._moved(OnHost(rows.kernel), rows, HostLayout()))
 
 
 def traceable(machine: M) -> M:
-    """An estimator's machine, with sparse rows or texts padded so that JAX can take it."""
-    if not sparse.issparse(rows := machine.rows):
+    """Give an estimator's machine rows that JAX can take."""
+    if not sparse.issparse(machine.rows):
         return machine
-    rows = padded_texts(rows) if rows.dtype.kind in "iu" else SparseRows.of(rows)
-    return cast(M, machine._moved(suited(as_captured(machine.kernel), rows), rows, ONE_DEVICE))
+    return cast(M, machine._moved(*for_jax(machine.kernel, machine.rows), ONE_DEVICE))
 
 
-def _tiles(
-    model: Summed, X: Matrix, layout: Layout
-) -> Iterator[tuple[slice, HostRows, np.ndarray]]:
-    expansion, n = _expansion(model), X.shape[0]
-    support, weights = expansion.rows, expansion.weights
-    size = min(max(_TILE_VALUES // (weights.shape[0] if weights.ndim == 2 else 1), 1), _TILE_ROWS)
-    # An entry of K takes twice as long on a hundred features as on a few.
-    entries = n * len(support) * (1 + X.shape[1] / 100)
-    large = min(n, size) > _NUMPY_ROWS and (entries > _NUMPY_ENTRIES or layout.devices > 1)
-    compiles = large and support.dense and not forked()
-    for first in range(0, n, size):
-        tile = slice(first, first + size)
-        with np.errstate(all="ignore"):
-            new = new_rows(model, X if n <= size else X[tile])
-            if compiles:
-                quick = accelerated(new, np.float64, layout.device_list)
-                sums = quick.sums(expansion.accelerated, weights)
-            else:
-                sums = new.sums(support, weights)
-        if not np.isfinite(sums).all():
-            raise NoSolution(
-                "The kernel gave NaN or infinity on X. Scale it as the training rows were."
-            )
-        yield tile, new, sums
-
-
-def _expansion(model: Summed) -> _Expansion:
-    if (found := _expansions.get(model)) is None:
-        kept = getattr(model, "_primal_coef", None)
-        found = _of_support(model) if kept is None else _of_primal(model, kept)
-        _expansions[model] = found
-    return found
-
-
-def _of_primal(model: Summed, coef: np.ndarray) -> _Expansion:
-    """Each w is the one support vector of its own function."""
-    form = np.asarray if isinstance(model.rows, np.ndarray) else sparse.csr_array
-    rows = HostRows.of(model.kernel, form(np.atleast_2d(coef)))
-    if coef.ndim == 1:
-        return _Expansion(rows, np.ones(1))
-    return _Expansion(rows, quickest_form(sparse.eye_array(len(coef), format="csr")))
-
-
-def _of_support(model: Summed) -> _Expansion:
-    rows, weights = unpadded(model.rows), model._weights()
-    used = weights != 0 if weights.ndim == 1 else (weights != 0).sum(0)
-    support = np.flatnonzero(used) if used.any() else np.arange(1)
-    if isinstance(model, OneAgainstOne):
-        # In the order of their classes, neighbours belong to the same few pairs.
-        support = support[model.labels[support].argsort(kind="stable")]
-    if holds_precomputed(model.kernel):
-        # A precomputed row is known by its position among all rows.
-        prepared = HostRows.of(model.kernel, rows)[support].gathered()
-    else:
-        prepared = HostRows.of(model.kernel, rows[support])
-    if getattr(model, "_balanced", False):
-        prepared = prepared.lowered_if_flat()
-    if weights.ndim == 1:
-        return _Expansion(prepared, weights[support])
-    return _Expansion(prepared, quickest_form(sparse.csr_array(weights[:, support])))
+def for_jax(kernel: Kernel, rows: Matrix) -> tuple[Kernel, Rows]:
+    """Pad sparse rows or texts to one length, and return a kernel that takes them, and the rows."""
+    if not is_sparse(rows):
+        return kernel, rows
+    padded = padded_texts(rows) if rows.dtype.kind in "iu" else SparseRows.of(rows)
+    return suited(as_captured(kernel), padded), padded

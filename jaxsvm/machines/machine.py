@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status, failed
+from jaxsvm.io import legacy
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.base import has_encode, is_encoded
 from jaxsvm.kernels.capture import as_given
-from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import (
     Rounded,
     Rows,
@@ -112,6 +112,12 @@ class Outcome:
         self._raise_if_failed()
         label = partial(_labels, status=self.status, rule=rule, filler=filler)
         return label(values) if self.status.shape else map_padded(label, values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return legacy.stamped(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(legacy.current(state))
 
     def __repr__(self) -> str:
         shown = {
@@ -306,9 +312,6 @@ class Machine(Outcome):
     def _decision_function(self, X: Rounded, diagonal: Array | None = None) -> Values:
         new = prepare_new(self.problem.kernel, X, self.rows, self.origin)
         return self._from_sums(self._sums(new), lambda: self.problem.kernel.diagonal(new), diagonal)
-
-    def _weights(self) -> Matrix:
-        return self.dual_coef
 
     def _moved(self, kernel: Kernel, rows: Rows, layout: Layout) -> Self:
         """The same machine, with its rows in another form."""

@@ -6,7 +6,7 @@ The fits, the diagnostics and the search's gradient all take a pair's rows and i
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -25,6 +25,8 @@ from jaxsvm.machines.svc import Classifier
 from jaxsvm.runtime.arrays import Values, at, namespace, put
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
+
+_FEW_CLASSES = 8  # Up to this many, a (pairs, rows) matrix is filled well enough to be dense.
 
 
 class Pair(NamedTuple):
@@ -126,6 +128,13 @@ class OneAgainstOne(Multiclass):
         coef = self.binaries.solution.coef
         return coef / self.binaries.unit[self._pair_numbers()]
 
+    @property
+    def bounded_by_rival(self) -> Values:
+        """(classes − 1, rows): a mask of the coefficients that are at their bound."""
+        coef, signs = self.binaries.solution.coef, np.ones_like(self.weights)
+        problem = self.binaries.problem_of(self.kernel, None, signs, self.setting, self.weights)
+        return (coef != 0) & (abs(coef) >= problem.upper)
+
     def as_start_of(self, other: "OneAgainstOne") -> Self | None:
         """With the other's number of rows, on the host, or None if it cannot start from this."""
         if type(self.binaries) is not type(other.binaries) or self.n_classes != other.n_classes:
@@ -215,18 +224,12 @@ class OneAgainstOne(Multiclass):
     def starting_from(self, dual_coef: Values) -> Self:
         """With these (pairs, rows) coefficients in its solution."""
         coef = namespace(dual_coef).take_along_axis(dual_coef, self._pair_numbers(), 0)
-        solution = self.binaries.solution._replace(coef=coef * (self.labels < self.n_classes))
+        return self.with_coef(coef * (self.labels < self.n_classes))
+
+    def with_coef(self, coef: Values) -> Self:
+        """Put this β, of shape (classes − 1, rows), in the solution."""
+        solution = self.binaries.solution._replace(coef=coef)
         return replace(self, binaries=replace(self.binaries, solution=solution))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_without_padding(**state) if "members" in state else state)
-
-    def _weights(self) -> Matrix:
-        by_rival = self.by_rival
-        rivals, rows = by_rival.nonzero()
-        places = self._pair_numbers()[rivals, rows], rows
-        shape = len(self.binaries.status), len(self.labels)
-        return quickest_form(sparse.csr_array((by_rival[rivals, rows], places), shape))
 
     def _resized(self, resizing: Resizing) -> Self:
         labels = resizing.per_row(self.labels, fill=self.n_classes)
@@ -290,6 +293,18 @@ def pair_numbers(labels: Values, k: int) -> Values:
     return first * (2 * k - first - 3) // 2 + second - 1
 
 
+def by_pair(by_rival: np.ndarray, labels: np.ndarray) -> Matrix:
+    """Rearrange (classes − 1, rows) values as (pairs, rows), which is sparse for many classes."""
+    k, n = len(by_rival) + 1, len(labels)
+    numbers, shape = pair_numbers(labels, k), (k * (k - 1) // 2, n)
+    if k > _FEW_CLASSES:
+        rivals, rows = by_rival.nonzero()
+        return sparse.csr_array((by_rival[rivals, rows], (numbers[rivals, rows], rows)), shape)
+    values = np.zeros(shape)
+    values[numbers, np.arange(n)] = by_rival
+    return values
+
+
 def least_values(values: Values, present: Values) -> Values:
     """The functions' rule: each class's least value against another that is present."""
     xp, k = namespace(values, present), len(present)
@@ -323,37 +338,3 @@ def _bare(machine_class: type[Classifier], solution: Solution) -> Classifier:
 def _counts(labels: Values, n_classes: int) -> Values:
     xp = namespace(labels)
     return put(xp.zeros(n_classes, np.int32), labels, 1, add=True)
-
-
-def _without_padding(members: Values, binaries: Classifier, **state: object) -> dict[str, object]:
-    """The fields of a machine that was saved before format 4, or of a stack of them.
-
-    It had a QP for each pair, with every class padded to the largest and listed in `members`.
-    """
-    xp, (*stack, k, size) = namespace(members), members.shape
-    n, (first, second) = jax.tree.leaves(state["rows"])[0].shape[len(stack)], class_pairs(k)
-    rows = np.asarray(members)[..., np.c_[first, second], :]
-
-    def placed(values: Values, index: np.ndarray, length: int, blank: int = 0) -> Values:
-        whole = np.full((*stack, length + 1), blank, values.dtype)
-        index = np.where(rows < n, index, length).reshape(*stack, -1)
-        np.put_along_axis(whole, index, np.reshape(values, index.shape), -1)
-        return xp.asarray(whole[..., :-1])
-
-    def by_rival(values: Values) -> Values:
-        variables = np.c_[second - 1, first][..., None] * n + rows
-        return placed(values, variables, (k - 1) * n).reshape(*stack, k - 1, n)
-
-    problem, solution = binaries.problem, binaries.solution
-    limits, sums = np.asarray(problem.upper - problem.lower), np.asarray(problem.totals)
-    # With C = 1 a row's weight is its bound. The pairs that allow it all have the same nu.
-    nu = (2 * sums[..., -1] / np.where(limits.any(-1), limits.sum(-1), 1)).max(-1)
-    classes = np.broadcast_to(np.c_[first, second][..., None], rows.shape)
-    solution = solution._replace(coef=by_rival(solution.coef), anchors=by_rival(solution.anchors))
-    return state | dict(
-        binaries=_bare(type(binaries), solution),
-        labels=placed(classes, rows, n, k),
-        weights=placed(limits, rows, n),
-        setting=xp.asarray(nu if binaries.n_groups == 2 else np.ones_like(nu)),
-        class_size=size,
-    )

@@ -96,9 +96,6 @@ class Stack(Outcome):
     def _balanced(self) -> bool:
         return True
 
-    def _weights(self) -> Values:
-        return self.dual_coef
-
     def _each(self, function: Callable[[Any], Values], by_row: bool = False) -> Values:
         """The function of each machine, stacked. If `by_row`, it has a value per row."""
         kernel, rows = self._prepared()

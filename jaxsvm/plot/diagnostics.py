@@ -22,6 +22,7 @@ from jaxsvm.machines.crammer_singer import CrammerSinger
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.restoring import require_rows
 from jaxsvm.plot import style
 from jaxsvm.plot.style import Axes
 from jaxsvm.plot.subject import Model
@@ -275,6 +276,7 @@ def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
             f"{type(model.last).__name__} keeps no record of its progress. Draw a search, a kernel "
             "machine or a Primal estimator."
         )
+    require_rows(model.machine, "plot.convergence")
     if isinstance(model.machine, CrammerSinger):
         raise ValueError("A Crammer-Singer machine takes no SMO steps, so it has no such curve.")
     most = np.max(getattr(model.machine, "binaries", model.machine).steps)

@@ -21,6 +21,7 @@ from jaxsvm.machines.expansion import on_host
 from jaxsvm.machines.machine import Machine, Outcome
 from jaxsvm.machines.pairs import least_values
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
+from jaxsvm.machines.restoring import SupportMachine
 from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
@@ -131,15 +132,16 @@ class Subject(Model):
         values: Any = self.last._values(
             self.last._new_rows(self.steps.transform(self._rows(points)))
         )
-        scores = values if values.ndim == 1 else least_values(values, self.machine.present)
+        scores = values if values.ndim == 1 else least_values(values, self.last._model.present)
         return _shaped(scores, points)
 
     def support(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The support vectors that can be placed, which are bounded, and their training rows."""
         nothing = self.X[:0], np.zeros(0, bool), np.zeros(0, int)
-        if not isinstance(self.machine, Machine | Stack):
+        if not isinstance(self.machine, Machine | Stack | SupportMachine):
             return nothing
-        machine = self.machine if self.functional else on_host(self.machine)
+        stored = isinstance(self.machine, SupportMachine)
+        machine = self.machine if self.functional or stored else on_host(self.machine)
         index, bounded = np.flatnonzero(machine.support), np.atleast_2d(machine.bounded).sum(0) > 0
         vectors = self._support_vectors(index)
         if vectors is not None and not self.steps.transforms:
@@ -155,6 +157,8 @@ class Subject(Model):
         rows, origin = self.machine.rows, self.machine.origin
         if holds_precomputed(self.machine.kernel) or isinstance(rows, SparseRows):
             return None
+        if isinstance(self.machine, SupportMachine):
+            index = self.machine.index.argsort()
         return np.asarray(rows)[index] + (0 if origin is None else np.asarray(origin))
 
     def _rows(self, points: np.ndarray) -> Any:

@@ -19,6 +19,7 @@ from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines.fitting import CACHE_SIZE, solved
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.machines.outliers import Ball, OneClass
+from jaxsvm.machines.restoring import require_rows
 from jaxsvm.machines.svc import Classifier, NuClassifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime import hardware
@@ -79,6 +80,7 @@ def leave_one_out(machine: Machine, *, cache_size: float = CACHE_SIZE) -> Array:
     >>> [round(value, 2) for value in leave_one_out(machine).tolist()]
     [0.25, 2.0, 1.25]
     """
+    require_rows(machine, "leave_one_out")
     if not isinstance(machine, Machine):
         raise TypeError(
             "leave_one_out needs one kernel machine, such as fit_svc's or an estimator's machine_, "
@@ -300,6 +302,7 @@ def radius_margin(machine: Classifier, *, cache_size: float = CACHE_SIZE) -> Arr
     >>> round(float(radius_margin(machine)), 3)
     2.25
     """
+    require_rows(machine, "radius_margin")
     if not isinstance(machine, Classifier):
         raise TypeError(
             "radius_margin needs a binary kernel classifier, such as fit_svc's or an estimator's "

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 from jax import lax
 
 from jaxsvm.gram.accelerated import accelerated
-from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.gram.evaluation import HostRows, unpadded
 from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows
-from jaxsvm.machines import expansion
+from jaxsvm.machines.expansion import Expansion, Record
 
 State = TypeVar("State", bound=Any)
 
@@ -22,7 +22,7 @@ _NUMPY_ROWS = 2048  # Past this many, a matrix that is not stored is recomputed 
 
 
 @dataclass(frozen=True, eq=False)
-class Sums:
+class Sums(Record):
     """The functions x ↦ Σ coef · k(x − origin, row), one for each column of `dual_coef`."""
 
     kernel: Kernel
@@ -30,24 +30,13 @@ class Sums:
     origin: np.ndarray | None
     dual_coef: np.ndarray
 
-    def _weights(self) -> np.ndarray:
-        return self.dual_coef.T
+    @cached_property
+    def expansion(self) -> Expansion:
+        return Expansion(self.kernel, unpadded(self.rows), self.origin, self.dual_coef.T, True)
 
     def at(self, X: Matrix) -> np.ndarray:
-        """The functions' values, with k less a constant if it is nearly flat."""
-        if self not in _flat_rows:
-            in_numpy = self.kernel._runs_in_numpy
-            _flat_rows[self] = _if_flat(HostRows.of(self.kernel, self.rows)) if in_numpy else None
-        if (rows := _flat_rows[self]) is not None:
-            with np.errstate(all="ignore"):
-                sums = expansion.new_rows(self, X).sums(rows, self._weights())
-            if np.isfinite(sums).all():
-                return sums
-        return expansion.kernel_sums(self, X)
-
-
-# Preparing the training rows takes far longer than the sums of a few new ones do.
-_flat_rows: WeakKeyDictionary[Sums, HostRows | None] = WeakKeyDictionary()
+        """Compute the functions' values, with k less a constant if it is nearly flat."""
+        return self.expansion.at(X)
 
 
 def _if_flat(rows: HostRows) -> HostRows | None:

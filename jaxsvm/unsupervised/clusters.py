@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import connected_components
 
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.machines import expansion
-from jaxsvm.machines.outliers import Ball
+from jaxsvm.machines.model import Model
 from jaxsvm.unsupervised.base import GramMatrix
 
 _STOPS = 0.5, 0.25, 0.75, 0.125, 0.375, 0.625, 0.875  # On a segment, the likeliest to fail first.
@@ -23,13 +23,13 @@ _COSINE_TIE = 1e-6  # A relative difference between cosines that is only roundin
 _TIE = 1e-9  # A relative difference in inertia that is only rounding.
 
 
-def groups(ball: Ball, X: np.ndarray, inside: np.ndarray, n_neighbors: int) -> np.ndarray:
+def groups(ball: Model, X: np.ndarray, inside: np.ndarray, n_neighbors: int) -> np.ndarray:
     """A number for each row, which joined rows share. A row that is not inside stays alone.
 
     Each pass tests the segments from a row to its nearest ones in other groups. The first is over
     the neighbours' graph, and later ones bridge clumps that have no neighbours but themselves.
     """
-    n, rows = len(X), expansion.new_rows(ball, X)
+    n, rows = len(X), expansion.new_rows(ball.expansion, X)
     found, members = np.arange(n), np.flatnonzero(inside)
     while len(members):
         own = found[members]
@@ -39,7 +39,7 @@ def groups(ball: Ball, X: np.ndarray, inside: np.ndarray, n_neighbors: int) -> n
         a, b = members[near.nonzero()[0]], members[others[near]]
         for share in _STOPS:
             if len(a):
-                clear = expansion.decision_values(ball, X[a] + share * (X[b] - X[a])) >= 0
+                clear = ball.values(X[a] + share * (X[b] - X[a])) >= 0
                 a, b = a[clear], b[clear]
         if not len(a):
             break

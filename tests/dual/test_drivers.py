@@ -11,6 +11,7 @@ from jaxsvm.dual import host
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.kernels import RBF, Linear
 from jaxsvm.machines import expansion, outliers, svc, svr
+from jaxsvm.machines.model import Model
 from jaxsvm.machines.solving import Solver, Task
 
 from reference import blobs
@@ -66,7 +67,8 @@ def assert_same(traced, hosted, values):
     for name in "dual_objective", "primal_objective", "slack":
         found = getattr(expansion.on_host(hosted), name)
         assert_allclose(found, getattr(traced, name), rtol=1e-7, atol=1e-6)
-    assert_allclose(expansion.decision_values(hosted, NEW), values, atol=1e-6)
+    new = expansion.like_own_rows(hosted, NEW)
+    assert_allclose(Model.of(hosted, hosted.kernel).values(new), values, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", FORMULATIONS)

@@ -28,7 +28,7 @@ from jaxsvm.io import encoding
 from jaxsvm.io.files import FORMAT
 
 from reference import values
-from saved_models import FOLDER, MODELS, NAMES, WIDE, X, y
+from saved_models import FOLDER, MODELS, NAMES, WIDE, X, attributes, y
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_the_files_of_every_format_open_whole(file):
         values(loaded, rows), json.loads(file.with_suffix(".json").read_text()), atol=1e-9
     )
     assert repr(loaded) == repr(model)
-    assert vars(loaded).keys() == vars(clone(loaded).fit(rows, targets)).keys()
+    assert attributes(loaded) == attributes(clone(loaded).fit(rows, targets))
     if hasattr(loaded, "classes_"):
         assert_array_equal(loaded.classes_, np.unique(targets), strict=True)
     if hasattr(loaded, "partial_fit"):
@@ -72,7 +72,8 @@ def test_a_saved_model_comes_back_the_same(name, path):
     assert (FOLDER / f"format_{FORMAT}" / f"{name}.npz").exists()
     assert repr(reloaded(model, path)) == repr(model)
     model = clone(model).fit(rows, targets)
-    loaded = reloaded(model, path)
+    assert_array_equal(values(reloaded(model, path), rows), values(model, rows))
+    loaded = reloaded(jaxsvm.keep_rows(model), path)
     assert_array_equal(values(loaded, rows), values(model, rows))
     if hasattr(model, "predict"):
         assert_array_equal(loaded.predict(rows), model.predict(rows), strict=True)
@@ -193,7 +194,7 @@ def test_loading_runs_no_code_from_the_file(path, capsys):
             return print, ("ran",)
 
     for changes in (
-        dict(array_0=np.array([Announces()])),
+        dict(arrays=np.array([Announces()])),
         dict(estimator=np.frombuffer(b'{"instance": ["print", {}]}', np.uint8)),
     ):
         save(LinearSVC().fit(X, y), path)
@@ -236,8 +237,8 @@ def test_no_two_saved_classes_share_a_name():
 
 
 def test_any_flipped_bit_gives_the_same_model_or_an_error(path):
-    model = SVC().fit(X, y)
-    save(model, path)
+    save(SVC().fit(X, y), path)
+    model = load(path)
     whole, expected = np.fromfile(path, np.uint8), model.decision_function(X)
     opened = 0
     for bit in np.random.default_rng(0).integers(8 * len(whole), size=5000):
@@ -342,7 +343,7 @@ def test_a_foreign_archive_is_refused_before_it_is_read(path, write, first):
 )
 def test_a_sparse_matrix_with_a_wrong_index_is_refused(path, part, place, value):
     model = SVC().fit(WIDE, y)
-    getattr(model._machine.rows, part)[place] = value
+    getattr(model.support_vectors_, part)[place] = value
     save(model, path)
     with pytest.raises(ValueError, match="damaged"):
         load(path)
@@ -384,8 +385,8 @@ def test_a_splitter_is_saved_as_its_arguments(path, name, arguments):
     loaded = reloaded(GradientSearchCV(SVC(), cv=cv), path).cv
     np.testing.assert_equal(list(loaded.split(X)), list(cv.split(X)))
     with np.load(path) as arrays:
-        saved = json.loads(arrays["estimator"].tobytes())["instance"][1]["cv"]["instance"][1]
-    assert saved.keys() == arguments.keys()
+        saved = json.loads(arrays["estimator"].tobytes())["tree"]["instance"][1]["cv"]
+    assert saved["instance"][1].keys() == arguments.keys()
 
 
 def test_a_splitters_request_for_groups_survives(path):
@@ -488,7 +489,7 @@ def test_the_second_views_function_is_checked_too(path):
 def test_a_file_of_format_7_with_the_users_code_opens(path, kernel):
     """It has a plain function's values as a matrix, and none of a `Kernel`."""
     model = SVC(kernel=kernel).fit(X, y)
-    save(model, path)
+    save(model, path, keep_rows=True)
     rewritten(path, jaxsvm_format=7, kernel_values=dot(X[:8], X[:8]) if kernel is dot else X[0, :0])
     assert_array_equal(load(path, kernel=kernel).decision_function(X), model.decision_function(X))
 

@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from jaxsvm import load, save
 
-from saved_models import FOLDER, MACHINES, MODELS, outputs
+from saved_models import FOLDER, MACHINES, MODELS, attributes, outputs
 
 
 def pickles(names):
@@ -38,9 +38,9 @@ def test_an_estimator_opens_whole(file, tmp_path):
     model, rows, targets = MODELS[file.stem]
     loaded = joblib.load(file)
     assert repr(loaded) == repr(model)
-    assert vars(loaded).keys() - {"mesh"} == vars(clone(model).fit(rows, targets)).keys() - {"mesh"}
+    assert attributes(loaded) == attributes(clone(model).fit(rows, targets))
     assert_same_outputs(loaded, rows, file, 1e-9)
-    save(loaded, tmp_path / "again")
+    save(loaded, tmp_path / "again", keep_rows=True)
     assert_same_outputs(load(tmp_path / "again"), rows, file, 1e-9)
 
 

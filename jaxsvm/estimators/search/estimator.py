@@ -242,18 +242,6 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
     def __sklearn_tags__(self) -> Tags:
         return deepcopy(get_tags(self.estimator))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Give an older state the defaults of newer arguments, and NaN for its unknown times."""
-        super().__setstate__(state)
-        for name in "ard", "scoring", "choices", "n_jobs":
-            setattr(self, name, getattr(self, name))
-        if "cv_results_" in state and "multimetric_" not in state:
-            unknown = np.full((len(results.TIMES), len(state["history_"])), np.nan)
-            self.cv_results_ = dict(zip(results.TIMES, unknown, strict=True)) | state["cv_results_"]
-            self.multimetric_ = self._is_multimetric()
-            if "best_estimator_" in state:
-                self.refit_time_ = np.nan
-
     def _fit_from(self, start: Start | None, X: Any, y: Any, /, **params: Any) -> Self:
         """Do the work of `fit`. A `start` takes the place of the one that would be learned."""
         if self._search_and_refit(start, X, y, params):

@@ -1,5 +1,7 @@
 """What `KernelPCA`, `KernelKMeans` and the views of `KernelCCA` do around their functions."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state
@@ -7,7 +9,9 @@ from sklearn.utils import check_random_state
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.kernels import Linear
 from jaxsvm.kernels.rows import cast
+from jaxsvm.machines.expansion import linear_weights
 from jaxsvm.unsupervised.base import GramMatrix, Sums
 
 
@@ -23,6 +27,17 @@ class SummingEstimator(KernelMethod):
         budget = inputs.number("cache_size", self.cache_size)
         sums = Sums(cast(kernel, np.float64), rows, origin, np.zeros((len(weights), 1)))
         return sums, GramMatrix(HostRows.of(sums.kernel, rows), budget)
+
+    def _drop_rows(self) -> None:
+        """With the linear kernel, the sums are products with their weights, and need no row."""
+        if hasattr(self, "_sums") and type((sums := self._sums).kernel) is Linear:
+            weights = linear_weights(sums.dual_coef.T, sums.expansion.rows)
+            self._sums = replace(sums, rows=weights, dual_coef=np.eye(weights.shape[0]))
+            vars(self).pop("X_fit_", None)
+
+    def _compact(self) -> None:
+        self._drop_rows()
+        vars(self).pop("X_fit_", None)
 
 
 def seed_of(random_state: int | np.random.RandomState | None) -> int:

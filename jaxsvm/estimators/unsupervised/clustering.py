@@ -129,7 +129,7 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
         self._least_cosine = inputs.number("min_similarity", self.min_similarity, strict=False)
         self._remember(self._make_kernel(X, np.ones(n)), X)
         self.svdd_ = SVDD(nu=self.nu, kernel=self.kernel_, tol=self.tol, cache_size=self.cache_size)
-        ball, inside = self.svdd_.fit(X)._machine, self.svdd_.predict(X) > 0
+        ball, inside = self.svdd_.fit(X)._model, self.svdd_.predict(X) > 0
         if hasattr(self, "feature_names_in_"):
             self.svdd_.feature_names_in_ = self.feature_names_in_
         roots = clusters.groups(ball, X, inside, neighbors)
@@ -137,6 +137,7 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
         self.n_clusters_ = int((sizes >= least).sum())
         ranks = np.argsort(-sizes, kind="stable").argsort()[roots]
         self._members = np.where(ranks < self.n_clusters_, ranks, -1)
+        self._member_rows = expansion.like_own_rows(ball.expansion, X[self._members >= 0])
         self.labels_ = np.where(self._members >= 0, self._members, self._nearest(X))
         return self
 
@@ -156,10 +157,10 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
         return self._nearest(self._new_rows(X))
 
     def _nearest(self, X: Matrix) -> np.ndarray:
-        ball, members = self.svdd_._machine, np.flatnonzero(self._members >= 0)
+        ball, members = self.svdd_._model.expansion, np.flatnonzero(self._members >= 0)
         if not len(members):
             return np.full(X.shape[0], -1)
-        old = HostRows.of(ball.kernel, ball.rows[members])
+        old = HostRows.of(ball.kernel, self._member_rows)
         cosines, index = clusters.nearest(expansion.new_rows(ball, X), old, 1)
         close = (cosines >= self._least_cosine) & (cosines > 0)
         return np.where(close, self._members[members[index]], -1)[:, 0]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, Linear, Normalized, parameters
 from jaxsvm.kernels.base import reads_text
 from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.machines.restoring import DroppedRows
 from jaxsvm.unsupervised.components import canonical_pairs, principal_components
 
 _TOL, _MAX_ITER = 1e-10, 1000
@@ -286,6 +288,12 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
             raise NotFittedError("inverse_transform needs a fit with fit_inverse_transform=True.")
         gram = self._between_scores(check_array(X, dtype=np.float64))
         return gram @ self.dual_coef_ + getattr(self, "_mean", 0)
+
+    @cached_property
+    def X_fit_(self) -> Any:
+        """The training rows. `fit` sets them, so this runs only if they have been dropped."""
+        check_is_fitted(self)
+        raise DroppedRows.needed_for("X_fit_")
 
     @property
     def _n_features_out(self) -> int:

@@ -1,4 +1,4 @@
-"""`read_libsvm`: a compact estimator from a model file."""
+"""`read_libsvm` and `write_libsvm`: between a fitted estimator and LIBSVM's model file."""
 
 import os
 from typing import Any, Literal
@@ -9,7 +9,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import outcome
 from jaxsvm.estimators.auto.estimator import AutoEstimator
-from jaxsvm.estimators.dropped import predictor_of
 from jaxsvm.estimators.inputs import choice, dense_if_narrow
 from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.estimators.outliers import SVDD, OneClassSVM
@@ -17,14 +16,12 @@ from jaxsvm.estimators.steps import Steps, check_predicts_as_usual
 from jaxsvm.estimators.svc import SVC, NuSVC
 from jaxsvm.estimators.svr import SVR, NuSVR
 from jaxsvm.io.disk import replacing
-from jaxsvm.io.libsvm.text import CLASSIFIERS, KERNEL_PARAMETERS, LARGEST, Model, lines, parse
+from jaxsvm.io.libsvm.text import CLASSIFIERS, KERNEL_PARAMETERS, LARGEST, ModelFile, lines, parse
 from jaxsvm.kernels import RBF, Linear, Polynomial, Sigmoid
 from jaxsvm.kernels.base import Scaled
-from jaxsvm.kernels.matrix import dense
 from jaxsvm.machines.calibration import Calibration, IteratedCalibration
-from jaxsvm.machines.expansion import centred_weights
+from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs
-from jaxsvm.machines.predictor import Remainder
 
 ESTIMATORS: dict[str, type] = dict(
     c_svc=SVC, nu_svc=NuSVC, one_class=OneClassSVM, epsilon_svr=SVR, nu_svr=NuSVR
@@ -99,50 +96,50 @@ def read_libsvm(
     return _estimator(model)
 
 
-def _estimator(model: Model) -> Any:
-    kernel = "poly" if model.kernel_type == "polynomial" else model.kernel_type
-    svm = ESTIMATORS[model.svm_type](kernel=kernel, **model.parameters)
-    n, k = model.vectors.shape[0], len(model.labels)
-    svm.n_support_, unused = np.array([n], np.int32), model.probability
-    if model.svm_type in CLASSIFIERS:
-        svm._places = model.labels.argsort()
-        model, unused = model.reordered(svm._places), {}
-        svm.classes_, svm.n_support_ = model.labels, model.counts.astype(np.int32)
-        svm.break_ties, svm.probability, svm._calibration = False, bool(model.probability), None
-        if sigmoids := model.probability:
+def _estimator(file: ModelFile) -> Any:
+    """Build the fitted estimator of a file."""
+    kernel = "poly" if file.kernel_type == "polynomial" else file.kernel_type
+    svm = ESTIMATORS[file.svm_type](kernel=kernel, **file.parameters)
+    n, k = file.vectors.shape[0], len(file.labels)
+    counts, unused = np.array([n]), file.probability
+    if file.svm_type in CLASSIFIERS:
+        svm._places = file.labels.argsort()
+        file, unused = file.reordered(svm._places), {}
+        svm.classes_, counts = file.labels, file.counts
+        svm.break_ties, svm.probability, svm._calibration = False, bool(file.probability), None
+        if sigmoids := file.probability:
             lines = -sigmoids["probA"], -sigmoids["probB"]
             svm._calibration = (
                 IteratedCalibration(*lines, svm._tie_order()) if k > 2 else Calibration(*lines, 1.0)
             )
-    elif model.svm_type == "one_class":
+    elif file.svm_type == "one_class":
         # LIBSVM takes a value of 0 for an outlier, and the estimator takes it for an inlier.
-        model = model._replace(rho=np.nextafter(model.rho, np.inf))
-        svm.offset_ = model.rho
+        file = file._replace(rho=np.nextafter(file.rho, np.inf))
+        svm.offset_ = file.rho
 
     if kernel == "precomputed":
-        vectors, support = np.empty((0, 0)), model.vectors.indices
-        training_rows = sparse.coo_array((model.vectors.shape[1],) * 2)
+        vectors, support = np.empty((0, 0)), file.vectors.indices
+        training_rows = sparse.coo_array((file.vectors.shape[1],) * 2)
     else:
-        vectors = training_rows = dense_if_narrow(model.vectors)
+        vectors = training_rows = dense_if_narrow(file.vectors)
         support = np.arange(n)
     svm._remember(svm._make_kernel(training_rows, np.ones(n)), training_rows)
-    svm.support_, svm.support_vectors_ = support.astype(np.int32), vectors
     # With two classes, scikit-learn's function is positive for the second.
     sign = -1 if k == 2 else 1
-    svm.dual_coef_, svm.intercept_ = svm._as_fitted(sign * model.coef), -sign * model.rho
-    svm._compact = Remainder(
-        np.array(svm.intercept_ if k > 2 else svm.intercept_[0]),
+    svm._model = Model(
+        svm.kernel_,
+        vectors,
+        support.astype(np.int32),
+        sign * file.coef,
+        counts.astype(np.int32),
+        np.array(-sign * (file.rho if k > 2 else file.rho[0])),
         dense=isinstance(vectors, np.ndarray),
-        present=np.ones(k, bool) if k > 2 else None,
+        balanced=False,
         any_width=True,
         unused=unused,
     )
-    if kernel == "linear":
-        with np.errstate(all="ignore"):
-            coef = centred_weights(predictor_of(svm)) if n else np.zeros((len(model.rho), 1))
-        svm._compact, svm.support_vectors_ = svm._compact._replace(coef=coef), vectors[:0].copy()
-        del svm.support_, svm.dual_coef_
-    svm._restored()
+    with np.errstate(all="ignore"):
+        svm._compact()
     return svm
 
 
@@ -194,7 +191,7 @@ def write_libsvm(estimator: Any, path: str | os.PathLike[str]) -> None:
     ['svm_type c_svc', 'kernel_type rbf', 'gamma 0.5']
     """
     svm = _bare(estimator)
-    model = _model(svm)
+    model = _file_of(svm)
     if hasattr(svm, "feature_names_in_"):
         outcome.warn(
             "A LIBSVM file has no column names. Its features are numbered from 1, in the order of "
@@ -228,23 +225,28 @@ def _bare(estimator: Any) -> Any:
     return last
 
 
-def _model(svm: Any) -> Model:
+def _file_of(svm: Any) -> ModelFile:
+    """Restate the model of a fitted estimator in LIBSVM's terms."""
+    model = svm._model
     svm_type = next(name for kind, name in _SVM_TYPES.items() if isinstance(svm, kind))
     kernel_type, parameters, scale = _kernel(svm)
     labels = counts = np.zeros(0, int)
-    probability = getattr(svm._compact, "unused", None) or {}
+    probability = model.unused or {}
     if svm_type in CLASSIFIERS:
-        labels, counts, probability = _labels(svm), svm.n_support_, _sigmoids(svm)
+        labels, counts, probability = _labels(svm), model.counts, _sigmoids(svm)
 
-    # These attributes are for the rows as they were given, so the origin plays no part.
-    rho = -svm.intercept_
+    # The intercept and the vectors are for rows as they were given, so the origin plays no part.
+    rho = -model.intercept
     if type(svm.kernel_) is Linear:
         # Each w is the one vector of its own function, and belongs to the first class of its pair.
         first, second = class_pairs(max(len(labels), 2))
-        vectors, coef = svm.coef_, (second == np.arange(1, second[-1] + 1)[:, None]).astype(float)
+        vectors, coef = (
+            model.weights,
+            (second == np.arange(1, second[-1] + 1)[:, None]).astype(float),
+        )
         counts = np.bincount(first, minlength=len(labels)) if len(labels) else counts
     else:
-        vectors, coef = svm.support_vectors_, scale * dense(svm.dual_coef_)
+        vectors, coef = model.vectors, scale * model.coef
     if isinstance(svm, SVDD):
         # A ball's function is twice the sum less k(x, x), which for this kernel is its scale.
         coef, rho = 2 * coef, rho + scale
@@ -258,12 +260,12 @@ def _model(svm: Any) -> Model:
     vectors = sparse.csr_array(vectors)
     if vectors.indices.max(initial=0) >= LARGEST:
         raise _refusal(f"features past number {LARGEST}")
-    model = Model(
+    file = ModelFile(
         svm_type, kernel_type, parameters, vectors, coef, rho, probability, labels, counts
     )
     if len(labels) == 2:
-        model = model._replace(coef=-coef, rho=-rho)
-    return model.reordered(svm._listed_places().argsort()) if len(labels) else model
+        file = file._replace(coef=-coef, rho=-rho)
+    return file.reordered(svm._listed_places().argsort()) if len(labels) else file
 
 
 def _kernel(svm: Any) -> tuple[str, dict[str, float], float]:

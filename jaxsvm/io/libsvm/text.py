@@ -26,7 +26,7 @@ KERNEL_PARAMETERS = {
 LARGEST = 2**31 - 1  # Labels, counts and indices are C's `int`.
 
 
-class Model(NamedTuple):
+class ModelFile(NamedTuple):
     """f(x) = Σ coef · k(x, vector) − rho, which for a pair of classes is positive for the first."""
 
     svm_type: str
@@ -92,7 +92,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,20}")
 _REAL = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
 
 
-def parse(file: TextIO, zero_based: bool | str) -> Model:
+def parse(file: TextIO, zero_based: bool | str) -> ModelFile:
     """Read a model. The message of any `ValueError` starts with the number of the line at fault."""
     lines = _lines(file)
     header = _Header(lines)
@@ -142,7 +142,7 @@ def parse(file: TextIO, zero_based: bool | str) -> Model:
             UserWarning,
         )
     classes = np.array([labels, counts] if classifies else [[], []], int)
-    return Model(svm_type, kernel_type, parameters, vectors, coef, rho, probability, *classes)
+    return ModelFile(svm_type, kernel_type, parameters, vectors, coef, rho, probability, *classes)
 
 
 def _lines(file: TextIO) -> Iterator[Line]:
@@ -274,7 +274,7 @@ def _real(word: str, least: float = -math.inf) -> float:
     return value
 
 
-def lines(model: Model) -> Iterator[str]:
+def lines(model: ModelFile) -> Iterator[str]:
     """In the order that LIBSVM writes, which needs nr_class before the lists that it sizes."""
     header = {
         "svm_type": model.svm_type,

@@ -7,7 +7,6 @@ from onnx import TensorProto, helper
 from sklearn.base import is_classifier, is_outlier_detector, is_regressor
 
 from jaxsvm.estimators.classifier import DualClassifier
-from jaxsvm.estimators.compacting import without_rows
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.svr import QuantileSVR
 from jaxsvm.estimators.training import PrimalEstimator
@@ -37,7 +36,6 @@ def outputs_of(svm: Any, x: Tensor, checked: Tensor) -> dict[str, Output]:
     A row has no valid output if it has NaN or infinity in `checked`, or if the kernel overflows.
     """
     if isinstance(svm, DualEstimator):
-        svm = without_rows(svm)
         values = of_dual(svm, x)
     elif isinstance(svm, PrimalEstimator):
         values = of_primal(svm, x)
@@ -58,7 +56,7 @@ def outputs_of(svm: Any, x: Tensor, checked: Tensor) -> dict[str, Output]:
 def _from_values(svm: Any, values: Tensor) -> dict[str, Any]:
     if isinstance(svm, DualClassifier):
         return _by_pairs(svm, values)
-    if isinstance(svm, QuantileSVR) and np.ndim(svm._predictor.rest.offset):
+    if isinstance(svm, QuantileSVR) and svm._model.offset.ndim:
         k = len(svm._quantiles)
         ordered = values.op("TopK", np.array([k], np.int64), results=2, largest=0)
         return dict(prediction=Output(ordered.take(svm._quantiles.argsort().argsort()), (k,)))

@@ -8,11 +8,11 @@ from sklearn.base import is_classifier
 
 from jaxsvm.estimators.auto.columns import Columns
 from jaxsvm.estimators.dual import DualEstimator
-from jaxsvm.estimators.method import to_width
 from jaxsvm.estimators.training import PrimalEstimator
 from jaxsvm.features import Fourier
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import dense
+from jaxsvm.machines.model import to_width
 
 _TOLERANCE = 1e-4  # The share of its range by which rounding may move a value.
 _ROWS, _ENTRIES = 64, 2**22  # The most that are tried.
@@ -75,7 +75,7 @@ def _centre_and_spread(svm: Any) -> tuple[Any, Any]:
     """Give the middle of the training rows and the spread of f, or None for what is not known."""
     centre, spread = getattr(svm, "_centre", None), getattr(svm, "_spread", None)
     if isinstance(svm, DualEstimator):
-        centre = svm._predictor.origin
+        centre = svm._model.origin
     elif isinstance(svm, PrimalEstimator) and svm._map is None:
         centre, spread = svm._survey.features.mean, svm._survey.targets.variance.max() ** 0.5
     return centre, 1.0 if is_classifier(svm) else spread

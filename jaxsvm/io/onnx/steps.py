@@ -78,7 +78,7 @@ def _steps(estimator: Any) -> list[Any]:
 
 def _width(step: Any) -> int | None:
     """None if it takes rows of any width."""
-    if getattr(getattr(step, "_compact", None), "any_width", False):
+    if isinstance(step, DualEstimator) and step._model.any_width:
         return None
     return step.shape_fit_[1] if hasattr(step, "shape_fit_") else step.n_features_in_
 

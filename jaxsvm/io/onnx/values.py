@@ -165,27 +165,24 @@ def of_primal(svm: Any, x: Tensor) -> Tensor:
 
 
 def of_dual(svm: Any, x: Tensor) -> Tensor:
-    """The formula of `Predictor`, so the estimator must be compact."""
-    model = svm._predictor
-    kernel, rest = checked_kernel(model.kernel), model.rest
-    rows = stored(model.rows)
-    if rest.any_width:
+    """Restate `Model.values`."""
+    model, expansion = svm._model, svm._model.expansion
+    kernel, rows = checked_kernel(expansion.kernel), stored(expansion.rows)
+    if model.any_width:
         x = _to_width(x, svm.shape_fit_[1], with_norm=rows.shape[1] > svm.shape_fit_[1])
-    if not len(rows):
-        return repeated(np.atleast_1d(rest.offset), x)
-    if rest.origin is not None:
-        x = x - rest.origin
-    if rest.coef is not None:
+    if not model.counts.any():
+        return repeated(np.atleast_1d(model.offset), x)
+    if model.origin is not None:
+        x = x - model.origin
+    if type(kernel) is Linear:
         sums = x @ rows.T
+    elif model.has_pairs:
+        sums = _pair_sums(gram(kernel, x, rows, model.balanced), model.coef, model.counts)
     else:
-        matrix = gram(kernel, x, rows, rest.balanced)
-        if rest.present is None:
-            sums = matrix @ np.atleast_2d(model.weights).T
-        else:
-            sums = _pair_sums(matrix, stored(svm.dual_coef_), svm.n_support_)
-    if rest.similarity is not None:
+        sums = gram(kernel, x, rows, model.balanced) @ model.coef.T
+    if model.similarity is not None:
         sums = 2 * sums - diagonal(kernel, x)
-    return sums + rest.offset
+    return sums + model.offset
 
 
 def _to_width(x: Tensor, width: int, with_norm: bool) -> Tensor:
