@@ -5,6 +5,7 @@ program serves every number of rows. K is symmetric, so only the tiles of one tr
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -19,9 +20,12 @@ from jaxsvm.kernels.base import Composite, Kernel
 from jaxsvm.kernels.capture import captured_once
 from jaxsvm.kernels.matrix import Matrix, dense, quickest_form
 from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.kernels.rows import Rows, cast, count, fresh_views, take
+from jaxsvm.kernels.rows import Rows, cast, count, fresh_views
+from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.kernels.vectors import dots, squares
 from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.runtime.arrays import Values, padded
+from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
 
 _TILE = 256  # The rows in a tile of a built-in vector kernel, whose padding costs little.
@@ -83,6 +87,8 @@ def kernel_gradient(
         if holds_precomputed(kernel):
             # `Precomputed` finds a column by the position of its row within the tile.
             A, B = (rows.take(np.resize(b, len(B)), 1, mode="clip") for rows in (A, B))
+        elif sparse.issparse(A):
+            A, B = _Polar.of(A, B)
         return jax.device_get(_tile_gradient(kernel, A, B, padded(weights, count(A), count(B))))
 
     leaves, structure = jax.tree.flatten(kernel)
@@ -112,16 +118,39 @@ class _Unprepared(Composite):
         return self.kernel.gram(self.kernel.prepare(A), self.kernel.prepare(B))
 
 
+@pytree
+@dataclass(frozen=True, eq=False)
+class _Polar(SparseRows):
+    """A tile of sparse rows, reduced to their lengths and their cosines with another tile.
+
+    A built-in kernel with scalar parameters reads nothing else. So SciPy can take the sparse
+    products, which is several times quicker, and the program does not depend on the columns.
+    """
+
+    cosines: Values
+
+    @classmethod
+    def of(cls, A: sparse.csr_array, B: sparse.csr_array) -> tuple[Self, Self]:
+        a, b = (np.sqrt(squares(rows))[:, None] for rows in (A, B))
+        cosines, first = dots(A, B) / np.where(a * b.T > 0, a * b.T, 1), np.zeros(a.shape, int)
+        return cls(first, a, 1, cosines), cls(first, b, 1, cosines.T)
+
+    def dots(self, other: SparseRows) -> Values:
+        return self.values * self.cosines * other.values.T
+
+
 def _tiles(
     kernel: Kernel, X: Matrix, index: np.ndarray
 ) -> tuple[Kernel, list[tuple[np.ndarray, Rows]]]:
     """Cut X[index] into padded tiles. Return a kernel for them, and each tile after its index."""
-    if sparse.issparse(X):
+    is_scalar = not any(map(np.ndim, jax.tree.leaves(kernel)))
+    is_polar = kernel._runs_in_numpy and kernel._keeps_sparse and is_scalar and X.dtype == float
+    if sparse.issparse(X) and not is_polar:
         rows = HostRows.of(_Unprepared(kernel), X[index])
         return rows.kernel, [(index[places], tile) for places, tile in rows.tiles(_TILE)]
     size = _TILE if kernel._runs_in_numpy else _COSTLY_TILES[len(index) > _FEW_ROWS]
     parts = np.split(index, range(size, len(index), size)) if len(index) else []
-    tiles = [(part, take(X, np.resize(part, size))) for part in parts]
+    tiles = [(part, X[np.resize(part, size)]) for part in parts]
     return fresh_views(_Unprepared(captured_once(kernel, X))), tiles
 
 

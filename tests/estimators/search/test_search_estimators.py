@@ -51,6 +51,8 @@ THREE, TARGET = np.array(["a", "b", "c"])[np.digitize(X[:, 0], [0, 1])], np.sin(
 SUM_PATHS = "left__weight", "left__kernel__gamma", "right__width", "right__stretch"
 EACH = ["nu", "gamma", "class_weight"]
 POWERED = kernels.PoweredExponential(np.array([0.5, 1]), 1.2, np.array([[1, 0], [0.5, 1], [0, 1]]))
+HASHED = sparse.csr_array(X * (abs(X) > 0.5))
+HASHED = sparse.csr_array((HASHED.data, HASHED.indices * 10**8, HASHED.indptr), (60, 10**9))
 FOLDS = KFold(3, shuffle=True, random_state=0)
 
 
@@ -148,8 +150,9 @@ def test_each_parameters_gradient_matches_differences(
         (make_pipeline(StandardScaler(), SVC(kernel=CAUCHY, tol=1e-11)), X),
         (SVC(kernel=2.0 * kernels.Precomputed(), tol=1e-11), rbf_kernel(X)),
         (SVC(kernel=kernels.Subsequence(2, 0.5), tol=1e-11), [f"{a:.3f}{b:.0f}" for a, b, _ in X]),
+        (SVC(kernel=kernels.Matern() + kernels.Polynomial(2, coef0=1.0), tol=1e-11), HASHED),
     ],
-    ids=["a matrix for each fold", "precomputed", "text"],
+    ids=["a matrix for each fold", "precomputed", "text", "a billion columns"],
 )
 def test_the_gradient_on_other_forms_of_rows(estimator, rows, monkeypatch):
     monkeypatch.setattr(Strategy, "run", check_gradient)
