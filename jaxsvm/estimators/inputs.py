@@ -89,11 +89,24 @@ def training_data(
     allow_nd: bool = False,
     finite: bool = True,
 ) -> tuple[Matrix, np.ndarray]:
-    """Float64 rows, dense or CSR, with labels or float64 targets."""
+    """Check X and y, and return float64 rows, dense or CSR, with labels or float64 targets."""
+    if is_plain(X, 2) and is_plain(y, 1, "biuU") and len(X) == len(y):
+        validate_data(estimator, X, y, reset=reset, skip_check_array=True)
+        return X, targets(estimator, y)
     with _explaining_text(X):
         options = dict(reset=reset, allow_nd=allow_nd, ensure_all_finite=finite)
         X, y = validate_data(estimator, X, y, accept_sparse="csr", dtype=np.float64, **options)
     return _canonical(X), targets(estimator, y)
+
+
+def is_plain(values: Any, ndim: int, kinds: str = "") -> bool:
+    """Tell whether this is a nonempty NumPy array of finite float64, or of one of these `kinds`.
+
+    `check_array` would return such an array as it is, and takes as long as a small fit to do so.
+    """
+    if type(values) is not np.ndarray or values.ndim != ndim or not values.size:
+        return False
+    return values.dtype.kind in kinds or (values.dtype == float and bool(np.isfinite(values).all()))
 
 
 @contextmanager
@@ -127,10 +140,19 @@ def training_texts(estimator: BaseEstimator, X: Any, y: Any) -> tuple[np.ndarray
 
 
 def targets(estimator: BaseEstimator, y: np.ndarray) -> np.ndarray:
+    """Check a classifier's labels, or convert a regressor's targets to float64."""
     if not is_classifier(estimator):
-        return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-    check_classification_targets(y)
+        return _floats("y", y)
+    # scikit-learn takes any integers or strings, but warns if over half of them are distinct.
+    if not (is_plain(y, 1, "biuU") and y.dtype != float and 2 * len(np.unique(y)) <= len(y)):
+        check_classification_targets(y)
     return y
+
+
+def _floats(name: str, values: Any) -> np.ndarray:
+    if is_plain(values, 1):
+        return values
+    return check_array(values, ensure_2d=False, dtype=np.float64, input_name=name)
 
 
 def rounding(X: Any) -> float:
@@ -162,9 +184,9 @@ def new_rows(
 
 
 def row_weights(sample_weight: Any, n: int, *, may_be_empty: bool = False) -> np.ndarray:
+    """Check `sample_weight`, and return a float64 weight for each of n rows."""
     given = 1.0 if sample_weight is None else sample_weight
-    given = np.full(n, given) if isinstance(given, Real) else given
-    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    weights = _floats("sample_weight", np.full(n, given) if isinstance(given, Real) else given)
     if weights.shape != (n,):
         raise ValueError(f"sample_weight must have shape {(n,)}, one per row, got {weights.shape}.")
     if (weights < 0).any():

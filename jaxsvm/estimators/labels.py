@@ -25,7 +25,10 @@ def class_weights(
 
 
 def stated_weights(class_weight: Any, classes: np.ndarray) -> np.ndarray:
-    if not (class_weight is None or isinstance(class_weight, dict)):
+    """Check a `class_weight` that is a dict or None, and return the factor of each class."""
+    if class_weight is None:
+        return np.ones(len(classes))
+    if not isinstance(class_weight, dict):
         raise ValueError(f"class_weight must be a dict, 'balanced' or None, got {class_weight!r}.")
     by_class = compute_class_weight(class_weight, classes=classes, y=classes)
     if not (np.isfinite(by_class) & (by_class >= 0)).all():

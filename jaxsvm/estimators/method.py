@@ -214,13 +214,13 @@ class KernelMethod(KernelEstimator):
             raise ValueError(f"X must have rows of shape {self.shape_fit_[1:]}, got {X.shape[1:]}.")
         return X
 
-    def _is_ready(self, X: object) -> bool:
+    def _is_ready(self, X: Any) -> bool:
         """Whether X needs no conversion. The full checks take longer than predicting a row does."""
         state = vars(self)
-        if type(X) is not np.ndarray or X.dtype != np.float64 or "feature_names_in_" in state:
+        shape = state.get("shape_fit_", ())
+        if len(shape) < 2 or "feature_names_in_" in state or self._training_rows is not None:
             return False
-        fits = X.ndim > 1 and X.shape[1:] == state.get("shape_fit_", ())[1:] and X.size > 0
-        return fits and self._training_rows is None and bool(np.isfinite(X).all())
+        return inputs.is_plain(X, len(shape)) and X.shape[1:] == shape[1:]
 
 
 def is_precomputed(kernel: Any) -> bool:
