@@ -1,4 +1,4 @@
-"""What a search saw, and what it found."""
+"""Pictures of how a fit or a search went, and of what a search found."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -29,8 +29,8 @@ from jaxsvm.plot.subject import Model
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.tuning.descent import Descent
 
-_BEYOND = 4  # the factor by which a surface reaches past the evaluations
-_STOPS = 32  # at which a solver's gap is read
+_BEYOND = 4  # The factor by which a surface reaches past the evaluations.
+_STOPS = 32  # The number of points at which a solver's gap is read.
 
 
 def surface(
@@ -193,7 +193,7 @@ def _ticks(name: str, values: np.ndarray, positive: bool, size: int) -> np.ndarr
 
 
 def _loss(search: GradientSearchCV, point: dict[str, float], data: dict[str, Any]) -> float:
-    """From the same search, with no room to move."""
+    """Evaluate the search's loss at a point, by a copy of the search with no room to move."""
     several = scorers.by_name(search.scoring, search.estimator)
     scoring = several.get(search.refit, next(iter(several.values())))
     pinned = clone(search).set_params(
@@ -210,7 +210,7 @@ def _loss(search: GradientSearchCV, point: dict[str, float], data: dict[str, Any
 
 
 def _draw_heights(ax: Axes, ticks: list[np.ndarray], heights: np.ma.MaskedArray) -> None:
-    """The levels crowd near the lowest, where the descent spends its time."""
+    """Draw contours that crowd near the lowest loss, where the descent spends its time."""
     if heights.count() and np.ptp(heights) > 0:
         levels = heights.min() + np.ptp(heights) * np.linspace(0, 1, 11) ** 2.5
         from matplotlib.colors import BoundaryNorm
@@ -295,7 +295,7 @@ def _counted(values: np.ndarray, **names: str) -> tuple[np.ndarray, np.ndarray, 
 
 @bounded_jit
 def _gaps(machine: Machine | Multiclass, stops: Array) -> Array:
-    """(stops, 2): the steps taken and the gap left under each limit, for each binary machine."""
+    """Return the steps and the gap under each limit, as (stops, 2) for each binary machine."""
 
     def of(binary: Machine) -> Array:
         def until(limit: Array) -> Array:

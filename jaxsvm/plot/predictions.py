@@ -1,4 +1,4 @@
-"""Where a classifier, an outlier detector or a clustering changes its mind."""
+"""Pictures of a model's predictions: boundaries between classes, and a regressor's tube."""
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -14,7 +14,7 @@ from jaxsvm.plot.style import Axes
 from jaxsvm.plot.subject import Subject, stacked_axes
 from jaxsvm.sgd.fit import PrimalMachine
 
-_SHADE = 0.13  # the opacity of a class's region
+_SHADE = 0.13  # The opacity of a class's region.
 
 
 def boundary(
@@ -249,7 +249,7 @@ def _scatter(ax: Axes, subject: Subject, grey: bool = False) -> np.ndarray:
 
 
 def _placed(points: np.ndarray) -> np.ndarray:
-    """Rows of one feature lie at a height of 0."""
+    """Give rows of one feature a height of 0."""
     return np.pad(points, [(0, 0), (0, 2 - points.shape[1])])
 
 
@@ -282,15 +282,8 @@ def _draw_zeros(
             for x in ticks[before] + shares * (ticks[1] - ticks[0]):
                 ax.axvline(x, **look)
         elif field.min() < 0 < field.max():
-            ax.contour(
-                *subject.ticks,
-                field,
-                [0],
-                colors=colour,
-                linestyles=[dash],
-                linewidths=1.3,
-                zorder=3.5,
-            )
+            lines: dict[str, Any] = dict(colors=colour, linestyles=[dash], linewidths=1.3)
+            ax.contour(*subject.ticks, field, [0], zorder=3.5, **lines)
 
 
 def _draw_scores(ax: Axes, subject: Subject, scores: np.ndarray, classes: np.ndarray) -> None:

@@ -39,17 +39,17 @@ def axes(ax: "Axes | None") -> Axes:
 
 
 def literal(text: Any) -> str:
-    """matplotlib reads dollar signs as mathematics, and hides a label that starts with `_`."""
+    """Escape text. matplotlib reads `$` as mathematics, and hides labels that start with `_`."""
     return str(text).replace("$", r"\$").replace("_", "\N{ZERO WIDTH SPACE}_", 1)
 
 
 def thinning(n: int) -> float:
-    """The factor on the area of each of n markers, with which they leave the picture visible."""
+    """Return the factor on the area of each of n markers that leaves the picture visible."""
     return min(_UNCROWDED / max(n, 1), 1) ** 0.8
 
 
 def dots(n: int, area: float = 16) -> dict[str, Any]:
-    """The size of the marker of each of n rows."""
+    """Return the arguments of `scatter` that size the markers of n rows."""
     return dict(s=area * thinning(n), linewidths=thinning(n))
 
 
@@ -67,7 +67,7 @@ def circle(ax: Axes, points: np.ndarray, bounded: np.ndarray) -> None:
 
 
 def add_legend(ax: Axes) -> None:
-    """Beside the axes it would hide nothing, but only some layouts leave room for it there."""
+    """Add a legend, beside the axes if the figure's layout leaves room for it there."""
     managed = getattr(ax.figure, "get_layout_engine", lambda: None)() is not None
     place: dict[str, Any] = dict(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     legend = ax.legend(fontsize="small", **place if managed else dict(loc="best", framealpha=0.85))

@@ -1,4 +1,4 @@
-"""A fitted model and some rows as a picture sees them, whatever form the model has."""
+"""One view of a fitted model for all pictures, be it an estimator, a Pipeline or a machine."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -28,12 +28,16 @@ from jaxsvm.machines.svr import Regressor
 from jaxsvm.plot.style import Axes, literal
 from jaxsvm.sgd.fit import PrimalMachine
 
-_RESOLUTION = 300  # points along each feature
-_PADDING = 0.08  # around the rows, as a share of their range
+_RESOLUTION = 300  # The grid's points along each feature.
+_PADDING = 0.08  # The space around the rows, as a share of their range.
 
 
 class Model:
-    """`last` is the SVM itself, out of any search or Pipeline. `machine` is its dual solution."""
+    """A model to draw.
+
+    `last` is the SVM itself, taken out of any search or Pipeline, and `machine` is its dual
+    solution. `functional` says that the model is the result of a `fit_*` function.
+    """
 
     def __init__(self, given: Any) -> None:
         self.functional = isinstance(given, Outcome | PrimalMachine)
@@ -67,12 +71,12 @@ class Model:
 
 
 def stacked_axes(machine: Any) -> tuple[int, ...]:
-    """The axes that `vmap` has stacked."""
+    """Return the shape of the axes that `vmap` has stacked."""
     return np.shape(machine.steps)
 
 
 class Subject(Model):
-    """With rows of one or two features, and a grid that covers them."""
+    """A model to draw, with rows of one or two features and a grid that covers them."""
 
     def __init__(self, given: Any, X: Any, y: Any) -> None:
         super().__init__(given)
@@ -107,26 +111,26 @@ class Subject(Model):
         return len(self.ticks) == 1
 
     def label(self, ax: Axes, upright: str) -> None:
-        """`upright` names the second axis if there is no second feature."""
+        """Label the axes. `upright` names the vertical one if there is no second feature."""
         columns = getattr(self._given, "columns", None)
         plain = ["$x$"] if self.flat else ["$x_1$", "$x_2$"]
         names = [*(plain if columns is None else map(literal, columns)), upright]
         ax.set(xlabel=names[0], ylabel=names[1], xlim=self.ticks[0, [0, -1]])
 
     def call(self, method: str, points: np.ndarray) -> np.ndarray:
-        """The model's method at points whose last axis is over the features."""
+        """Call the model's method on points whose last axis is over the features."""
         return _shaped(getattr(self.steps.whole, method)(self._rows(points)), points)
 
     @cached_property
     def scores(self) -> np.ndarray | None:
-        """`decision_function` on the grid. Clusters have that of their ball, or none."""
+        """The decision function on the grid. A clustering has that of its ball, or None."""
         if self.ball is None:
             return None if self.clusters else self.call("decision_function", self.grid)
         rows = dense(check_array(self.steps.transform(self._rows(self.grid)), accept_sparse=True))
         return _shaped(self.ball._values(rows), self.grid)
 
     def raw_scores(self, points: np.ndarray) -> np.ndarray:
-        """A classifier's f, or one for each class, without votes or calibration."""
+        """Compute a classifier's f, or one f for each class, without votes or calibration."""
         if not isinstance(self.last, DualEstimator):
             return self.call("decision_function", points)
         values: Any = self.last._values(
@@ -136,7 +140,10 @@ class Subject(Model):
         return _shaped(scores, points)
 
     def support(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The support vectors that can be placed, which are bounded, and their training rows."""
+        """Return the support vectors, a mask of the bounded ones, and their indices.
+
+        All three are empty if the support vectors cannot be placed in the picture.
+        """
         nothing = self.X[:0], np.zeros(0, bool), np.zeros(0, int)
         if not isinstance(self.machine, Machine | Stack | SupportMachine):
             return nothing
@@ -162,7 +169,7 @@ class Subject(Model):
         return np.asarray(rows)[index] + (0 if origin is None else np.asarray(origin))
 
     def _rows(self, points: np.ndarray) -> Any:
-        """In a data frame, if that is what the model was given."""
+        """Flatten points to rows, in a data frame if that is what the model was given."""
         rows = points.reshape(-1, points.shape[-1])
         if self.functional or not hasattr(self._given, "columns"):
             return rows

@@ -1,1 +1,1 @@
-"""Clustering, and the kernel forms of PCA, k-means, CCA and ICA, as pure functions."""
+"""The algorithms of clustering, and of the kernel forms of PCA, CCA and ICA."""

@@ -1,13 +1,9 @@
-"""What the methods share: the loop that drives them, and the Gram matrix of the training rows."""
+"""What the methods share: the training rows' Gram matrix, and weighted sums of the kernel."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from jax import lax
 
 from jaxsvm.gram.accelerated import accelerated
 from jaxsvm.gram.evaluation import HostRows, unpadded
@@ -15,8 +11,6 @@ from jaxsvm.kernels import Kernel, Precomputed
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.expansion import Expansion, Record
-
-State = TypeVar("State", bound=Any)
 
 _NUMPY_ROWS = 2048  # Past this many, a matrix that is not stored is recomputed by a program.
 
@@ -78,12 +72,3 @@ class GramMatrix:
         if self._stored is None:
             return self._quick.sums(self._quick, matrix.T)
         return self._stored @ matrix
-
-
-def iterate(step: Callable[..., State], state: State, *arguments: object) -> State:
-    """Take steps while `state.going` holds. Unless it is traced, Ctrl-C can come between."""
-    if isinstance(state.going, jax.core.Tracer):
-        return lax.while_loop(lambda s: s.going, lambda s: step(s, *arguments), state)
-    while state.going:
-        state = step(state, *arguments)
-    return state

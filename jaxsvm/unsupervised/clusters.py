@@ -1,8 +1,7 @@
-"""Support vector clustering [1]_: rows are joined by a path that stays inside the SVDD ball.
+"""Support vector clustering, and kernel k-means.
 
-References
-----------
-.. [1] Ben-Hur, Horn, Siegelmann and Vapnik (2001). Support vector clustering. JMLR 2, 125-137.
+In the first, two rows are joined if the segment between them stays inside the SVDD ball. The second
+is Lloyd's algorithm, with centres that are weighted sums of rows in the kernel's space.
 """
 
 import math
@@ -17,17 +16,18 @@ from jaxsvm.machines import expansion
 from jaxsvm.machines.model import Model
 from jaxsvm.unsupervised.base import GramMatrix
 
-_STOPS = 0.5, 0.25, 0.75, 0.125, 0.375, 0.625, 0.875  # On a segment, the likeliest to fail first.
-_BATCH = 2**21  # Entries of the Gram matrix at once.
+_STOPS = 0.5, 0.25, 0.75, 0.125, 0.375, 0.625, 0.875  # The points tested on a segment.
+_BATCH = 2**21  # The entries of the Gram matrix that are held at once.
 _COSINE_TIE = 1e-6  # A relative difference between cosines that is only rounding.
 _TIE = 1e-9  # A relative difference in inertia that is only rounding.
 
 
 def groups(ball: Model, X: np.ndarray, inside: np.ndarray, n_neighbors: int) -> np.ndarray:
-    """A number for each row, which joined rows share. A row that is not inside stays alone.
+    """Give each row a number, which joined rows share. A row that is not `inside` stays alone.
 
-    Each pass tests the segments from a row to its nearest ones in other groups. The first is over
-    the neighbours' graph, and later ones bridge clumps that have no neighbours but themselves.
+    Each pass tests the segments from a row to its nearest rows in other groups. The first pass
+    covers the graph of neighbours, and later ones bridge clumps that have no neighbours but
+    themselves.
     """
     n, rows = len(X), expansion.new_rows(ball.expansion, X)
     found, members = np.arange(n), np.flatnonzero(inside)
@@ -51,18 +51,17 @@ def groups(ball: Model, X: np.ndarray, inside: np.ndarray, n_neighbors: int) -> 
 def nearest(
     A: HostRows, B: HostRows, k: int, apart: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of A, its k highest cosines with rows of B, and which rows those are.
+    """Find the k highest cosines of each row of A with rows of B, and the indices of those rows.
 
-    If A is B, `apart` may give a group for each row, and rows of one group then do not count.
+    If A is B, `apart` may give a group for each row, and rows of the same group then do not count.
     """
     B, k, size = B.gathered(), min(k, len(B)), max(_BATCH // len(B), 1)
     with np.errstate(all="ignore"):
         scales, parts = [rows.diagonal() ** -0.5 for rows in (A, B)], []
         for some in (slice(first, first + size) for first in range(0, len(A), size)):
             cosines = (scales[0][some, None] * A[some].gram(B) * scales[1]).astype(np.float32)
-            cosines[
-                np.isnan(cosines) | (apart is not None and apart[some, None] == apart)
-            ] = -np.inf
+            same_group = apart is not None and apart[some, None] == apart
+            cosines[np.isnan(cosines) | same_group] = -np.inf
             index = cosines.argmax(1)[:, None] if k == 1 else cosines.argpartition(-k)[:, -k:]
             parts.append((np.take_along_axis(cosines, index, 1), index.copy()))
     cosines, index = map(np.concatenate, zip(*parts, strict=True))
@@ -70,8 +69,10 @@ def nearest(
 
 
 class Partition(NamedTuple):
-    labels: np.ndarray  # Of each row's nearest centre.
-    distances: np.ndarray  # Squared, to that centre.
+    """The state of one run of k-means."""
+
+    labels: np.ndarray  # (rows,) The nearest centre to each row.
+    distances: np.ndarray  # (rows,) The squared distance to that centre.
     norms: np.ndarray  # ‖centre‖² less the Gram matrix's constant, or infinity if it is empty.
     centres: np.ndarray = np.empty((0, 0))  # (rows, clusters) Each row's share. Empty in a start.
     steps: int = 0
@@ -80,7 +81,7 @@ class Partition(NamedTuple):
 def k_means(
     gram: GramMatrix, weights: np.ndarray, starts: list[Partition], max_steps: int
 ) -> Partition:
-    """The best of the runs from these starts.
+    """Run Lloyd's algorithm from each start, and return the result of least inertia.
 
     The runs take their steps together, so each entry of the Gram matrix serves them all.
     """
@@ -106,18 +107,13 @@ def k_means(
 def plus_plus(
     gram: GramMatrix, weights: np.ndarray, random: np.random.Generator, n_starts: int, k: int
 ) -> list[Partition]:
-    """Starts from the rows that greedy k-means++ has drawn [1]_.
-
-    References
-    ----------
-    .. [1] Arthur and Vassilvitskii (2007). k-means++: the advantages of careful seeding. SODA.
-    """
+    """Draw starts of k centres each, by Arthur and Vassilvitskii's greedy k-means++."""
     # In an order of their own, shuffled or repeated rows give the same draws.
     order = np.where(weights > 0, (gram @ weights[:, None])[:, 0], np.inf).argsort(kind="stable")
     diagonal = gram.rows.diagonal()
 
     def drawn(odds: np.ndarray, size: int) -> np.ndarray:
-        """The squared distances of some drawn rows from all."""
+        """Draw rows with these odds, and return their squared distances from all rows."""
         totals = odds[order].cumsum()
         index = order.take(totals.searchsorted(totals[-1] * (1 - random.random(size))), mode="clip")
         return _distances(diagonal[index], gram[index], diagonal)
@@ -134,6 +130,7 @@ def plus_plus(
 
 
 def from_centres(gram: GramMatrix, centres: HostRows) -> Partition:
+    """Make a start from centres that are rows."""
     distances = _distances(gram.diagonal_of(centres), centres.gram(gram.rows), gram.rows.diagonal())
     return Partition(distances.argmin(0), distances.min(0), np.zeros(len(centres)))
 
@@ -148,7 +145,7 @@ def _means(labels: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
 
 
 def _refilled(run: Partition, weights: np.ndarray) -> np.ndarray:
-    """The labels, with the rows furthest from their centres moved to the empty clusters."""
+    """Return the labels, with the rows furthest from their centres moved to the empty clusters."""
     empty = np.flatnonzero(np.bincount(run.labels, weights, len(run.norms)) == 0)
     if not len(empty):
         return run.labels

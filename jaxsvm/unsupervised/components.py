@@ -1,102 +1,84 @@
-"""Kernel PCA: the leading eigenvectors of the centred Gram matrix."""
+"""Kernel PCA, and canonical correlation between two views' principal components."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jax.typing import ArrayLike
 
-from jaxsvm.runtime.arrays import Values, matmul, namespace
-from jaxsvm.unsupervised.base import GramMatrix, iterate
+from jaxsvm.unsupervised.base import GramMatrix
 
-_SPARE = 6  # Vectors past the wanted ones, without which close eigenvalues converge slowly.
-_BLOCKS = 4  # In the basis.
-_SHORT = 512  # Rows up to which the whole matrix is decomposed.
+_SPARE = 6  # The vectors past the wanted ones, without which close eigenvalues converge slowly.
+_BLOCKS = 4  # The number of blocks in the Lanczos basis.
+_SHORT = 512  # Up to this many rows, the whole matrix is decomposed.
 
 
 class Components(NamedTuple):
-    values: Values  # Descending.
-    vectors: Values  # (rows, components) Orthonormal.
-    means: Values  # Of each column of the Gram matrix.
-    error: Values  # The largest residual ‖Kv − λv‖, over the largest eigenvalue.
+    """The leading eigenpairs of the centred Gram matrix."""
 
-
-class _State(NamedTuple):
-    basis: Values  # Orthonormal. All but the last block are Ritz vectors, the best first.
-    image: Values  # Of the basis under the centred matrix.
-    found: Components
-    steps: Values
-    going: Values
+    values: np.ndarray  # (components,) In descending order.
+    vectors: np.ndarray  # (rows, components) Orthonormal.
+    means: np.ndarray  # (rows,) The mean of each column of the Gram matrix.
+    error: float  # The largest residual ‖Kv − λv‖, over the largest eigenvalue.
 
 
 def principal_components(
-    gram: GramMatrix | Values, n_components: int, seed: int, tol: float, max_steps: int
+    gram: GramMatrix, k: int, seed: int, tol: float, max_steps: int
 ) -> Components:
-    """A few components of many rows need only products with the matrix, and never all of it.
+    """Find the k leading components, by block Lanczos with a thick restart if the rows are many.
 
-    Where the matrix holds NaN or infinity, so do the means, and the rest has no meaning.
+    That method needs only products with the matrix. If the matrix holds NaN or infinity, so do the
+    means, and the rest of the result has no meaning.
     """
-    n, size = len(gram), _BLOCKS * (n_components + _SPARE)
-    xp = namespace(gram)
-    if n <= max(_SHORT, 2 * size):
+    n, block = len(gram), k + _SPARE
+    if n <= max(_SHORT, 2 * _BLOCKS * block):
         matrix = gram[:]
-        values, vectors = xp.linalg.eigh(
-            xp.nan_to_num(_centred(_centred(matrix).T), posinf=0, neginf=0)
-        )
-        values, vectors = (part[..., ::-1][..., :n_components] for part in (values, vectors))
-        return Components(values, vectors, matrix.mean(0), 0.0)
-    basis = np.linalg.qr(np.random.default_rng(seed).normal(size=(n, size)))[0]
-    sums = matmul(gram, np.c_[_centred(basis), np.full(n, 1 / n)])
-    found = Components(np.zeros(n_components), basis[:, :n_components], sums[:, -1], 0.0)
-    state = _State(basis, _centred(sums[:, :-1]), found, 0, xp.isfinite(sums).all())
-    return iterate(_step, state, gram, tol, max_steps).found
+        centred = np.nan_to_num(_centred(_centred(matrix).T), posinf=0, neginf=0)
+        values, vectors = np.linalg.eigh(centred)
+        return Components(values[::-1][:k], vectors[:, ::-1][:, :k], matrix.mean(0), 0.0)
+    basis = np.linalg.qr(np.random.default_rng(seed).normal(size=(n, _BLOCKS * block)))[0]
+    sums = gram @ np.c_[_centred(basis), np.full(n, 1 / n)]
+    image, means = _centred(sums[:, :-1]), sums[:, -1]  # `image` is the centred matrix times basis.
+    if not np.isfinite(sums).all():
+        return Components(np.zeros(k), basis[:, :k], means, 0.0)
+    # Centring cancels digits, so a residual as small as the means' rounding counts as none.
+    rounding = 64 * np.finfo(float).eps * abs(means).sum()
+    for _ in range(max_steps):
+        values, rotation = np.linalg.eigh(basis.T @ image)
+        values, rotation = values[::-1], rotation[:, ::-1][:, :-block]
+        ritz, image = basis @ rotation, image @ rotation
+        residuals = image[:, :block] - values[:block] * ritz[:, :block]
+        largest = np.linalg.norm(residuals[:, :k], axis=0).max()
+        error = 0 if largest <= rounding else largest / abs(values).max()
+        if not error > tol:
+            break
+        # The leading residuals replace the worst block of Ritz vectors.
+        new = np.linalg.qr(np.c_[ritz, residuals])[0][:, -block:]
+        basis, image = np.c_[ritz, new], np.c_[image, _centred(gram @ _centred(new))]
+    return Components(values[:k], ritz[:, :k], means, error)
 
 
-def _step(state: _State, gram: GramMatrix | Values, tol: float, max_steps: int) -> _State:
-    """Block Lanczos with a thick restart: the leading residuals replace the worst Ritz vectors."""
-    xp, k, block = namespace(gram), len(state.found.values), state.basis.shape[1] // _BLOCKS
-    values, rotation = xp.linalg.eigh(matmul(state.basis.T, state.image))
-    values, rotation = values[::-1], rotation[:, ::-1][:, :-block]
-    kept, image = matmul(state.basis, rotation), matmul(state.image, rotation)
-    residuals = image[:, :block] - values[:block] * kept[:, :block]
-    # Centring cancels digits, so a residual as small as the mean's rounding counts as none.
-    rounding = 64 * xp.finfo(values.dtype).eps * abs(state.found.means).sum()
-    largest = xp.linalg.norm(residuals[:, :k], axis=0).max()
-    error = xp.where(largest <= rounding, 0, largest / abs(values).max())
-    new = xp.linalg.qr(xp.c_[kept, residuals])[0][:, -block:]
-    new_image = _centred(matmul(gram, _centred(new)))
-    found = Components(values[:k], kept[:, :k], state.found.means, error)
-    going = (error > tol) & (state.steps + 1 < max_steps)
-    return _State(xp.c_[kept, new], xp.c_[image, new_image], found, state.steps + 1, going)
-
-
-def _centred(matrix: Values) -> Values:
+def _centred(matrix: np.ndarray) -> np.ndarray:
     return matrix - matrix.mean(0)
 
 
-class Pairs(NamedTuple):
-    """Each view's components times its weights are scores with a variance of 1, or of 0."""
+def canonical_pairs(
+    x: np.ndarray, y: np.ndarray, n_pairs: int, alpha: float
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return each view's weights, of shape (components, n_pairs), and each pair's correlation.
 
-    x_weights: Values
-    y_weights: Values
-    correlations: Values  # of each pair of scores
-
-
-def canonical_pairs(x: Values, y: Values, n_pairs: int, alpha: ArrayLike) -> Pairs:
-    """The columns of x, and those of y, are centred and uncorrelated.
-
-    So whitening is a scaling. The ridge is `alpha` times a view's whole variance, without which
-    any two views in rich enough spaces would correlate perfectly.
+    x and y are the views' principal components. Their columns are centred and uncorrelated, so
+    whitening is a scaling. The ridge is `alpha` times a view's whole variance, without which any
+    two views in rich enough spaces would correlate perfectly. A view's components times its weights
+    are scores with a variance of 1, or of 0 past the view's rank.
     """
-    xp = namespace(x, y, alpha)
 
-    def inverse_root(squares: Values) -> Values:
-        return xp.where(squares > 0, squares, xp.inf) ** -0.5
+    def inverse_root(squares: np.ndarray) -> np.ndarray:
+        return np.where(squares > 0, squares, np.inf) ** -0.5
 
     scales = [inverse_root(v.var(0) + alpha * v.var(0).sum()) for v in (x, y)]
-    left, _, right = xp.linalg.svd((x * scales[0]).T @ (y * scales[1]), full_matrices=False)
+    left, _, right = np.linalg.svd((x * scales[0]).T @ (y * scales[1]), full_matrices=False)
     weights = []
     for view, scale, directions in zip((x, y), scales, (left, right.T), strict=True):
         found = scale[:, None] * directions[:, :n_pairs]
-        found = xp.pad(found, [(0, 0), (0, n_pairs - found.shape[1])])
+        found = np.pad(found, [(0, 0), (0, n_pairs - found.shape[1])])
         weights.append(found * inverse_root((view @ found).var(0)))
-    return Pairs(weights[0], weights[1], ((x @ weights[0]) * (y @ weights[1])).mean(0))
+    return weights, ((x @ weights[0]) * (y @ weights[1])).mean(0)

@@ -1,10 +1,16 @@
-"""Kernel ICA, after Bach and Jordan: rotate white signals until no kernel features correlate."""
+"""Kernel ICA, after Bach and Jordan: rotate white signals until no kernel features correlate.
+
+The *contrast* measures the dependence between the rotated signals. JAX computes it and its
+gradient, and the search over rotations runs on the host.
+"""
 
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -12,52 +18,93 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import take
 from jaxsvm.runtime.arrays import Values, matmul
 from jaxsvm.runtime.compiling import bounded_jit
-from jaxsvm.unsupervised.base import iterate
 
-_FIRST_TURN, _WIDEST_TURN = 0.2, 0.5  # radians
-_ANGLES, _SWEEPS = 8, 10  # tried for a pair in a quarter turn; the most passes over the pairs
-_EXHAUSTED = 1e-7  # of a Gram matrix's diagonal, a remainder that is no longer factored
+_FIRST_TURN, _WIDEST_TURN = 0.2, 0.5  # The angles of the descent's steps, in radians.
+_ANGLES = 8  # The angles within a quarter turn that a sweep tries for each pair of signals.
+_SWEEPS = 10  # The most passes over all pairs.
+_EXHAUSTED = 1e-7  # A remainder below this share of a Gram matrix's diagonal is not factored.
 
 
 class Signals(NamedTuple):
+    """Whitened rows, and the settings of their contrast."""
+
     white: Values  # (rows, signals)
-    live: Values
-    kernel: Kernel  # of single numbers
-    alpha: ArrayLike
+    live: Values  # (rows,) A mask of the rows that are no padding.
+    kernel: Kernel  # It compares single numbers.
+    alpha: float
 
 
 class Rotation(NamedTuple):
-    matrix: Array  # the sources are white @ matrix
-    contrast: Array
-    slope: Array  # skew-symmetric
-    turn: Array  # the angle of the next step
-    steps: Array
-    going: Array
+    """The result of a descent. The sources are `white @ matrix`."""
 
-
-class _Sweep(NamedTuple):
-    matrix: Array
-    steps: Array
-    still: Array  # how many pairs in a row have not turned
-    going: Array
+    matrix: np.ndarray
+    contrast: float
+    turn: float  # The angle of the step that would come next.
+    steps: int
 
 
 def unmixing(
-    signals: Signals, starts: Values, rank: int, tol: ArrayLike, max_steps: ArrayLike
+    signals: Signals, starts: np.ndarray, rank: int, tol: float, max_steps: int
 ) -> Rotation:
-    """The lowest contrast that sweeps and then a descent reach from any of a stack of rotations."""
-    signals, runs = jax.device_put(signals), []
-    for start in starts:
-        matrix = start
-        if len(start) > 1:
-            matrix = iterate(partial(_turn_pair, rank=rank), _unswept(start), signals).matrix
-        runs.append(iterate(partial(_step, rank=rank), _begin(matrix), signals, tol, max_steps))
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs)
-    return jax.tree.map(lambda leaf: leaf[stacked.contrast.argmin()], stacked)
+    """Find the rotation of least contrast, from `starts` of shape (starts, signals, signals)."""
+    signals = jax.device_put(signals)
+    runs = [_descend(_sweep(W, signals, rank), signals, rank, tol, max_steps) for W in starts]
+    return min(runs, key=lambda run: run.contrast)
+
+
+def _sweep(start: np.ndarray, signals: Signals, rank: int) -> np.ndarray:
+    """Turn each pair of signals to the best of a few angles, which passes over local minima."""
+    angles = np.arange(_ANGLES) * np.pi / 2 / _ANGLES
+    turns = np.array([[np.cos(angles), -np.sin(angles)], [np.sin(angles), np.cos(angles)]])
+    matrix, pairs, unchanged = start.copy(), list(combinations(range(len(start)), 2)), 0
+    for pair in _SWEEPS * pairs:
+        options = matrix[:, pair] @ turns.transpose(2, 0, 1)
+        best = np.asarray(_contrasts(options, signals, rank)).argmin()
+        matrix[:, pair], unchanged = options[best], unchanged + 1 if best == 0 else 0
+        if unchanged == len(pairs):
+            break
+    return matrix
+
+
+def _descend(
+    matrix: np.ndarray, signals: Signals, rank: int, tol: float, max_steps: int
+) -> Rotation:
+    """Descend over the rotations, with Cayley steps whose angle follows the secant's curvature."""
+    identity, slope = np.eye(len(matrix)), np.zeros_like(matrix)  # The slope is skew-symmetric.
+    least, turn, steps = np.inf, _FIRST_TURN, 0
+    while not steps or (turn > tol and steps < max_steps):
+        direction, steps = -slope / (np.linalg.norm(slope) or 1), steps + 1
+        half = turn / 2 * direction
+        trial = matrix @ np.linalg.solve(identity - half, identity + half)
+        value, gradient = jax.device_get(_contrast_and_gradient(trial, signals, rank))
+        if not value < least:
+            turn /= 2
+            continue
+        new_slope = (trial.T @ gradient - gradient.T @ trial) / 2
+        curvature = np.vdot(direction, new_slope - slope) / turn
+        turn = np.linalg.norm(new_slope) / curvature if curvature > 0 else 2 * turn
+        matrix, least, slope, turn = trial, float(value), new_slope, min(turn, _WIDEST_TURN)
+    return Rotation(matrix, least, turn, steps)
+
+
+def _contrast_at(matrix: Array, signals: Signals, rank: int) -> Array:
+    return contrast(matmul(signals.white, matrix), *signals[1:], rank)
+
+
+_contrast_and_gradient = bounded_jit(jax.value_and_grad(_contrast_at), static_argnums=2)
+
+
+@partial(bounded_jit, static_argnames="rank")
+def _contrasts(matrices: Array, signals: Signals, rank: int) -> Array:
+    return lax.map(lambda matrix: _contrast_at(matrix, signals, rank), matrices)
 
 
 def contrast(sources: Array, live: Array, kernel: Kernel, alpha: ArrayLike, rank: int) -> Array:
-    """The kernel generalised variance: the features' mutual information, were they Gaussian."""
+    """Compute the kernel generalised variance of `sources`, which are (rows, signals).
+
+    It is the mutual information that the signals' kernel features would have if they were Gaussian.
+    Each signal's Gram matrix is approximated at this `rank`, and `alpha` is the ridge.
+    """
     m, where = sources.shape[1], live[:, None]
     factors = jax.vmap(lambda s: _factor(kernel, s[:, None], live, rank), 1)(sources)
     features = factors.reshape(m * rank, -1).T
@@ -68,7 +115,7 @@ def contrast(sources: Array, live: Array, kernel: Kernel, alpha: ArrayLike, rank
 
 
 def _factor(kernel: Kernel, rows: Array, live: Array, rank: int) -> Array:
-    """G with GᵀG ≈ K, by Cholesky's method with pivots, which stops after `rank` rows."""
+    """Find G of shape (rank, rows) with GᵀG ≈ K, by an incomplete Cholesky factorisation."""
     prepared = kernel.prepare(rows)
     diagonal = jnp.where(live, kernel.diagonal(prepared), 0)
 
@@ -86,51 +133,3 @@ def _factor(kernel: Kernel, rows: Array, live: Array, rank: int) -> Array:
 
 def _half_log_determinant(matrices: Array) -> Array:
     return jnp.log(jnp.linalg.cholesky(matrices).diagonal(0, -2, -1)).sum()
-
-
-@bounded_jit
-def _unswept(matrix: Array) -> _Sweep:
-    return _Sweep(matrix, jnp.int32(0), jnp.int32(0), jnp.array(True))
-
-
-@partial(bounded_jit, static_argnames="rank")
-def _turn_pair(state: _Sweep, signals: Signals, rank: int) -> _Sweep:
-    """Turn the next two signals to the best of a few angles, which passes over local minima."""
-    white, live, kernel, alpha = signals
-    pairs = jnp.stack(jnp.triu_indices(len(state.matrix), 1), 1)
-    pair, angles = pairs[state.steps % len(pairs)], jnp.arange(_ANGLES) * jnp.pi / 2 / _ANGLES
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    options = matmul(state.matrix[:, pair], jnp.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1))
-    values = lax.map(lambda W: contrast(matmul(white, W), live, kernel, alpha, rank), options)
-    steps, still = state.steps + 1, jnp.where(values.argmin() == 0, state.still + 1, 0)
-    going = (still < len(pairs)) & (steps < _SWEEPS * len(pairs))
-    return _Sweep(state.matrix.at[:, pair].set(options[values.argmin()]), steps, still, going)
-
-
-@bounded_jit
-def _begin(matrix: Array) -> Rotation:
-    unknown, turn = jnp.array([jnp.inf, _FIRST_TURN], matrix.dtype)
-    return Rotation(matrix, unknown, jnp.zeros_like(matrix), turn, jnp.int32(0), jnp.array(True))
-
-
-@partial(bounded_jit, static_argnames="rank")
-def _step(state: Rotation, signals: Signals, tol: Array, max_steps: Array, rank: int) -> Rotation:
-    """Turn against the slope. The angle follows the curvature, and halves if nothing was gained."""
-    white, live, kernel, alpha = signals
-    size, identity = jnp.linalg.norm(state.slope), jnp.eye(len(state.matrix))
-    direction = -state.slope / jnp.where(size > 0, size, 1)
-    half = state.turn / 2 * direction
-    matrix = matmul(state.matrix, jnp.linalg.solve(identity - half, identity + half))
-    value, gradient = jax.value_and_grad(
-        lambda W: contrast(matmul(white, W), live, kernel, alpha, rank)
-    )(matrix)
-    slope = (matmul(matrix.T, gradient) - matmul(gradient.T, matrix)) / 2
-    curvature = jnp.vdot(direction, slope - state.slope) / state.turn
-    turn = jnp.where(curvature > 0, jnp.linalg.norm(slope) / curvature, 2 * state.turn)
-    gained = Rotation(matrix, value, slope, turn.clip(max=_WIDEST_TURN), state.steps, state.going)
-    state = jax.tree.map(
-        partial(jnp.where, value < state.contrast), gained, state._replace(turn=state.turn / 2)
-    )
-    return state._replace(
-        steps=state.steps + 1, going=(state.turn > tol) & (state.steps + 1 < max_steps)
-    )

@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import KernelCCA, KernelICA, KernelPCA
 from jaxsvm.kernels import RBF, Transformed
-from jaxsvm.unsupervised import components, ica
+from jaxsvm.unsupervised import ica
 
 import methods
 from reference import blobs, slope
@@ -110,14 +110,6 @@ def test_pca_says_what_went_wrong():
         KernelPCA().fit(np.zeros((20_000, 1)))
     with pytest.warns(ConvergenceWarning, match="max_iter=1"):
         KernelPCA(4, kernel="rbf", max_iter=1).fit(LONG)
-
-
-def test_the_function_under_jit_and_vmap(x64):
-    def values(gamma):
-        return components.principal_components(RBF(gamma)(LONG), 2, 0, 1e-8, 100).values
-
-    peers = [decomposition.KernelPCA(2, kernel="rbf", gamma=g).fit(LONG) for g in (0.1, 1)]
-    assert_allclose(jax.jit(jax.vmap(values))(np.array([0.1, 1])), [p.eigenvalues_ for p in peers])
 
 
 def test_linear_cca_is_the_classical_one():

@@ -16,12 +16,12 @@ from jaxsvm.unsupervised.base import GramMatrix, Sums
 
 
 class SummingEstimator(KernelMethod):
-    """Once fitted, it sees a new row through weighted sums of the kernel over the training rows."""
+    """An estimator that sees a new row through weighted sums of the kernel on its training rows."""
 
     cache_size: float
 
     def _begin(self, X: ArrayLike, weights: np.ndarray) -> tuple[Sums, GramMatrix]:
-        """The sums, as yet with coefficients of 0, and the Gram matrix of the training rows."""
+        """Return the sums, as yet with coefficients of 0, and the training rows' Gram matrix."""
         kernel, rows, origin = self._kernel_and_rows(X, weights)
         self._remember(kernel, X)
         budget = inputs.number("cache_size", self.cache_size)

@@ -1,4 +1,4 @@
-"""`SupportVectorClustering`: the contours of the SVDD ball, as clusters."""
+"""`SupportVectorClustering` and `KernelKMeans`: the estimators that cluster."""
 
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
@@ -23,7 +23,7 @@ from jaxsvm.unsupervised import clusters
 from jaxsvm.unsupervised.base import GramMatrix, Sums
 from jaxsvm.unsupervised.clusters import Partition, from_centres, k_means, plus_plus
 
-_DISTINCT = 16  # rows, among which neighbours say something of the density
+_DISTINCT = 16  # With fewer distinct rows, neighbours say nothing of the density.
 _RESOLVED = 1e-5  # Dot products give a distance that is at least this share of the largest entry.
 
 
@@ -172,7 +172,7 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
 
 
 def _local_gamma(X: np.ndarray) -> float:
-    """A kernel that is wide enough to bridge the gaps within most neighbourhoods, and no wider."""
+    """Choose a gamma that just bridges the gaps within most neighbourhoods."""
     rows = np.unique(X, axis=0)
     reach = np.ptp(X, axis=0).max() / 10 or 1  # for a few points that are repeated
     if len(rows) > 1 and len(rows) >= min(len(X), _DISTINCT):
@@ -185,7 +185,7 @@ def _local_gamma(X: np.ndarray) -> float:
 
 
 def _neighbourhood(rows: np.ndarray, algorithm: str) -> float:
-    """The distance within which nine rows in ten have about √rows / 2 others."""
+    """Find the distance within which nine rows in ten have about √rows / 2 others."""
     size = min(len(rows), 2 + int(np.sqrt(len(rows)) / 2))
     finder = NearestNeighbors(n_neighbors=size, algorithm=algorithm).fit(rows)
     return np.quantile(finder.kneighbors(rows)[0][:, -1], 0.9)

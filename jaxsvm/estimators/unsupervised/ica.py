@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
-import jax
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state
@@ -15,7 +14,7 @@ from jaxsvm.kernels.rows import cast
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.unsupervised.ica import Signals, unmixing
 
-_MOST_FEATURES = 1024  # components times their rank; the time of a step grows with its cube
+_MOST_FEATURES = 1024  # The limit on components times rank. A step's time grows with its cube.
 _NULL = 1e-7  # A spread that is this share of a column's usual deviation is only rounding.
 
 
@@ -136,9 +135,7 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         signals = Signals(padding.pad_rows(white, size), np.arange(size) < n, kernel, alpha)
         shape = inputs.count("n_init", self.n_init), m, m
         starts = np.linalg.qr(check_random_state(self.random_state).normal(size=shape))[0]
-        found = jax.device_get(
-            unmixing(signals, starts, rank, inputs.number("tol", self.tol), limit)
-        )
+        found = unmixing(signals, starts, rank, inputs.number("tol", self.tol), limit)
         outcome.raise_unless_finite(found.contrast)
         if found.turn > self.tol:
             outcome.warn(
@@ -146,7 +143,7 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
             )
         self.components_ = found.matrix.T @ self.whitening_
         self.mixing_, self._n_features_out = np.linalg.pinv(self.components_), m
-        self.contrast_, self.n_iter_ = float(found.contrast), int(found.steps)
+        self.contrast_, self.n_iter_ = found.contrast, found.steps
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -200,9 +197,9 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
 
 def _rank(X: np.ndarray, rounding: float) -> int:
-    """The rank of the centred rows, with each column measured against its own rounding.
+    """Find the rank of the centred rows, measuring each column against its own rounding.
 
-    Beside the largest spread, one wild cell would make all others look like rounding.
+    Beside the largest spread, one huge entry would make all others look like rounding.
     """
     deviations = X - np.median(X, axis=0)
     noise = np.maximum(_NULL * np.quantile(abs(deviations), 0.9, axis=0), rounding * abs(X).max(0))

@@ -1,4 +1,4 @@
-"""`KernelPCA`, and the principal components that `KernelCCA` finds in each view."""
+"""`KernelPCA`, and `KernelCCA`, which correlates the principal components of two views."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,11 +26,12 @@ from jaxsvm.machines.restoring import DroppedRows
 from jaxsvm.unsupervised.components import canonical_pairs, principal_components
 
 _TOL, _MAX_ITER = 1e-10, 1000
-_NULL, _NEGATIVE = 1e-12, 1e-5  # of the largest eigenvalue: what is 0, and what is not rounding
+_NULL = 1e-12  # An eigenvalue below this share of the largest counts as 0.
+_NEGATIVE = 1e-5  # A negative eigenvalue past this share of the largest is no rounding error.
 
 
 class View(SummingEstimator):
-    """Rows as their scores on the principal components in a kernel's space."""
+    """One view of the rows, as their scores on the principal components in a kernel's space."""
 
     def __init__(
         self,
@@ -72,14 +73,14 @@ class View(SummingEstimator):
         return self
 
     def _settings(self) -> tuple[int, float, int]:
-        """The seed, the tolerance and the limit of the Lanczos steps."""
+        """Return the seed, the tolerance and the limit of the Lanczos steps."""
         return seed_of(0), _TOL, _MAX_ITER
 
     def _training_scores(self) -> np.ndarray:
         return self.eigenvectors_ * np.sqrt(self.eigenvalues_.clip(min=0))
 
     def _project(self, weights: np.ndarray | None = None) -> None:
-        """Make `_scores` give each component's, or those times a matrix of weights."""
+        """Make `_scores` give the scores on the components, times the matrix `weights` if any."""
         values = self.eigenvalues_
         coef = self.eigenvectors_ / np.sqrt(np.where(values > 0, values, np.inf))
         coef = coef if weights is None else coef @ weights
@@ -221,10 +222,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
                 "n_components."
             )
         kept = (values > 0) | (self.n_components is not None and not self.remove_zero_eig)
-        self.eigenvalues_, self.eigenvectors_ = (
-            values[kept].clip(min=0),
-            self.eigenvectors_[:, kept],
-        )
+        self.eigenvalues_ = values[kept].clip(min=0)
+        self.eigenvectors_ = self.eigenvectors_[:, kept]
         self._project()
         self.X_fit_, self.gamma_ = X.copy(), getattr(self.kernel_, "gamma", self.gamma)
         if self.gamma_ is None and hasattr(self, "n_features_in_"):
@@ -305,7 +304,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         return seed, inputs.number("tol", self.tol, strict=False) or _TOL, limit
 
     def _fit_inverse(self, X: np.ndarray) -> None:
-        """Kernel ridge regression of the rows on their scores. The linear kernel needs no ridge."""
+        """Regress the rows on their scores, with a ridge unless the kernel is linear."""
         self.X_transformed_fit_ = scores = self._training_scores()
         alpha = inputs.number("alpha", self.alpha, strict=False)
         # The scores are centred, so a kernel that vanishes at 0 cannot give the rows' mean.
@@ -354,7 +353,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
 
 def _for_width(kernel: Kernel, width: int) -> Kernel:
-    """The kernel for rows of this width, with the mean of any gammas that are for another width."""
+    """Suit the kernel to rows of this width, by averaging any gammas for another width."""
     for field in parameters.fields(kernel):
         if field.path.rpartition("__")[2] == "gamma" and np.size(field.value) not in (1, width):
             kernel = parameters.replace(kernel, field.path, np.asarray(np.mean(field.value)))
@@ -462,10 +461,10 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         x_scores = first.fit(X)._training_scores()
         with _in_y():
             y_scores = second.fit(y)._training_scores()
-        *weights, self.correlations_ = canonical_pairs(x_scores, y_scores, n_pairs, alpha)
+        weights, self.correlations_ = canonical_pairs(x_scores, y_scores, n_pairs, alpha)
         for view, own in zip(self._views, weights, strict=True):
             view._project(own)
-            del view.eigenvectors_  # which are larger than all the rest
+            del view.eigenvectors_  # They are larger than all the rest, and no longer needed.
         self._n_features_out = n_pairs
         return self
 
@@ -504,6 +503,7 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
 @contextmanager
 def _in_y() -> Iterator[None]:
+    """Say that an error concerns the second view."""
     try:
         yield
     except ValueError as error:
