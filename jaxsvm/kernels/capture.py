@@ -1,4 +1,4 @@
-"""A kernel for one fit, which holds what the user's code reads from outside it: see `closures`."""
+"""Capturing a kernel: giving it the closures of `subclassing.py`, for the length of one fit."""
 
 from copy import copy
 from functools import partial
@@ -19,7 +19,7 @@ from jaxsvm.runtime.settings import own_settings, standard_numerics
 
 @standard_numerics()
 def captured(kernel: Kernel, rows: Rows) -> Kernel:
-    """The kernel, with what its code reads at this moment when it is given rows like these."""
+    """Return the kernel, holding what its code reads at this moment when given rows like these."""
     if not is_users(kernel):
         return kernel
     # A trace of any other length would make the estimators compile for each number of rows.
@@ -31,7 +31,7 @@ def captured(kernel: Kernel, rows: Rows) -> Kernel:
 
 
 def captured_on_host(kernel: Kernel, rows: Rows) -> Kernel:
-    """The same for an estimator, which computes in float64 and holds NumPy arrays."""
+    """Capture the kernel for an estimator, which computes in float64 and holds NumPy arrays."""
     if not is_users(kernel):
         return kernel
     with own_settings():
@@ -39,7 +39,7 @@ def captured_on_host(kernel: Kernel, rows: Rows) -> Kernel:
 
 
 def captured_once(kernel: Kernel, rows: Rows) -> Kernel:
-    """The same, unless it has been done. A loaded model captures when it first predicts."""
+    """Capture the kernel unless that has been done, as when a loaded model first predicts."""
     if not _lacks_closures(kernel):
         return kernel
     if not hasattr(kernel, "_captured"):
@@ -48,7 +48,7 @@ def captured_once(kernel: Kernel, rows: Rows) -> Kernel:
 
 
 def as_given(kernel: Kernel) -> Kernel:
-    """A fit's kernel as the user built it, with only its own fields for leaves."""
+    """Return a captured kernel as the user built it, with only its own fields for leaves."""
     if not is_users(kernel) or _lacks_closures(kernel):
         return kernel
     plain = kernel._without_closures()
@@ -57,7 +57,7 @@ def as_given(kernel: Kernel) -> Kernel:
 
 
 def as_captured(kernel: Kernel) -> Kernel:
-    """The inverse of `as_given`."""
+    """Undo `as_given`."""
     return getattr(kernel, "_captured", kernel)
 
 
@@ -116,7 +116,7 @@ def _lacks_closures(kernel: Kernel) -> bool:
 
 
 def _with_length(rows: Any, n: int, axes: int = 1) -> Any:
-    """The shapes of the rows, with n in place of so many leading axes."""
+    """Return the shapes of the rows, with the length n in place of their first `axes` axes."""
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct((n, *np.shape(a)[axes:]), a.dtype), rows)
 
 

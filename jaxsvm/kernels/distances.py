@@ -1,4 +1,9 @@
-"""Kernels of distances, with one gamma or one per feature."""
+"""Kernels of distances, with one gamma or one per feature.
+
+The squared distance Σ gamma (a − b)² is computed as ‖a‖² + ‖b‖² − 2 a·b, by one matrix product. It
+then has the rounding error of the two norms. For neighbours that are far from the origin nothing
+else may be left, so those rows are subtracted directly.
+"""
 
 import dataclasses
 import math
@@ -33,8 +38,8 @@ class Normed(NamedTuple):
 
     vectors: Rows
     norms: Values  # Σ gamma x²
-    far: Values = None  # A mask of the rows to subtract directly. None if there are surely none.
-    peaks: Values = None  # k(x, x), if a constant has been taken out of the kernel.
+    far: Values = None  # A mask of the rows to subtract directly, or None if there are none.
+    diagonal: Values = None  # k(x, x) − c, if the kernel is to give K − c. See `_less_constant`.
 
     @classmethod
     def of(cls, vectors: Rows, gammas: Values) -> Self:
@@ -45,7 +50,7 @@ class Normed(NamedTuple):
 
 
 class _Radial(Kernel):
-    """A function of Σ gamma (a − b)², of the form (1 + excess) exp(−decay)."""
+    """A kernel (1 + excess) exp(−decay), where both terms are functions of Σ gamma (a − b)²."""
 
     gamma: ArrayLike = positive(1.0)
 
@@ -54,7 +59,7 @@ class _Radial(Kernel):
     _runs_in_numpy = True
 
     def _terms(self, squared: Values) -> tuple[Values | None, Values]:
-        """The excess, if there is any, and the decay."""
+        """Return the excess, or None if there is none, and the decay."""
         return None, squared
 
     def _projected(self, flat: Rows) -> Rows:
@@ -72,25 +77,25 @@ class _Radial(Kernel):
 
     def gram(self, A: Normed, B: Normed) -> Values:
         squared = self._squared(A, B)
-        if B.peaks is None:
+        if B.diagonal is None:
             return self._profile(squared)
-        lowered = self._less_one(squared) + B.peaks
-        if namespace(lowered) is np:
-            return lowered
-        return jnp.where(B.peaks < 1, lowered, self._profile(squared))
+        reduced = self._less_one(squared) + B.diagonal
+        if namespace(reduced) is np:
+            return reduced
+        return jnp.where(B.diagonal < 1, reduced, self._profile(squared))
 
     def diagonal(self, A: Normed) -> Values:
-        return namespace(A.norms).ones_like(A.norms) if A.peaks is None else A.peaks
+        return namespace(A.norms).ones_like(A.norms) if A.diagonal is None else A.diagonal
 
     def _less_constant(self, A: Normed, live: Values) -> Normed:
-        """If most rows are alike, take out about the similarity of two typical ones."""
+        """If most rows are alike, let c be about the similarity of two typical rows."""
         xp = namespace(A.norms, live)
         near = live & (A.norms < _FLAT)
         n_live, n_near, total = xp.stack([live, near, xp.where(near, A.norms, 0)]).sum(1)
-        if A.peaks is not None or (xp is np and not 2 * n_near > n_live):
+        if A.diagonal is not None or (xp is np and not 2 * n_near > n_live):
             return A
-        peak = xp.where(2 * n_near > n_live, -self._less_one(2 * total / n_near), 1)
-        return A._replace(peaks=xp.full_like(A.norms, peak if xp is np else stop_gradient(peak)))
+        own = xp.where(2 * n_near > n_live, -self._less_one(2 * total / n_near), 1)
+        return A._replace(diagonal=xp.full_like(A.norms, own if xp is np else stop_gradient(own)))
 
     def _squared(self, A: Normed, B: Normed) -> Values:
         return squared_distances(A, B, namespace(A.norms).asarray(self.gamma).ravel())[0]
@@ -101,7 +106,7 @@ class _Radial(Kernel):
         return values if excess is None else (1 + excess) * values
 
     def _less_one(self, squared: Values) -> Values:
-        """The profile less 1, with the digits that a value near 1 would lose."""
+        """Compute the kernel less 1, with the digits that a value near 1 would lose."""
         excess, decay = self._terms(squared)
         values = _expm1(-decay)
         return values if excess is None else (1 + excess) * values + excess
@@ -280,9 +285,9 @@ class Laplacian(Kernel):
 
 
 def squared_distances(A: Normed, B: Normed, gammas: Values) -> tuple[Values, Values, Values]:
-    """The matrix, and for the rows of A and of B the norm whose rounding it carries."""
+    """Return the (n_a, n_b) squared distances, and the norms whose rounding errors they carry."""
     if namespace(A.norms, B.norms, gammas) is jnp:
-        return _compiled(A, B, gammas)
+        return _distances_in_jax(A, B, gammas)
     squared = _with_norms(dots(scaled(A.vectors, -2 * gammas), B.vectors), A.norms, B.norms)
     np.maximum(squared, 0, out=squared)
     if A.far is None or B.far is None:
@@ -298,22 +303,22 @@ def squared_distances(A: Normed, B: Normed, gammas: Values) -> tuple[Values, Val
 
 
 def cancellation(prepared: Rows) -> Values:
-    """For each row, about how many rounding errors its distance from a neighbour has.
+    """Estimate how many rounding errors each row's distance from a neighbour has.
 
-    The rows may be those of any kernel. For one without distances, this is 0.
+    The prepared rows may be those of any kernel. For a kernel without distances, the result is 0.
     """
     parts = jax.tree.leaves(prepared, lambda node: isinstance(node, Normed))
     return sum(2 * _expanded(part) for part in parts if isinstance(part, Normed))
 
 
 def _expanded(A: Normed) -> Values:
-    """The norms, but 0 for the rows that are subtracted directly."""
+    """Return the norms, with 0 for the rows that are subtracted directly."""
     return A.norms if A.far is None else namespace(A.norms).where(A.far, 0, A.norms)
 
 
 @bounded_jit
-def _compiled(A: Normed, B: Normed, gammas: Array) -> tuple[Array, Array, Array]:
-    """Compiled code cannot pick out single entries, so it subtracts all or none."""
+def _distances_in_jax(A: Normed, B: Normed, gammas: Array) -> tuple[Array, Array, Array]:
+    """Compute `squared_distances` in compiled code, which subtracts all rows or none."""
 
     def products() -> Array:
         return dots(scaled(A.vectors, -2 * gammas), B.vectors)
@@ -336,16 +341,16 @@ def _compiled(A: Normed, B: Normed, gammas: Array) -> tuple[Array, Array, Array]
 
 
 def _with_norms(products: Values, of_rows: Values, of_columns: Values) -> Values:
-    """Erring downwards by as much as rounding does gives equal rows a distance of at most 0."""
-    shade = 1 - 2 * np.finfo(products.dtype).eps
-    products += (shade * of_rows)[:, None]
-    products += shade * of_columns
+    """Add the norms, less their rounding error, so that equal rows get a distance of at most 0."""
+    shrink = 1 - 2 * np.finfo(products.dtype).eps
+    products += (shrink * of_rows)[:, None]
+    products += shrink * of_columns
     return products
 
 
 @jax.custom_jvp
 def _floored(squared: Array) -> Array:
-    """max(squared, 0). It only removes rounding noise, so derivatives pass straight through."""
+    """Compute max(squared, 0). That only removes rounding noise, so derivatives pass through."""
     return jnp.maximum(squared, 0)
 
 
@@ -353,7 +358,7 @@ _floored.defjvps(lambda tangent, _, __: tangent)
 
 
 def _expm1(x: Values) -> Values:
-    """exp(x) − 1 for x ≤ 0. XLA's own would take as long again as the exp that is needed anyway."""
+    """Compute exp(x) − 1 for x ≤ 0. XLA's own would double the time of the exp that is needed."""
     if namespace(x) is np:
         return np.expm1(x)
     near = jnp.maximum(x, -1)
@@ -364,7 +369,7 @@ def _expm1(x: Values) -> Values:
 
 
 def _manhattan(A: Rows, B: Rows) -> np.ndarray:
-    """Σ |a − b| for each pair of rows on the host."""
+    """Compute Σ |a − b| for each pair of rows on the host."""
     if not sparse.issparse(A):
         from scipy.spatial.distance import cdist  # which is slow to import
 
@@ -377,7 +382,7 @@ def _manhattan(A: Rows, B: Rows) -> np.ndarray:
 
 
 def _gammas(gamma: ArrayLike, features: int, rows: Rows) -> Values:
-    """As a vector. A negative one becomes NaN, since stopping at a distance of 0 would hide it."""
+    """Return gamma as a vector. A negative entry becomes NaN, which clipping cannot hide."""
     xp = namespace(*jax.tree.leaves((gamma, rows)))
     gammas = xp.asarray(gamma).ravel()
     if len(gammas) not in (1, features):

@@ -8,14 +8,14 @@ from scipy import sparse
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
-_DENSE = 0.25  # the share of entries from which dense products are quicker
+_DENSE = 0.25  # The share of nonzero entries from which dense products are quicker.
 _SPARSE_PRODUCT = 400  # SciPy multiplies two entries in the time that BLAS takes for so many.
-_FEW_ENTRIES = 2**13  # In a product that is too small to repay splitting its columns.
-_SLAB = 2**18  # entries
+_FEW_ENTRIES = 2**13  # A product with fewer entries does not repay splitting its columns.
+_SLAB = 2**18  # The entries in a slab of rows.
 
 
 def is_sparse(X: object) -> TypeGuard[sparse.csr_array]:
-    """`sparse.issparse`, in a form that narrows a `Matrix` for mypy."""
+    """Call `sparse.issparse`, in a form that narrows a `Matrix` for mypy."""
     return sparse.issparse(X)
 
 
@@ -24,7 +24,7 @@ def dense(X: Matrix) -> np.ndarray:
 
 
 def quickest_form(X: Matrix) -> Matrix:
-    """The form depends on the entries alone, so that dense and sparse input give one result."""
+    """Make X dense or sparse by its entries alone, so that either input gives one result."""
     if is_sparse(X):
         X = sparse.csr_array(X)
         if not (X.has_canonical_format and X.data.all()):
@@ -42,20 +42,20 @@ def quickest_form(X: Matrix) -> Matrix:
 
 
 def slabs(X: Matrix) -> list[slice]:
-    """Runs of rows whose temporary copies stay in the cache, yet outweigh a result by column."""
+    """Cut the rows into runs that fit in the CPU's cache, but outweigh a result by column."""
     n, features = X.shape
     size = max(_SLAB, 256 * features) * n // max(X.size, 1) + 1
     return [slice(first, first + size) for first in range(0, max(n, 1), size)]
 
 
 def without_empty_columns(X: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
-    """The matrix on the columns that hold entries, and which those are."""
+    """Return the matrix on the columns that hold entries, and the indices of those columns."""
     columns, places = np.unique(X.indices, return_inverse=True)
     return sparse.csr_array((X.data, places, X.indptr), (X.shape[0], len(columns))), columns
 
 
 def narrowed(A: sparse.csr_array, B: sparse.csr_array) -> tuple[sparse.csr_array, ...]:
-    """Both on the columns that A uses, and a last one that collects the other entries of B.
+    """Restrict A and B to the columns that A uses, plus one for all other entries of B.
 
     SciPy's products allocate memory for every column, and hashed features have billions.
     """
@@ -69,7 +69,7 @@ def narrowed(A: sparse.csr_array, B: sparse.csr_array) -> tuple[sparse.csr_array
 
 
 def sparse_dots(A: sparse.csr_array, B: sparse.csr_array) -> np.ndarray:
-    """A @ B.T. Columns that many rows use, such as common words, are multiplied as dense ones."""
+    """Compute A @ B.T. Columns that many rows use, such as common words, are multiplied dense."""
     A, B = narrowed(A, B)
     entries = A.shape[0] * B.shape[0]
     if entries < _FEW_ENTRIES:
@@ -92,14 +92,14 @@ def sparse_dots(A: sparse.csr_array, B: sparse.csr_array) -> np.ndarray:
 
 
 def row_sums(X: sparse.csr_array, terms: np.ndarray) -> np.ndarray:
-    """For each row, the sum of the terms, of which there is one for each stored entry."""
+    """Sum the `terms`, of which there is one for each stored entry, within each row."""
     # `reduceat` gives an empty row the entry at which it would start.
     sums = np.add.reduceat(np.r_[terms, 0], X.indptr[:-1])
     return np.where(np.diff(X.indptr) > 0, sums, 0)
 
 
 def variance(X: Matrix, weights: np.ndarray) -> float:
-    """The variance of all entries together. A row of weight k counts as k copies."""
+    """Compute the variance of all entries together. A row of weight k counts as k copies."""
     shares, width = weights / weights.sum(), X.shape[1]
     if not is_sparse(X):
         means = shares @ X

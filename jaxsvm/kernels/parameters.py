@@ -15,16 +15,16 @@ K = TypeVar("K", bound=Kernel)
 
 
 class Field(NamedTuple):
-    path: str  # such as "left__gamma"
+    path: str  # Such as "left__gamma".
     value: Any
     positive: bool
     static: bool
     owner: Kernel
-    highest: float | None  # for a search
+    highest: float | None  # The highest value that a search may try.
 
 
 def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
-    """Every field of a kernel and of the kernels inside it."""
+    """Yield every field of a kernel and of the kernels inside it."""
     for field in dataclasses.fields(kernel):
         path, value = prefix + field.name, getattr(kernel, field.name)
         marks = field.metadata
@@ -40,7 +40,7 @@ def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
 
 
 def replace(kernel: Any, path: str, value: Any) -> Any:
-    """A copy of the kernel with a new value in the field at `path`."""
+    """Copy the kernel, with a new value in the field at `path`."""
     name, _, rest = path.partition("__")
     if isinstance(kernel, tuple | list):
         parts = list(kernel)

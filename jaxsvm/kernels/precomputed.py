@@ -14,8 +14,8 @@ from jaxsvm.runtime.pytrees import pytree
 
 
 class _Indexed(NamedTuple):
-    similarities: Array  # to every training row
-    position: Array  # among the training rows
+    similarities: Array  # To every training row.
+    position: Array  # Among the training rows.
 
 
 @pytree
@@ -72,7 +72,7 @@ class Precomputed(Kernel):
 
 
 def holds_precomputed(kernel: object) -> bool:
-    """Whether this is `Precomputed`, or a kernel or a sequence with that among its parts."""
+    """Tell whether this is `Precomputed`, or a kernel or a sequence with that among its parts."""
     if isinstance(kernel, Kernel):
         return isinstance(kernel, Precomputed) or holds_precomputed(list(vars(kernel).values()))
     return isinstance(kernel, list | tuple) and any(map(holds_precomputed, kernel))

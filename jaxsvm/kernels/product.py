@@ -15,9 +15,9 @@ from jaxsvm.runtime.ordering import marked_first
 
 @jax.custom_batching.custom_vmap
 def batch_max(value: Array) -> Array:
-    """The identity, but under `vmap` the unbatched maximum over the batch.
+    """Return the value, but under `vmap` its maximum over the batch, which is not batched.
 
-    A branch on a batched value runs both ways; a branch on this one stays a branch.
+    A branch on a batched value runs both ways, and a branch on this one stays a branch.
     """
     return value
 
@@ -30,13 +30,12 @@ def _batch_max_vmap(size: int, batched: list[bool], values: Array) -> tuple[Arra
 def product(
     kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array
 ) -> Array:
-    """K(A, B) @ weights for prepared rows, over the masked `columns`; 0 where not `wanted`.
+    """Compute K(A, B) @ weights for prepared rows, and a vector or a matrix of weights.
 
-    The weights are a vector or a matrix.
-
-    Masked rows and columns are moved to the front, and tiles past them are skipped, so the cost
-    is that of the masks. The trip counts are static, since reverse mode needs that, and each
-    tile is recomputed on the way back, or reverse mode would store the whole matrix.
+    The mask `columns` selects the rows of B to sum over. The result is 0 outside the mask `wanted`.
+    Selected rows are moved to the front, and tiles past them are skipped, so the cost follows the
+    masks. The trip counts are static, since reverse mode needs that, and each tile is recomputed on
+    the way back, or reverse mode would store the whole matrix.
     """
     if count(A) == 0:
         return jnp.zeros((0, *weights.shape[1:]), weights.dtype)
@@ -71,14 +70,14 @@ def product(
 
 @bounded_jit
 def whole_gram(kernel: Kernel, A: Rows, B: Rows | None = None) -> Array:
-    """kernel(A, B) as one compiled program, for a matrix that memory holds."""
+    """Compute kernel(A, B) in one compiled program, for a matrix that fits in memory."""
     return kernel._matrix(A, B)
 
 
 def chunked_sums(
     kernel: Kernel, tile: Rows, chunks: Rows, weights: Array, used: ArrayLike
 ) -> Array:
-    """Σ K(tile, chunks[c]) @ weights[c], over the first `used` chunks.
+    """Compute Σ K(tile, chunks[c]) @ weights[c], over the first `used` chunks.
 
     That count is a value and not a shape, so fewer columns cost less and compile nothing.
     """
@@ -90,13 +89,13 @@ def chunked_sums(
 
 
 def weighted_sums(gram: Array, weights: Array) -> Array:
-    """gram @ weights. For a vector, XLA fuses the plain sum with the kernel's own arithmetic."""
+    """Compute gram @ weights. For a vector, XLA fuses the sum with the kernel's own arithmetic."""
     gram = gram.astype(weights.dtype)
     return (gram * weights).sum(1) if weights.ndim == 1 else matmul(gram, weights)
 
 
 def _tiles(mask: Array) -> tuple[Array, Array]:
-    """The masked indices in tiles, and which tiles hold any."""
+    """Return the masked indices in tiles, and a mask of the tiles that hold any."""
     size = min(hardware.current().square, len(mask))
     starts = jnp.arange(0, len(mask), size)
     tiles = marked_first(mask, len(starts) * size).reshape(-1, size)

@@ -1,4 +1,8 @@
-"""Rows: any pytree whose leaves share a leading axis."""
+"""Rows, which are any pytree whose leaves share a leading axis, and the origin to centre them on.
+
+Far from the origin, a·b keeps few digits of what tells two rows apart. So the rows of a
+shift-invariant kernel are centred first.
+"""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,11 +16,14 @@ from scipy import sparse
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.runtime.arrays import Values, namespace
 
+SAMPLE = 64  # The number of rows from which an origin is chosen.
+_FAR = 64  # The factor by which centring may raise a number's rounding error.
+
 Rows: TypeAlias = Any  # A type checker has no way to describe a pytree.
 
 
 def as_array(values: Any, name: str = "X") -> Array:
-    """A JAX array from an array, a list (of tracers, too) or a DataFrame."""
+    """Convert an array, a list (of tracers, too) or a DataFrame to a JAX array."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
         return jnp.asarray(values)
     array = on_host(values, name)
@@ -40,17 +47,17 @@ def on_host(values: Any, name: str = "X") -> np.ndarray:
 
 
 def fresh_views(tree: Any) -> Any:
-    """New views of the NumPy arrays. JAX remembers the dtype it gave one, even if x64 changes."""
+    """Take new views of NumPy leaves. JAX remembers the dtype it gave one, even if x64 changes."""
     return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def copied(tree: Any) -> Any:
-    """With copies of the NumPy arrays, which their owner cannot change while JAX reads them."""
+    """Copy the NumPy leaves, so that their owner cannot change them while JAX reads them."""
     return jax.tree.map(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def as_rows(X: Any) -> Rows:
-    """X with JAX arrays for leaves. Integers stay integers, since a kernel may index with them."""
+    """Convert the leaves of X to JAX arrays. Integers stay integers, for a kernel to index with."""
 
     def widened(values: Any) -> Array:
         array = as_array(values)
@@ -83,7 +90,7 @@ def check_like(X: Rows, training: Rows) -> None:
 
 
 def take(rows: Rows, index: Values) -> Rows:
-    """The rows at `index`. An index past the end, which marks padding, gives the last row."""
+    """Take the rows at `index`. An index past the end, which marks padding, gives the last row."""
 
     def of_leaf(leaf: Values) -> Values:
         if not isinstance(leaf, np.ndarray | jax.Array):
@@ -94,7 +101,7 @@ def take(rows: Rows, index: Values) -> Rows:
 
 
 def float_dtype(rows: Rows) -> np.dtype:
-    """The dtype in which to compute with these rows."""
+    """Choose the dtype in which to compute with these rows."""
     return jnp.result_type(float, *filter(_is_float, jax.tree.leaves(rows)))
 
 
@@ -115,10 +122,6 @@ def _is_float(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
-SAMPLE = 64  # The rows by which all are judged.
-_FAR = 64  # The factor by which a subtraction may coarsen a number.
-
-
 class Rounded(NamedTuple):
     """Rows for JAX, and what rounding them to float32 loses.
 
@@ -131,7 +134,7 @@ class Rounded(NamedTuple):
 
     @classmethod
     def of(cls, X: Any, rows: Rows) -> "Rounded":
-        """From a user's X, and the rows that were made of it."""
+        """Pair the rows that were made of a user's X with what that conversion lost."""
         exact = host_array(X) if isinstance(rows, jax.Array) else None
         if exact is None or np.can_cast(exact.dtype, np.float32) or float_dtype(rows) != np.float32:
             return cls(rows)
@@ -141,6 +144,7 @@ class Rounded(NamedTuple):
         return cls(rows, remainder)
 
     def less(self, origin: Values | None) -> Rows:
+        """Subtract the origin from the rows, and add the remainder back."""
         if origin is None:
             return self.rows
         moved = self.rows - origin
@@ -151,7 +155,7 @@ class Rounded(NamedTuple):
 
 
 def host_array(X: Any) -> np.ndarray | None:
-    """X in NumPy, if it is dense, holds numbers and is not in JAX already."""
+    """Return X in NumPy if it is dense, holds numbers and is not in JAX, and otherwise None."""
     if isinstance(X, tuple) or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(X)):
         return None
     array = np.asarray(X)
@@ -159,16 +163,16 @@ def host_array(X: Any) -> np.ndarray | None:
 
 
 def even_sample(kept: np.ndarray) -> np.ndarray:
-    """The index of `SAMPLE` rows, spread evenly over those with a weight. Some may repeat."""
+    """Pick `SAMPLE` indices, spread evenly over the rows with a weight. Some may repeat."""
     index = np.flatnonzero(kept)
     return index[np.linspace(0, len(index) - 1, SAMPLE).astype(int)]
 
 
 def bulk_origin(rows: Values, sample: Values) -> Values:
-    """In each column, the number nearest 0 between the quartiles of the rows at `sample`.
+    """Find in each column the number nearest 0 between the quartiles of the rows at `sample`.
 
-    One wild cell would drag the mean away from all other rows. Even this origin would round off
-    the digits of rows near 0 if most lie far from it, and such a column is left where it is.
+    One outlier would drag the mean away from all other rows. Even this origin would round off the
+    digits of rows near 0 if most lie far from it, so such a column gets an origin of 0.
     """
     xp = namespace(rows, sample)
     ordered = xp.sort(rows[sample], axis=0)

@@ -13,10 +13,10 @@ from scipy import sparse
 from jaxsvm.runtime.arrays import Values, power_of_two
 from jaxsvm.runtime.pytrees import pytree
 
-_SPREAD = 64  # rows that are spread out over their own columns at once
-_TABLE = 2**24  # numbers that they may then take up
-_MOST_ENTRIES = 2**28  # in all padded rows
-_FUSED = 8  # entries that are added in one pass over the products
+_SPREAD = 64  # The most rows that are made dense at once, on the columns that they use.
+_TABLE = 2**24  # The most numbers that those dense rows may take up.
+_MOST_ENTRIES = 2**28  # The limit on the entries of all padded rows together.
+_FUSED = 8  # The entries of a row that are added in one pass over the products.
 
 
 @pytree
@@ -30,7 +30,7 @@ class SparseRows:
 
     @classmethod
     def of(cls, matrix: Any, least_entries: int = 0) -> Self:
-        """From a NumPy or SciPy matrix."""
+        """Convert a NumPy or SciPy matrix, with room for `least_entries` in each row."""
         matrix = sparse.csr_array(matrix, copy=True)
         matrix.sum_duplicates()
         lengths = np.diff(matrix.indptr)
@@ -47,7 +47,7 @@ class SparseRows:
         return cls(indices, values, matrix.shape[1])
 
     def compressed(self) -> sparse.csr_array:
-        """The inverse of `of`."""
+        """Convert the rows back to a CSR array."""
         used = np.asarray(self.values) != 0
         parts = self.values[used], self.indices[used], np.r_[0, used.sum(1).cumsum()]
         return sparse.csr_array(parts, (len(used), self.width))
@@ -63,7 +63,7 @@ class SparseRows:
         return replace(self, values=factors * self.values)
 
     def dots(self, other: "SparseRows") -> Array:
-        """A few rows of the shorter side at a time are made dense, on their own columns only."""
+        """Compute all dot products, making a few rows of the shorter side dense at a time."""
         n = len(other.values)
         if n > len(self.values):
             return other.dots(self).T
@@ -89,7 +89,7 @@ class SparseRows:
 
 
 def padded_width(least: int) -> int:
-    """One of four sizes per doubling, since each size compiles anew and padding costs time."""
+    """Round up to one of four sizes per doubling, since each size compiles anew."""
     step = max(power_of_two(least) >> 3, 8)
     return max(int(least) + -int(least) % step, step)
 
@@ -99,7 +99,7 @@ def dense(rows: Any) -> Any:
 
 
 def in_form_of(rows: Any, model: Any) -> Any:
-    """The rows made sparse or dense, as the model's are."""
+    """Make the rows sparse or dense, as the `model` rows are."""
     if not isinstance(model, SparseRows):
         return dense(rows)
     if isinstance(rows, SparseRows) or jnp.ndim(rows) != 2:

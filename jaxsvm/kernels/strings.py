@@ -14,7 +14,7 @@ from jaxsvm.kernels.rows import float_dtype
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text import (
     Decaying,
-    Table,
+    KeyTable,
     TextKernel,
     checked_size,
     compressed,
@@ -24,12 +24,12 @@ from jaxsvm.kernels.text import (
 from jaxsvm.kernels.vectors import dots, squares
 from jaxsvm.runtime.arrays import Values
 
-_FRONT = 2**15  # cells of the subsequences' tables that advance together
+_FRONT = 2**15  # The cells of the subsequence kernel's tables that advance together.
 _SEEDS = np.array([0x9E3779B1, 0x7FEB352D], np.uint32)
 
 
 def _code_points(X: object, longest: int) -> sparse.csr_array:
-    """Each code point plus 1, since 0 is the padding."""
+    """Encode each character as its code point plus 1, since 0 is the padding."""
     strings = texts(X)
     for row, string in enumerate(strings):
         if len(string) > longest:
@@ -42,8 +42,8 @@ def _code_points(X: object, longest: int) -> sparse.csr_array:
 
 
 class _Substrings(NamedTuple):
-    keys: Array  # of the substring that starts at each place
-    present: Array  # 1, or 0 where the string ends too soon
+    keys: Array  # The key of the substring that starts at each place.
+    present: Array  # 1, or 0 where the string ends too soon.
 
 
 class Spectrum(TextKernel):
@@ -109,7 +109,7 @@ class Spectrum(TextKernel):
         """
         if sparse.issparse(A):
             return dots(A, B)
-        table = Table.of(min(A.keys, B.keys, key=jnp.size))
+        table = KeyTable.of(min(A.keys, B.keys, key=jnp.size))
 
         def counts(rows: _Substrings) -> SparseRows:
             start, stop = table.span(rows.keys)
@@ -122,14 +122,14 @@ class Spectrum(TextKernel):
             return squares(A)
 
         def own(row: _Substrings) -> Array:
-            start, stop = Table.of(row.keys).span(row.keys)
+            start, stop = KeyTable.of(row.keys).span(row.keys)
             return (row.present * (stop - start)).sum()
 
         return jax.vmap(own)(A)
 
 
 def _substring_counts(X: sparse.csr_array, k: int) -> sparse.csr_array:
-    """On the host, a substring's key is its column."""
+    """Count each row's substrings on the host, where a substring's key is its column."""
     lengths = np.diff(X.indptr)
     starts = np.flatnonzero(X.indices + k <= lengths.repeat(lengths))
     keys = np.zeros((len(starts), 2), np.uint32)
@@ -141,7 +141,7 @@ def _substring_counts(X: sparse.csr_array, k: int) -> sparse.csr_array:
 
 
 def _extended(keys: Values, symbols: Values) -> Values:
-    """The keys of strings that are one symbol longer, mixed with MurmurHash3's constants."""
+    """Compute the keys of strings that are one symbol longer, with MurmurHash3's mixing."""
     words = keys + symbols[..., None] * _SEEDS
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
         words = (words ^ words >> shift) * np.uint32(factor)
@@ -187,7 +187,7 @@ class Subsequence(Decaying):
         return _FRONT // (A.shape[1] * checked_size("length", self.length))
 
     def _sums(self, decay: Array, A: Array, B: Array) -> Array:
-        """Fills the table of positions (i, j) along its antidiagonals, whose cells are independent.
+        """Fill the table of positions (i, j) along its antidiagonals, whose cells are independent.
 
         For each shorter length, `along` sums the matches that end at (i, j or before), and `within`
         those that end at (i or before, j or before), each decayed by its distance from (i, j).

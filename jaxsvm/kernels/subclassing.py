@@ -1,7 +1,12 @@
 """What happens to a subclass of `Kernel`: it becomes a frozen dataclass and a pytree.
 
-A kernel that runs code from outside this package also carries *closures*, which hold the arrays
-that this code read from globals or enclosing scopes when a fit began. `capture.py` makes them.
+A kernel that runs code from outside this package also carries *closures*. A function such as
+`lambda x: x @ W` hides W from JAX: a compiled program would keep the first W that it met, and a
+derivative in W could not pass through the solver. A `Closure` holds such values as leaves, and the
+traced function as static data, so `jit` compiles anew only if the code has changed. `capture.py`
+gives a kernel its closures when a fit begins.
+
+`jax.closure_convert` would not do. It leaves concrete values hidden, and remembers its first trace.
 """
 
 import dataclasses
@@ -223,10 +228,10 @@ def _register_with_closures(cls: type[KernelNode]) -> None:
 
 
 def _stored(constant: Values) -> Values:
-    """The constant as an array of plain numbers, which is a copy if it is NumPy's.
+    """Convert a constant to an array of plain numbers, and copy it if it is NumPy's.
 
-    JAX gives a NumPy array the dtype of its first use for as long as any trace holds it. If ours
-    held the user's array in float64, the user's own code would fail on it in float32.
+    JAX gives a NumPy array the dtype of its first use for as long as any trace holds it. If our
+    trace held the user's array in float64, the user's own code would fail on it in float32.
     """
     if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(constant)
@@ -234,14 +239,14 @@ def _stored(constant: Values) -> Values:
 
 
 def _restored(constant: Values, variable: Any) -> jax.Array:
-    """The constant in the dtype of its trace, since a fit casts all leaves to that of its rows."""
+    """Cast a constant back to the dtype of its trace, since a fit casts all leaves to one dtype."""
     if jnp.issubdtype(dtype := variable.aval.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(constant, dtype=dtype)
     return jnp.asarray(constant, dtype)
 
 
 def _signature(arguments: Any) -> tuple[Any, ...]:
-    """What a trace depends on, besides the function. On a mesh, no two are taken for equal."""
+    """Describe what a trace depends on, besides the function. On a mesh, no two are equal."""
     leaves, structure = jax.tree.flatten(jax.tree.map(_shape, arguments))
     place = None if jax.sharding.get_abstract_mesh().empty else object()
     return structure, leaves, jax.enable_x64.value, place
@@ -253,7 +258,7 @@ def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def _counterparts(captured: list[Values], fresh: list[Values]) -> list[Values]:
-    """The captured constants, but for those that the function built to suit other shapes."""
+    """Return the captured constants, except those that the function built for other shapes."""
     if len(captured) != len(fresh):
         return fresh
     return [
@@ -262,7 +267,7 @@ def _counterparts(captured: list[Values], fresh: list[Values]) -> list[Values]:
 
 
 def _inner_constants(jaxpr: Jaxpr) -> Iterator[bytes]:
-    """The arrays that nested programs hold, which the text leaves out."""
+    """Yield the arrays that nested programs hold, which a jaxpr's text leaves out."""
     for equation in jaxpr.eqns:
         for parameter in equation.params.values():
             for constant in getattr(parameter, "consts", ()):

@@ -1,4 +1,8 @@
-"""What the kernels on text share: their rows, and sums that only loops can compute."""
+"""What the kernels on strings and trees share. Their rows are text, encoded as integers.
+
+Equal substrings or productions are found by 64-bit hashes, called *keys*, so no vocabulary is
+needed. A key is two 32-bit words on the last axis, since JAX may have no wider integers.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,7 +25,7 @@ _TILE_ENTRIES = 2**12  # The most integers of a tile in one compiled call, for m
 
 
 def texts(X: Any) -> np.ndarray:
-    """One `str` for each row, from a list, an array, a Series or a table of one column."""
+    """Get one `str` for each row, from a list, an array, a Series or a table of one column."""
     found = np.array(X, dtype=object)
     found = found[:, 0] if found.shape[1:] == (1,) else found
     if found.ndim != 1 or not len(found):
@@ -37,7 +41,7 @@ def texts(X: Any) -> np.ndarray:
 
 
 def compressed(rows: Sequence[np.ndarray]) -> sparse.csr_array:
-    """Vectors of any lengths as the rows of a sparse matrix, whose columns are their positions."""
+    """Make vectors of any lengths the rows of a CSR array, whose columns are their positions."""
     lengths = np.array([len(row) for row in rows])
     starts = np.r_[0, lengths.cumsum()]
     positions = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
@@ -46,12 +50,12 @@ def compressed(rows: Sequence[np.ndarray]) -> sparse.csr_array:
 
 
 def lengths_of(rows: sparse.csr_array) -> np.ndarray:
-    """Of each text, up to its last stored integer."""
+    """Measure each text, up to its last stored integer."""
     return np.where(np.diff(rows.indptr) > 0, np.r_[-1, rows.indices][rows.indptr[1:]] + 1, 0)
 
 
 def padded_texts(rows: sparse.csr_array, least: int = 16) -> np.ndarray:
-    """The dense matrix, filled up with zeros to one of a few widths."""
+    """Make the rows dense, padded with zeros to one of a few widths that is at least `least`."""
     n, lengths = rows.shape[0], lengths_of(rows)
     width = padded_width(max(lengths.max(), least))
     if n * width > _MOST_ENTRIES:
@@ -69,7 +73,7 @@ def checked_size(name: str, value: Any) -> int:
 
 
 def decay_field(default: float) -> Any:
-    """Positive, and kept at or below 1 by a search."""
+    """Declare a field that is positive, and that a search keeps at or below 1."""
     return dataclasses.field(default=default, metadata={"positive": True, "highest": 1.0})
 
 
@@ -118,18 +122,18 @@ def tile_entries(kernel: Kernel) -> int:
 
 
 class Decaying(TextKernel):
-    """A polynomial in `decay`, from loops that run only as long as the texts call for."""
+    """A kernel that is a polynomial in `decay`, from loops whose lengths depend on the texts."""
 
     def _sums(self, decay: Array, A: Array, B: Array) -> Array:
-        """The Gram matrix, with a loop over A and vectors over B."""
+        """Compute the Gram matrix, with a loop over A and vectors over B."""
         raise NotImplementedError
 
     def _group(self, A: Array, B: Array) -> int:
-        """How many rows of B `_sums` should take at once."""
+        """Choose how many rows of B `_sums` takes at once."""
         raise NotImplementedError
 
     def _swaps(self, A: Array, B: Array) -> bool:
-        """Whether `_sums` is quicker with the two in the other order."""
+        """Tell whether `_sums` is quicker with A and B exchanged."""
         return len(A) > len(B)
 
     def pair(self, a: Array, b: Array) -> Array:
@@ -182,12 +186,12 @@ def _by_forward_mode(function: Callable[..., Array]) -> Callable[..., Array]:
     return value
 
 
-class Table(NamedTuple):
-    """Keys in ascending order."""
+class KeyTable(NamedTuple):
+    """Keys in ascending order, for a binary search."""
 
     high: Array
     low: Array
-    order: Array  # where each came from, among the flattened keys
+    order: Array  # The place of each among the flattened keys from which the table was made.
 
     @classmethod
     def of(cls, keys: Array) -> Self:
@@ -195,11 +199,11 @@ class Table(NamedTuple):
         return cls(*lax.sort((high, low, jnp.arange(len(high), dtype=jnp.int32)), num_keys=2))
 
     def span(self, keys: Array) -> tuple[Array, Array]:
-        """Where the run of each key starts and stops. It is empty for a key that is absent."""
+        """Find where the run of each key starts and stops. It is empty for an absent key."""
         return self._passed(keys, jnp.less), self._passed(keys, jnp.less_equal)
 
     def _passed(self, keys: Array, before: Callable[..., Array]) -> Array:
-        """How many entries come before each key, by bisection."""
+        """Count the entries that come before each key, by bisection."""
         size, (high, low) = len(self.order), jnp.moveaxis(keys, -1, 0)
 
         def bisect(passed: Array, stride: Array) -> tuple[Array, None]:

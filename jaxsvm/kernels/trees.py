@@ -1,4 +1,7 @@
-"""The kernel that counts the fragments that two trees share."""
+"""The kernel that counts the fragments that two trees share, and the parser of their text.
+
+A tree is encoded as a list of nodes, in which children are adjacent and precede their parent.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -13,25 +16,25 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxsvm.kernels.text import Decaying, Table, compressed, decay_field, texts
+from jaxsvm.kernels.text import Decaying, KeyTable, compressed, decay_field, texts
 from jaxsvm.runtime.ordering import marked_first, pieces
 
-_PAIRS = 2**23  # of nodes, for which there is room at once
-_RUN = 128  # nodes with one production that are handled together
-MOST_NODES = 4096
+_PAIRS = 2**23  # The pairs of nodes for which there is room at once.
+_RUN = 128  # The nodes with one production that are handled together.
+_MOST_NODES = 4096
 _TOKEN = re.compile(r"\(\s*(?P<label>[^\s()]*)|(?P<close>\))|(?P<word>[^\s()]+)")
 
 
-class Node(NamedTuple):
-    """A leaf is all zeros."""
+class _Node(NamedTuple):
+    """The four integers of an encoded node. A leaf is all zeros."""
 
-    high: int = 0  # with `low`, the key of its production: its label and its children's
+    high: int = 0  # With `low`, the key of the node's production: its label and its children's.
     low: int = 0
-    first: int = 0  # child
+    first: int = 0  # The place of its first child.
     arity: int = 0
 
 
-_FIELDS = len(Node._fields)
+_FIELDS = len(_Node._fields)
 
 
 class _Tree(NamedTuple):
@@ -73,18 +76,19 @@ class SubsetTree(Decaying):
     _tile_entries = 2**16  # Few pairs of nodes match, so a tree costs far less than a string.
 
     def _encode_sparse(self, X: object) -> sparse.csr_array:
-        return compressed([parsed(text, row) for row, text in enumerate(texts(X))])
+        return compressed([_parsed(text, row) for row, text in enumerate(texts(X))])
 
     def _group(self, A: Array, B: Array) -> int:
         return _PAIRS * _FIELDS**2 // (A.shape[1] * B.shape[1])
 
     def _sums(self, decay: Array, A: Array, B: Array) -> Array:
-        """Σ Δ over pairs of nodes: 0 if their productions differ, else decay · Π (1 + Δ(children)).
+        """Sum Δ over all pairs of nodes, where Δ = decay · Π (1 + Δ(children)) or 0.
 
-        Few pairs have one production. With B's nodes sorted by theirs, only those are visited.
+        Δ is 0 unless the two nodes have the same production, which few pairs have. With B's nodes
+        sorted by their productions, only those pairs are visited.
         """
         A, B = (rows.reshape(len(rows), -1, _FIELDS) for rows in (A, B))
-        table, run = Table.of(B[..., :2]), min(_RUN, 4 * len(B))
+        table, run = KeyTable.of(B[..., :2]), min(_RUN, 4 * len(B))
         places = (
             jnp.zeros_like(table.order).at[table.order].set(jnp.arange(B[..., 0].size, dtype="i4"))
         )
@@ -126,20 +130,22 @@ class SubsetTree(Decaying):
 
 @dataclass
 class _Open:
+    """A node whose closing bracket has not been read yet."""
+
     position: int
-    labels: list[str]  # its own, and then its children's
-    children: list[Node] = field(default_factory=list)
+    labels: list[str]  # The node's own, and then its children's.
+    children: list[_Node] = field(default_factory=list)
 
 
-def parsed(text: str, row: int) -> np.ndarray:
-    """The fields of all nodes, in one vector. Blank text is a tree without nodes."""
-    nodes: list[Node] = []
+def _parsed(text: str, row: int) -> np.ndarray:
+    """Encode a tree as one vector of its nodes' fields. Blank text is a tree without nodes."""
+    nodes: list[_Node] = []
     stack, seen = [_Open(0, [])], 0
     for token in _TOKEN.finditer(text):
         position, seen = token.start(), seen + (token.lastgroup != "close")
-        if seen > MOST_NODES:
+        if seen > _MOST_NODES:
             raise ValueError(
-                f"The tree in row {row} is past the limit of {MOST_NODES:,} nodes, which also "
+                f"The tree in row {row} is past the limit of {_MOST_NODES:,} nodes, which also "
                 "limits its depth."
             )
         if len(stack) == 1 and (token.lastgroup != "label" or stack[0].children):
@@ -159,9 +165,9 @@ def parsed(text: str, row: int) -> np.ndarray:
     return np.array(nodes + stack[0].children, np.int32).ravel()
 
 
-def _node(closed: _Open, first: int) -> Node:
+def _node(closed: _Open, first: int) -> _Node:
     if not closed.children:
-        return Node()
+        return _Node()
     production = " ".join(closed.labels).encode("utf-8", "surrogatepass")
     high, low = unpack("<2i", blake2b(production, digest_size=8).digest())
-    return Node(high, low, first, len(closed.children))
+    return _Node(high, low, first, len(closed.children))

@@ -20,7 +20,7 @@ from jaxsvm.runtime.arrays import Values, matmul, namespace
 
 
 def vectors(X: Rows) -> Rows:
-    """One flat floating-point vector per row."""
+    """Flatten each row to one floating-point vector."""
     if isinstance(X, SparseRows):
         return replace(X, values=X.values.astype(float_dtype(X)))
     flat = X if X.ndim == 2 else X.reshape(len(X), math.prod(X.shape[1:]))
@@ -32,6 +32,7 @@ def width_of(A: Rows) -> int:
 
 
 def scaled(A: Rows, by_column: Values) -> Rows:
+    """Multiply each column by its factor, or all by a single one."""
     if isinstance(A, sparse.csr_array):
         factors = by_column if len(by_column) == 1 else by_column[A.indices]
         return sparse.csr_array((factors * A.data, A.indices, A.indptr), A.shape)
@@ -39,7 +40,7 @@ def scaled(A: Rows, by_column: Values) -> Rows:
 
 
 def squares(A: Rows, by_column: Values | None = None) -> Values:
-    """Σ by_column · x² for each row."""
+    """Compute Σ by_column · x² for each row."""
     if isinstance(A, np.ndarray) and namespace(by_column) is np:
         # This makes no copy of the rows.
         if by_column is None or len(by_column) == 1:
@@ -52,7 +53,7 @@ def squares(A: Rows, by_column: Values | None = None) -> Values:
 
 
 def dots(A: Rows, B: Rows) -> Values:
-    """The dot product of each row of A with each row of B."""
+    """Compute the dot product of each row of A with each row of B."""
     if width_of(A) != width_of(B):
         raise ValueError(f"Cannot compare rows of {width_of(A)} and of {width_of(B)} features.")
     if isinstance(A, sparse.csr_array):
@@ -61,7 +62,7 @@ def dots(A: Rows, B: Rows) -> Values:
 
 
 def times(A: Rows, weights: Values) -> Values:
-    """A @ weights, for a vector or a matrix of weights."""
+    """Compute A @ weights, for a vector or a matrix of weights."""
     if isinstance(A, SparseRows):
         return jnp.einsum(
             "nk,nk...->n...", A.values, jnp.asarray(weights)[A.indices], precision="highest"
@@ -70,7 +71,7 @@ def times(A: Rows, weights: Values) -> Values:
 
 
 class _DotProduct(Kernel):
-    """A function of a·b."""
+    """A kernel that is a function of a·b."""
 
     _keeps_sparse = True
     _runs_in_numpy = True

@@ -17,7 +17,7 @@ from jaxsvm.kernels.sparse import SparseRows, dense
 from jaxsvm.kernels.subclassing import is_user_class
 from jaxsvm.runtime.arrays import Values, namespace
 
-_DENSE_TILE = 2**22  # numbers
+_DENSE_TILE = 2**22  # The most numbers in sparse rows that are made dense at once.
 _Array = jax.Array | np.ndarray | np.generic
 
 
@@ -65,7 +65,7 @@ class _Static(NamedTuple):
 
     fn: Callable[[Any, Any], Any]
     structure: Any
-    others: tuple[Any, ...]  # the leaves of `params` that are static, and None for the rest
+    others: tuple[Any, ...]  # The leaves of `params` that are static, and None for the rest.
     dtype: np.dtype | None
 
 
@@ -115,13 +115,13 @@ class Transformed(Composite):
         return self.kernel.prepare(_by_tiles(features, X))
 
     def _arguments(self, dtype: np.dtype, row: Rows) -> tuple[Any, Rows]:
-        """The leaves of `params` and the row, in the dtype of `params` if they have one."""
+        """Return the leaves of `params` and the row, in the dtype of `params` if they have one."""
         (_, arrays), layout = self._flatten()
         inner = jax.dtypes.canonicalize_dtype(layout.dtype or dtype)
         return cast(arrays, inner), cast(row, inner)
 
     def _mapped(self, dtype: np.dtype, arrays: Any, row: Rows) -> Rows:
-        """The row's features, under the `params` that have these leaves."""
+        """Compute the row's features, under the `params` whose traced leaves are `arrays`."""
         arrays = [jnp.asarray(array) for array in arrays]
         return cast(self.fn(self._unflatten(self._flatten()[1], (None, arrays)).params, row), dtype)
 
@@ -135,7 +135,7 @@ class Transformed(Composite):
         return self.kernel._less_constant(A, live)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the tree's structure, whose markers some libraries know by their identity."""
+        """Leave out the tree's structure, whose markers some libraries know by their identity."""
         fields = dict(kernel=self.kernel, fn=self.fn, params=self.params)
         layout = self._flatten()[1]
         traces_floats = not any(isinstance(other, float) for other in layout.others)
@@ -148,7 +148,7 @@ class Transformed(Composite):
         return vars(self).get("_flat") or self._split(vars(self).get("_traces_floats", True))
 
     def _split(self, traces_floats: bool) -> tuple[tuple[Any, Any], _Static]:
-        """The inner kernel and the leaves of `params` that are traced, and all that is static."""
+        """Return the inner kernel with the traced leaves of `params`, and all that is static."""
         leaves, structure = jax.tree.flatten(self.params)
         traced = [
             isinstance(leaf, _Array) or (traces_floats and isinstance(leaf, float))
@@ -174,7 +174,7 @@ class Transformed(Composite):
 
 
 class Densified(Composite):
-    """A kernel that needs dense rows, shown sparse ones a tile at a time."""
+    """A wrapper that shows sparse rows, a tile at a time, to a kernel that needs dense ones."""
 
     kernel: Kernel
 
@@ -198,7 +198,7 @@ class Densified(Composite):
 
 
 class Prepared(Composite):
-    """A kernel on rows from `prepared_rows`, so that parts of one set of rows share that work."""
+    """A wrapper for rows from `prepared_rows`, so that subsets of them need no new preparing."""
 
     kernel: Kernel
 
@@ -225,7 +225,7 @@ def prepared_rows(kernel: Kernel, X: Rows) -> tuple[Rows, Array]:
 
 
 def is_users(kernel: object) -> bool:
-    """Whether a `Kernel` runs code of the user's own, which may make sense of NaN."""
+    """Tell whether a `Kernel` runs code of the user's own, which may make sense of NaN."""
     if not isinstance(kernel, Kernel):
         return False
     own = type(kernel) is Transformed or is_user_class(type(kernel))
@@ -233,14 +233,14 @@ def is_users(kernel: object) -> bool:
 
 
 def suited(kernel: Kernel, rows: Rows) -> Kernel:
-    """The kernel, made able to take these rows."""
+    """Wrap the kernel in `Densified` if it cannot take these rows as they are."""
     return (
         Densified(kernel) if isinstance(rows, SparseRows) and not kernel._keeps_sparse else kernel
     )
 
 
 def _by_tiles(function: Callable[[Rows], Any], X: Rows) -> Any:
-    """A function of each row, on so few sparse rows at once that they can be made dense."""
+    """Apply a function to each row, on so few sparse rows at once that they can be made dense."""
     if not isinstance(X, SparseRows):
         return jax.vmap(function)(X)
     size = max(min(_DENSE_TILE // X.width, count(X)), 1)
