@@ -26,26 +26,26 @@ class Sums(Record):
 
     @cached_property
     def expansion(self) -> Expansion:
-        return Expansion(self.kernel, unpadded(self.rows), self.origin, self.dual_coef.T, True)
+        rows = unpadded(self.rows)
+        if type(self.kernel) is Precomputed:
+            # Such a row is only a position among the columns of X, so its values are not stored.
+            rows = np.broadcast_to(0.0, (len(self.dual_coef),) * 2)
+        return Expansion(self.kernel, rows, self.origin, self.dual_coef.T, True)
 
     def at(self, X: Matrix) -> np.ndarray:
         """Compute the functions' values, with k less a constant if it is nearly flat."""
         return self.expansion.at(X)
 
 
-def _if_flat(rows: HostRows) -> HostRows | None:
-    """The rows against which a nearly flat kernel gives k less a constant, and keeps its digits."""
-    return None if (lowered := rows.lowered_if_flat()) is rows else lowered
-
-
 class GramMatrix:
-    """K on the host. It is stored if it fits in so many MB, and is otherwise recomputed.
+    """The training rows' K, which is stored if it fits in `megabytes` and is else recomputed.
 
-    A nearly flat K is less a constant, which changes neither distances nor the centred matrix.
+    A constant is taken out of a nearly flat K. That changes neither distances nor the centred
+    matrix.
     """
 
     def __init__(self, rows: HostRows, megabytes: float) -> None:
-        self._plain, rows = rows, _if_flat(rows) or rows
+        self._plain, rows = rows, rows.lowered_if_flat()
         self.rows, self._stored = rows, None
         if type(rows.kernel) is Precomputed:
             self._stored = rows.buckets[0].rows.matrix
@@ -59,11 +59,11 @@ class GramMatrix:
         return len(self.rows)
 
     def __getitem__(self, index: np.ndarray | slice) -> np.ndarray:
-        """Some whole rows."""
+        """Return some whole rows of K."""
         return self.rows[index].gram(self.rows) if self._stored is None else self._stored[index]
 
     def diagonal_of(self, others: HostRows) -> np.ndarray:
-        """k(x, x) for other rows, less the same constant."""
+        """Compute k(x, x) for other rows, less the same constant."""
         if self.rows is self._plain:
             return others.diagonal()
         return (others.diagonal() - self._plain[:1].diagonal()) + self.rows[:1].diagonal()

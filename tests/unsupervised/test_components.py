@@ -1,5 +1,7 @@
 """Kernel PCA, CCA and ICA, against scikit-learn and their definitions."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
-from jaxsvm import KernelCCA, KernelICA, KernelPCA
+from jaxsvm import KernelCCA, KernelICA, KernelPCA, compact
 from jaxsvm.kernels import RBF, Transformed
 from jaxsvm.unsupervised import ica
 
@@ -175,3 +177,23 @@ def test_ica_refuses_what_it_cannot_do():
         KernelICA().fit(blobs(200, 100)[0])
     with pytest.raises(ValueError, match="kernel on numbers"):
         KernelICA(kernel="precomputed").fit(X @ X.T)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "precomputed"])
+def test_a_pickle_of_pca_is_about_as_small_as_scikit_learns(kernel):
+    rows = rbf_kernel(LONG) if kernel == "precomputed" else LONG + 100 * (kernel == "rbf")
+    model = KernelPCA(2, kernel=kernel).fit(rows)
+    stored = pickle.dumps(model)
+    assert len(stored) < 1.2 * len(
+        pickle.dumps(decomposition.KernelPCA(2, kernel=kernel).fit(rows))
+    )
+    loaded = pickle.loads(stored)
+    for copy in loaded, compact(loaded), pickle.loads(pickle.dumps(loaded)):
+        assert_allclose(copy.transform(rows[:5]), model.transform(rows[:5]), rtol=1e-12)
+
+
+def test_a_pickle_of_cca_holds_no_gram_matrix():
+    model = KernelCCA(1, kernel=rbf_kernel, max_rank=4).fit(LONG, LONG[:, :1] ** 2)
+    stored = pickle.dumps(model)
+    assert len(stored) < 5 * LONG.nbytes
+    assert_allclose(pickle.loads(stored).transform(X), model.transform(X))

@@ -9,7 +9,7 @@ from sklearn.utils import check_random_state
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.gram.evaluation import HostRows
-from jaxsvm.kernels import Linear
+from jaxsvm.kernels import Linear, Precomputed
 from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.expansion import linear_weights
 from jaxsvm.unsupervised.base import GramMatrix, Sums
@@ -29,15 +29,22 @@ class SummingEstimator(KernelMethod):
         return sums, GramMatrix(HostRows.of(sums.kernel, rows), budget)
 
     def _drop_rows(self) -> None:
-        """With the linear kernel, the sums are products with their weights, and need no row."""
-        if hasattr(self, "_sums") and type((sums := self._sums).kernel) is Linear:
+        self._reduce_sums()
+
+    def _compact(self) -> None:
+        self._reduce_sums()
+        vars(self).pop("X_fit_", None)
+
+    def _reduce_sums(self) -> None:
+        """Drop the rows that the sums do not need: all, with a linear or a precomputed kernel."""
+        if (sums := getattr(self, "_sums", None)) is None:
+            return
+        if type(sums.kernel) is Precomputed:
+            self._sums = replace(sums, rows=np.empty((0, 0)))
+        elif type(sums.kernel) is Linear:
             weights = linear_weights(sums.dual_coef.T, sums.expansion.rows)
             self._sums = replace(sums, rows=weights, dual_coef=np.eye(weights.shape[0]))
             vars(self).pop("X_fit_", None)
-
-    def _compact(self) -> None:
-        self._drop_rows()
-        vars(self).pop("X_fit_", None)
 
 
 def seed_of(random_state: int | np.random.RandomState | None) -> int:

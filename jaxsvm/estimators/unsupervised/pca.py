@@ -21,8 +21,11 @@ from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, Linear, Normalized, parameters
 from jaxsvm.kernels.base import reads_text
+from jaxsvm.kernels.capture import as_captured
+from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.restoring import DroppedRows
+from jaxsvm.unsupervised.base import Sums
 from jaxsvm.unsupervised.components import canonical_pairs, principal_components
 
 _TOL, _MAX_ITER = 1e-10, 1000
@@ -81,11 +84,14 @@ class View(SummingEstimator):
 
     def _project(self, weights: np.ndarray | None = None) -> None:
         """Make `_scores` give the scores on the components, times the matrix `weights` if any."""
+        coef = self._coefficients(weights)
+        self._sums, self._offset = replace(self._sums, dual_coef=coef), -self._means @ coef
+
+    def _coefficients(self, weights: np.ndarray | None = None) -> np.ndarray:
         values = self.eigenvalues_
         coef = self.eigenvectors_ / np.sqrt(np.where(values > 0, values, np.inf))
         coef = coef if weights is None else coef @ weights
-        coef = coef - coef.mean(0)
-        self._sums, self._offset = replace(self._sums, dual_coef=coef), -self._means @ coef
+        return coef - coef.mean(0)
 
     def _scores(self, X: Any) -> np.ndarray:
         rows = self._new_rows(X)
@@ -293,6 +299,20 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         """The training rows. `fit` sets them, so this runs only if they have been dropped."""
         check_is_fitted(self)
         raise DroppedRows.needed_for("X_fit_")
+
+    @cached_property
+    def _sums(self) -> Sums:  # type: ignore[override]
+        """The sums of a stored model, which `_drop_rows` has left out. `fit` sets them itself."""
+        rows = inputs.dense_if_narrow(self.X_fit_)
+        rows = rows if self._origin is None else rows - self._origin
+        kernel = cast(as_captured(self.kernel_), np.float64)
+        return Sums(kernel, rows, self._origin, self._coefficients())
+
+    def _drop_rows(self) -> None:
+        """Store numeric rows only as `X_fit_`, from which the sums can be rebuilt."""
+        super()._drop_rows()
+        if "X_fit_" in vars(self) and len(self.shape_fit_) > 1 and self._training_rows is None:
+            self._origin = vars(self).pop("_sums").origin
 
     @property
     def _n_features_out(self) -> int:
