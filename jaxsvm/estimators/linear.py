@@ -1,6 +1,6 @@
 """`LinearSVC` and `LinearSVR`: scikit-learn's interface to the exact linear solver."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -18,6 +18,65 @@ from jaxsvm.estimators.base import Estimator
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.linear.solver import LinearFit, LinearSolver, Settings
 from jaxsvm.linear.terms import loss_named
+
+
+class ScoreClassifier(ClassifierMixin):
+    """The predictions of a classifier that has a score for each class, or one for two classes."""
+
+    _scores: Callable[[Any], np.ndarray]
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Compute f(x) for each row and class.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_queries,) or (n_queries, n_classes)
+            A score for each class. With two classes there is one value per row, which is positive
+            for `classes_[1]`.
+        """
+        return self._scores(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the class of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_queries,)
+            The label of the class with the highest score.
+        """
+        scores = self._scores(X)
+        return labels.predicted(self.classes_, scores)
+
+
+class ScoreRegressor(RegressorMixin):
+    """The predictions of a regressor, which are its scores."""
+
+    _scores: Callable[[Any], np.ndarray]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_queries, n_features)
+            The rows to evaluate.
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,)
+            The value f(x) of each row.
+        """
+        return self._scores(X)
 
 
 class _LinearEstimator(Estimator):
@@ -40,10 +99,8 @@ class _LinearEstimator(Estimator):
     @contextmanager
     def _solver(self, X: Matrix, weights: np.ndarray, l1: bool = False) -> Iterator[LinearSolver]:
         intercept = inputs.choice("fit_intercept", self.fit_intercept, (True, False))
-        tol, steps = (
-            inputs.number("tol", self.tol),
-            inputs.count("max_iter", self.max_iter, minimum=0),
-        )
+        tol = inputs.number("tol", self.tol)
+        steps = inputs.count("max_iter", self.max_iter, minimum=0)
         try:
             with outcome.progress_bar(self.verbose) as bar, np.errstate(over="raise"):
                 yield LinearSolver(X, weights, Settings(l1, intercept, tol, steps, bar))
@@ -53,17 +110,14 @@ class _LinearEstimator(Estimator):
             ) from error
 
     def _conclude(self, fits: list[LinearFit]) -> None:
-        self.n_iter_, self.gap_ = (
-            max(fit.steps for fit in fits),
-            float(max(fit.gap for fit in fits)),
-        )
+        self.n_iter_ = max(fit.steps for fit in fits)
+        self.gap_ = float(max(fit.gap for fit in fits))
         self.converged_ = bool(self.gap_ <= self.tol)
         if not self.fit_intercept and not self.intercept_.any():
             self.intercept_ = 0.0
         if not self.converged_:
-            outcome.warn_of_gap(
-                self.gap_, self.tol, "max_iter" if self.n_iter_ == self.max_iter else None
-            )
+            limit = "max_iter" if self.n_iter_ == self.max_iter else None
+            outcome.warn_of_gap(self.gap_, self.tol, limit)
 
     def _scores(self, X: Any) -> np.ndarray:
         X = inputs.new_rows(self, X)
@@ -72,7 +126,7 @@ class _LinearEstimator(Estimator):
 
 
 @dataclass(eq=False, repr=False)
-class LinearSVC(ClassifierMixin, _LinearEstimator):
+class LinearSVC(ScoreClassifier, _LinearEstimator):
     """A linear classifier, solved exactly: min penalty(w) + C Σ weight · loss(1 − y (w·x + b)).
 
     The intercept is not penalised, so the hinge loss gives the model of `SVC(kernel="linear")`.
@@ -107,22 +161,17 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
 
     Attributes
     ----------
-    classes_ : ndarray of shape (n_classes,)
-        The class labels.
+    $classes_
     coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
         The weights w, with one row for two classes and otherwise a row for each class.
     intercept_ : ndarray of shape (1,) or (n_classes,)
         The constant b for each row of `coef_`. Without `fit_intercept` it is 0.0.
-    converged_ : bool
-        Whether `tol` was met.
+    $converged_
     gap_ : float
         The relative duality gap, or the largest if there are several fits.
     n_iter_ : int
         The number of steps, or the largest if there are several fits.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -163,57 +212,21 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
             The training rows.
         y : array-like of shape (n_samples,)
             The class labels.
-        sample_weight : array-like of shape (n_samples,), default=None
-            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
-            row.
+        $sample_weight
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         self._fit(X, y, sample_weight)
         return self
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Compute f(x) = w·x + b for each row and class.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate.
-
-        Returns
-        -------
-        scores : ndarray of shape (n_queries,) or (n_queries, n_classes)
-            A score for each class. With two classes there is one value per row, which is positive
-            for `classes_[1]`.
-        """
-        return self._scores(X)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the class of each row.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate.
-
-        Returns
-        -------
-        labels : ndarray of shape (n_queries,)
-            The label of the class with the highest score.
-        """
-        scores = self._scores(X)
-        return labels.predicted(self.classes_, scores)
 
     def sparsify(self) -> Self:
         """Store `coef_` as a sparse array, which saves memory after an "l1" fit.
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         check_is_fitted(self)
         self.coef_ = sparse.csr_array(self.coef_)
@@ -224,8 +237,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         check_is_fitted(self)
         self.coef_ = dense(self.coef_)
@@ -273,7 +285,7 @@ class LinearSVC(ClassifierMixin, _LinearEstimator):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class LinearSVR(RegressorMixin, _LinearEstimator):
+class LinearSVR(ScoreRegressor, _LinearEstimator):
     """A linear regressor, solved exactly: min ½‖w‖² + C Σ weight · loss(|y − w·x − b| − ε).
 
     The intercept is not penalised.
@@ -307,16 +319,12 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
         The weights w.
     intercept_ : ndarray of shape (1,)
         The constant b. Without `fit_intercept` it is 0.0.
-    converged_ : bool
-        Whether `tol` was met.
+    $converged_
     gap_ : float
         The relative duality gap.
     n_iter_ : int
         The number of steps.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -352,32 +360,14 @@ class LinearSVR(RegressorMixin, _LinearEstimator):
             The training rows.
         y : array-like of shape (n_samples,)
             The targets.
-        sample_weight : array-like of shape (n_samples,), default=None
-            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
-            row.
+        $sample_weight
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         self._fit(X, y, sample_weight)
         return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the target of each row.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate.
-
-        Returns
-        -------
-        values : ndarray of shape (n_queries,)
-            The value f(x) of each row.
-        """
-        return self._scores(X)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> list[LinearFit]:
         X, y = inputs.training_data(self, X, y)

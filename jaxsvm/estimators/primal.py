@@ -5,17 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 from jax.sharding import Mesh
-from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import unique_labels
 
 from jaxsvm.estimators import inputs, labels
+from jaxsvm.estimators.linear import ScoreClassifier, ScoreRegressor
 from jaxsvm.estimators.training import PrimalEstimator
 from jaxsvm.sgd.scaling import Weights
 from jaxsvm.sgd.stream import Data
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class PrimalSVC(ClassifierMixin, PrimalEstimator):
+class PrimalSVC(ScoreClassifier, PrimalEstimator):
     """A classifier that descends ½‖w‖² + C Σ weight · loss(1 − y f(x)) by mini-batch subgradients.
 
     The decision function is f(x) = w·φ(x) + b, where φ is an explicit feature map. With several
@@ -30,14 +30,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
     kernel : str or Kernel, default="linear"
         One of "linear", "rbf", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
         `degree` and `coef0`. A feature map approximates any kernel but the linear one.
-    degree : int, default=3
-        The degree of the "poly" kernel.
-    gamma : str, float or array-like of shape (n_features,), default="scale"
-        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
-        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
-        number per feature.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
+    $degree $gamma $coef0
     n_components : int, default=1000
         The number of features in the feature map.
     feature_map : {"nystroem", "fourier"}, default="nystroem"
@@ -63,15 +56,13 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         far.
     random_state : int or RandomState instance, default=0
         The seed that draws the feature map and shuffles the rows.
-    verbose : bool, default=False
-        Whether to show a progress bar.
+    $verbose
     mesh : jax.sharding.Mesh, default=None
         The devices of this process over which to spread each batch.
 
     Attributes
     ----------
-    classes_ : ndarray of shape (n_classes,)
-        The class labels.
+    $classes_
     coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
         The weights w, for the linear kernel only. Two classes share one row.
     intercept_ : ndarray of shape (1,) or (n_classes,)
@@ -82,12 +73,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         The number of epochs.
     steps_ : int
         The number of the optimiser's steps.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $kernel_ $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -139,16 +125,13 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, codes = np.unique(y, return_inverse=True)
-        costs = (
-            weights * labels.class_weights(self.class_weight, self.classes_, codes, weights)[codes]
-        )
-        self._fit(Data(X, labels.against_rest(codes, len(self.classes_)), costs))
+        by_class = labels.class_weights(self.class_weight, self.classes_, codes, weights)
+        self._fit(Data(X, labels.against_rest(codes, len(by_class)), weights * by_class[codes]))
         return self
 
     @inputs.fit_method
@@ -168,8 +151,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         first = not self.__sklearn_is_fitted__()
         X, y = self._training_data(X, y, reset=first)
@@ -183,38 +165,6 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
         costs = weights * labels.stated_weights(self.class_weight, self.classes_)[codes]
         self._partial_fit(Data(X, labels.against_rest(codes, len(self.classes_)), costs))
         return self
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Compute f(x) for each row and class.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate.
-
-        Returns
-        -------
-        scores : ndarray of shape (n_queries,) or (n_queries, n_classes)
-            A score for each class. With two classes there is one value per row, which is positive
-            for `classes_[1]`.
-        """
-        return self._scores(X)
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the class of each row.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate.
-
-        Returns
-        -------
-        labels : ndarray of shape (n_queries,)
-            The label of the class with the highest score.
-        """
-        scores = self._scores(X)
-        return labels.predicted(self.classes_, scores)
 
     @property
     def coef_(self) -> np.ndarray:
@@ -248,7 +198,7 @@ class PrimalSVC(ClassifierMixin, PrimalEstimator):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class PrimalSVR(RegressorMixin, PrimalEstimator):
+class PrimalSVR(ScoreRegressor, PrimalEstimator):
     """A regressor that descends ½‖w‖² + C Σ weight · loss(|y − f(x)| − ε) by subgradients.
 
     The prediction is f(x) = w·φ(x) + b, where φ is an explicit feature map. Each step uses a
@@ -265,14 +215,7 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
     kernel : str or Kernel, default="linear"
         One of "linear", "rbf", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
         `degree` and `coef0`. A feature map approximates any kernel but the linear one.
-    degree : int, default=3
-        The degree of the "poly" kernel.
-    gamma : str, float or array-like of shape (n_features,), default="scale"
-        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
-        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
-        number per feature.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
+    $degree $gamma $coef0
     n_components : int, default=1000
         The number of features in the feature map.
     feature_map : {"nystroem", "fourier"}, default="nystroem"
@@ -295,8 +238,7 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
         far.
     random_state : int or RandomState instance, default=0
         The seed that draws the feature map and shuffles the rows.
-    verbose : bool, default=False
-        Whether to show a progress bar.
+    $verbose
     mesh : jax.sharding.Mesh, default=None
         The devices of this process over which to spread each batch.
 
@@ -312,12 +254,7 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
         The number of epochs.
     steps_ : int
         The number of the optimiser's steps.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $kernel_ $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -372,8 +309,7 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         X, y = self._training_data(X, y)
         self._fit(Data(X, y[:, None], inputs.row_weights(sample_weight, len(y))))
@@ -394,28 +330,12 @@ class PrimalSVR(RegressorMixin, PrimalEstimator):
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         X, y = self._training_data(X, y, reset=not self.__sklearn_is_fitted__())
         weights = inputs.row_weights(sample_weight, len(y), may_be_empty=True)
         self._partial_fit(Data(X, y[:, None], weights))
         return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the target of each row.
-
-        Parameters
-        ----------
-        X : array-like or sparse matrix of shape (n_queries, n_features)
-            The rows to evaluate.
-
-        Returns
-        -------
-        values : ndarray of shape (n_queries,)
-            The value f(x) of each row.
-        """
-        return self._scores(X)
 
     @property
     def coef_(self) -> np.ndarray:

@@ -28,9 +28,10 @@ from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
 from jaxsvm.estimators.svr import QuantileSVR
+from jaxsvm.estimators.unsupervised.base import View
 from jaxsvm.estimators.unsupervised.clustering import KernelKMeans, SupportVectorClustering
 from jaxsvm.estimators.unsupervised.ica import KernelICA
-from jaxsvm.estimators.unsupervised.pca import KernelCCA, KernelPCA, View
+from jaxsvm.estimators.unsupervised.pca import KernelCCA, KernelPCA
 from jaxsvm.features import Fourier, Nystroem
 from jaxsvm.io import legacy
 from jaxsvm.kernels import Kernel, Transformed

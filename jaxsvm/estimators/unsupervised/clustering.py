@@ -43,14 +43,12 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
     kernel : str or Kernel, default="rbf"
         One of "rbf", "linear", "poly" and "sigmoid", or a `Kernel` on vectors, which overrides
         `gamma`, `degree` and `coef0`. It should fall with distance.
-    degree : int, default=3
-        The degree of the "poly" kernel.
+    $degree
     gamma : str, float or array-like of shape (n_features,), default="neighbors"
         The coefficient of the "rbf", "poly" and "sigmoid" kernels. "neighbors" takes a width from
         the distances between nearby rows. "scale" is 1 / (n_features · variance of X), and "auto"
         is 1 / n_features. For "rbf" it may be one number per feature.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
+    $coef0
     n_neighbors : int, default=8
         The number of segments from each row that are tested in one pass.
     min_cluster_size : int, default=5
@@ -71,12 +69,7 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
         The number of clusters.
     svdd_ : SVDD
         The fitted ball, which has the support vectors and tells which rows are inside.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $kernel_ $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -109,13 +102,11 @@ class SupportVectorClustering(ClusterMixin, KernelMethod):
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
             The training rows.
-        y : None, default=None
-            It is ignored, and is accepted for scikit-learn's interface.
+        $y_ignored
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         if not self._is_jax_kernel_on_numbers():
             raise ValueError(
@@ -199,18 +190,7 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
     ----------
     n_clusters : int, default=8
         The number of clusters.
-    kernel : str, callable or Kernel, default="rbf"
-        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
-        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
-        `coef0`.
-    degree : int, default=3
-        The degree of the "poly" kernel.
-    gamma : str, float or array-like of shape (n_features,), default="scale"
-        The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
-        1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
-        number per feature.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
+    $kernel $degree $gamma $coef0
     init : "k-means++" or array-like, default="k-means++"
         "k-means++" draws the starts. An array is one start, with either a row for each cluster or a
         label for each training row.
@@ -231,12 +211,7 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
         The weighted sum of squared distances that was minimised.
     n_iter_ : int
         The number of steps of the best run.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $kernel_ $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -272,19 +247,11 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
-            matrix. A `Kernel` may also take strings, or rows with more axes.
-        y : None, default=None
-            It is ignored, and is accepted for scikit-learn's interface.
-        sample_weight : array-like of shape (n_samples,), default=None
-            The weight of each row, which is 1 by default. A weight of k counts as k copies of its
-            row.
+        $X_fit $y_ignored $sample_weight
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         X = self._unlabelled(X)
         n, k = inputs.shape_of(X)[0], inputs.count("n_clusters", self.n_clusters)

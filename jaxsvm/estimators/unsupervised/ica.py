@@ -33,13 +33,11 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     kernel : str or Kernel, default="rbf"
         One of "rbf", "linear", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
         `degree` and `coef0`. It is applied to one component, of variance 1, at a time.
-    degree : int, default=3
-        The degree of the "poly" kernel.
+    $degree
     gamma : str or float, default="scale"
         The coefficient of the "rbf", "poly" and "sigmoid" kernels. On one component of variance 1,
         both "scale" and "auto" are 1.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
+    $coef0
     alpha : float, default=2e-3
         The ridge on the covariance of the kernel's features.
     max_rank : int, default=16
@@ -68,10 +66,7 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         The dependence that is left between the sources, which is 0 for none.
     n_iter_ : int
         The number of steps of the best run.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -108,13 +103,11 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
             The training rows.
-        y : None, default=None
-            It is ignored, and is accepted for scikit-learn's interface.
+        $y_ignored
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         if not self._is_jax_kernel_on_numbers():
             raise ValueError(

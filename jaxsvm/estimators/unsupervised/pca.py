@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,12 +12,11 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.utils import Tags, check_array, check_consistent_length
-from sklearn.utils.extmath import svd_flip
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.method import KernelEstimator, is_precomputed
-from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
+from jaxsvm.estimators.unsupervised.base import MAX_ITER, TOL, View, seed_of
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, Linear, Normalized, parameters
 from jaxsvm.kernels.base import reads_text
@@ -26,76 +25,9 @@ from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.restoring import DroppedRows
 from jaxsvm.unsupervised.base import Sums
-from jaxsvm.unsupervised.components import canonical_pairs, principal_components
+from jaxsvm.unsupervised.components import canonical_pairs
 
-_TOL, _MAX_ITER = 1e-10, 1000
-_NULL = 1e-12  # An eigenvalue below this share of the largest counts as 0.
 _NEGATIVE = 1e-5  # A negative eigenvalue past this share of the largest is no rounding error.
-
-
-class View(SummingEstimator):
-    """One view of the rows, as their scores on the principal components in a kernel's space."""
-
-    def __init__(
-        self,
-        n_components: int | None,
-        kernel: Any,
-        degree: int,
-        gamma: Any,
-        coef0: float,
-        cache_size: float,
-    ) -> None:
-        self.n_components = n_components
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.cache_size = cache_size
-
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the leading eigenvalues, which may be negative. `_project` must follow."""
-        given, X = X, self._unlabelled(X)
-        n, most = inputs.shape_of(X)[0], self.n_components
-        most = None if most is None else inputs.count("n_components", most)
-        inputs.check_dense_size((n, min(most or n, n)), "Lower n_components.")
-        self._sums, gram = self._begin(X, np.ones(n))
-        seed, tol, limit = self._settings()
-        found = principal_components(gram, min(most or n, n), seed, tol, limit)
-        outcome.raise_unless_finite(found.values, found.means)
-        if found.error > tol:
-            outcome.warn(
-                f"The eigenvectors' residual is {found.error:.2g} after max_iter={limit} steps, "
-                f"above tol={tol:g}. Raise either."
-            )
-        values, vectors, self._means = found[:3]
-        rounding = 16 * np.finfo(float).eps * abs(self._means).sum()
-        if is_precomputed(self.kernel):
-            rounding = max(rounding, inputs.rounding(given) * np.linalg.norm(self._sums.rows))
-        self.eigenvalues_ = np.where(abs(values) > max(_NULL * values[0], rounding), values, 0)
-        self.eigenvectors_ = svd_flip(vectors.copy(), None)[0]
-        return self
-
-    def _settings(self) -> tuple[int, float, int]:
-        """Return the seed, the tolerance and the limit of the Lanczos steps."""
-        return seed_of(0), _TOL, _MAX_ITER
-
-    def _training_scores(self) -> np.ndarray:
-        return self.eigenvectors_ * np.sqrt(self.eigenvalues_.clip(min=0))
-
-    def _project(self, weights: np.ndarray | None = None) -> None:
-        """Make `_scores` give the scores on the components, times the matrix `weights` if any."""
-        coef = self._coefficients(weights)
-        self._sums, self._offset = replace(self._sums, dual_coef=coef), -self._means @ coef
-
-    def _coefficients(self, weights: np.ndarray | None = None) -> np.ndarray:
-        values = self.eigenvalues_
-        coef = self.eigenvectors_ / np.sqrt(np.where(values > 0, values, np.inf))
-        coef = coef if weights is None else coef @ weights
-        return coef - coef.mean(0)
-
-    def _scores(self, X: Any) -> np.ndarray:
-        rows = self._new_rows(X)
-        return self._sums.at(rows) + self._offset
 
 
 @dataclass(eq=False, repr=False)
@@ -115,8 +47,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         The coefficient of the "rbf", "poly" and "sigmoid" kernels, by default 1 / n_features.
         "scale" is 1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may
         be one number per feature.
-    degree : int, default=3
-        The degree of the "poly" kernel.
+    $degree
     coef0 : float, default=1
         The constant term of the "poly" and "sigmoid" kernels.
     kernel_params : dict, default=None
@@ -160,12 +91,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         A copy of the training rows.
     gamma_ : float or ndarray of shape (n_features,)
         The value of gamma that was used.
-    kernel_ : Kernel
-        The kernel, with gamma resolved to its value.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $kernel_ $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -205,16 +131,11 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
-            matrix. A `Kernel` may also take strings, or rows with more axes.
-        y : None, default=None
-            It is ignored, and is accepted for scikit-learn's interface.
+        $X_fit $y_ignored
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         inputs.choice("eigen_solver", self.eigen_solver, ("auto", "dense", "arpack", "randomized"))
         given, X = X, self._unlabelled(X)
@@ -245,11 +166,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. For a precomputed kernel, X is their (n_samples, n_samples) Gram
-            matrix. A `Kernel` may also take strings, or rows with more axes.
-        y : None, default=None
-            It is ignored, and is accepted for scikit-learn's interface.
+        $X_fit $y_ignored
 
         Returns
         -------
@@ -320,8 +237,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
 
     def _settings(self) -> tuple[int, float, int]:
         seed = seed_of(0 if self.random_state is None else self.random_state)
-        limit = _MAX_ITER if self.max_iter is None else inputs.count("max_iter", self.max_iter)
-        return seed, inputs.number("tol", self.tol, strict=False) or _TOL, limit
+        limit = MAX_ITER if self.max_iter is None else inputs.count("max_iter", self.max_iter)
+        return seed, inputs.number("tol", self.tol, strict=False) or TOL, limit
 
     def _fit_inverse(self, X: np.ndarray) -> None:
         """Regress the rows on their scores, with a ridge unless the kernel is linear."""
@@ -391,20 +308,15 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     ----------
     n_components : int, default=2
         The number of pairs. Those past the rank of a view are 0.
-    kernel : str, callable or Kernel, default="rbf"
-        One of "linear", "poly", "rbf", "sigmoid" and "precomputed", a function of two matrices that
-        returns their Gram matrix, or a `Kernel`. A `Kernel` overrides `gamma`, `degree` and
-        `coef0`.
+    $kernel
     kernel_y : str, callable or Kernel, default=None
         The second view's kernel. By default it is `kernel`.
-    degree : int, default=3
-        The degree of the "poly" kernel.
+    $degree
     gamma : str, float or array-like of shape (n_features,), default="scale"
         The coefficient of the "rbf", "poly" and "sigmoid" kernels. "scale" is
         1 / (n_features · variance of X), and "auto" is 1 / n_features. For "rbf" it may be one
         number per feature. Each view resolves "scale" for itself.
-    coef0 : float, default=0.0
-        The constant term of the "poly" and "sigmoid" kernels.
+    $coef0
     alpha : float, default=1e-3
         The ridge, as a share of a view's variance in its kernel's feature space. Near 0, linear
         kernels give classical CCA, and rich kernels correlate anything.
@@ -417,10 +329,7 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
     ----------
     correlations_ : ndarray of shape (n_components,)
         The correlation of each pair on the training rows, where the scores have a variance of 1.
-    n_features_in_ : int
-        The number of features seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        Their names, if X had column names that are all strings.
+    $n_features_in_ $feature_names_in_
 
     References
     ----------
@@ -464,8 +373,7 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
         Returns
         -------
-        self : object
-            The fitted estimator.
+        $self
         """
         validate_data(self, X, y, skip_check_array=True)
         n_pairs = inputs.count("n_components", self.n_components)
