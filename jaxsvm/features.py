@@ -234,8 +234,12 @@ class Fourier(NamedTuple):
     def scores(self, rows: Values, coef: Values) -> Values:
         return matmul(self.features(rows), coef)
 
-    numpy_scores = scores
-    runs_in_numpy = True
+    def numpy_scores(self, rows: np.ndarray, coef: Values) -> np.ndarray:
+        return self.scores(rows, coef)
+
+    @property
+    def runs_in_numpy(self) -> bool:
+        return True
 
 
 FeatureMap = Nystroem | Fourier

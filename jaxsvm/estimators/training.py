@@ -15,7 +15,6 @@ from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.base import MeshEstimator
 from jaxsvm.estimators.method import KernelEstimator, is_precomputed
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
-from jaxsvm.estimators.padding import padded_size
 from jaxsvm.features import FeatureMap, Fourier, Nystroem
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.base import has_encode, reads_text
@@ -23,6 +22,7 @@ from jaxsvm.kernels.capture import as_captured, as_given
 from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.rows import cast
 from jaxsvm.linear.terms import loss_named
+from jaxsvm.machines.padding import padded_length
 from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.sgd import stream
@@ -205,7 +205,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         shares = weights / weights.sum()
         drawn = np.random.default_rng(self._seed).choice(n, min(size, n), replace=False, p=shares)
         # Repeated landmarks change nothing, and let nearby row counts share a compiled program.
-        landmarks = inputs.dense(X[np.resize(drawn, min(size, padded_size(n)))])
+        landmarks = inputs.dense(X[np.resize(drawn, min(size, padded_length(n)))])
         feature_map = Nystroem.principal(kernel, landmarks)
         if not outcome.known_definite(kernel):
             outcome.warn_if_indefinite(np.asarray(kernel(landmarks[:64])))
@@ -256,7 +256,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         n = len(data.weights)
         if self.batch_size is None:
             return default_batch_size(n)
-        return min(inputs.count("batch_size", self.batch_size), padded_size(n))
+        return min(inputs.count("batch_size", self.batch_size), padded_length(n))
 
     def _finish(self, history: Any) -> None:
         # As plain leaves, the optimiser's state can be saved without any of optax's classes.

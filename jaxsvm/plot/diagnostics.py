@@ -26,6 +26,7 @@ from jaxsvm.machines.restoring import require_rows
 from jaxsvm.plot import style
 from jaxsvm.plot.style import Axes
 from jaxsvm.plot.subject import Model
+from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.tuning.descent import Descent
 
@@ -294,7 +295,7 @@ def _counted(values: np.ndarray, **names: str) -> tuple[np.ndarray, np.ndarray, 
 
 
 @bounded_jit
-def _gaps(machine: Machine | Multiclass, stops: Array) -> Array:
+def _gaps(machine: Machine | Multiclass, stops: Values) -> Array:
     """Return the steps and the gap under each limit, as (stops, 2) for each binary machine."""
 
     def of(binary: Machine) -> Array:

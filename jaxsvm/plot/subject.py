@@ -147,8 +147,9 @@ class Subject(Model):
         nothing = self.X[:0], np.zeros(0, bool), np.zeros(0, int)
         if not isinstance(self.machine, Machine | Stack | SupportMachine):
             return nothing
-        stored = isinstance(self.machine, SupportMachine)
-        machine = self.machine if self.functional or stored else on_host(self.machine)
+        machine: Any = self.machine
+        if not (self.functional or isinstance(machine, SupportMachine)):
+            machine = on_host(machine)
         index, bounded = np.flatnonzero(machine.support), np.atleast_2d(machine.bounded).sum(0) > 0
         vectors = self._support_vectors(index)
         if vectors is not None and not self.steps.transforms:

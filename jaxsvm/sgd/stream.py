@@ -172,7 +172,7 @@ def objective(trainer: Trainer, weights: Weights, data: Data) -> float:
 
 
 @bounded_jit
-def _train(trainer: Trainer, state: State, chunk: Batch, count: Array) -> State:
+def _train(trainer: Trainer, state: State, chunk: Batch, count: int) -> State:
     """Take a step on each of the first `count` batches of a chunk."""
     rows, targets, shares = trainer.layout.split(chunk[:3], axis=1)
     chunk = Batch(rows, targets, shares, chunk.rate)

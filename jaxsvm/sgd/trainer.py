@@ -143,11 +143,11 @@ class Trainer:
 def make_trainer(
     optimizer: Optimizer,
     loss: Loss,
-    cost: Array,
-    epsilon: Array,
+    cost: Values,
+    epsilon: Values,
     features: Moments,
     targets: Moments,
-    clipped_by: Array,
+    clipped_by: Values,
     feature_map: FeatureMap | None,
     earlier: State | None,
 ) -> tuple[Trainer, State]:

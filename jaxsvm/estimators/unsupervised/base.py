@@ -39,7 +39,7 @@ class SummingEstimator(KernelMethod):
 
     def _compact(self) -> None:
         self._reduce_sums()
-        vars(self).pop("X_fit_", None)
+        self.__dict__.pop("X_fit_", None)
 
     def _reduce_sums(self) -> None:
         """Drop the rows that the sums do not need: all, with a linear or a precomputed kernel."""
@@ -50,7 +50,7 @@ class SummingEstimator(KernelMethod):
         elif type(sums.kernel) is Linear:
             weights = linear_weights(sums.dual_coef.T, sums.expansion.rows)
             self._sums = replace(sums, rows=weights, dual_coef=np.eye(weights.shape[0]))
-            vars(self).pop("X_fit_", None)
+            self.__dict__.pop("X_fit_", None)
 
 
 class View(SummingEstimator):

@@ -8,9 +8,10 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.estimators import inputs, outcome, padding
+from jaxsvm.estimators import inputs, outcome
 from jaxsvm.estimators.method import KernelEstimator
 from jaxsvm.kernels.rows import cast
+from jaxsvm.machines.padding import padded_length, resized
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.unsupervised.ica import Signals, unmixing
 
@@ -124,8 +125,8 @@ class KernelICA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
                 "Lower either."
             )
         kernel = cast(self._make_kernel(np.array([[-1.0], [1.0]]), np.ones(2)), np.float64)
-        size, alpha = padding.padded_size(n), inputs.number("alpha", self.alpha)
-        signals = Signals(padding.pad_rows(white, size), np.arange(size) < n, kernel, alpha)
+        size, alpha = padded_length(n), inputs.number("alpha", self.alpha)
+        signals = Signals(resized(white, size, 0, None), np.arange(size) < n, kernel, alpha)
         shape = inputs.count("n_init", self.n_init), m, m
         starts = np.linalg.qr(check_random_state(self.random_state).normal(size=shape))[0]
         found = unmixing(signals, starts, rank, inputs.number("tol", self.tol), limit)

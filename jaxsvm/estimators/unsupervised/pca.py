@@ -218,7 +218,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         raise DroppedRows.needed_for("X_fit_")
 
     @cached_property
-    def _sums(self) -> Sums:  # type: ignore[override]
+    def _sums(self) -> Sums:
         """The sums of a stored model, which `_drop_rows` has left out. `fit` sets them itself."""
         rows = inputs.dense_if_narrow(self.X_fit_)
         rows = rows if self._origin is None else rows - self._origin
@@ -229,7 +229,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
         """Store numeric rows only as `X_fit_`, from which the sums can be rebuilt."""
         super()._drop_rows()
         if "X_fit_" in vars(self) and len(self.shape_fit_) > 1 and self._training_rows is None:
-            self._origin = vars(self).pop("_sums").origin
+            self._origin = self.__dict__.pop("_sums").origin
 
     @property
     def _n_features_out(self) -> int:
