@@ -16,10 +16,11 @@ from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svc import Classifier
 
 _FOLDS = 5
-_OFF = False, "deprecated"  # the second is scikit-learn's default for `probability`
+_OFF = False, "deprecated"  # The second is scikit-learn's default for `probability`.
 
 
 def _calibrates(classifier: "DualClassifier") -> bool:
+    """Make the methods for probabilities available only with `probability=True`."""
     if classifier.probability in _OFF:
         raise AttributeError("predict_proba is not available when probability=False.")
     return True
@@ -142,11 +143,11 @@ class DualClassifier(ClassifierMixin, DualEstimator):
     margin_ = diagnostic("margin")
 
     def _setting(self, class_totals: np.ndarray) -> float:
-        """C or nu. Refuse one that is invalid, or impossible for classes of these weights."""
+        """Check C or nu, which must suit classes of these total weights, and return it."""
         raise NotImplementedError
 
     def _weigh(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The classes, their weights, and each row's weight with its class's."""
+        """Return the classes, their weights, and each row's weight times that of its class."""
         classes, codes = np.unique(y, return_inverse=True)
         by_class = labels.class_weights(self.class_weight, classes, codes, weights)
         return classes, by_class, weights * by_class[codes]
@@ -154,6 +155,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
     def _solve(
         self, solver: Solver, codes: np.ndarray, setting: float, costs: np.ndarray, earlier: object
     ) -> Fitted:
+        """Fit one machine for two classes, or one for each pair, starting from `earlier`."""
         if len(self.classes_) > 2:
             return solver.pairs(self._kind, codes, costs, setting, earlier)
         arguments = 2.0 * codes - 1, np.float64(setting), costs
@@ -201,6 +203,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return None if self.probability in _OFF else self._calibration
 
     def _labels(self, values: np.ndarray) -> np.ndarray:
+        """Predict the labels from the values of the model's functions."""
         if self.break_ties or self._sigmoids is not None:
             scores = self._class_scores(values)
         else:
@@ -230,6 +233,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return np.arange(len(self.classes_)) if self._places is None else self._places.argsort()
 
     def _class_scores(self, values: np.ndarray) -> np.ndarray:
+        """Compute (rows, classes) votes or log-probabilities. An absent class scores lowest."""
         present, values = self._present(), _by_pair(values)
         if not (complete := present.all()):
             values = values[:, self._present_pairs()]
@@ -245,13 +249,18 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         return scores
 
     def _present(self) -> np.ndarray:
+        """Return a mask of the classes that had weight."""
         return self._model.present
 
     def _present_pairs(self) -> np.ndarray:
+        """Return a mask of the pairs in which both classes had weight."""
         present = self._present()
         return np.outer(present, present)[class_pairs(len(present))]
 
 
 def _by_pair(values: np.ndarray) -> np.ndarray:
-    """A column for each pair, positive for its first class. A lone machine's is for its second."""
+    """Give the values a column for each pair, which is positive for the pair's first class.
+
+    The single function of two classes is positive for the second, so it changes its sign.
+    """
     return values if values.ndim == 2 else -values[:, None]

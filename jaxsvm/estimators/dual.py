@@ -68,9 +68,11 @@ class DualEstimator(KernelMethod, MeshEstimator):
             return expansion.traceable(self._machine)
         if self._model.states is None:
             raise DroppedRows.needed_for("machine_")
-        outcome = dict(status=np.int32(self.status_), steps=np.int32(self.steps_))
-        others = dict(gap=np.float64(self.gap_), quantile=getattr(self, "_quantiles", None))
-        return SupportMachine.of(self._model, self._kind, self.shape_fit_[0], **outcome, **others)
+        names = "status", "steps", "gap", "radius", "multipliers"
+        extras = {name: getattr(self, f"{name}_", None) for name in names}
+        if hasattr(self, "_quantiles"):
+            extras["quantile"] = self._quantiles.reshape(self._model.offset.shape)
+        return SupportMachine.of(self._model, self._kind, self.shape_fit_[0], **extras)
 
     @property
     def support_(self) -> np.ndarray:
@@ -115,6 +117,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
     dual_objective_ = diagnostic("dual_objective")
 
     def _task(self, X: Any, weights: np.ndarray) -> Task:
+        """Check the solver's parameters, and build the kernel and the rows that it will get."""
         limit = (
             np.inf if self.max_time is None else inputs.number("max_time", self.max_time, inf=True)
         )
@@ -129,6 +132,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
 
     @contextmanager
     def _solver(self, X: Any, weights: np.ndarray) -> Iterator[Solver]:
+        """Open a solver for these rows, with a progress bar if `verbose` is set."""
         task = self._task(X, weights)
         with outcome.progress_bar(self.verbose) as progress:
             yield Solver(task, progress)

@@ -192,6 +192,7 @@ class FormulationEstimator(DualEstimator):
         return np.where(f < 0, -1, 1) if is_outlier_detector(self) else f
 
     def _formulation(self) -> Formulation:
+        """Build the formulation from the estimator's present parameters."""
         if self.formulation is Formulation:
             raise TypeError(f"{type(self).__name__} needs a class attribute `formulation`.")
         values = {own.name: getattr(self, own.name) for own in fields(self.formulation)}
@@ -209,6 +210,7 @@ class FormulationEstimator(DualEstimator):
         return classes
 
     def _terms(self, formulation: Formulation, X: Any, y: Any, weights: np.ndarray) -> dict:
+        """Call the user's `dual`, and check the terms of the QP that it returns."""
         y = np.searchsorted(self.classes_, y) if is_classifier(self) else y
         with own_settings():
             stated = formulation._stated(
@@ -224,7 +226,7 @@ class FormulationEstimator(DualEstimator):
 
 
 def defined_estimators(base: Any = FormulationEstimator) -> Iterator[Any]:
-    """The subclasses that this process has defined, with later ones after their namesakes."""
+    """Yield the subclasses that this process has defined, each after its earlier namesakes."""
     for kind in base.__subclasses__():
         yield kind
         yield from defined_estimators(kind)

@@ -18,9 +18,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxsvm.kernels.matrix import Matrix, is_sparse
 from jaxsvm.kernels.text import texts
 
-_MAX_DENSE = 2**28  # numbers in a dense array that we make from X: 2 GB
-_NARROW = 32  # Columns for each entry of an average row.
-_SHORT_ROW, _SMALL = 1024, 2**25  # Columns that cost as little as a sparse row; 256 MB of them.
+_MAX_DENSE = 2**28  # The most numbers in a dense array that is made from X, which is 2 GB.
+_NARROW = 32  # Sparse rows are made dense up to this many columns for each stored entry.
+_SHORT_ROW, _SMALL = 1024, 2**25  # And up to this many columns, if that takes at most 256 MB.
 _FEWER_COLUMNS = (
     "This kernel takes dense rows. Reduce the columns first, for example with TruncatedSVD, or use "
     "a linear estimator."
@@ -54,7 +54,10 @@ def fit_method(fit: Fit) -> Fit:
 def number(
     name: str, value: Any, *, minimum: float = 0, strict: bool = True, inf: bool = False
 ) -> float:
-    """A parameter above `minimum`, or at it if not `strict`, and finite unless `inf`."""
+    """Check that a parameter is above `minimum`, or at it unless `strict`, and return it.
+
+    It must be finite, unless `inf` is set.
+    """
     value = np.asarray(value)[()] if isinstance(value, jax.Array | np.ndarray) else value
     check_scalar(
         value, name, Real, min_val=minimum, include_boundaries="neither" if strict else "left"
@@ -65,16 +68,19 @@ def number(
 
 
 def count(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Check that a parameter is an integer of at least `minimum`, and return it."""
     return int(check_scalar(value, name, Integral, min_val=minimum))
 
 
 def share(name: str, value: Any) -> float:
+    """Check that a parameter is above 0 and at most 1, and return it."""
     if number(name, value) > 1:
         raise ValueError(f"{name} == {value}, must be at most 1.")
     return float(value)
 
 
 def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
+    """Check that a parameter is one of the `options`, and return it."""
     if not isinstance(value, Hashable) or value not in options:
         raise ValueError(f"{name} must be one of {options}, got {value!r}.")
     return value
@@ -111,6 +117,7 @@ def is_plain(values: Any, ndim: int, kinds: str = "") -> bool:
 
 @contextmanager
 def _explaining_text(X: Any) -> Iterator[None]:
+    """Add a remedy to NumPy's error about strings in X."""
     try:
         yield
     except ValueError as error:
@@ -123,7 +130,7 @@ def _explaining_text(X: Any) -> Iterator[None]:
 
 
 def _canonical(X: Any) -> Matrix:
-    """With each sparse entry stored once."""
+    """Merge the duplicate entries of a sparse matrix."""
     if sparse.issparse(X) and not X.has_canonical_format:
         # SciPy would otherwise tidy the caller's own buffers.
         X = X.copy()
@@ -132,7 +139,7 @@ def _canonical(X: Any) -> Matrix:
 
 
 def training_texts(estimator: BaseEstimator, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A vector of strings, which have no features, with labels or float64 targets."""
+    """Check X and y, and return a vector of strings with labels or float64 targets."""
     X, y = texts(X), validate_data(estimator, y=y)
     check_consistent_length(X, y)
     vars(estimator).pop("n_features_in_", None)
@@ -156,13 +163,13 @@ def _floats(name: str, values: Any) -> np.ndarray:
 
 
 def rounding(X: Any) -> float:
-    """The relative error of the user's numbers, which stays when they become float64."""
+    """Return the relative error of the user's numbers, which stays when they become float64."""
     kinds = np.float64, np.float32
     return float(np.finfo(check_array(X, dtype=kinds, accept_sparse="csr").dtype).eps)
 
 
 def shape_of(X: Any) -> tuple[int, ...]:
-    """Of rows that are not checked yet. Ragged ones have only a length."""
+    """Return the shape of rows that are not checked yet. Ragged rows have only a length."""
     return X.shape if hasattr(X, "shape") else _as_objects(X).shape
 
 
@@ -176,6 +183,7 @@ def _as_objects(X: Any) -> np.ndarray:
 def new_rows(
     estimator: BaseEstimator, X: Any, *, allow_nd: bool = False, finite: bool = True
 ) -> Matrix:
+    """Check rows to predict against the fit, and return them as float64, dense or CSR."""
     check_is_fitted(estimator)
     with _explaining_text(X):
         options = dict(reset=False, allow_nd=allow_nd, ensure_all_finite=finite)
@@ -199,13 +207,13 @@ def row_weights(sample_weight: Any, n: int, *, may_be_empty: bool = False) -> np
 def weighted_rows(
     X: Matrix, y: np.ndarray, weights: np.ndarray
 ) -> tuple[Matrix, np.ndarray, np.ndarray]:
-    """Without the rows whose weight is 0."""
+    """Leave out the rows whose weight is 0."""
     kept = weights > 0
     return (X, y, weights) if kept.all() else (X[kept], y[kept], weights[kept])
 
 
 def any_rows(X: Any) -> Any:
-    """Rows for a user's own function to read. Only lists of numbers change, into an array."""
+    """Pass rows on for a user's own function. Only lists of numbers change, into an array."""
     if hasattr(X, "shape"):
         return X.tocsr() if sparse.issparse(X) else X
     numbers = all(isinstance(item, Real) for item in _as_objects(X).flat)
@@ -213,7 +221,7 @@ def any_rows(X: Any) -> Any:
 
 
 def dense_if_narrow(X: Matrix) -> Matrix:
-    """Sparse rows stay sparse, unless they are so narrow that dense products are quicker."""
+    """Make sparse rows dense if they are so narrow that dense products are quicker."""
     if not is_sparse(X):
         return X
     size = math.prod(X.shape)
@@ -222,6 +230,7 @@ def dense_if_narrow(X: Matrix) -> Matrix:
 
 
 def dense(X: Matrix) -> np.ndarray:
+    """Make X dense, or raise if that would take too much memory."""
     if not is_sparse(X):
         return X
     check_dense_size(X.shape)

@@ -11,7 +11,7 @@ ABSENT = -1e9  # The log-probability of a class that had no weight.
 def class_weights(
     class_weight: Any, classes: np.ndarray, codes: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """Each class's factor on C, for data that must hold two classes."""
+    """Compute each class's factor on C, and check that two classes are left with weight."""
     present = _present(classes, codes, weights)
     if isinstance(class_weight, str) and class_weight == "balanced":
         by_class, kept = np.ones(len(classes)), weights > 0
@@ -37,13 +37,13 @@ def stated_weights(class_weight: Any, classes: np.ndarray) -> np.ndarray:
 
 
 def against_rest(codes: np.ndarray, n_classes: int) -> np.ndarray:
-    """A column of ±1 for each class; with two classes, only the second's."""
+    """Make a column of ±1 for each class, or with two classes only for the second."""
     columns = np.arange(n_classes) if n_classes > 2 else np.array([1])
     return np.where(codes[:, None] == columns, 1.0, -1.0)
 
 
 def with_absent(coef: np.ndarray, intercept: np.ndarray, present: np.ndarray) -> tuple[Any, Any]:
-    """A class that had no weight scores 1 below the mean of the others, so it never wins."""
+    """Let each class that had no weight score 1 below the mean of the others, and never win."""
     mean_coef, mean_intercept = coef[present].mean(0), intercept[present].mean()
     return np.where(present[:, None], coef, mean_coef), np.where(
         present, intercept, mean_intercept - 1
@@ -51,17 +51,19 @@ def with_absent(coef: np.ndarray, intercept: np.ndarray, present: np.ndarray) ->
 
 
 def decisions(scores: np.ndarray) -> np.ndarray:
-    """Scores by output, in the shape that scikit-learn gives them."""
+    """Check (rows, outputs) scores, and give them the shape that scikit-learn does."""
     if not np.isfinite(scores).all():
         raise ValueError("X gave scores of NaN or infinity. Scale it as the training rows were.")
     return scores[:, 0] if scores.shape[1] == 1 else scores
 
 
 def predicted(classes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Choose the class with the highest score, or by the sign of a single score."""
     return classes[scores.argmax(1) if scores.ndim == 2 else (scores > 0).astype(int)]
 
 
 def _present(classes: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return a mask of the classes that have weight, of which there must be two."""
     present = np.bincount(codes, weights, len(classes)) > 0
     if present.sum() < 2:
         raise ValueError(

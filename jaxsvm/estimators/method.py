@@ -1,4 +1,4 @@
-"""What the estimators that keep their training rows share: from a user's X to a kernel's rows."""
+"""From an estimator's kernel parameters and a user's X to a kernel object and its rows."""
 
 from copy import deepcopy
 from typing import Any, Self
@@ -89,6 +89,7 @@ class KernelEstimator(Estimator):
         return tags
 
     def _is_callable_kernel(self) -> bool:
+        """Tell whether `kernel` is a plain function of two matrices, as scikit-learn takes."""
         return callable(self.kernel) and not isinstance(self.kernel, Kernel | type)
 
     def _is_jax_kernel_on_numbers(self) -> bool:
@@ -96,6 +97,7 @@ class KernelEstimator(Estimator):
         return not (is_precomputed(kernel) or reads_text(kernel) or self._is_callable_kernel())
 
     def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
+        """Call a plain function as the kernel, and check its (len(A), len(B)) result."""
         shape = shape_of(A)[0], shape_of(B)[0]
         if not shape[1]:
             return np.empty(shape)
@@ -105,6 +107,7 @@ class KernelEstimator(Estimator):
         return gram
 
     def _make_kernel(self, X: Any, weights: np.ndarray) -> Kernel:
+        """Check the kernel's parameters, and build the kernel for these training rows."""
         if is_precomputed(self.kernel) and X.shape[0] != X.shape[1]:
             raise ValueError(
                 f"A precomputed kernel must be a square matrix: expected shape "
@@ -134,6 +137,7 @@ class KernelEstimator(Estimator):
         return kernels[_NAMES.index(self.kernel)]
 
     def _gamma(self, X: np.ndarray, weights: np.ndarray) -> Any:
+        """Resolve `gamma` to a number or a vector."""
         if not isinstance(self.gamma, str):
             return _non_negative("gamma", self.gamma)
         if self.gamma == "auto" or (self.gamma == "scale" and self.kernel in _WITHOUT_GAMMA):
@@ -151,11 +155,15 @@ class KernelEstimator(Estimator):
 
 
 class KernelMethod(KernelEstimator):
-    """A plain function gets X as it is, and a `Kernel` may get text, or rows of any shape."""
+    """An estimator that predicts from the kernel between new rows and training rows.
+
+    A plain function as the kernel gets X as it is. A `Kernel` may get text, or rows of any shape.
+    """
 
     _kind: type[Machine] = Machine
 
     def _training_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        """Check X and y, and convert X to the form that the kernel takes."""
         if reads_text(self.kernel, X):
             return inputs.training_texts(self, X, y)
         if not self._is_callable_kernel():
@@ -168,13 +176,14 @@ class KernelMethod(KernelEstimator):
         return inputs.any_rows(X), inputs.targets(self, column_or_1d(y, warn=True))
 
     def _unlabelled(self, X: Any) -> Any:
+        """Check X as `_training_data` does, for a fit without y."""
         return self._training_data(X, np.ones(inputs.shape_of(X)[:1]))[0]
 
     def _kernel_and_rows(
         self, X: Any, weights: np.ndarray
     ) -> tuple[Kernel, Matrix, np.ndarray | None]:
-        """The rows are less their origin, which comes third."""
-        # First, so that gamma="scale" has the same last digit for both forms, and the fit one path.
+        """Return the kernel, a copy of the rows less their origin, and that origin or None."""
+        # This comes first, so that gamma="scale" has the same last digit for sparse and dense X.
         X = X if self._is_callable_kernel() else inputs.dense_if_narrow(X)
         kernel = self._make_kernel(X, weights)
         X = self._called_kernel(X, X) if self._is_callable_kernel() else X
@@ -185,12 +194,12 @@ class KernelMethod(KernelEstimator):
         return kernel, deepcopy(rows) if origin is None else rows - origin, origin
 
     def _remember(self, kernel: Kernel, X: Any) -> None:
-        """Keep what `_new_rows` needs."""
+        """Keep what `_new_rows` needs of the kernel and the training rows."""
         self.kernel_, self.shape_fit_ = as_given(kernel), getattr(X, "shape", None) or (len(X),)
         self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
 
     def _new_rows(self, X: Any) -> Matrix:
-        """What `expansion` takes for these rows."""
+        """Check new rows, and convert them as the training rows were, but for the origin."""
         if self._is_ready(X):
             return X
         check_is_fitted(self)
@@ -215,7 +224,7 @@ class KernelMethod(KernelEstimator):
         return X
 
     def _is_ready(self, X: Any) -> bool:
-        """Whether X needs no conversion. The full checks take longer than predicting a row does."""
+        """Tell whether X needs no conversion. The full checks take longer than predicting a row."""
         state = vars(self)
         shape = state.get("shape_fit_", ())
         if len(shape) < 2 or "feature_names_in_" in state or self._training_rows is not None:
@@ -224,11 +233,12 @@ class KernelMethod(KernelEstimator):
 
 
 def is_precomputed(kernel: Any) -> bool:
-    """Whether X holds similarities to the training rows rather than features."""
+    """Tell whether X holds similarities to the training rows rather than features."""
     return holds_precomputed(kernel) if isinstance(kernel, Kernel) else kernel == "precomputed"
 
 
 def _paths(name: str, kernel: Any) -> dict[str, Any]:
+    """List the fields of a kernel object under names like `kernel__gamma`."""
     if not isinstance(kernel, Kernel):
         return {}
     return {field.path: field.value for field in parameters.fields(kernel, f"{name}__")}

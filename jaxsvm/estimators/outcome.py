@@ -32,14 +32,17 @@ _NON_FINITE = (
     "The kernel gave NaN or infinity. Scale X, for example with StandardScaler, and check the "
     "kernel's parameters."
 )
-_ROUNDING = 1e-5  # of a kernel matrix that may have been computed in float32
+_ROUNDING = 1e-5  # The relative error of a kernel matrix that may have been computed in float32.
 
 _silent = ContextVar("silent", default=False)
 
 
 @contextmanager
 def progress_bar(verbose: int) -> Iterator[Progress]:
-    """What a solver calls as it goes, which is also where it learns that it is no longer wanted."""
+    """Yield the function that a solver calls with its new steps and its gap.
+
+    That function also raises if the fit is no longer wanted, as after Ctrl-C in a search.
+    """
     if not verbose:
         yield lambda steps, gap: stop_if_abandoned()
         return
@@ -57,7 +60,7 @@ def progress_bar(verbose: int) -> Iterator[Progress]:
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """For a caller that reads the fits' diagnostics itself. Other threads still warn."""
+    """Suppress this thread's warnings, for a caller that reads the fits' diagnostics itself."""
     token = _silent.set(True)
     try:
         yield
@@ -70,6 +73,7 @@ def is_silent() -> bool:
 
 
 def raise_if_failed(status: Any, if_infeasible: str) -> None:
+    """Raise `NoSolution` if a fit failed, with the message `if_infeasible` for that status."""
     if np.any(status == Status.INFEASIBLE):
         raise NoSolution(if_infeasible)
     if np.any(status == Status.NON_FINITE):
@@ -89,7 +93,11 @@ def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
 def warn_of_gap(
     gap: float, tol: float, limit: str | None, *, used: float | None = None, has_C: bool = True
 ) -> None:
-    """`limit` is the parameter that stopped the solver, if any did. `used` is a scaled `tol`."""
+    """Warn that a fit ended above its tolerance, and suggest remedies.
+
+    `limit` names the parameter that stopped the solver, if any did. `used` is `tol` as it was
+    scaled for this problem.
+    """
     goal = f"tol={tol:g}"
     if used not in (None, tol):
         goal = f"{used:.3g}, which is {goal} on the scale of this problem"
@@ -102,6 +110,7 @@ def warn_of_gap(
 
 
 def known_definite(kernel: Kernel) -> bool:
+    """Tell whether the kernel is positive semi-definite on any rows."""
     if type(kernel) is Polynomial:
         return bool(np.asarray(kernel.coef0) >= 0)
     if type(kernel) is PoweredExponential:
@@ -110,7 +119,7 @@ def known_definite(kernel: Kernel) -> bool:
 
 
 def warn_if_indefinite(gram: np.ndarray) -> None:
-    """Constants are taken out first, since a fixed Σβ does not feel them."""
+    """Warn if a sample of K is indefinite once it is centred, as a fixed Σβ allows."""
     centred = gram - gram.mean(0) - gram.mean(1, keepdims=True) + gram.mean()
     lowest = np.linalg.eigvalsh(centred + centred.T)[0] / 2
     if max(-lowest, abs(gram - gram.T).max()) > _ROUNDING * abs(gram).max():

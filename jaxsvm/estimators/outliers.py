@@ -59,6 +59,7 @@ class _Detector(OutlierMixin, DualEstimator):
         return self
 
     def _offset(self) -> np.ndarray:
+        """Compute `offset_` for the machine that has just been fitted."""
         raise NotImplementedError
 
 

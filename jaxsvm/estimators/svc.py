@@ -16,7 +16,7 @@ from jaxsvm.machines.svc import Classifier, NuClassifier
 
 
 def largest_nu(class_totals: np.ndarray) -> float:
-    """Twice the lighter class's share, in the most uneven pair."""
+    """Compute the largest feasible nu: twice the lighter class's share in the most uneven pair."""
     present = class_totals[class_totals > 0]
     return 2 * present.min() / (present.min() + present.max())
 

@@ -1,4 +1,4 @@
-"""`SVR` and `NuSVR`: scikit-learn's interfaces to support vector regression."""
+"""`SVR`, `NuSVR` and `QuantileSVR`: support vector regression with scikit-learn's interface."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -62,6 +62,7 @@ class DualRegressor(RegressorMixin, DualEstimator):
         return self._values(self._new_rows(X))
 
     def _arguments(self) -> dict[str, float]:
+        """Check the parameters that `_statement` takes, and return them by name."""
         raise NotImplementedError
 
     def _solve(self, solver: Solver, **arguments: Any) -> Fitted:

@@ -61,6 +61,7 @@ def unpacked(data: np.ndarray, table: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _array(content: bytes) -> np.ndarray:
+    """Read one npy entry, after checking that its header agrees with its length."""
     stream = io.BytesIO(content)
     short = npy.read_magic(stream) == (1, 0)
     shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(stream)
@@ -72,7 +73,7 @@ def _array(content: bytes) -> np.ndarray:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A draft that takes the file's place, and its permissions, once all of it has been written."""
+    """Open a draft that takes the place and permissions of `path` once it is wholly written."""
     target = Path(path).resolve()
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:

@@ -1,7 +1,8 @@
-"""An estimator as a JSON tree and named arrays. Loading imports nothing that a file names.
+"""Convert an estimator to a JSON tree and named arrays, and back.
 
-It rebuilds the classes listed here, and those of the user's own that the process already has. The
-listed names and fields are part of the file format: see CONTRIBUTING.md before changing one.
+Decoding imports nothing that a file names. It rebuilds the classes listed here, and those of the
+user's own that the process already has. The names and fields of the listed classes are part of the
+file format, so changing one needs an entry in `legacy`.
 """
 
 import dataclasses
@@ -59,10 +60,10 @@ ESTIMATORS = (
     *(search.GradientSearchCV, AutoSVC, AutoSVR, QuantileSVR),
     *(SupportVectorClustering, KernelPCA, KernelKMeans, KernelCCA, KernelICA),
 )
+_KERNELS = [k for k in vars(kernels).values() if isinstance(k, type) and issubclass(k, Kernel)]
 _RECORDS = (
-    *(kernels.Linear, kernels.Polynomial, kernels.Sigmoid, kernels.RBF, kernels.Laplacian),
-    *(kernels.Matern, kernels.Precomputed, kernels.Normalized, Scaled, Sum, Product, Densified),
-    *(kernels.Spectrum, kernels.Subsequence, kernels.SubsetTree, kernels.PoweredExponential),
+    *(kind for kind in _KERNELS if kind not in (Kernel, Transformed)),
+    *(Scaled, Sum, Product, Densified),
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
@@ -77,8 +78,8 @@ _CLASSES = {kind.__name__: kind for kind in (*ESTIMATORS, *_RECORDS, *_SPLITTERS
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 _SPARSE = {kind.__name__: kind for kind in (sparse.csr_array, sparse.csr_matrix)}
 _OF_ONE_PROCESS = "mesh", "layout", "_keeps_rows"
-_REQUESTS = "_metadata_request"  # where scikit-learn keeps what `set_fit_request` was told
-_PICKLED = "_closures"  # where a pickle has its optax object, which `__setstate__` would unpickle
+_REQUESTS = "_metadata_request"  # Here scikit-learn keeps what `set_fit_request` was told.
+_PICKLED = "_closures"  # Here a pickle has its optax object, which `__setstate__` would unpickle.
 _LEFT_OUT = "an object of the user's own, which saving left out"
 
 
@@ -87,8 +88,10 @@ class ForeignCode(Exception):
 
 
 class OwnCode(NamedTuple):
-    code: Any  # a user's class or function
-    holder: Any  # the kernel that it belongs to
+    """A piece of the user's own code in a kernel. A file holds only its name and its place."""
+
+    code: Any  # A user's class or function.
+    holder: Any  # The kernel that the code belongs to.
 
     @property
     def name(self) -> str:
@@ -107,10 +110,13 @@ class OwnCode(NamedTuple):
 
 
 def has_own_code(kernel: Any) -> bool:
+    """Tell whether the kernel holds a class or function of the user's own."""
     return next(_own_code(kernel), None) is not None
 
 
 class Encoder:
+    """Turns one estimator into a JSON tree, and collects the arrays that the tree names."""
+
     def __init__(self, estimator: Any) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._names: dict[int, tuple[str, object]] = {}  # It holds each array, to keep its id.
@@ -125,6 +131,7 @@ class Encoder:
                 raise _not_in_kernel(candidate.code)
 
     def encode(self, value: Any) -> Any:
+        """Return a JSON value as it is, and any other as an object whose one key names its type."""
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
@@ -185,6 +192,7 @@ class Encoder:
         return [self.encode(value) for value in values]
 
     def _state(self, value: Any) -> dict[str, Any]:
+        """Encode the attributes of an object, without those that belong to this process."""
         state = dict(getattr(value, "__dict__", None) or getattr(value, "_asdict", dict)())
         if isinstance(value, Record):
             state = value.__getstate__()
@@ -211,7 +219,7 @@ class Encoder:
         ]
 
     def _place(self, code: Any, holder: Any = None) -> list[Any]:
-        """Where the code comes in the kernel's own, and the names of all of that."""
+        """Find the position of `code` among the kernel's own code, and list all their names."""
         wanted = OwnCode(code, holder)
         if not (places := [place for place, own in enumerate(self._code) if own.resembles(wanted)]):
             raise _not_in_kernel(code)
@@ -225,6 +233,8 @@ class Encoder:
 
 
 class Decoder:
+    """Rebuilds an estimator from a file of this `version`. `kernel` supplies the user's code."""
+
     def __init__(self, arrays: Mapping[str, np.ndarray], kernel: Any, version: int) -> None:
         self._arrays, self._code, self._version = arrays, list(_own_code(kernel)), version
 
@@ -287,6 +297,7 @@ class Decoder:
     def _transformed(
         self, place: list[Any], inner: Kernel | None, arrays: list[Any]
     ) -> Transformed:
+        """Rebuild a `Transformed` kernel from the user's function and the file's arrays."""
         holder = self._given(*place).holder
         (_, given), layout = holder._split(traces_floats=True)
         if len(given) != len(arrays):
@@ -297,6 +308,7 @@ class Decoder:
         return Transformed._unflatten(layout, (inner, arrays))
 
     def _instance(self, kind: Any, state: dict[str, Any]) -> Any:
+        """Build an object of the class `kind` from its encoded state."""
         state = {name: self.decode(part) for name, part in state.items()}
         if _PICKLED in state and issubclass(kind, BaseEstimator):
             raise ValueError("The file holds a pickle, and loading it could run any code.")
@@ -321,7 +333,7 @@ class Decoder:
         return instance
 
     def _own_estimator(self, module: str, name: str, state: dict[str, Any]) -> Any:
-        """The class may have moved, as from a script to a module, or been defined again."""
+        """Find a user's estimator class by name. It may have moved, or been defined again."""
         namesakes = [kind for kind in defined_estimators() if kind.__qualname__ == name]
         found = [kind for kind in namesakes if kind.__module__ == module] or namesakes
         if len({kind.__module__ for kind in found}) != 1:
@@ -344,6 +356,7 @@ class Decoder:
             ) from error
 
     def _given(self, place: int, names: list[str]) -> OwnCode:
+        """Look up the user's code at `place`, after checking that its names are the saved ones."""
         if (given := [own.name for own in self._code]) != names:
             raise ForeignCode(
                 f"This model was saved with code of your own: {', '.join(names)}. Pass its kernel "
@@ -375,7 +388,7 @@ def _arguments(splitter: Any) -> dict[str, Any]:
 
 
 def _requests(consumer: Any) -> dict[str, dict[str, Any]]:
-    """The arguments of each `set_*_request` that give the metadata requests which it has now."""
+    """List, for each `set_*_request` method, the arguments that restore the present requests."""
     found = get_routing_for_object(BaseEstimator.get_metadata_routing(consumer))
     setters = (name for name in dir(consumer) if re.fullmatch("set_.+_request", name))
     methods = (name.removeprefix("set_").removesuffix("_request") for name in setters)
@@ -383,7 +396,7 @@ def _requests(consumer: Any) -> dict[str, dict[str, Any]]:
 
 
 def _own_code(value: Any) -> Iterator[OwnCode]:
-    """The user's classes and functions in a kernel, in order."""
+    """Yield the user's classes and functions in a kernel, in order."""
     if type(value) is Transformed:
         yield OwnCode(value.fn, value)
         yield from _own_code(value.kernel)
@@ -411,6 +424,7 @@ def _not_in_kernel(code: Any) -> TypeError:
 
 
 def _optimizer_name(optimizer: Any) -> str | None:
+    """Return the name of an optax factory, or a note in place of an object of the user's own."""
     if optimizer is None or isinstance(optimizer, str):
         return optimizer
     name = getattr(optimizer, "__name__", "")

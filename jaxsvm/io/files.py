@@ -126,7 +126,10 @@ def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:
 def _check_kernel_survives(
     estimator: Any, tree: Any, arrays: dict[str, np.ndarray], values: np.ndarray
 ) -> None:
-    """Load the file in memory. A kernel may read what it does not keep, such as a frame's index."""
+    """Decode the file in memory, and check that the user's kernel gives the same values.
+
+    A kernel may read something that a file does not keep, such as a data frame's index.
+    """
     inner = getattr(estimator, "estimator", estimator)
     kernels = [getattr(inner, name) for name in inner._kernel_names]
     refusal = TypeError(
@@ -173,7 +176,7 @@ def _grams(estimator: Any) -> Iterator[np.ndarray]:
 
 
 def _are_close(found: np.ndarray, expected: np.ndarray) -> bool:
-    """Allow for a network in float32, which rounds differently on another machine."""
+    """Compare kernel values, allowing for a float32 network on another machine."""
     if found.size != expected.size or not found.size:
         return found.size == expected.size
     atol = 1e-8 + 1e-4 * np.median(abs(np.nan_to_num(expected)))

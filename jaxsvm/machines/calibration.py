@@ -13,23 +13,31 @@ from jaxsvm.machines.expansion import Expansion
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs
 
-_PRIOR = 0.5  # in rows: the pull of a slope or a sharpness towards 1, which keeps it positive
-SUREST = 1e-9  # the least probability that a pair gives a class
-_SLAB = 2**22  # numbers in the linear systems that are solved at once
+_PRIOR = 0.5  # The weight, in rows, of the prior that a slope or a sharpness is near 1.
+SUREST = 1e-9  # The least probability that a pair gives a class.
+_SLAB = 2**22  # The most numbers in the linear systems that are solved at once.
+
+# LIBSVM's constants: the least probability of a pair, the residual times the number of classes at
+# which it stops, and the sweeps after which it gives up, unless there are more classes than that.
+LEAST, RESIDUAL, SWEEPS = 1e-7, 0.005, 100
 
 
 class Calibration(NamedTuple):
-    """Values have a column for each pair of classes, and are positive for the pair's first."""
+    """A sigmoid for each pair of classes, and the rule that couples them into probabilities.
+
+    The methods take values of shape (rows, pairs), which are positive for a pair's first class.
+    """
 
     slopes: np.ndarray
     shifts: np.ndarray
-    sharpness: float  # a power of the coupled probabilities, since coupling flattens them
+    sharpness: float  # A power of the coupled probabilities, since coupling flattens them.
     # The share of sharpened probabilities in the answer. Alone they are best on rows like the
     # training rows, and too sure on others. It is saved, so a new default leaves old models alone.
     trust: float = 1 / 3
 
     @classmethod
     def fitted(cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Self:
+        """Fit to held-out `values` of rows with the classes `codes` and these `weights`."""
         # A weight counts as rows, but weights that add up to 1 do not make the data one row.
         weights, sigmoids = weights / min(weights.mean(), 1), []
         for column, (first, second) in enumerate(
@@ -50,9 +58,11 @@ class Calibration(NamedTuple):
         return cls(slopes, shifts, float(minimize_scalar(loss, bounds=(0.1, 10)).x))
 
     def log_odds(self, values: np.ndarray) -> np.ndarray:
+        """Compute the (rows, pairs) log-odds of each pair's first class."""
         return self.slopes * values + self.shifts
 
     def log_probabilities(self, values: np.ndarray) -> np.ndarray:
+        """Compute the (rows, classes) log-probabilities."""
         odds = self.log_odds(values)
         if odds.shape[1] == 1:
             return log_expit(np.c_[odds, -odds])
@@ -64,7 +74,7 @@ class Calibration(NamedTuple):
 
 
 def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """The slope and shift of the log-odds, for labels softened by one row each."""
+    """Fit the slope and shift of the log-odds. As by Platt, each label is softened by one row."""
     ups, downs = weights @ positive, weights @ ~positive
     targets = np.where(positive, (ups + 1) / (ups + 2), 1 / (downs + 2))
     mean = np.average(values, weights=weights)
@@ -86,27 +96,35 @@ def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tup
     return np.exp(log_slope) / spread, shift - np.exp(log_slope) * mean / spread
 
 
-def _coupled(odds: np.ndarray) -> np.ndarray:
-    """The p with Σp = 1 that minimises Σ (r_ji p_i − r_ij p_j)², for i's chance r_ij against j."""
+def _quadratic_form(odds: np.ndarray, least: float) -> np.ndarray:
+    """Build each row's (k, k) matrix Q from the log-odds of its pairs, clipped at `least`.
+
+    Let r_ij be the probability of class i against j. Then pᵀQp = Σ_{i<j} (r_ji p_i − r_ij p_j)².
+    """
     k = round((2 * odds.shape[1]) ** 0.5 + 0.5)
     (first, second), own = class_pairs(k), np.arange(k)
     chances = np.zeros((len(odds), k, k))
-    chances[:, first, second] = expit(odds).clip(SUREST, 1 - SUREST)
+    chances[:, first, second] = expit(odds).clip(least, 1 - least)
     chances[:, second, first] = 1 - chances[:, first, second]
+    Q = -chances * chances.transpose(0, 2, 1)
+    Q[:, own, own] = (chances**2).sum(1)
+    return Q
+
+
+def _coupled(odds: np.ndarray) -> np.ndarray:
+    """Find for each row the probabilities p, with Σp = 1, that minimise pᵀQp."""
     # On the plane Σp = 1, adding 1 to every entry changes nothing, and makes the matrix regular.
-    matrix = 1 - chances * chances.transpose(0, 2, 1)
-    matrix[:, own, own] = 1 + (chances**2).sum(1)
-    solved = np.linalg.solve(matrix, np.ones(k))
+    matrix = 1 + _quadratic_form(odds, SUREST)
+    solved = np.linalg.solve(matrix, np.ones(matrix.shape[1]))
     return solved / solved.sum(1, keepdims=True)
 
 
-# LIBSVM's constants: the least probability of a pair, the residual times the number of classes at
-# which it stops, and the sweeps after which it gives up, unless there are more classes than that.
-LEAST, RESIDUAL, SWEEPS = 1e-7, 0.005, 100
-
-
 class IteratedCalibration(NamedTuple):
-    """The sigmoids of a LIBSVM file, coupled by method 2 of Wu, Lin and Weng (2004)."""
+    """The sigmoids of a LIBSVM file, coupled by method 2 of Wu, Lin and Weng (2004).
+
+    LIBSVM stops that iteration about 0.001 from the exact solution, which changes the label of a
+    close call. This class stops where LIBSVM does.
+    """
 
     slopes: np.ndarray
     shifts: np.ndarray
@@ -117,12 +135,7 @@ class IteratedCalibration(NamedTuple):
 
     def log_probabilities(self, values: np.ndarray) -> np.ndarray:
         k = len(self.order)
-        (first, second), own = class_pairs(k), np.arange(k)
-        chances = np.zeros((len(values), k, k))
-        chances[:, first, second] = expit(self.log_odds(values)).clip(LEAST, 1 - LEAST)
-        chances[:, second, first] = 1 - chances[:, first, second]
-        Q = -chances * chances.transpose(0, 2, 1)
-        Q[:, own, own] = (chances**2).sum(1)
+        Q = _quadratic_form(self.log_odds(values), LEAST)
 
         # Coordinate descent on pᵀQp with Σp = 1. At the optimum, each entry of Qp equals pᵀQp.
         p = np.full((len(values), k), 1 / k)

@@ -40,9 +40,9 @@ M = TypeVar("M", bound=Any)
 
 
 def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
-    """Compile a method, and let it serve the stack of machines that `vmap` returns.
+    """Compile a machine's method, and let it serve the stack of machines that `vmap` returns.
 
-    On the host it runs as it is.
+    For a machine on the host, the method runs in NumPy as it is.
     """
 
     @standard_numerics()
@@ -71,13 +71,14 @@ def per_machine(method: Callable[..., Values]) -> Callable[..., Values]:
 
 @partial(bounded_jit, static_argnames=("rule", "filler"))
 def _labels(values: Array, status: Array, rule: Callable[[Array], Array], filler: int) -> Array:
+    """Apply `rule` to the values, and put `filler` where they are NaN or the fit failed."""
     labels = rule(values)
     undefined = jnp.isnan(values).any(tuple(range(labels.ndim, values.ndim)))
     return jnp.where(undefined | failed(status).reshape(*status.shape, 1), filler, labels)
 
 
 class Outcome:
-    """How a fit ended."""
+    """The base class of every fitted machine, single or stacked, which tells how the fit ended."""
 
     @property
     def status(self) -> Values:
@@ -95,7 +96,7 @@ class Outcome:
     def _from_sums(
         self, sums: Values, own: Callable[[], Values] | None = None, given: Values | None = None
     ) -> Values:
-        """f(x) from Σ β k(x, row). A machine that needs k(x, x) is `given` it, or calls `own`."""
+        """Compute f(x) from Σ β k(x, row). An SVDD is `given` k(x, x), or calls `own` for it."""
         return sums + self.offset
 
     def _raise_if_failed(self) -> None:
@@ -108,7 +109,7 @@ class Outcome:
             )
 
     def _labels(self, values: Array, rule: Callable[[Array], Array], filler: int) -> Array:
-        """The `rule`'s labels, or a `filler` that is no label where f is NaN or the fit failed."""
+        """Turn values into labels by `rule`. `filler` is no label, and marks a failure."""
         self._raise_if_failed()
         label = partial(_labels, status=self.status, rule=rule, filler=filler)
         return label(values) if self.status.shape else map_padded(label, values)
@@ -140,31 +141,32 @@ class Machine(Outcome):
     solution: Solution
     origin: Values | None  # Subtracted from every row, where that leaves the model unchanged.
 
-    moves_with_rows: ClassVar[bool] = True  # whether a linear machine follows a shift of the rows
-    separates_two_classes: ClassVar[bool] = False  # whether y holds two labels
+    moves_with_rows: ClassVar[bool] = True  # Whether a linear machine follows a shift of the rows.
+    separates_two_classes: ClassVar[bool] = False  # Whether y holds two labels.
 
     @classmethod
     def of(cls, problem: Problem, solution: Solution, origin: Values | None, tol: Values) -> Self:
+        """Build the machine of a solution that was found with the tolerance `tol`."""
         return cls(problem, solution, origin)
 
     @classmethod
     def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
-        """The gap to reach. `sample_gram` gives the kernel on some rows that have weight."""
+        """Return the gap to reach. `sample_gram` computes K on some rows that have weight."""
         return tol
 
     @classmethod
     def scale(cls, problem: Problem, solution: Solution) -> Values:
-        """A size that the gap must be well below for f to mean anything."""
+        """Return a size that the gap must be well below for f to mean anything."""
         return np.inf
 
     @classmethod
     def starts_at_zero(cls, problem: Problem) -> bool:
-        """Whether β = 0 is known to be feasible before tracing."""
+        """Tell whether β = 0 is known to be feasible before tracing."""
         return isinstance(problem.totals, np.ndarray) and not problem.totals.any()
 
     @classmethod
     def gathers_rows(cls, problem: Problem) -> bool:
-        """Whether the traced solver needs a copy of its row for each variable."""
+        """Tell whether the traced solver needs a copy of the row for each variable."""
         return False
 
     def decision_function(self, X: Any) -> Array:
@@ -269,12 +271,12 @@ class Machine(Outcome):
 
     @classmethod
     def variables(cls, dual_coef: Array, problem: Problem) -> Values:
-        """The inverse of `dual_coef`: a start for the solver."""
+        """Convert `dual_coef` back to the variables of the QP, as a start for the solver."""
         return dual_coef
 
     @property
     def _primal_coef(self) -> Values:
-        """Σ β φ(row), if the solver kept it."""
+        """The weights w = Σ β φ(row) if the solver kept them, and otherwise None."""
         weights = self.solution.weights
         return None if weights is None else weights / self.unit[..., None]
 
@@ -288,23 +290,24 @@ class Machine(Outcome):
         return self.problem.by_row(self.solution.involved)
 
     def _k_beta(self, wanted: Array) -> Values:
-        """Σ β k at the wanted training rows. The solver's own copy has no derivative."""
+        """Compute Kβ at the `wanted` training rows. The solver's own copy has no derivative."""
         return self._sums(self.problem.kernel.prepare(self.rows), wanted)
 
     def _squared_norm(self) -> Values:
+        """Compute ‖w‖² = βᵀKβ."""
         if self._primal_coef is not None:
             return (self._primal_coef**2).sum()
         return self.layout.xp.maximum((self.dual_coef * self._k_beta(self._involved)).sum(), 0)
 
     def _residuals(self) -> Values:
-        """p − Kβ less the multiplier, for each variable that is not removed."""
+        """Compute p − Kβ less the multiplier for each variable, or 0 for a removed one."""
         problem = self.problem
         used = (problem.lower != 0) | (problem.upper != 0)
         residuals = problem.linear - problem.by_variable(self._k_beta(problem.by_row(used)))
         return problem.xp.where(used, residuals - problem.spread(self.solution.multipliers), 0)
 
     def _primal_objective(self) -> Values:
-        """That of which the QP is the dual."""
+        """Compute the objective of the problem whose dual is the QP."""
         tied = (self.problem.totals * self.solution.multipliers).sum()
         return self._squared_norm() / 2 + self.problem.losses(self._residuals()).sum() + tied
 
@@ -314,15 +317,16 @@ class Machine(Outcome):
         return self._from_sums(self._sums(new), lambda: self.problem.kernel.diagonal(new), diagonal)
 
     def _moved(self, kernel: Kernel, rows: Rows, layout: Layout) -> Self:
-        """The same machine, with its rows in another form."""
+        """Return the same machine with its rows in another form."""
         return replace(self, problem=replace(self.problem, kernel=kernel, rows=rows, layout=layout))
 
     def _resized(self, resizing: Resizing) -> Self:
-        """The same machine, with rows of weight 0 appended or cut off."""
+        """Return the same machine with rows of weight 0 appended or cut off."""
         problem, solution = resizing.problem(self.problem), resizing.solution(self.solution)
         return replace(self, problem=problem, solution=solution)
 
     def _sums(self, new: Rows, wanted: Array | None = None) -> Values:
+        """Compute Σ β k(x, row) for prepared rows, or only for the `wanted` ones."""
         if self._primal_coef is not None:
             return times(self.problem.kernel._features(new), self._primal_coef)
         return self.layout.product(
@@ -336,7 +340,7 @@ class Machine(Outcome):
 
 
 def with_new_rows(machine: M, X: Any) -> tuple[M, Rounded]:
-    """The machine, and a user's X as checked rows for `prepare_new`."""
+    """Check a user's X, and return the machine to evaluate and the rows for `prepare_new`."""
     origin = machine.origin
     # An estimator's origin has digits that JAX would round away, so NumPy subtracts that one.
     exact = host_array(X) if type(origin) is np.ndarray else None
@@ -348,6 +352,7 @@ def with_new_rows(machine: M, X: Any) -> tuple[M, Rounded]:
 
 
 def prepare_new(kernel: Kernel, given: Rounded, training: Rows, origin: Array | None) -> Rows:
+    """Give new rows the form and dtype of the `training` rows, centre them and prepare them."""
     X = in_form_of(given.rows, training)
     if not (has_encode(kernel) and is_encoded(training)):
         check_like(X, training)
@@ -364,7 +369,7 @@ def _without_infinity(values: Array) -> Array:
 
 @standard_numerics()
 def linear_coef(kernel: Kernel, rows: Rows, dual_coef: Array) -> Values:
-    """Σ β row for each row of coefficients."""
+    """Compute w = Σ β row for each row of `dual_coef`."""
     if type(kernel) is not Linear:
         raise AttributeError("Only a machine with the Linear kernel has a coef.")
     if isinstance(rows, SparseRows):

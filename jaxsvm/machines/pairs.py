@@ -39,6 +39,8 @@ class Pair(NamedTuple):
 
 
 class _Members(NamedTuple):
+    """The rows of each class, as consecutive runs of `order`."""
+
     order: Values  # The rows, sorted by class.
     starts: Values  # Where each class begins in that order.
     sizes: Values
@@ -76,12 +78,12 @@ class OneAgainstOne(Multiclass):
         class_size: int,
         layout: Layout = ONE_DEVICE,
     ) -> Self:
-        """The machine with a solution of zeros."""
+        """Build the machine with a solution of zeros, to be filled in by `with_solutions`."""
         xp, pairs = namespace(labels, weights), n_classes * (n_classes - 1) // 2
         coef = xp.zeros((n_classes - 1, len(labels)), weights.dtype)
-        levels = xp.zeros((pairs, machine_class.n_groups), weights.dtype)
-        counts = xp.zeros(pairs, np.int32)
-        solution = Solution(coef, levels, coef != 0, counts, counts, levels[:, 0], levels != 0)
+        multipliers = xp.zeros((pairs, machine_class.n_groups), weights.dtype)
+        counts, gaps = xp.zeros(pairs, np.int32), multipliers[:, 0]
+        solution = Solution(coef, multipliers, coef != 0, counts, counts, gaps, multipliers != 0)
         present = _counts(labels, n_classes) > 0
         given = present, labels, weights, setting, class_size
         return cls(kernel, rows, origin, _bare(machine_class, solution), *given, layout=layout)
@@ -136,7 +138,7 @@ class OneAgainstOne(Multiclass):
         return (coef != 0) & (abs(coef) >= problem.upper)
 
     def as_start_of(self, other: "OneAgainstOne") -> Self | None:
-        """With the other's number of rows, on the host, or None if it cannot start from this."""
+        """Resize this machine to the rows of `other`, or return None if it cannot start that."""
         if type(self.binaries) is not type(other.binaries) or self.n_classes != other.n_classes:
             return None
         index, own = np.arange(len(other.labels)), self.binaries.solution
@@ -145,15 +147,17 @@ class OneAgainstOne(Multiclass):
         return replace(self, binaries=binaries, labels=labels, weights=at(self.weights, index))
 
     def class_members(self) -> _Members:
+        """Sort the rows by class."""
         sizes = _counts(self.labels, self.n_classes)
         return _Members(self.labels.argsort(stable=True), sizes.cumsum() - sizes, sizes)
 
     def pair_sizes(self) -> Values:
+        """Count the rows of each pair of classes."""
         sizes, (first, second) = _counts(self.labels, self.n_classes), class_pairs(self.n_classes)
         return sizes[first] + sizes[second]
 
     def pair(self, members: _Members, number: Values, length: int) -> Pair:
-        """The pair with this number, or a batch of them, padded to `length` rows."""
+        """Gather the pair with this `number`, or a batch of pairs, padded to `length` rows."""
         (order, starts, sizes), xp, n = members, namespace(*members), len(members.order)
         first, second = (xp.asarray(side)[number] for side in class_pairs(self.n_classes))
         places = xp.arange(length).reshape(-1, *[1] * np.ndim(number))
@@ -165,17 +169,19 @@ class OneAgainstOne(Multiclass):
         return Pair(number, rows, xp.where(of_first, 1, -1).astype(self.weights.dtype), variables)
 
     def pair_problem(self, pair: Pair, kernel: Kernel, rows: Rows) -> Problem:
+        """State the QP of a pair. `rows` are that pair's own."""
         weights = at(self.weights, pair.rows)
         return self.binaries.problem_of(kernel, rows, pair.signs, self.setting, weights)
 
     def pair_solution(self, pair: Pair) -> Solution:
+        """Take a pair's part of the solution."""
         whole = self.binaries.solution
         found = take(whole._replace(coef=None, anchors=None), pair.number)
         coef, anchors = (at(part.ravel(), pair.variables) for part in (whole.coef, whole.anchors))
         return found._replace(coef=coef, anchors=anchors)
 
     def with_solutions(self, solved: Iterable[tuple[Pair, Solution]]) -> Self:
-        """With these solutions of pairs or batches, which together must cover all pairs."""
+        """Put in the solutions of pairs or batches, which together must cover all pairs."""
         whole, xp = self.binaries.solution, namespace(self.labels)
 
         def joined(parts: Iterable[Values], *shape: int) -> Values:
@@ -198,7 +204,7 @@ class OneAgainstOne(Multiclass):
     def map_pairs(
         self, function: Callable[[Pair, Classifier], Rows], layout: Layout | None = None
     ) -> Rows:
-        """function(pair, its machine) for each pair, stacked. `layout` shares the pairs out."""
+        """Stack function(pair, its machine) over the pairs, which `layout` shares out."""
         length = min(2 * self.class_size, len(self.labels))
         length += -length % self.layout.devices
         kernel, prepared = self._prepared()
@@ -217,12 +223,12 @@ class OneAgainstOne(Multiclass):
     def resolved(
         self, solve: Callable[[Classifier], Solution], layout: Layout | None = None
     ) -> Self:
-        """With solve(machine) in place of each pair's solution, in a compiled loop."""
+        """Replace each pair's solution by solve(its machine), in a compiled loop."""
         found = self.map_pairs(lambda pair, binary: (pair, solve(binary)), layout)
         return self.with_solutions([jax.tree.map(lambda leaf: leaf.T, found)])
 
     def starting_from(self, dual_coef: Values) -> Self:
-        """With these (pairs, rows) coefficients in its solution."""
+        """Put these (pairs, rows) coefficients in the solution, as a start for the solver."""
         coef = namespace(dual_coef).take_along_axis(dual_coef, self._pair_numbers(), 0)
         return self.with_coef(coef * (self.labels < self.n_classes))
 
@@ -246,6 +252,7 @@ class OneAgainstOne(Multiclass):
         return self._pair_values(prepare_new(self.kernel, X, self.rows, self.origin))
 
     def _pair_values(self, new: Rows) -> Values:
+        """Compute the (rows, pairs) values f(x), with one product for each class's rows."""
         if self._primal_coef is not None:
             return super()._raw_scores(new)
         xp, (first, second) = self.layout.xp, class_pairs(self.n_classes)
@@ -278,15 +285,16 @@ class OneAgainstOne(Multiclass):
 
 @cache
 def class_pairs(n_classes: int) -> tuple[np.ndarray, ...]:
-    """The first and the second classes of the pairs (0, 1), (0, 2) … (1, 2) …
+    """List the first and the second classes of the pairs (0, 1), (0, 2) … (1, 2) …
 
-    JAX remembers the dtype that it gave an array, so a kept one must suit it with and without x64.
+    They are int32 because JAX remembers the dtype that it gave an array, and these cached ones must
+    suit it both with and without x64.
     """
     return tuple(side.astype(np.int32) for side in np.triu_indices(n_classes, 1))
 
 
 def pair_numbers(labels: Values, k: int) -> Values:
-    """(classes − 1, rows): the pair of each variable. A row without a class gets any."""
+    """Find the pair of each of the (classes − 1, rows) variables. A row in no class gets any."""
     xp = namespace(labels)
     own, rivals = xp.minimum(labels, k - 1), xp.arange(k - 1)[:, None]
     first, second = xp.minimum(own, rivals), xp.where(rivals >= own, rivals + 1, own)
@@ -306,7 +314,7 @@ def by_pair(by_rival: np.ndarray, labels: np.ndarray) -> Matrix:
 
 
 def least_values(values: Values, present: Values) -> Values:
-    """The functions' rule: each class's least value against another that is present."""
+    """Score each class by its least value against another present class, as the functions do."""
     xp, k = namespace(values, present), len(present)
     first, second = class_pairs(k)
     counts = present[first] & present[second] | (present.sum() < 2)
@@ -315,7 +323,10 @@ def least_values(values: Values, present: Values) -> Values:
 
 
 def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
-    """The estimators' rule: each class's wins, plus under a third of a vote for its values."""
+    """Score each class by its wins, plus under a third of a vote for its values.
+
+    This is the estimators' rule. `values` is (rows, pairs), and the result is (rows, classes).
+    """
     sides = _sides(n_classes)
     confidence, wins = (sides @ values.T).T, (sides @ (values.T >= 0).astype(np.float32)).T
     return np.arange(n_classes) + wins + confidence / (3 * (abs(confidence) + 1))
@@ -323,7 +334,7 @@ def votes(values: np.ndarray, n_classes: int) -> np.ndarray:
 
 @cache
 def _sides(n_classes: int) -> Matrix:
-    """(classes, pairs): 1 where a class is a pair's first, and −1 where it is its second."""
+    """Build the (classes, pairs) matrix with 1 for a pair's first class and −1 for its second."""
     first, second = class_pairs(n_classes)
     signs = np.array([1, -1], np.float32).repeat(len(first))
     pairs = np.tile(np.arange(len(first)), 2)
@@ -331,10 +342,11 @@ def _sides(n_classes: int) -> Matrix:
 
 
 def _bare(machine_class: type[Classifier], solution: Solution) -> Classifier:
-    """Binary machines without a problem, which `pair_problem` builds when one is needed."""
+    """Make binary machines without a problem, which `pair_problem` builds when one is needed."""
     return machine_class(None, solution, None)  # type: ignore[arg-type]
 
 
 def _counts(labels: Values, n_classes: int) -> Values:
+    """Count the rows of each class."""
     xp = namespace(labels)
     return put(xp.zeros(n_classes, np.int32), labels, 1, add=True)

@@ -41,7 +41,7 @@ from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.pytrees import pytree
 
 _NEED_ALL_ROWS = (
-    *("slack", "margin", "primal_objective", "dual_objective", "radius", "targets"),
+    *("slack", "margin", "primal_objective", "dual_objective", "beta", "targets"),
     *("problem", "solution", "binaries"),
 )
 
@@ -145,14 +145,9 @@ class SupportMachine(Outcome):
     at_bound: Values  # A mask of the weights.
     intercept: Values
     primal: Values | None  # (functions, features) The solver's own w, if it kept that.
-    tube: Values | None  # A regressor's epsilon.
-    present: Values | None  # With pairs of classes, a mask of the classes that had weight.
-    common_similarity: Values | None  # For an SVDD, the k(x, x) that all its rows had, or NaN.
-    quantile: Values | None
+    extras: dict[str, Values]  # The attributes that only some machines have, such as `epsilon`.
     offset: Values = None
     status: Values = None
-    steps: Values
-    gap: Values
     kind: Any = field(metadata={"static": True})  # The class of the machine that was fitted.
     n_rows: int = field(metadata={"static": True})
     balanced: bool = field(metadata={"static": True})
@@ -160,13 +155,15 @@ class SupportMachine(Outcome):
     layout: ClassVar[Layout] = ONE_DEVICE
 
     @classmethod
-    def of(cls, model: Model, kind: type, n: int, **others: Any) -> Self:
-        """Build it from a model of n training rows. `others` are the fields that a model lacks."""
+    def of(cls, model: Model, kind: type, n: int, *, status: Any, **extras: Any) -> Self:
+        """Build it from a model of n training rows. `extras` are further attributes."""
         assert model.states is not None
         kernel, rows = cast(as_captured(model.kernel), np.float64), model.rows()
         if holds_precomputed(kernel) and rows.shape[0] != n:
             rows = np.broadcast_to(0.0, (n, n))
         kernel, rows = for_jax(kernel, rows) if rows.shape[0] else (kernel, np.zeros(rows.shape))
+        extras |= dict(epsilon=model.epsilon, common_similarity=model.similarity)
+        extras["present"] = model.present if model.has_pairs else None
         return cls(
             kernel=kernel,
             rows=rows,
@@ -176,14 +173,12 @@ class SupportMachine(Outcome):
             at_bound=dense(model.by_function(model.states % 2.0)) > 0,
             intercept=model.intercept.reshape(model.offset.shape),
             primal=None if model.primal is None else dense(model.primal),
-            tube=model.epsilon,
-            present=model.present if model.has_pairs else None,
-            common_similarity=None if model.similarity is None else np.float64(model.similarity),
+            extras={name: np.asarray(value) for name, value in extras.items() if value is not None},
             offset=model.offset,
             kind=OneAgainstOne if model.has_pairs else Quantiles if model.offset.ndim else kind,
             n_rows=n,
             balanced=model.balanced,
-            **others,
+            status=np.int32(status),
         )
 
     def decision_function(self, X: Any, diagonal: Any = None) -> Array:
@@ -211,7 +206,7 @@ class SupportMachine(Outcome):
         coef = self.primal
         if coef is None:
             coef = linear_coef(self.kernel, self.rows, jnp.atleast_2d(self.weights))
-        if self.common_similarity is not None and self.origin is not None:
+        if "common_similarity" in self.extras and self.origin is not None:
             coef = coef + self.origin.ravel()
         return coef.reshape(*self.offset.shape, -1)
 
@@ -231,8 +226,8 @@ class SupportMachine(Outcome):
         return (self.dual_coef != 0) & ~self.bounded
 
     def __getattr__(self, name: str) -> Values:
-        if name == "epsilon" and self.tube is not None:
-            return self.tube
+        if name in vars(self).get("extras", ()):
+            return self.extras[name]
         if name in _NEED_ALL_ROWS:
             raise DroppedRows.needed_for(name)
         raise AttributeError(f"This machine has no attribute {name!r}.")
@@ -248,7 +243,7 @@ class SupportMachine(Outcome):
     @per_machine
     def _scores(self, X: Rounded, diagonal: Array | None) -> Values:
         values = self._values(X, diagonal)
-        if self.present is None:
+        if "present" not in self.extras:
             return values
         scores = least_values(values, self.present)
         lowest = scores.min(1, keepdims=True, where=self.present, initial=jnp.inf)
@@ -271,6 +266,6 @@ class SupportMachine(Outcome):
             sums = self.layout.product(kernel, new, old, weights, wanted=wanted, columns=columns)
         else:
             sums = times(kernel._features(new), self.primal.T).reshape(-1, *self.offset.shape)
-        if self.common_similarity is not None:
+        if "common_similarity" in self.extras:
             sums = ball_values(self, sums, lambda: kernel.diagonal(new), diagonal)
         return sums + self.offset

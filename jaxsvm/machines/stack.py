@@ -17,6 +17,8 @@ from jaxsvm.runtime.arrays import Values
 
 
 def by_output(name: str, by_row: bool = False) -> property:
+    """Make a property that stacks this attribute of each machine. `by_row` is as in `_each`."""
+
     @per_machine
     def read(machine: "Stack") -> Values:
         return machine._each(lambda binary: getattr(binary, name), by_row)
@@ -26,9 +28,10 @@ def by_output(name: str, by_row: bool = False) -> property:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stack(Outcome):
-    """`dual_coef`, `intercept`, `coef` and the diagnostics have an axis over the machines.
+    """A stack of machines on the same rows. The fields are internal.
 
-    `support`, `status`, `steps` and `gap` sum them up. The fields are internal.
+    `dual_coef`, `intercept`, `coef` and the diagnostics have an axis over the machines, while
+    `support`, `status`, `steps` and `gap` sum them up.
     """
 
     kernel: Kernel
@@ -84,6 +87,7 @@ class Stack(Outcome):
         return self.binaries._primal_coef
 
     def _raw_scores(self, new: Rows) -> Values:
+        """Compute the (rows, machines) values f(x) of prepared rows."""
         if self._primal_coef is not None:
             return self._from_sums(times(self.kernel._features(new), self._primal_coef.T))
         weights, columns = self.dual_coef.T, self.binaries.solution.involved.any(0)
@@ -97,7 +101,7 @@ class Stack(Outcome):
         return True
 
     def _each(self, function: Callable[[Any], Values], by_row: bool = False) -> Values:
-        """The function of each machine, stacked. If `by_row`, it has a value per row."""
+        """Stack function(machine) over the machines. If `by_row`, it has a value for each row."""
         kernel, rows = self._prepared()
 
         def of_machine(number: Values) -> Values:
@@ -108,16 +112,16 @@ class Stack(Outcome):
         return self.layout.of_one.map(of_machine, self.layout.xp.arange(len(self.binaries.status)))
 
     def _prepared(self) -> tuple[Kernel, Rows]:
-        """A kernel and rows with which the machines share the work of preparing."""
+        """Return a kernel and rows with which the machines share the work of preparing."""
         if self.layout.xp is not jnp:
             return self.kernel, self.rows
         return Prepared(self.kernel), prepared_rows(self.kernel, self.rows)
 
     def _resized(self, resizing: Resizing) -> Self:
-        """The same machines, with rows of weight 0 appended or cut off."""
+        """Return the same machines with rows of weight 0 appended or cut off."""
         binaries = self.binaries and self.binaries._resized(resizing)
         return replace(self, rows=resizing.rows(self.rows), binaries=binaries)
 
     def _moved(self, kernel: Kernel, rows: Rows, layout: Layout) -> Self:
-        """The same machine, with its rows in another form."""
+        """Return the same machines with their rows in another form."""
         return replace(self, kernel=kernel, rows=rows, layout=layout)

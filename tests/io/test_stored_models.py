@@ -159,7 +159,7 @@ def test_a_stored_machine_has_the_same_values_and_derivatives(name, x64):
     for method in filter(partial(hasattr, whole), ("decision_function", "predict", "pairwise")):
         assert_allclose(getattr(stored, method)(rows), getattr(whole, method)(rows), atol=1e-9)
     for part in saved_models.ATTRIBUTES:
-        if part in ("slack", "margin", "radius", "primal_objective", "dual_objective"):
+        if part in ("slack", "margin", "primal_objective", "dual_objective"):
             with pytest.raises(AttributeError, match="this model dropped"):
                 getattr(stored, part)
         elif hasattr(whole, part):

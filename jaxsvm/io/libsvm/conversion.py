@@ -203,7 +203,7 @@ def write_libsvm(estimator: Any, path: str | os.PathLike[str]) -> None:
 
 
 def _bare(estimator: Any) -> Any:
-    """The SVM inside any searches and pipelines."""
+    """Find the SVM inside any searches and pipelines, and refuse what a file cannot hold."""
     steps = Steps(estimator)
     if steps.transforms or steps.of_targets or isinstance(steps.last, AutoEstimator):
         raise _refusal(
@@ -269,7 +269,7 @@ def _file_of(svm: Any) -> ModelFile:
 
 
 def _kernel(svm: Any) -> tuple[str, dict[str, float], float]:
-    """The kernel's type, its parameters, and a factor that the coefficients must take over."""
+    """Return the kernel's type, its parameters, and a factor that the coefficients take over."""
     kernel, scale = svm.kernel_, 1.0
     while type(kernel) is Scaled:
         scale *= float(np.asarray(kernel.weight))
@@ -295,6 +295,7 @@ def _kernel(svm: Any) -> tuple[str, dict[str, float], float]:
 
 
 def _labels(svm: Any) -> np.ndarray:
+    """Convert the classes to LIBSVM's integer labels."""
     for label in svm.classes_.tolist():
         if type(label) not in (int, float) or label % 1 or not -LARGEST - 1 <= label <= LARGEST:
             raise _refusal(
@@ -307,6 +308,7 @@ def _labels(svm: Any) -> np.ndarray:
 
 
 def _sigmoids(svm: Any) -> dict[str, np.ndarray]:
+    """Convert a classifier's calibration to the lines probA and probB, if it has one."""
     if (calibration := svm._sigmoids) is None:
         return {}
     if getattr(calibration, "sharpness", 1) != 1:

@@ -1,4 +1,8 @@
-"""What a LIBSVM model file holds, with LIBSVM's own names and signs."""
+"""The text of a LIBSVM model file: what it holds, how it is parsed, and how it is written.
+
+The file is read a line at a time, so a foreign one is refused at its first line. No count in it
+decides how much memory is allocated.
+"""
 
 import math
 import re
@@ -27,13 +31,16 @@ LARGEST = 2**31 - 1  # Labels, counts and indices are C's `int`.
 
 
 class ModelFile(NamedTuple):
-    """f(x) = Σ coef · k(x, vector) − rho, which for a pair of classes is positive for the first."""
+    """The content of a file, with LIBSVM's own names and signs.
+
+    f(x) = Σ coef · k(x, vector) − rho. For a pair of classes, f is positive for the first.
+    """
 
     svm_type: str
     kernel_type: str
-    parameters: dict[str, float]  # They are the kernel's.
-    # They are grouped by class, and have the columns of X. With a precomputed kernel, each is a
-    # single 1 in the column that holds the similarities to its training row.
+    parameters: dict[str, float]  # The kernel's parameters.
+    # The vectors are grouped by class, and have the columns of X. With a precomputed kernel, each
+    # is a single 1 in the column that holds the similarities to its training row.
     vectors: sparse.csr_array
     coef: np.ndarray  # Row j is against the j-th of the classes other than a vector's own.
     rho: np.ndarray
@@ -43,7 +50,7 @@ class ModelFile(NamedTuple):
     counts: np.ndarray  # The number of vectors in each class.
 
     def reordered(self, order: np.ndarray) -> Self:
-        """The same classifier with `labels[order]`. A pair that turns round changes its sign."""
+        """List the classes as `labels[order]`. A pair whose classes swap changes its sign."""
         k, (first, second) = len(order), class_pairs(len(order))
         numbers = np.zeros((k, k), int)
         numbers[first, second] = numbers[second, first] = np.arange(len(first))
@@ -182,6 +189,7 @@ class _Header:
         raise ValueError(f"line {number + 1}: the file ends before 'SV'. It is empty or truncated.")
 
     def take(self, key: str, size: int, read: Callable[[str], Any]) -> list[Any]:
+        """Read the `size` values on the line of `key`, each with the function `read`."""
         self.check("SV", key in self.lines, f"ends a header that has no {key}.")
         words = self.lines[key][1].split()[1:]
         self.check(key, len(words) == size, f"has {len(words)} values, and needs {size}.")
@@ -190,13 +198,14 @@ class _Header:
             return [read(word) for word in words]
 
     def check(self, key: str, holds: bool, otherwise: str) -> None:
+        """Raise the message `otherwise` for the line of `key`, unless the condition `holds`."""
         with _at(*self.lines[key]):
             if not holds:
                 raise ValueError(f"{key} {otherwise}")
 
 
 def _parameters(header: _Header, kernel_type: str) -> dict[str, float]:
-    """One that the kernel does not have must be valid, and has no effect, as in LIBSVM."""
+    """Read the kernel's parameters. As in LIBSVM, any other is checked and then ignored."""
     readers: dict[str, Any] = dict(degree=_integer, gamma=partial(_real, least=0), coef0=_real)
     needed = KERNEL_PARAMETERS[kernel_type]
     keys = [key for key in readers if key in needed or key in header.lines]
@@ -225,6 +234,7 @@ def _body(
 
 
 def _features(words: list[str], least: int) -> Iterator[Entry]:
+    """Parse words of the form index:value, whose indices must increase from `least`."""
     previous = -1
     for word in words:
         left, colon, right = word.partition(":")
@@ -239,7 +249,7 @@ def _features(words: list[str], least: int) -> Iterator[Entry]:
 
 
 def _row_number(words: list[str]) -> Iterator[Entry]:
-    """With a precomputed kernel, a vector is only the number of its training row, from 1."""
+    """Parse a vector of a precomputed kernel, which is the number of its training row, from 1."""
     if len(words) != 1 or not words[0].startswith("0:"):
         raise ValueError("with a precomputed kernel, each vector is one entry, 0:row.")
     yield _integer(words[0][2:], least=1), 1.0
@@ -247,6 +257,7 @@ def _row_number(words: list[str]) -> Iterator[Entry]:
 
 @contextmanager
 def _at(number: int, text: str) -> Iterator[None]:
+    """Put the number of the line in front of any `ValueError`."""
     try:
         yield
     except ValueError as error:
@@ -275,7 +286,10 @@ def _real(word: str, least: float = -math.inf) -> float:
 
 
 def lines(model: ModelFile) -> Iterator[str]:
-    """In the order that LIBSVM writes, which needs nr_class before the lists that it sizes."""
+    """Yield the lines of the file in LIBSVM's order, which has nr_class before the lists.
+
+    Python prints enough digits to give each float back exactly.
+    """
     header = {
         "svm_type": model.svm_type,
         "kernel_type": model.kernel_type,

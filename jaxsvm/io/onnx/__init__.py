@@ -1,4 +1,7 @@
-"""`to_onnx`. The modules beside it need the package `onnx`, so it imports them when called."""
+"""`to_onnx`, which restates a fitted estimator's predictions in ONNX's standard operators.
+
+The modules of this folder need the package `onnx`, so they are imported only when it is called.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -14,9 +14,8 @@ from jaxsvm.kernels.matrix import Matrix, dense
 _OPSET, _IR_VERSION = 15, 8  # Those of ONNX 1.10, from 2021.
 _MAX_BYTES = 2**31 - 2**26  # A protocol buffer holds 2 GB, and the nodes need some of that.
 
-_Type = tuple[
-    int, tuple[None, ...] | None
-]  # A tensor's kind of number, and its axes if they are known.
+# A tensor's kind of number, and its axes if they are known.
+_Type = tuple[int, tuple[None, ...] | None]
 _NUMBERS: _Type = TensorProto.DOUBLE, None
 
 
@@ -73,18 +72,20 @@ class Tensor:
         return self.op("Cast", to=TensorProto.INT64)
 
     def clip(self, low: float, high: float) -> "Tensor":
-        """NaN stays NaN, which the operator Clip does not promise."""
+        """Limit the values, and keep NaN as NaN, which the operator Clip does not promise."""
         return where(self < low, low, where(self > high, high, self))
 
 
 class Output(NamedTuple):
+    """A result of the graph, with the shape and type that the model declares for it."""
+
     tensor: Tensor
     shape: tuple[int, ...] = ()  # That of one row's result.
     kind: int = TensorProto.DOUBLE
 
 
 class Graph:
-    """The nodes and constants so far. `rows` is the input, widened to float64."""
+    """The nodes and constants of a graph so far. `rows` is its input, widened to float64."""
 
     def __init__(self, width: int | None, dtype: np.dtype) -> None:
         self._nodes: list[NodeProto] = []
@@ -102,7 +103,7 @@ class Graph:
         return Tensor(self, names[0])
 
     def constant(self, values: Any) -> Tensor:
-        """Equal arrays are stored once, since the parts of a kernel have the same rows."""
+        """Add a constant. Equal arrays are stored once, since a kernel's parts share their rows."""
         array = np.asarray(values, order="C")
         key = array.dtype, array.shape, sha256(array.data).digest()
         if key not in self._constants:
@@ -128,6 +129,7 @@ class Graph:
     def _body(
         self, function: Callable[..., list[Tensor]], takes: list[_Type], gives: list[_Type]
     ) -> GraphProto:
+        """Build the subgraph of a loop from a function, whose arguments have these types."""
         outer, self._nodes = self._nodes, []
         arguments = [Tensor(self, next(self._names)) for _ in takes]
         results = function(*arguments)
@@ -142,6 +144,7 @@ class Graph:
         return body
 
     def model(self, name: str, outputs: dict[str, Output]) -> ModelProto:
+        """Finish the graph as an ONNX model with these outputs."""
         results = []
         for key, (tensor, shape, kind) in outputs.items():
             self._nodes.append(helper.make_node("Identity", [tensor.name], [key]))
@@ -162,16 +165,17 @@ def where(condition: Tensor, if_true: Any, if_false: Any) -> Tensor:
 
 
 def beside(*parts: Tensor, axis: int = 1) -> Tensor:
+    """Concatenate tensors along an axis."""
     return parts[0].op("Concat", *parts[1:], axis=axis)
 
 
 def repeated(row: np.ndarray, like: Tensor) -> Tensor:
-    """This row, once for each row of a matrix."""
+    """Repeat `row` once for each row of the matrix `like`."""
     return like.take([0]) * 0 + row
 
 
 def stored(matrix: Matrix) -> np.ndarray:
-    """A matrix made dense, as ONNX needs it, unless no model could hold that."""
+    """Make a matrix dense, as ONNX needs it, or raise if no model could hold the result."""
     _check_size(8 * math.prod(matrix.shape), matrix.shape)
     return np.asarray(dense(matrix), np.float64)
 

@@ -54,6 +54,7 @@ def outputs_of(svm: Any, x: Tensor, checked: Tensor) -> dict[str, Output]:
 
 
 def _from_values(svm: Any, values: Tensor) -> dict[str, Any]:
+    """Turn the values f(x) into the outputs that this kind of estimator has."""
     if isinstance(svm, DualClassifier):
         return _by_pairs(svm, values)
     if isinstance(svm, QuantileSVR) and svm._model.offset.ndim:
@@ -71,7 +72,7 @@ def _from_values(svm: Any, values: Tensor) -> dict[str, Any]:
 
 
 def _by_pairs(svm: DualClassifier, values: Tensor) -> dict[str, Any]:
-    """The rules of `DualClassifier`, in which only the classes that had weight take part."""
+    """Restate the rules of `DualClassifier`, in which only the classes with weight take part."""
     present, live, calibration = svm._present(), svm._present_pairs(), svm._sigmoids
     k, n_present = len(present), int(present.sum())
     # A pair's value is positive for its first class, and a lone machine's for its second.
@@ -110,7 +111,7 @@ def _by_pairs(svm: DualClassifier, values: Tensor) -> dict[str, Any]:
 
 
 def _best(scores: Tensor) -> Tensor:
-    """In a tie the first class wins, as in NumPy."""
+    """Find the highest score of each row. In a tie the first wins, as in NumPy."""
     return scores.op("ArgMax", axis=1, keepdims=0)
 
 
@@ -137,7 +138,7 @@ def _labels(classes: np.ndarray, index: Tensor, valid: Tensor) -> Output:
 
 
 def votes(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each class's wins, and its fraction of a vote, as in `machines.pairs.votes`."""
+    """Count each class's wins and its fraction of a vote, like `machines.pairs.votes`."""
     won = (values >= 0).as_float()
     wins = _table(won, 1 - won, k).sum(2, keepdims=False)
     confidence = _table(values, -values, k).sum(2, keepdims=False)
@@ -147,7 +148,7 @@ def votes(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def log_probabilities(
     odds: Tensor, calibration: Calibration | IteratedCalibration, k: int
 ) -> Tensor:
-    """`Calibration.log_probabilities`, from the pairs' log-odds."""
+    """Restate the calibration's `log_probabilities`, from the log-odds of the pairs."""
     if isinstance(calibration, IteratedCalibration):
         return _iterated(odds, calibration.order).op("Log")
     if k == 2:
@@ -158,7 +159,7 @@ def log_probabilities(
 
 
 def _table(of_first: Tensor, of_second: Tensor, k: int) -> Tensor:
-    """(rows, k, k): what each class has against each other, and 0 against itself."""
+    """Arrange the pairs' values as (rows, k, k): each class against each other, else 0."""
     first, second = class_pairs(k)
     places = np.full((k, k), 2 * len(first))
     places[first, second], places[second, first] = np.arange(2 * len(first)).reshape(2, -1)
@@ -173,7 +174,7 @@ def _quadratic_form(odds: Tensor, k: int, least: float) -> Tensor:
 
 
 def _iterated(odds: Tensor, order: np.ndarray) -> Tensor:
-    """Couple the pairs as `libsvm.coupling` does."""
+    """Couple the pairs as `IteratedCalibration` does."""
 
     def residuals(p: Tensor) -> Tensor:
         Qp = (Q * p.with_axis(1)).sum(2, keepdims=False)
@@ -193,7 +194,7 @@ def _iterated(odds: Tensor, order: np.ndarray) -> Tensor:
 
 
 def _coupled(odds: Tensor, k: int) -> Tensor:
-    """The coupling of `machines.calibration`, by Gauss-Jordan elimination.
+    """Couple the pairs as `Calibration` does, by Gauss-Jordan elimination.
 
     ONNX has no linear solver. The matrix is positive definite, so it needs no row exchanges.
     """

@@ -1,4 +1,4 @@
-"""Whether a model can take float32 input, or needs digits that rounding to it would lose."""
+"""Check whether a model can take float32 input, or needs digits that rounding would lose."""
 
 from copy import copy
 from typing import Any
@@ -91,6 +91,7 @@ def _errors(rows: np.ndarray, scalers: list[Any]) -> np.ndarray:
 
 
 def _values(svm: Any, rows: np.ndarray) -> np.ndarray:
+    """Compute the SVM's continuous outputs for these rows."""
     svm = copy(svm)
     vars(svm).pop("feature_names_in_", None)
     # Votes jump, while the values of the pairs are continuous.

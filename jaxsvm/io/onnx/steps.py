@@ -1,4 +1,7 @@
-"""An estimator taken apart into the steps that a graph can restate. Any other is refused."""
+"""Take an estimator apart into its steps, and restate those that come before the SVM.
+
+These are scikit-learn's scalers, and the `Columns` of an `AutoSVC` or `AutoSVR`.
+"""
 
 from itertools import pairwise
 from typing import Any
@@ -32,6 +35,7 @@ _SEARCHES = GradientSearchCV, GridSearchCV, RandomizedSearchCV, AutoEstimator
 
 
 def model_of(estimator: Any, dtype: np.dtype) -> ModelProto:
+    """Check that every step of the estimator can be converted, and build its ONNX model."""
     *earlier, svm = steps = _steps(estimator) or [estimator]
     for step in earlier:
         if type(step) not in (*SCALERS, Columns):
@@ -62,7 +66,7 @@ def model_of(estimator: Any, dtype: np.dtype) -> ModelProto:
 
 
 def _steps(estimator: Any) -> list[Any]:
-    """The steps that predict, in order. Pipelines and searches may hold one another."""
+    """List the steps that predict, in order. Pipelines and searches may hold one another."""
     name = type(estimator).__name__
     check_predicts_as_usual(estimator, "to_onnx")
     if isinstance(estimator, Pipeline):
@@ -77,7 +81,7 @@ def _steps(estimator: Any) -> list[Any]:
 
 
 def _width(step: Any) -> int | None:
-    """None if it takes rows of any width."""
+    """Return the number of columns that a step takes, or None if it takes any number."""
     if isinstance(step, DualEstimator) and step._model.any_width:
         return None
     return step.shape_fit_[1] if hasattr(step, "shape_fit_") else step.n_features_in_
@@ -104,6 +108,7 @@ SCALERS = StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler
 
 
 def transformed(step: Any, x: Tensor) -> Tensor:
+    """Restate the `transform` of a scaler or of `Columns`."""
     match step:
         case StandardScaler():
             x = x - step.mean_ if step.with_mean else x
@@ -151,6 +156,7 @@ def _features(columns: Columns, x: Tensor) -> Tensor:
 
 
 def _numbers(columns: Columns) -> list[Any]:
+    """Return the encodings of the columns, which must all hold numbers."""
     names = getattr(columns, "feature_names_in_", None)
     for j, encoding in enumerate(columns.encodings_):
         name = f"x{j}" if names is None else names[j]

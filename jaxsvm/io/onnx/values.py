@@ -1,4 +1,4 @@
-"""The built-in kernels on vectors, between a graph's rows and rows that are known."""
+"""The values f(x) of each kind of SVM, with a column for each function, and its kernels."""
 
 import math
 from typing import Any
@@ -31,7 +31,7 @@ _FLAT = 1e-3  # With a typical Σ gamma x² below this, a kernel spends three di
 
 
 def checked_kernel(kernel: Any) -> Kernel:
-    """The kernel with float64 arrays as parameters, if it can be converted.
+    """Return the kernel with float64 arrays as parameters, or raise if it cannot be converted.
 
     A subclass of a built-in kernel is refused, because it may have another formula.
     """
@@ -51,7 +51,7 @@ def checked_kernel(kernel: Any) -> Kernel:
 
 
 def gram(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool = False) -> Tensor:
-    """k(x, rows). For `balanced` coefficients, which add up to 0, it may be less a constant."""
+    """Compute k(x, rows). If the coefficients are `balanced`, it may be less a constant."""
     match kernel:
         case Scaled():
             return gram(kernel.kernel, x, rows, balanced) * kernel.weight
@@ -71,7 +71,7 @@ def gram(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool = False) -> Te
 
 
 def diagonal(kernel: Any, x: Tensor) -> Tensor:
-    """k(x, x), as a column."""
+    """Compute k(x, x), as a column."""
     match kernel:
         case Scaled():
             return diagonal(kernel.kernel, x) * kernel.weight
@@ -87,6 +87,7 @@ def diagonal(kernel: Any, x: Tensor) -> Tensor:
 
 
 def _of_products(kernel: Any, products: Tensor) -> Tensor:
+    """Apply a kernel of dot products to these `products`."""
     if type(kernel) is Linear:
         return products
     affine = products * kernel.gamma + kernel.coef0
@@ -94,7 +95,7 @@ def _of_products(kernel: Any, products: Tensor) -> Tensor:
 
 
 def _radial(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool) -> Tensor:
-    """(1 + excess) exp(−decay), as in `values.distances`."""
+    """Compute a kernel of distances as (1 + excess) exp(−decay), like `kernels.distances`."""
     if getattr(kernel, "projection", None) is not None:
         x = x @ kernel.projection
     known, excess = kernel.prepare(rows), None
@@ -108,14 +109,14 @@ def _radial(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool) -> Tensor:
     if balanced and np.median(known.norms) < _FLAT:
         # ONNX has no expm1, but this is exp(−decay) − 1 with all its digits.
         half = (decay / 2).op("Tanh")
-        lowered = -2 * half / (1 + half)
-        return lowered if excess is None else (1 + excess) * lowered + excess
+        less_one = -2 * half / (1 + half)
+        return less_one if excess is None else (1 + excess) * less_one + excess
     values = (-decay).op("Exp")
     return values if excess is None else (1 + excess) * values
 
 
 def _squared_distances(x: Tensor, known: Normed, gammas: np.ndarray) -> Tensor:
-    """One matrix product, but rows far from the origin would cancel in it, and are subtracted."""
+    """Use one matrix product, but subtract directly the rows too far from the origin for that."""
     rows, norms, far, _ = known
     if far is None:
         return _expanded(x, rows, norms, gammas)
@@ -127,6 +128,7 @@ def _squared_distances(x: Tensor, known: Normed, gammas: np.ndarray) -> Tensor:
 
 
 def _expanded(x: Tensor, rows: np.ndarray, norms: np.ndarray, gammas: np.ndarray) -> Tensor:
+    """Compute squared distances as ‖x‖² + ‖row‖² − 2 x·row."""
     both = (x * x * gammas).sum() + norms
     squared = both + (x * (-2 * gammas)) @ rows.T
     # A root would turn what is only rounding into a distance.
@@ -134,7 +136,7 @@ def _expanded(x: Tensor, rows: np.ndarray, norms: np.ndarray, gammas: np.ndarray
 
 
 def _differences(x: Tensor, rows: np.ndarray, gamma: np.ndarray, power: int) -> Tensor:
-    """Σ gamma |x − row|^power, a feature at a time, so that only one matrix is in memory."""
+    """Sum gamma |x − row|^power a feature at a time, so that only one matrix is in memory."""
 
     def add(total: Tensor, new: Tensor, known: Tensor, factor: Tensor) -> Tensor:
         difference = new - known
@@ -146,10 +148,12 @@ def _differences(x: Tensor, rows: np.ndarray, gamma: np.ndarray, power: int) -> 
 
 
 def of_linear(svm: Any, x: Tensor) -> Tensor:
+    """Restate `LinearSVC` and `LinearSVR`."""
     return x @ np.atleast_2d(stored(svm.coef_)).T + svm.intercept_
 
 
 def of_primal(svm: Any, x: Tensor) -> Tensor:
+    """Restate `PrimalSVC` and `PrimalSVR`, with their feature map."""
     kernel, coef, features = checked_kernel(svm.kernel_), svm._weights().coef, svm._map
     if isinstance(features, Fourier):
         # Older releases of onnxruntime have a sine in float64, but no cosine.
@@ -186,7 +190,7 @@ def of_dual(svm: Any, x: Tensor) -> Tensor:
 
 
 def _to_width(x: Tensor, width: int, with_norm: bool) -> Tensor:
-    """As `libsvm.widths.to_width`."""
+    """Restate `machines.model.to_width`."""
     x = beside(x, repeated(np.zeros(width + 1), x))
     ends = (0, width), (width, np.iinfo(np.int64).max)
     own, others = (x.op("Slice", *np.array([[a], [b], [1]], np.int64)) for a, b in ends)
@@ -198,7 +202,7 @@ def _to_width(x: Tensor, width: int, with_norm: bool) -> Tensor:
 
 
 def _pair_sums(gram: Tensor, by_rival: np.ndarray, counts: np.ndarray) -> Tensor:
-    """A support vector counts only in its own class's pairs, so each class has its own product."""
+    """Sum for each pair of classes, with one matrix product for each class's support vectors."""
     k, ends, parts = len(counts), counts.cumsum(), []
     for start, end in zip(ends - counts, ends, strict=True):
         if start == end:
