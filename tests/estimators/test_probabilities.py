@@ -1,17 +1,22 @@
+from itertools import combinations
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, logit
 from sklearn import svm
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, GradientSearchCV, NuSVC
-from jaxsvm.machines.calibration import Calibration
+from jaxsvm.dual.layout import ONE_DEVICE
+from jaxsvm.machines.calibration import Calibration, held_out_values
 
 from reference import blobs
 
@@ -126,3 +131,20 @@ def test_folds_that_run_out_of_time_warn():
 
 def test_scikit_learns_own_defaults_are_accepted():
     assert not hasattr(SVC(**svm.SVC().get_params()).fit(X, y), "predict_proba")
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "precomputed"])
+@pytest.mark.parametrize("k", [2, 3, 9])
+def test_held_out_values_are_each_folds_own_at_the_level_of_the_whole(kernel, k):
+    # Rows around 0 keep 0 as their origin, which the machines of the folds must share.
+    rows = rbf_kernel(X) if kernel == "precomputed" else X - np.median(X, 0)
+    codes = np.arange(60) % k
+    folds = np.r_[-1, np.arange(59) // 30]
+    model = SVC(kernel=kernel, gamma=0.5, decision_function_shape="ovo")
+    fits = [clone(model).fit(rows, codes, (folds >= 0) & (folds != fold)) for fold in range(3)]
+    values = np.array([fit.decision_function(rows).reshape(60, -1) for fit in fits])
+    in_pair = np.transpose([np.isin(codes, pair) for pair in combinations(range(k), 2)])
+    levels = values.mean(1, keepdims=True, where=in_pair & (folds >= 0)[:, None])
+    expected = (values - levels + levels[-1])[folds, np.arange(60)]
+    found = held_out_values(dict(enumerate(fit._machine for fit in fits)), folds, codes, ONE_DEVICE)
+    assert_allclose(found.reshape(60, -1)[1:], expected[1:], atol=1e-9)

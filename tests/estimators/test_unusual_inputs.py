@@ -327,3 +327,20 @@ def test_a_kernel_of_integers_serves_a_long_fit():
     rows = np.random.default_rng(0).integers(4, size=(4500, 12))
     labels = rows[:, 0] > 1
     assert SVC(kernel=Matches()).fit(rows, labels).score(rows, labels) == 1
+
+
+@pytest.mark.parametrize("model", [SVC(), SVR()], ids=["SVC", "SVR"])
+def test_plain_arrays_are_checked_as_lists_are(model):
+    """Arrays that need no conversion skip scikit-learn's `check_array`, and lists never do."""
+    spoilt, infinite = np.where(X > 2, np.nan, X), np.where(y, np.inf, 0)
+    for rows, targets in (spoilt, y), (X, infinite), (X, y[1:]), (X[:0], y[:0]), (X[:, 0], y):
+        for form in np.asarray, np.ndarray.tolist:
+            with pytest.raises(ValueError, match=r"NaN|infinity|inconsistent|0 sample|2D array"):
+                clone(model).fit(form(rows), form(targets))
+    fitted = clone(model).fit(pd.DataFrame(X, columns=[*"abc"]), y).fit(X[:, :2], y)
+    assert fitted.n_features_in_ == 2 and not hasattr(fitted, "feature_names_in_")
+    listed = clone(model).fit(X[:, :2].tolist(), y.tolist())
+    assert_array_equal(values(fitted, X[:, :2]), values(listed, X[:, :2]))
+    if is_classifier(model):
+        with pytest.raises(ValueError, match="Unknown label type"):
+            clone(model).fit(X, X[:, 0])

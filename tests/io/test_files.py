@@ -517,3 +517,14 @@ def test_the_machine_cannot_be_replaced():
     model = SVC().fit(X, y)
     with pytest.raises(AttributeError, match="no setter"):
         model.machine_ = SVC().fit(X, 1 - y).machine_
+
+
+@pytest.mark.parametrize("shape", [[10**13], [-1], [2, -3]])
+def test_an_array_that_is_not_in_the_files_bytes_is_refused(path, shape):
+    save(SVC().fit(X, y), path)
+    with np.load(path) as entries:
+        content = json.loads(entries["estimator"].tobytes())
+    content["arrays"]["more"] = "<f8", shape, "C"
+    rewritten(path, estimator=np.frombuffer(json.dumps(content).encode(), np.uint8))
+    with pytest.raises(ValueError, match="damaged"):
+        load(path)

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
+from sklearn.metrics.pairwise import rbf_kernel
 
-from jaxsvm import load, save
+from jaxsvm import SVC, load, save
+from jaxsvm.io.legacy import Remainder
 
-from saved_models import FOLDER, MACHINES, MODELS, attributes, outputs
+from saved_models import FOLDER, MACHINES, MODELS, X, attributes, outputs, y
 
 
 def pickles(names):
@@ -49,3 +51,13 @@ def test_an_estimator_opens_whole(file, tmp_path):
 def test_a_machine_opens_whole(file):
     """These compute in float32, where the order of a sum with cancelling terms moves 5 digits."""
     assert_same_outputs(joblib.load(file), MACHINES[file.stem][1], file, 1e-4)
+
+
+def test_a_compact_model_of_format_7_had_the_rows_of_a_function_kernel_in_the_order_of_x():
+    model = SVC(kernel=rbf_kernel).fit(X, y)
+    names = "support_", "support_vectors_", "n_support_", "dual_coef_", "intercept_"
+    state = {name: value for name, value in vars(model).items() if not name.startswith("_m")}
+    state |= {name: getattr(model, name) for name in names}
+    state["_training_rows"] = X[np.sort(model.support_)]
+    (loaded := SVC()).__setstate__(state | {"_compact": Remainder(model.intercept_[0])})
+    assert_allclose(loaded.decision_function(X), model.decision_function(X), atol=1e-12)

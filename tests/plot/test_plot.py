@@ -1,5 +1,6 @@
 """What is drawn is read back from the axes, and checked against scikit-learn's SVMs."""
 
+import pickle
 import subprocess
 import sys
 from functools import partial
@@ -325,3 +326,24 @@ def test_two_spirals_are_archimedean_mirror_images():
     assert (noisy[0] - datasets.make_two_spirals(201)[0]).std() == pytest.approx(0.1, rel=0.1)
     with pytest.raises(ValueError, match="noise"):
         datasets.make_two_spirals(noise=-1)
+
+
+@pytest.mark.parametrize(
+    ("draw", "model", "rows", "targets"),
+    [
+        (plot.boundary, SVC(), X, y),
+        (plot.boundary, SVC(kernel="linear"), X + 5, np.arange(len(y)) % 3),
+        (plot.tube, jaxsvm.NuSVR(), x, t),
+    ],
+)
+def test_a_stored_model_gives_the_same_picture(draw, model, rows, targets):
+    stored = pickle.loads(pickle.dumps(model.fit(rows, targets)))
+    pictures = []
+    for one in model, stored:
+        figure, ax = pyplot.subplots(figsize=(3, 2))
+        draw(one, rows, targets, ax=ax)
+        figure.canvas.draw()
+        pictures.append(np.asarray(figure.canvas.buffer_rgba()))
+    assert_array_equal(*pictures)
+    with pytest.raises(ValueError, match="this model dropped"):
+        plot.convergence(stored)
