@@ -18,15 +18,20 @@ def noise(terms: Values, cancellation: Values) -> Values:
     return _DEVIATIONS * eps * (1 + cancellation) * namespace(terms).sqrt((terms**2).sum(1))
 
 
-def certified(problem: Problem, state: State, doubt: Values, tol: Values) -> State:
-    """The state, converged only if its gap is within 2 × `tol` in spite of each row's doubt.
+def worst_gap(problem: Problem, state: State, error: Values) -> Values:
+    """Return the largest gap that the state may have, given an error bound on each row's Kβ."""
+    # The linear term has been rounded too.
+    error = problem.by_variable(error) + np.finfo(state.coef.dtype).eps / 2 * abs(problem.linear)
+    return violations(problem, state.coef, state.negative_gradient(problem), doubt=error).gap
 
-    The linear term has been rounded too. If it has not converged, its gap is the worst possible.
+
+def certified(problem: Problem, state: State, error: Values, tol: Values) -> State:
+    """Keep the status `CONVERGED` only if the `worst_gap` is within 2 × `tol`.
+
+    A state that has not converged gets that gap as its own.
     """
-    xp, eps = problem.xp, np.finfo(state.coef.dtype).eps
-    doubt = problem.by_variable(doubt) + eps / 2 * abs(problem.linear)
-    worst = violations(problem, state.coef, state.negative_gradient(problem), doubt=doubt).gap
-    doubted = (state.status == Status.CONVERGED) & ~(worst <= 2 * tol)
-    status = xp.where(doubted, np.int32(Status.OUT_OF_STEPS), state.status)
+    xp, worst = problem.xp, worst_gap(problem, state, error)
+    uncertain = (state.status == Status.CONVERGED) & ~(worst <= 2 * tol)
+    status = xp.where(uncertain, np.int32(Status.OUT_OF_STEPS), state.status)
     gap = xp.where(status == Status.OUT_OF_STEPS, worst, state.gap)
     return state._replace(status=status, gap=gap)

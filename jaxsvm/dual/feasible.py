@@ -32,11 +32,16 @@ def carry_over_by_row(earlier: Problem, coef: np.ndarray, problem: Problem) -> n
 
 
 def _names(problem: Problem, stride: int) -> np.ndarray:
-    """For each variable, its row times the stride, plus its rank among that row's variables."""
+    """Number each variable by its row and its rank, in a way that other rows do not affect."""
+    return problem.rows_of(np.arange(problem.size)) * stride + ranks_in_rows(problem)
+
+
+def ranks_in_rows(problem: Problem) -> np.ndarray:
+    """For each variable, count the earlier variables of the same row."""
     rows = problem.rows_of(np.arange(problem.size))
     order, ranks = rows.argsort(kind="stable"), np.empty_like(rows)
     ranks[order] = np.arange(len(rows)) - rows[order].searchsorted(rows[order])
-    return rows * stride + ranks
+    return ranks
 
 
 def project(problem: Problem, coef: Values) -> tuple[Values, Values]:

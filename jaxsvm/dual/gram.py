@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, TypeVar
 
-import numpy as np
-
 from jaxsvm.dual.features import FeatureSpace
 from jaxsvm.dual.smo import Operations
 from jaxsvm.runtime.arrays import Values, matmul, namespace
@@ -45,7 +43,7 @@ class TiledGram(Protocol[Cache]):
 
 @dataclass(frozen=True)
 class StoredGram:
-    """K as a matrix, for a problem that is one block. A batch has a sequence of matrices."""
+    """K as a matrix, for a problem that is one block."""
 
     matrix: Values
     diagonal: Values
@@ -59,11 +57,6 @@ class StoredGram:
 
     def times(self, vector: Values, ops: Operations, error: Values = 0) -> Values:
         """K @ vector. It is added up without rounding if a plain sum might have this `error`."""
-        if isinstance(self.matrix, list):
-            pairs = zip(vector.T, self.matrix, strict=True)
-            return np.transpose([v @ K if v.any() else v for v, K in pairs])
-        if vector.ndim > 1:
-            return (self.matrix @ vector.T[..., None])[..., 0].T
         return ops.cond(
             self.rounding * abs(vector).sum() * abs(self.diagonal).max() > error,
             lambda: exact_sums(self.matrix * vector),
@@ -95,14 +88,3 @@ def working_set_size(variables: int, small_blocks: bool = True) -> int:
     if variables > SHORT or not small_blocks:
         return BLOCK
     return BLOCK // (4 if variables < 3 * BLOCK else 2)
-
-
-def grown_size(size: int, n_free: int, slow: bool) -> int:
-    """The next size, for a driver that can change it.
-
-    Working sets that lack many of the free variables undo each other's progress. That matters to
-    a short problem only if it is taking many steps.
-    """
-    if size < BLOCK:
-        return min(2 * size, BLOCK) if 2 * n_free > size and slow else size
-    return 2 * BLOCK if n_free > 1.25 * BLOCK else size

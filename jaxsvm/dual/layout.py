@@ -21,7 +21,7 @@ from jaxsvm.dual import loops, smo
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, take
-from jaxsvm.runtime.arrays import Values, at, matmul
+from jaxsvm.runtime.arrays import Values, at, matmul, power_of_two
 from jaxsvm.runtime.ordering import marked_first, pieces
 
 _GATHERED = 512  # Rows at a time.
@@ -82,7 +82,7 @@ class Layout:
 
     def optimise(self, given: smo.Subproblem) -> tuple[Values, ...]:
         """`smo.optimise`, on a block that is padded for it."""
-        n, lacking = len(given.coef), smo.block_length(len(given.coef)) - len(given.coef)
+        n, lacking = len(given.coef), power_of_two(len(given.coef)) - len(given.coef)
         vectors = jax.tree.map(
             lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, lacking)]), given[1:-2]
         )

@@ -14,7 +14,7 @@ from jaxsvm.dual.problem import Problem, Status
 from jaxsvm.gram.accelerated import accelerated
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.distances import cancellation
-from jaxsvm.runtime.workers import in_shares, on_all_cores
+from jaxsvm.runtime.workers import in_shares
 
 _SAMPLE = 128  # Rows.
 _BAND = 10  # In units of tol, how near a violation a row counts as deciding the gap.
@@ -34,14 +34,14 @@ def rechecked(
     rows, coef = problem.rows, problem.by_row(state.coef)
     # Float64 has its own rounding, which recomputing repeats instead of revealing. This bounds it.
     lost = rows.by_row(cancellation)
-    rounding = _EPS * _errors(gram.diagonal, coef, lost)
+    rounding = rounding_bound(gram.diagonal, coef, lost)
 
     if isinstance(gram, StoredGram) and gram.rounding <= _EPS:
         k_beta, doubt = gram.times(coef, problem.layout.operations, np.inf), rounding
     else:
         k_beta, doubt = _by_sample(problem, gram, state, rounding, tol)
     found = certified(problem, state._replace(k_beta=k_beta), doubt, tol)
-    if coef.ndim > 1 or gram.rounding > _EPS or found.status != Status.OUT_OF_STEPS:
+    if gram.rounding > _EPS or found.status != Status.OUT_OF_STEPS:
         return found, doubt
 
     # That bound may be all that is in the way, so look closely at the rows that it leaves in doubt.
@@ -55,31 +55,10 @@ def rechecked(
     return certified(problem, state._replace(k_beta=k_beta), doubt, tol), doubt
 
 
-def rechecked_batch(
-    problem: Problem, state: State, diagonal: np.ndarray, eps: float, tol: np.ndarray
-) -> State:
-    """The same for a batch whose Kβ has this precision. Only rows that may set a gap need more."""
-    errors = _errors(diagonal, state.coef, problem.rows.by_row(cancellation))
-    band = _SAFETY * eps * errors * np.sqrt(1 + state.steps / len(errors))
-    seen = violations(problem, state.coef, state.negative_gradient(problem), doubt=band)
-    decisive, k_beta = violating(problem, seen, band), state.k_beta.copy()
-    # The band does not hold if the dtype has overflowed or underflowed, which any row will show.
-    decisive[abs(state.coef).argmax(0), np.arange(len(tol))] = True
-
-    def recompute(k: int) -> None:
-        rows, coef, wanted = problem.rows[:, k], state.coef[:, k], decisive[:, k]
-        k_beta[wanted, k] = rows[wanted].sums(rows[coef != 0], coef[coef != 0])
-
-    on_all_cores(recompute, range(len(tol)))
-    seen_error = abs(k_beta - state.k_beta).max(0)
-    doubt = np.where(decisive, _EPS * errors, np.maximum(band, _SAFETY * seen_error))
-    return certified(problem, state._replace(k_beta=k_beta), doubt, tol)
-
-
-def _errors(diagonal: np.ndarray, coef: np.ndarray, lost: np.ndarray) -> np.ndarray:
-    """A bound on the rounding in each row's Kβ, in units of eps."""
+def rounding_bound(diagonal: np.ndarray, coef: np.ndarray, lost: np.ndarray) -> np.ndarray:
+    """Bound the error of float64 in each row's Kβ. `lost` is each row's `cancellation`."""
     roots = np.sqrt(abs(diagonal))
-    return (len(coef) ** 0.5 + lost) * roots * (roots * abs(coef)).sum(0)
+    return _EPS * (len(coef) ** 0.5 + lost) * roots * (roots * abs(coef)).sum(0)
 
 
 def _by_sample(

@@ -1,23 +1,26 @@
 """Sequential minimal optimisation (SMO) on one block of variables: the solver's inner loop.
 
-The step is written once. `Operations` supplies the few things that differ between NumPy, XLA and a
-GPU kernel.
+The step is written once. `Operations` supplies the few things that differ between NumPy, XLA, a
+GPU kernel (`loops.py`) and a program for problems of any length (`chunked.py`).
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxsvm.runtime.arrays import Values, namespace, power_of_two
 
 UNROLLED = 2  # The most groups that each have their own copy of the step.
 
 T = TypeVar("T")
+# A function that picks some entries out of a vector: all of them, a chunk, or a single one.
+Reader: TypeAlias = Callable[[Values], Values]
 
 
 class Subproblem(NamedTuple):
@@ -45,7 +48,9 @@ class Block(NamedTuple):
     members: Values  # A mask for each group.
 
 
-class _Iterate(NamedTuple):
+class Iterate(NamedTuple):
+    """What each step changes."""
+
     coef: Values
     negative_gradient: Values
     # These are 0 in I_up, or in I_low, and infinite outside. Adding them is three times quicker
@@ -53,8 +58,17 @@ class _Iterate(NamedTuple):
     up_barrier: Values
     low_barrier: Values
 
+    @classmethod
+    def of(cls, block: Block, coef: Values, negative_gradient: Values, dtype: DTypeLike) -> Self:
+        """Start at these coefficients, with barriers of this dtype."""
+        xp, zero = namespace(coef), np.zeros((), dtype)
+        up, low = (
+            xp.where(room, zero, np.inf) for room in (coef < block.upper, coef > block.lower)
+        )
+        return cls(coef, negative_gradient, up, low)
 
-class _Move(NamedTuple):
+
+class Move(NamedTuple):
     """What a step does to one variable."""
 
     index: Values
@@ -63,7 +77,7 @@ class _Move(NamedTuple):
 
 
 class Operations:
-    """For XLA. The length of a vector must be a `block_length`."""
+    """For XLA. The length of a vector must be a power of two."""
 
     xp: ModuleType = jnp
     first_index: Values = np.uint32(0)  # In the dtype that `argmax` gives.
@@ -77,20 +91,29 @@ class Operations:
     def set(self, values: Values, i: Values, new: Values) -> Values:
         return values.at[i].set(new)
 
-    def argmax(self, values: Values) -> Values:
-        """The index of a value that is largest to about 13 bits, several times quicker than argmax.
+    def row(self, hessian: Values, i: Values) -> Values:
+        return hessian[i]
 
-        Floats become integers of the same order, whose low bits are replaced by the index, so that
-        one vectorised maximum finds both. The index is unsigned, which spares each use a check.
+    def argmax(self, values: Values) -> Values:
+        """Find a value that is largest to about 13 bits, several times as fast as `argmax`."""
+        index, size = jnp.arange(len(values), dtype=jnp.int32), power_of_two(len(values))
+        return index_of_largest(sort_keys(values.astype(jnp.float32), index, size), size)
+
+    def best(self, terms: Callable[[Reader], Sequence[Values]]) -> Sequence[Values]:
+        """Return the variable with the highest score, followed by its values.
+
+        `terms` computes the score and then those values, elementwise, from vectors that it reads
+        through its argument.
         """
-        low_bits = power_of_two(len(values)) - 1
-        keys = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
-        keys ^= (keys >> 31) & 0x7FFFFFFF
-        keys = (keys & ~low_bits) | jnp.arange(len(values), dtype=jnp.int32)
-        # XLA stops vectorising past six halvings.
-        while len(keys) > max(16, len(values) // 64):
-            keys = lax.max(*lax.split(keys, [len(keys) // 2] * 2))
-        return (keys.max() & low_bits).astype(jnp.uint32)
+        score, *values = terms(lambda vector: vector)
+        i = self.argmax(score)
+        return i, *(self.get(vector, i) for vector in values)
+
+    def after_moves(self, gradient: Values, hessian: Values, moves: Sequence[Move]) -> Values:
+        """Subtract each move's change, times its row of the Hessian, from the negative gradient."""
+        for move in moves:
+            gradient = gradient - move.change * hessian[move.index]
+        return gradient
 
     def while_loop(self, going: Callable[[T], Values], step: Callable[[T], T], state: T) -> T:
         return lax.while_loop(going, step, state)
@@ -129,13 +152,24 @@ class NumPyOperations(Operations):
         return if_so() if holds else if_not()
 
 
-def block_length(size: int) -> int:
-    """The length to which a compiled block is padded: a power of two, or 192, 1,536 or 3,072.
+def sort_keys(values: Values, index: Values, size: int) -> Values:
+    """Turn floats into integers of the same order, whose low bits are replaced by their index.
 
-    Each length is compiled, so there are few. Those three serve the pairs of many classes.
+    One vectorised maximum then finds both the largest value and its place. `size` is a power of
+    two that is above every index.
     """
-    whole = power_of_two(size)
-    return 3 * whole // 4 if whole in (256, 2048, 4096) and 4 * size <= 3 * whole else whole
+    keys, bits = lax.bitcast_convert_type(values, index.dtype), jnp.iinfo(index.dtype)
+    keys ^= (keys >> (bits.bits - 1)) & bits.max
+    return (keys & -size) | index
+
+
+def index_of_largest(keys: Values, size: int) -> Values:
+    """Read the index out of the largest key. It is unsigned, which spares each use a check."""
+    # XLA stops vectorising past six halvings.
+    shortest = max(16, len(keys) // 64)
+    while len(keys) > shortest:
+        keys = lax.max(*lax.split(keys, [len(keys) // 2] * 2))
+    return (keys.max() & (size - 1)).astype(jnp.uint32)
 
 
 def optimise(loop: Callable[..., tuple], given: Subproblem) -> tuple[Values, Values, Values]:
@@ -161,21 +195,29 @@ def descend(
     tol: Values,
     max_steps: Values,
 ) -> tuple[Values, Values, Values]:
+    """Run `take_steps`, and return the coefficients, the negative gradient and the step count."""
+    first = Iterate.of(block, coef, negative_gradient, tol.dtype)
+    last, steps = take_steps(ops, block, first, tol, max_steps)
+    return last.coef, last.negative_gradient, steps
+
+
+def take_steps(
+    ops: Operations, block: Block, iterate: Iterate, tol: Values, max_steps: Values
+) -> tuple[Iterate, Values]:
     """Take steps in each group in turn, until no pair violates optimality by more than `tol`.
 
-    Without groups, the steps of pairs alternate with those of single variables.
-
-    Return the coefficients, the negative gradient and the number of steps.
+    Without groups, the steps of pairs alternate with those of single variables. Return the last
+    iterate and the number of steps.
     """
-    xp, zero, n_groups = ops.xp, np.zeros((), tol.dtype)[()], len(block.members)
+    zero, n_groups, coef = np.zeros((), tol.dtype)[()], len(block.members), iterate.coef
     rounding = jnp.finfo(tol.dtype).eps, 2 * jnp.finfo(coef.dtype).eps
     pair, single = partial(_pair_step, ops, block, rounding), partial(_single_step, ops, block)
 
     # Each step is applied at the start of the next. XLA can then update the vectors in place,
     # where it would otherwise copy them for the sake of the step that is still reading them.
-    def turn(state: tuple, step: Callable[..., tuple[_Move, _Move]], *members: Values) -> tuple:
+    def turn(state: tuple, step: Callable[..., tuple[Move, Move]], *members: Values) -> tuple:
         iterate, moves, steps = state
-        iterate = _applied(ops, block, zero, iterate, moves)
+        iterate = _applied(ops, block, iterate, moves)
         moves = step(iterate, ops.choose(steps < max_steps, tol, np.inf), *members)
         # NaN is no step, or it would never end the loop.
         return iterate, moves, steps + (abs(moves[0].change) + abs(moves[1].change) > 0)
@@ -195,23 +237,20 @@ def descend(
             state = turn(state, pair) if n_groups else turn(turn(state, pair), single)
         return *state, state[2] > before[2]
 
-    barriers = (xp.where(room, zero, np.inf) for room in (coef < block.upper, coef > block.lower))
-    first = ops.first_index
-    still = _Move(first, ops.get(coef, first), zero)
-    iterate = _Iterate(coef, negative_gradient, *barriers)
+    still = Move(ops.first_index, ops.get(coef, ops.first_index), zero)
     start = iterate, (still, still), 0 * max_steps, max_steps > 0
     iterate, _, steps, _ = ops.repeat(lambda state: state[-1], sweep, start)
-    return iterate.coef, iterate.negative_gradient, steps
+    return iterate, steps
 
 
 def _pair_step(
     ops: Operations,
     block: Block,
     rounding: tuple[np.floating, np.floating],
-    iterate: _Iterate,
+    iterate: Iterate,
     tol: Values,
     members: Values | None = None,
-) -> tuple[_Move, _Move]:
+) -> tuple[Move, Move]:
     """Choose one SMO step, with second-order working-set selection [1]_.
 
     i has the largest negative gradient in I_up. j, from I_low, gives the largest decrease of the
@@ -226,19 +265,27 @@ def _pair_step(
     coef, negative_gradient, up_barrier, low_barrier = iterate
     xp, get, choose = ops.xp, ops.get, ops.choose
 
-    up, low = negative_gradient - up_barrier, negative_gradient + low_barrier
-    if members is not None:
-        up, low = xp.where(members, up, -np.inf), xp.where(members, low, np.inf)
-    i = ops.argmax(up)
-    slope = get(up, i) - low
-    # Equal rows have no curvature between them, and an indefinite kernel may have less.
-    height = get(diagonal, i)
-    curvature = xp.maximum(height + diagonal - 2 * hessian[i], rounding[0] * abs(height) + 1e-30)
-    j = ops.argmax(xp.where(slope > tol, slope * slope / curvature, -1.0))
+    def in_group(values: Values, read: Reader, otherwise: float) -> Values:
+        return values if members is None else xp.where(read(members), values, otherwise)
+
+    def rising(read: Reader) -> tuple[Values, Values]:
+        up = in_group(read(negative_gradient) - read(up_barrier), read, -np.inf)
+        return up, up
+
+    def falling(read: Reader) -> tuple[Values, Values, Values]:
+        slope = highest - in_group(read(negative_gradient) + read(low_barrier), read, np.inf)
+        # Equal rows have no curvature between them, and an indefinite kernel may have less.
+        curvature = xp.maximum(height + read(diagonal) - 2 * read(row), least_curvature)
+        return xp.where(slope > tol, slope * slope / curvature, -1.0), slope, curvature
+
+    i, highest = ops.best(rising)
+    row, height = ops.row(hessian, i), get(diagonal, i)
+    least_curvature = rounding[0] * abs(height) + 1e-30
+    j, slope_j, curvature_j = ops.best(falling)
 
     old_i, old_j, upper_i, lower_j = get(coef, i), get(coef, j), get(upper, i), get(lower, j)
-    room_i, room_j, slope_j = upper_i - old_i, old_j - lower_j, get(slope, j)
-    move = ops.smaller(ops.smaller(room_i, room_j), slope_j / get(curvature, j))
+    room_i, room_j = upper_i - old_i, old_j - lower_j
+    move = ops.smaller(ops.smaller(room_i, room_j), slope_j / curvature_j)
     # A variable left a rounding error short of its bound would count as free, and so would
     # decide the intercept and the derivative.
     reach = move + rounding[1] * (abs(old_i) + abs(old_j) + move)
@@ -246,36 +293,37 @@ def _pair_step(
     new_i = choose(violates, choose(reach >= room_i, upper_i, old_i + move), old_i)
     new_j = choose(violates, choose(reach >= room_j, lower_j, old_j - move), old_j)
     change_i, change_j = (new_i - old_i).astype(height.dtype), (new_j - old_j).astype(height.dtype)
-    return _Move(i, new_i, change_i), _Move(j, new_j, change_j)
+    return Move(i, new_i, change_i), Move(j, new_j, change_j)
 
 
-def _single_step(
-    ops: Operations, block: Block, iterate: _Iterate, tol: Values
-) -> tuple[_Move, _Move]:
+def _single_step(ops: Operations, block: Block, iterate: Iterate, tol: Values) -> tuple[Move, Move]:
     """Move the one variable that gains most by itself. The second move changes nothing."""
     (coef, negative_gradient, up_barrier, low_barrier), xp, get = iterate, ops.xp, ops.get
-    slope = xp.where(negative_gradient > up_barrier, negative_gradient, 0)
-    slope = xp.where(negative_gradient < -low_barrier, negative_gradient, slope)
-    slope = xp.where(abs(slope) > tol, slope, 0)
-    moves = slope / xp.maximum(block.diagonal, 1e-30)
-    i = ops.argmax(xp.where(slope == 0, -1.0, slope * moves))
+
+    def gains(read: Reader) -> tuple[Values, Values]:
+        slope = read(negative_gradient)
+        allowed = (slope > read(up_barrier)) | (slope < -read(low_barrier))
+        slope = xp.where(allowed & (abs(slope) > tol), slope, 0)
+        move = slope / xp.maximum(read(block.diagonal), 1e-30)
+        return xp.where(slope == 0, -1.0, slope * move), move
+
+    i, move = ops.best(gains)
     old = get(coef, i)
-    new = -ops.smaller(-ops.smaller(old + get(moves, i), get(block.upper, i)), -get(block.lower, i))
-    change = (new - old).astype(moves.dtype)
-    return _Move(i, new, change), _Move(i, new, 0 * change)
+    new = -ops.smaller(-ops.smaller(old + move, get(block.upper, i)), -get(block.lower, i))
+    change = (new - old).astype(move.dtype)
+    return Move(i, new, change), Move(i, new, 0 * change)
 
 
-def _applied(
-    ops: Operations, block: Block, zero: Values, iterate: _Iterate, moves: Sequence[_Move]
-) -> _Iterate:
+def _applied(ops: Operations, block: Block, iterate: Iterate, moves: Sequence[Move]) -> Iterate:
     coef, negative_gradient, up_barrier, low_barrier = iterate
-    for k, value, change in moves:
+    zero = up_barrier.dtype.type(0)
+    negative_gradient = ops.after_moves(negative_gradient, block.hessian, moves)
+    for k, value, _ in moves:
         coef = ops.set(coef, k, value)
-        negative_gradient = negative_gradient - change * block.hessian[k]
         up_barrier = ops.set(
             up_barrier, k, ops.choose(value < ops.get(block.upper, k), zero, np.inf)
         )
         low_barrier = ops.set(
             low_barrier, k, ops.choose(value > ops.get(block.lower, k), zero, np.inf)
         )
-    return _Iterate(coef, negative_gradient, up_barrier, low_barrier)
+    return Iterate(coef, negative_gradient, up_barrier, low_barrier)

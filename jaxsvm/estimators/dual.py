@@ -53,7 +53,6 @@ class DualEstimator(KernelMethod, MeshEstimator):
     warm_start: bool
 
     _if_infeasible = "The problem has no solution."
-    _repeats = 1  # A search raises this on the copies that it fits again and again.
 
     _model: Model
     _machine: Any = None
@@ -127,7 +126,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
         max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)
         max_steps = None if max_iter == -1 else min(max_iter, 2**31 - 1)
         layout, (kernel, rows, origin) = self._layout(), self._kernel_and_rows(X, weights)
-        settings = tol, max_steps, cache_size, deadline, layout, self._repeats
+        settings = tol, max_steps, cache_size, deadline, layout
         return Task(kernel, rows, origin, *settings)
 
     @contextmanager

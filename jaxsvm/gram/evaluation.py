@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
 from operator import itemgetter
 from typing import NamedTuple, Self
 
@@ -26,8 +27,7 @@ from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.text import lengths_of, padded_texts, tile_entries
 from jaxsvm.kernels.wrappers import Densified, suited
 from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
-from jaxsvm.runtime.blas import one_blas_thread
-from jaxsvm.runtime.workers import OutOfTime, in_shares, on_all_cores, stop_if_abandoned
+from jaxsvm.runtime.workers import OutOfTime, in_shares, stop_if_abandoned
 
 _TILE = 256  # The most rows in a tile.
 _TILE_WORK = 2**28  # Products of two numbers in one compiled call, so that Ctrl-C is soon heard.
@@ -142,6 +142,12 @@ class HostRows:
         parts = [np.broadcast_to(function(rows), count(rows)) for rows, _ in self.buckets]
         return np.concatenate(parts)[self.index]
 
+    def by_index(self, values: np.ndarray) -> np.ndarray:
+        """Lay out an integer for each row so that a selection's `index` can look it up."""
+        table = np.zeros(self.index.max() + 1, int)
+        table[self.index] = values
+        return table
+
     def features(self) -> Matrix | None:
         """φ(row) for each row, if the kernel has them at hand."""
         found = self.kernel._features(self.buckets[0].rows)
@@ -175,25 +181,27 @@ class HostRows:
         return self.gram(self)
 
     def symmetric_gram(self, deadline: float = math.inf) -> np.ndarray:
-        """K(self, self), from half of it. Raise `OutOfTime` past the monotonic deadline."""
+        """Compute K(self, self) from half of it. Raise `OutOfTime` past the monotonic deadline."""
         matrix = aligned_empty((len(self),) * 2, self.dtype)
-        tiles = list(self.tiles(self._side * _TILE))
+        self.fill_symmetric(matrix, deadline)
+        return matrix
 
-        def fill(first: int) -> None:
-            a, A = tiles[first]
-            for b, B in tiles[: first + 1]:
+    def fill_symmetric(self, matrix: np.ndarray, deadline: float = math.inf) -> None:
+        """Write `symmetric_gram` into the first rows and columns of the matrix."""
+        tiles = list(self.tiles(self._side * _TILE))
+        pairs = list(combinations_with_replacement(tiles, 2))
+
+        def of_share(some: slice) -> None:
+            for (a, A), (b, B) in pairs[some]:
                 if time.monotonic() > deadline:
                     raise OutOfTime
-                block = self.block(a, A, b, B)
-                matrix[grid(b, a)], matrix[grid(a, b)] = block.T, block
+                matrix[grid(a, b)] = block = self.block(a, A, b, B)
+                if a is not b:
+                    matrix[grid(b, a)] = block.T
 
         # A compiled call uses all cores by itself.
-        if self.buckets[0].tile:
-            list(map(fill, range(len(tiles))))
-        else:
-            with one_blas_thread():
-                on_all_cores(fill, range(len(tiles)))
-        return matrix
+        cost = 0 if self.buckets[0].tile else self.entry_cost * len(self) ** 2 / 2
+        in_shares(of_share, len(pairs), cost / max(len(pairs), 1))
 
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
         """K(self, columns) @ weights.T, for weights that are a vector or a matrix."""

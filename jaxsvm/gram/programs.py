@@ -30,10 +30,10 @@ _COMPILER_OPTIONS = {
 
 
 def program(
-    function: Callable[P, T], device: Callable[[], jax.Device] = default_device
+    function: Callable[P, T], device: Callable[[], jax.Device] = default_device, **options: object
 ) -> Callable[P, T]:
     """Compile a function that the host calls, under the estimators' settings."""
-    compiled = bounded_jit(function, compiler_options=_COMPILER_OPTIONS)
+    compiled = bounded_jit(function, compiler_options=_COMPILER_OPTIONS | options)
 
     @wraps(function)
     def called(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -10,34 +10,27 @@ from scipy import sparse
 
 from jaxsvm.dual.feasible import carry_over, carry_over_by_row
 from jaxsvm.dual.features import are_few
-from jaxsvm.dual.gram import BLOCK, SHORT
-from jaxsvm.dual.host import HostDriver, HostLayout, Progress, padded_block
-from jaxsvm.dual.host_gram import ClassBlocks
+from jaxsvm.dual.gram import BLOCK
+from jaxsvm.dual.host import HostDriver, HostLayout, Policy, Progress
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.presolve import Presolve, first_equal
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
 from jaxsvm.gram.evaluation import HostRows, OnHost
+from jaxsvm.gram.table import MOST_ROWS
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import cast, even_sample, take
 from jaxsvm.machines.fitting import REFINEMENTS, RESOLVED, BuildProblem
 from jaxsvm.machines.machine import Machine
-from jaxsvm.machines.pairs import OneAgainstOne, Pair
+from jaxsvm.machines.pairs import OneAgainstOne, Pair, class_pairs
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.mesh.sharing import keeps_busy
 from jaxsvm.runtime import hardware, workers
 
 M = TypeVar("M", bound=Machine)
 
-# With more rows than this in all its pairs or repeats, a fit compiles SMO at once.
-_NUMPY_ROWS = 2**14
-
-_SHARING = 8  # The most repeats that share the steps which one fit may take in NumPy.
-_AT_ONCE = 2**21  # Numbers in the arrays of one batch of problems.
-_MOST_PADDING = 2**15  # Rows, in all pairs of one length.
-_ON_DEMAND = 256  # In a batch of longer problems, dense rows of K are computed only when needed.
-_VECTORS = 16  # About how many a problem holds, if it has no matrix.
+_BATCH_VARIABLES = 2**17  # The most in one batch of pairs, with their padding.
 
 
 class Task(NamedTuple):
@@ -51,7 +44,7 @@ class Task(NamedTuple):
     cache_size: float
     deadline: float  # On the clock of `time.monotonic`.
     layout: Layout  # The devices to use.
-    repeats: int = 1  # About how many such fits the caller will make, which may repay compiling.
+    policy: Policy | None = None  # By default, the one that suits this process.
 
     @property
     def is_text(self) -> bool:
@@ -62,8 +55,7 @@ class _Batch(NamedTuple):
     """Pairs of classes that are solved together, or one pair by itself."""
 
     numbers: np.ndarray | np.intp
-    length: int  # The rows to which each pair is padded.
-    on_demand: bool = False  # Whether rows of K are computed only when they are needed.
+    classes: np.ndarray | None = None  # For a batch, all those that its pairs have.
 
 
 class Solver:
@@ -74,12 +66,9 @@ class Solver:
         self.limit_reached: str | None = None  # The parameter that has cut a solve short.
         self.unresolved = False  # Whether a machine's own scale was lost in the gap.
         self.missed_tol = task.tol  # The lowest tolerance that a solve was held to, and missed.
-        self._rows, self._host = HostRows.of(self.kernel, task.rows), HostLayout()
-        self._driver = HostDriver(task.cache_size, task.deadline, progress)
+        self._rows, policy = HostRows.of(self.kernel, task.rows), task.policy or Policy.of_process()
+        self._driver = HostDriver(task.cache_size, task.deadline, progress, policy)
         n = len(self._rows)
-        if task.repeats > 1 and task.repeats * n > _NUMPY_ROWS:
-            self._host.compile()
-        self._host.numpy_steps //= min(task.repeats, _SHARING)
         # An entry costs so much on text that the whole matrix is quicker than its parts.
         if task.is_text and (n <= BLOCK or 8 * n**2 <= task.cache_size * 2**20):
             try:
@@ -87,7 +76,7 @@ class Solver:
             except workers.OutOfTime:
                 self._driver = replace(self._driver, stores=False)
         merges = n > BLOCK and not holds_precomputed(self.kernel)
-        self._row_ids = self._by_index(first_equal(task.rows) if merges else np.arange(n))
+        self._row_ids = self._rows.by_index(first_equal(task.rows)) if merges else None
 
     def single(
         self,
@@ -99,7 +88,7 @@ class Solver:
     ) -> M:
         """A machine on all rows. It starts from the `earlier` one, if that is of its class."""
         built = build_problem(OnHost(self.kernel), self._rows, *arguments, **named)
-        problem = replace(built, layout=self._host)
+        problem = replace(built, layout=HostLayout())
         init, tol = np.zeros(problem.size), self.task.tol
         tol = machine_class.scaled_tol(tol, problem, lambda: self.sample_gram(problem.live_rows))
         if type(earlier) is machine_class:
@@ -124,8 +113,8 @@ class Solver:
     ) -> OneAgainstOne:
         """A machine for each pair of classes, with this C or nu.
 
-        Pairs of one block are solved in batches, which costs less than a start for each. On a
-        mesh each device takes pairs of its own, unless they are few and long.
+        Short pairs are solved in batches, which share rows of K and the work in Python. On a mesh
+        each device takes long pairs of its own, unless they are few.
         """
         task, k = self.task, int(codes.max()) + 1
         labels, largest = np.where(weights > 0, codes, k), int(np.bincount(codes).max())
@@ -133,80 +122,47 @@ class Solver:
         machine = OneAgainstOne.unsolved(machine_class, *given, n_classes=k, class_size=largest)
         last = earlier.as_start_of(machine) if isinstance(earlier, OneAgainstOne) else None
         members, sizes = machine.class_members(), machine.pair_sizes()
-        many = sizes.sum() > _NUMPY_ROWS
-        if many or sizes.max() > SHORT:
-            self._host.compile()
-        # A short problem by itself would spend most of its time in Python.
-        small = (sizes <= (SHORT if many else BLOCK)) & self._driver.stores
-        items = list(self._batches(sizes, small))
-        short = sizes.max() <= SHORT
-        threads = workers.THREADS if self._host.compiled and self._leaves_cores_idle(short) else 1
-        whole = short or keeps_busy(task.layout, len(items))
-        devices = task.layout.device_list if whole and self._host.compiled else []
+        driver = replace(self._driver, keeps_weights=are_few(self._rows.features(), sizes.mean()))
+        is_short = sizes <= driver.short_rows
+        long = [_Batch(number) for number in np.flatnonzero(~is_short)]
+        whole = keeps_busy(task.layout, len(long))
+        devices = task.layout.device_list if whole and driver.policy.compiles else []
+        # While one pair of dense rows waits for a GPU, another can use the host.
+        waits = (
+            long and driver.policy.compiles and self._rows.dense and not hardware.current().is_cpu
+        )
+        threads = workers.THREADS if waits else 1
         driver = replace(
-            self._driver,
+            driver,
             cache_size=task.cache_size / threads,
             devices=() if whole else task.layout.device_list,
-            keeps_weights=are_few(self._rows.features(), sizes.mean()),
-            class_blocks=ClassBlocks(self._by_index(labels), task.cache_size / 2),
         )
         rows = self._rows.lowered()
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
-            pair = machine.pair(members, item.numbers, item.length)
+            pair = machine.pair(members, item.numbers, max(sizes[item.numbers].max(), 1))
             built = machine.pair_problem(pair, OnHost(self.kernel), take(rows, pair.rows))
-            problem, init = replace(built, layout=self._host), np.zeros(pair.rows.shape)
+            problem, init = replace(built, layout=HostLayout()), np.zeros(pair.rows.shape)
             if last is not None:
                 before = last.pair_problem(pair, self.kernel, None)
                 init = carry_over(before, last.pair_solution(pair).coef, problem)
-            method = self._presolved if init.ndim == 1 else self._refined
-            own = replace(driver, on_demand=item.on_demand)
-            return pair, method(own, machine_class, problem, init, task.tol)[0]
+            if item.classes is None:
+                return pair, self._presolved(driver, machine_class, problem, init, task.tol)[0]
+            shared = members.order[np.isin(labels[members.order], item.classes)]
+            own = replace(driver, shared_rows=rows[shared if len(shared) else [0]])
+            return pair, self._refined(own, machine_class, problem, init, task.tol)[0]
 
-        if len(items) > 1 and (threads > 1 or devices):
+        found = list(map(solve, _batches(np.flatnonzero(is_short), members.sizes)))
+        if len(long) > 1 and (threads > 1 or devices):
             return machine.with_solutions(
-                workers.side_by_side(solve, items, threads, devices=devices)
+                found + workers.side_by_side(solve, long, threads, devices=devices)
             )
-        return machine.with_solutions(map(solve, items))
+        return machine.with_solutions([*found, *map(solve, long)])
 
     def sample_gram(self, weights: np.ndarray) -> np.ndarray:
         """K on an even sample of the rows that have weight."""
         sample = self._rows[even_sample(weights)]
         return sample.gram(sample)
-
-    def _leaves_cores_idle(self, short: bool) -> bool:
-        """Whether one pair of classes uses a single core, so that pairs gain by running together.
-
-        Short pairs of sparse rows spend their time in SciPy, and dense ones may wait for a GPU.
-        """
-        return not hardware.current().is_cpu if self._rows.dense else short
-
-    def _by_index(self, values: np.ndarray) -> np.ndarray:
-        """A value for each row, at the row's place in `HostRows`."""
-        table = np.zeros(self._rows.index.max() + 1, int)
-        table[self._rows.index] = values
-        return table
-
-    def _batches(self, sizes: np.ndarray, small: np.ndarray) -> Iterator[_Batch]:
-        """Group the pairs. A batch keeps its method even if the fit compiles SMO later."""
-        for number in np.flatnonzero(~small):
-            yield _Batch(number, max(sizes[number], 1))
-        lengths = np.array([padded_block(size) for size in sizes.tolist()]) * small
-        on_demand = self._host.compiled & self._rows.dense & (lengths > _ON_DEMAND)
-        longer = lengths.max()
-        for length in np.unique(lengths[on_demand])[::-1]:
-            # Each length is compiled, which a little more padding avoids.
-            own = lengths == length
-            longer = longer if own.sum() * (longer - length) <= _MOST_PADDING else length
-            lengths[own] = longer
-        for length in np.unique(lengths[small]):
-            lazy = bool(on_demand[lengths == length].any())
-            each = length * (_VECTORS if lazy else length)
-            numbers, most = np.flatnonzero(lengths == length), max(_AT_ONCE // each, 1)
-            for first in range(0, len(numbers), most):
-                some = numbers[first : first + most]
-                own_length = length if self._host.compiled else max(sizes[some].max(), 1)
-                yield _Batch(some, own_length, lazy)
 
     def _presolved(
         self,
@@ -217,7 +173,10 @@ class Solver:
         tol: float,
     ) -> tuple[Solution, np.ndarray]:
         """`_refined`, for one problem, without its removed variables and its duplicates."""
-        presolve = Presolve.of(problem, self._row_ids[problem.rows.index])
+        if self._row_ids is None and problem.live.all():
+            return self._refined(driver, machine_class, problem, init, tol)
+        index = problem.rows.index
+        presolve = Presolve.of(problem, index if self._row_ids is None else self._row_ids[index])
         smaller = presolve.smaller(problem)
         solution, used = self._refined(driver, machine_class, smaller, presolve.summed(init), tol)
         return presolve.restored(problem, smaller, solution), used
@@ -256,3 +215,25 @@ class Solver:
         if (status != Status.CONVERGED).any():
             self.missed_tol = min(self.missed_tol, tol)
         return found._replace(steps=np.asarray(steps), status=status), tols
+
+
+def _batches(numbers: np.ndarray, class_sizes: np.ndarray) -> Iterator[_Batch]:
+    """Halve a set of short pairs until each part fits in one table, and needs little padding."""
+    if not len(numbers):
+        return
+    first, second = (side[numbers] for side in class_pairs(len(class_sizes)))
+    classes, sizes = np.union1d(first, second), class_sizes[first] + class_sizes[second]
+    variables = len(numbers) * sizes.max()
+    if variables > 2 * sizes.sum() + _BATCH_VARIABLES // 16:
+        order = sizes
+    elif class_sizes[classes].sum() > MOST_ROWS or variables > _BATCH_VARIABLES:
+        # Pairs of neighbouring classes have the most rows in common.
+        order = max(
+            first, second, key=lambda side: class_sizes[np.unique(side)].sum() * (np.ptp(side) > 0)
+        )
+    else:
+        yield _Batch(numbers, classes)
+        return
+    low = order <= (order.min() + order.max()) // 2
+    yield from _batches(numbers[low], class_sizes)
+    yield from _batches(numbers[~low], class_sizes)

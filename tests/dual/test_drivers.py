@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxsvm
 from jaxsvm import Status
-from jaxsvm.dual import host
+from jaxsvm.dual.host import Policy
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.kernels import RBF, Linear
 from jaxsvm.machines import expansion, outliers, svc, svr
@@ -39,14 +39,19 @@ FORMULATIONS = {
     ),
     "svdd": (jaxsvm.fit_svdd, dict(nu=0.3), outliers.Ball, outliers.svdd_problem),
 }
+POLICIES = {
+    "short": Policy(),
+    "compiled blocks": Policy(short_rows=0),
+    "numpy": Policy(compiles=False, short_rows=0, numpy_rows=np.inf),
+}
 
 
-def solver(kernel, X, max_steps=None):
-    task = Task(kernel, X, None, TOL, max_steps, 100, np.inf, ONE_DEVICE)
+def solver(kernel, X, max_steps=None, policy=None):
+    task = Task(kernel, X, None, TOL, max_steps, 100, np.inf, ONE_DEVICE, policy)
     return Solver(task, lambda steps, gap: None)
 
 
-def both(name, n, kernel=KERNEL, max_steps=None, **changes):
+def both(name, n, kernel=KERNEL, max_steps=None, policy=None, **changes):
     """The machines of the traced driver and of the host's. Some rows repeat, or have no weight."""
     fit, arguments, kind, statement = FORMULATIONS[name]
     X, y = (np.concatenate([part, part[: n // 10]]) for part in blobs(n - n // 10))
@@ -59,7 +64,7 @@ def both(name, n, kernel=KERNEL, max_steps=None, **changes):
     traced = jax.jit(fit)(kernel, X, *targets.values(), **arguments, **options)
     with np.errstate(all="ignore"):
         given = arguments | targets | dict(weights=weights)
-        return traced, solver(kernel, X, max_steps).single(kind, statement, None, **given)
+        return traced, solver(kernel, X, max_steps, policy).single(kind, statement, None, **given)
 
 
 def assert_same(traced, hosted, values):
@@ -72,16 +77,15 @@ def assert_same(traced, hosted, values):
 
 
 @pytest.mark.parametrize("name", FORMULATIONS)
-@pytest.mark.parametrize("numpy_steps", [10**9, 20, 0], ids=["numpy", "changing", "compiled"])
-def test_one_block(name, numpy_steps, monkeypatch):
-    monkeypatch.setattr(host, "_NUMPY_STEPS", numpy_steps)
-    traced, hosted = both(name, 60)
+@pytest.mark.parametrize("policy", POLICIES)
+def test_one_block(name, policy):
+    traced, hosted = both(name, 60, policy=POLICIES[policy])
     assert_same(traced, hosted, traced.decision_function(NEW))
 
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", FORMULATIONS)
-@pytest.mark.parametrize("n", [1300, 4600], ids=["numpy entries", "float32 entries"])
+@pytest.mark.parametrize("n", [1900, 5100], ids=["rows on demand", "float32 entries"])
 def test_many_blocks(name, n):
     traced, hosted = both(name, n)
     assert_same(traced, hosted, traced.decision_function(NEW))
@@ -90,8 +94,8 @@ def test_many_blocks(name, n):
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "sizes",
-    [(5, 30, 12, 13), (20, 600, 580, 40), 7 * (520,)],
-    ids=["batch", "mixed", "float32 batch"],
+    [(5, 30, 12, 13), (20, 600, 580, 40), 7 * (720,)],
+    ids=["batch", "mixed", "several tables"],
 )
 def test_pairs_of_classes(sizes):
     y = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))

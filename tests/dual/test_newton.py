@@ -71,9 +71,9 @@ def test_a_regression_whose_coefficients_have_too_few_digits_for_f(n):
 
 def test_tiny_targets_are_as_a_huge_C():
     X, y = line(200, 8)
-    tiny = NuSVR(kernel="linear", max_iter=50_000).fit(X, 1e-6 * y)
+    tiny = NuSVR(kernel="linear", max_iter=50_000, tol=1e-5).fit(X, 1e-6 * y)
     usual = NuSVR(kernel="linear", C=1e6, tol=1e-6).fit(X, y)
-    assert_allclose(1e6 * tiny.predict(X), usual.predict(X), atol=0.02)
+    assert_allclose(1e6 * tiny.predict(X), usual.predict(X), atol=0.002)
 
 
 def test_each_pair_of_classes_is_finished():

@@ -93,7 +93,7 @@ def test_one_long_sparse_row_costs_its_own_length(cache_size, tmp_path):
     "model",
     [
         *(
-            SVC(tol=1e-9),
+            SVC(tol=1e-9, decision_function_shape="ovo"),  # Some votes are ties.
             SVC(kernel="linear", tol=1e-9, decision_function_shape="ovo"),
             SVR(kernel=Laplacian(0.3), tol=1e-9),
         ),

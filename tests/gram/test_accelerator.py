@@ -70,7 +70,7 @@ def test_an_estimator_takes_its_steps_on_the_cpu_and_its_products_on_the_device(
     """On a CPU the wider rows would fill a cache on the host."""
     X, y = blobs(4200, width, distance=2 / width**0.5)
     monkeypatch.setattr(HostCache, "__init__", Mock(side_effect=AssertionError))
-    steps = placements(monkeypatch, host, "_compiled_one")
+    steps = placements(monkeypatch, host, "_compiled_smo")
     products = placements(monkeypatch, programs, "product_at")
     monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
     with jax.default_device(jax.devices()[-1]):

@@ -22,7 +22,7 @@ X, y = blobs(1101)
 @pytest.fixture
 def used(monkeypatch):
     """The devices on which the host's programs ran: the kernel's products, and SMO."""
-    seen = {"tile_product": set(), "_compiled_batch": set(), "_compiled_one": set()}
+    seen = {"tile_product": set(), "_compiled_smo": set()}
     for name, devices in seen.items():
         module = programs if name == "tile_product" else host
 
@@ -62,7 +62,7 @@ def test_regression_on_three_devices_is_that_of_one():
 
 @pytest.mark.slow
 def test_long_pairs_of_classes_are_assigned_to_the_devices(mesh, used, monkeypatch):
-    monkeypatch.setattr("jaxsvm.machines.solving.SHORT", 512)
+    monkeypatch.setattr(host.Policy, "of_process", lambda: host.Policy(short_rows=0))
     rows, labels = blobs(3640)[0], np.arange(3640) % 7
     found = SVC(decision_function_shape="ovo", mesh=mesh).fit(rows, labels)
     assert used["tile_product"] == set(jax.devices())
@@ -73,7 +73,7 @@ def test_long_pairs_of_classes_are_assigned_to_the_devices(mesh, used, monkeypat
 @pytest.mark.slow
 def test_a_search_assigns_its_folds_to_the_devices(used, monkeypatch):
     mesh = jax.make_mesh((2,), ("rows",))
-    monkeypatch.setattr(host, "_NUMPY_STEPS", 0)
+    monkeypatch.setattr(host.Policy, "of_process", lambda: host.Policy(short_rows=0))
     rows, labels = blobs(2100)
     options = dict(cv=2, max_evaluations=3)
     GradientSearchCV(SVC(mesh=mesh), refit=False, **options).fit(rows, labels)

@@ -1,0 +1,180 @@
+"""SMO as one compiled program, for any number of problems of any length and with any kernel.
+
+XLA compiles a program for fixed shapes, which takes far longer than a small fit. So the arrays of
+this program have one length, and their unused part is never read: each pass over the variables is
+a loop over chunks, whose number is a value. K comes from a `RowTable`, which the host has filled.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvm.dual import smo
+from jaxsvm.gram.programs import program
+from jaxsvm.gram.table import CHUNK
+from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.devices import cpu
+from jaxsvm.runtime.native import native_loop
+from jaxsvm.runtime.workers import in_shares
+
+PLACES = 2**13  # The variables in one call, whose problems lie end to end.
+_SMO_COST = 50  # A guess at the nanoseconds that SMO takes for each variable.
+
+T = TypeVar("T")
+
+# With the default preset, XLA would launch each operation of a step by itself, which takes several
+# times as long. Further optimisation would only lengthen the compiling.
+_OPTIONS = dict(xla_cpu_opt_preset="CPU_OPT_PRESET_FAST_COMPILE", xla_backend_optimization_level=1)
+
+
+class Result(NamedTuple):
+    coef: Values
+    negative_gradient: Values
+    k_beta: Values  # Computed from scratch if that was asked for, and otherwise 0.
+    steps: Values  # (problems,)
+
+
+class Hessian(NamedTuple):
+    """Where H is: its entry (i, j) is table[start[i] + column[j]], plus d[i] if i is j.
+
+    Each array has the shape (problems, length). Within a chunk, the columns are consecutive.
+    """
+
+    start: Values
+    column: Values
+    diagonal: Values | None  # d
+
+
+class _Row(NamedTuple):
+    start: Array
+
+
+class _InChunks(smo.Operations):
+    """The operations on one problem, whose variables lie from `first_index` up to `end`."""
+
+    def __init__(self, table: Array, column: Array, first_index: Array, end: Array) -> None:
+        self.table, self.column, self.first_index, self.end = table, column, first_index, end
+
+    def row(self, hessian: Hessian, i: Array) -> _Row:
+        return _Row(hessian.start[i])
+
+    def best(self, terms: Callable[[smo.Reader], Sequence[Array]]) -> Sequence[Array]:
+        def with_chunk(place: Array, keys: Array) -> Array:
+            score = terms(partial(self._read, place, CHUNK))[0]
+            return lax.max(keys, smo.sort_keys(score, place + jnp.arange(CHUNK), PLACES))
+
+        keys = self._over_chunks(with_chunk, jnp.full(CHUNK, np.iinfo(np.int64).min))
+        i = smo.index_of_largest(keys, PLACES)
+        return i, *terms(lambda vector: self._read(i, 1, vector)[0])[1:]
+
+    def after_moves(self, gradient: Array, hessian: Hessian, moves: Sequence[smo.Move]) -> Array:
+        rows = [self.row(hessian, move.index) for move in moves]
+
+        def with_chunk(place: Array, gradient: Array) -> Array:
+            read = partial(self._read, place, CHUNK)
+            chunk = read(gradient)
+            for (k, _, change), row in zip(moves, rows, strict=True):
+                entries = read(row)
+                if hessian.diagonal is not None:
+                    entries += (place + jnp.arange(CHUNK) == k) * read(hessian.diagonal)
+                chunk -= change * entries
+            return lax.dynamic_update_slice(gradient, chunk, (place,))
+
+        return self._over_chunks(with_chunk, gradient)
+
+    def _over_chunks(self, body: Callable[[Array, T], T], state: T) -> T:
+        return _for_each(lax.while_loop, self.first_index, self.end, CHUNK, body, state)
+
+    def _read(self, place: Array, size: int, vector: Array | _Row) -> Array:
+        if isinstance(vector, _Row):
+            vector, place = self.table, vector.start + self.column[place]
+        return lax.dynamic_slice(vector, (place,), (size,))
+
+
+def _for_each(
+    loop: Callable,
+    first: Values,
+    end: Values,
+    stride: Values,
+    body: Callable[[Array, T], T],
+    state: T,
+) -> T:
+    """Replace the state by body(k, state) for each k in range(first, end, stride)."""
+    return loop(
+        lambda own: own[0] < end, lambda own: (own[0] + stride, body(*own)), (first, state)
+    )[1]
+
+
+def optimise(
+    table: np.ndarray,
+    block: smo.Block,
+    group: np.ndarray | None,
+    coef: np.ndarray,
+    negative_gradient: np.ndarray,
+    tol: np.ndarray,
+    max_steps: np.ndarray,
+    *,
+    recomputes: bool,
+) -> Result:
+    """Run `smo.descend` on each problem, on all cores, and then Kβ anew if it `recomputes`.
+
+    The vectors have the shape (problems, length). `tol` and `max_steps` have a value for each
+    problem. The block's Hessian is a `Hessian`, and its members are a None for each group, since
+    `group` names that of each variable.
+    """
+    start, (n, length) = smo.Iterate.of(block, coef, negative_gradient, np.float32), coef.shape
+    leaves, structure = jax.tree.flatten((block, group, start, tol, max_steps.astype(np.int32)))
+
+    def call(some: slice) -> Result:
+        count, staged = some.stop - some.start, []
+        for leaf in leaves:
+            own = leaf[some].ravel()
+            staged.append(np.empty(PLACES if leaf.ndim > 1 else PLACES // CHUNK, leaf.dtype))
+            staged[-1][: len(own)] = own
+        sizes = np.array([length, count * length, recomputes], np.uint32)
+        *vectors, steps = map(np.asarray, _program(table, sizes, *structure.unflatten(staged)))
+        return Result(*(own[: count * length].reshape(count, -1) for own in vectors), steps[:count])
+
+    def of_share(share: slice) -> list[Result]:
+        firsts = range(share.start, share.stop, PLACES // length)
+        return [call(slice(first, min(first + firsts.step, share.stop))) for first in firsts]
+
+    parts = chain.from_iterable(in_shares(of_share, n, _SMO_COST * length))
+    return Result._make(map(np.concatenate, zip(*parts, strict=True)))
+
+
+@partial(program, device=cpu, **_OPTIONS)
+def _program(
+    table: Array,
+    sizes: Array,
+    block: smo.Block,
+    group: Array | None,
+    start: smo.Iterate,
+    tol: Array,
+    max_steps: Array,
+) -> Result:
+    (length, end, recomputes), gram = sizes, block.hessian._replace(diagonal=None)
+    if group is not None:
+        block = block._replace(members=group == jnp.arange(len(block.members))[:, None])
+
+    def of_problem(first: Array, state: tuple) -> tuple:
+        (iterate, k_beta, steps), k = state, lax.div(first, length)
+        ops = _InChunks(table, gram.column, first, first + length)
+        iterate, taken = smo.take_steps(ops, block, iterate, tol[k], steps[k])
+
+        def add_row(i: Array, k_beta: Array) -> Array:
+            own = _InChunks(table, gram.column, first, first + length * (iterate.coef[i] != 0))
+            return own.after_moves(k_beta, gram, [smo.Move(i, None, -iterate.coef[i])])
+
+        k_beta = _for_each(lax.while_loop, first, first + recomputes * length, 1, add_row, k_beta)
+        return iterate, k_beta, steps.at[k].set(taken)
+
+    state = start, jnp.zeros_like(start.coef), max_steps
+    last, k_beta, steps = _for_each(native_loop, np.uint32(0), end, length, of_problem, state)
+    return Result(last.coef, last.negative_gradient, k_beta, steps)

@@ -1,0 +1,73 @@
+"""Rows of K in one flat array of a fixed length, which one compiled program can read."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+import numpy as np
+
+from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.runtime.arrays import padded
+from jaxsvm.runtime.ordering import pieces
+
+CHUNK = 64  # The length of a row in the table is a multiple of this.
+MOST_ROWS = 4096  # The table has room for the whole matrix of so many rows.
+# Memory that was never written to costs nothing, but writing to it first takes as long as a small
+# fit. So one array is kept for the next fit, unless more than this many entries were used.
+_KEPT_ENTRIES = 2**21
+_LEAST_COST = 3  # The nanoseconds that it takes to copy an entry of a precomputed matrix.
+
+_spare: list[np.ndarray] = []
+
+
+class RowTable:
+    """The rows of K(rows, rows) that have been asked for, in the order in which they were."""
+
+    def __init__(self, rows: HostRows, entries: np.ndarray) -> None:
+        n, self.rows, self.entries = len(rows), rows.gathered(), entries
+        self.width = pieces(n, CHUNK) * CHUNK
+        self.diagonal = padded(rows.diagonal(), self.width)
+        self.known = np.arange(self.width) >= n  # A mask of the rows that need no computing.
+        self.starts = np.zeros(self.width, np.uint32)  # Where each row begins among the entries.
+        self._entry_cost = max(rows.entry_cost, _LEAST_COST)
+        self.used = 0  # How many rows have been computed.
+
+    @classmethod
+    @contextmanager
+    def of(cls, rows: HostRows) -> Iterator[Self]:
+        """Lend an empty table for these rows."""
+        try:
+            entries = _spare.pop()
+        except IndexError:
+            entries = _reserved()
+        yield (table := cls(rows, entries))
+        if table.used * table.width <= _KEPT_ENTRIES and not _spare:
+            _spare.append(entries)
+
+    def cost_of_rest(self) -> float:
+        """Estimate the nanoseconds that it would take to compute all other rows."""
+        return self._entry_cost * len(self.rows) * (len(self.rows) - self.used)
+
+    def compute(self, index: np.ndarray | None) -> None:
+        """Compute these rows, or all, unless they are known."""
+        wanted, n = np.full(self.width, index is None), len(self.rows)
+        wanted[index] = True
+        new = np.flatnonzero(wanted & ~self.known)
+        places = np.arange(self.used, self.used + len(new))
+        matrix = self.entries[: n * self.width].reshape(n, self.width)
+        matrix[places, n:] = 0
+        if len(new) == n and self._entry_cost > _LEAST_COST:
+            self.rows.fill_symmetric(matrix)
+        elif len(new):
+            self.rows[new].fill(matrix, places, self.rows)
+        self.known[new], self.starts[new] = True, places * self.width
+        self.used += len(new)
+
+
+def _reserved() -> np.ndarray:
+    """Reserve room for a table, which takes up memory only as far as it is written to."""
+    memory = mmap.mmap(-1, 8 * MOST_ROWS**2, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # Only Linux has large pages, which fill sooner.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory)

@@ -1,0 +1,146 @@
+"""Short problems: one compiled program, with rows of K on demand, beside LIBSVM's solutions."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn import svm
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics.pairwise import rbf_kernel
+
+from jaxsvm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from jaxsvm.dual import chunked, host, short
+from jaxsvm.gram.table import CHUNK, MOST_ROWS, RowTable
+
+from reference import all_coefficients, blobs, compilations, optimality_gap
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    """The tables that fits have used. A fit that needs the decomposition method fails."""
+    used, init = [], RowTable.__init__
+    monkeypatch.setattr(RowTable, "__init__", lambda own, *a: used.append(own) or init(own, *a))
+    monkeypatch.setattr(host.HostDriver, "_decomposed", Mock(side_effect=AssertionError))
+    return used
+
+
+def classes(sizes, width=6, distance=2):
+    random = np.random.default_rng(0)
+    y = random.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    centres = distance * random.normal(size=(len(sizes), width)) / 2
+    return random.normal(size=(len(y), width)) + centres[y], y
+
+
+def assert_like_libsvm(kind, X, y, weights=None, atol=1e-4, **options):
+    model = kind(**options).fit(X, y, weights)
+    peer = getattr(svm, kind.__name__)(**options | dict(tol=1e-8)).fit(X, y, weights)
+    method = "decision_function" if hasattr(peer, "decision_function") else "predict"
+    assert_allclose(*(getattr(own, method)(X[:200]) for own in (model, peer)), atol=atol)
+    return model
+
+
+@pytest.mark.parametrize("n", [2, CHUNK - 1, CHUNK, CHUNK + 1, 1001, 1701, MOST_ROWS])
+def test_the_gap_holds_at_each_length(n, tables):
+    X, y = blobs(n)
+    coef = all_coefficients(SVC(gamma=0.5).fit(X, y), n)
+    assert len(tables) == 1 and optimality_gap(rbf_kernel(X, gamma=0.5), y, coef, 1.0) <= 1e-3
+
+
+def test_one_more_row_than_a_table_holds_is_a_long_problem(tables):
+    with pytest.raises(AssertionError):
+        SVC().fit(*blobs(MOST_ROWS + 1))
+    assert not tables
+
+
+@pytest.mark.parametrize("kind", [SVC, NuSVC, SVR, NuSVR, OneClassSVM])
+@pytest.mark.parametrize("n", [131, 1801], ids=["all rows", "rows on demand"])
+def test_each_formulation_reaches_libsvms_solution(kind, n, tables):
+    X, y = classes([n // 2, n - n // 2], distance=1.5)
+    y = y + np.sin(X[:, 0]) if kind in (SVR, NuSVR) else y
+    assert_like_libsvm(kind, X, y, np.random.default_rng(0).uniform(1, 2, n), gamma=0.2, tol=1e-7)
+
+
+def test_a_regression_may_fill_the_table_and_the_program(tables):
+    X, _ = blobs(MOST_ROWS)
+    assert 2 * len(X) == chunked.PLACES
+    assert_like_libsvm(SVR, X, np.sin(X[:, 0]), atol=5e-3, gamma=0.5)
+
+
+def test_a_fit_computes_few_rows_beyond_its_support_vectors(tables):
+    model = SVC().fit(*classes([1500, 1500], distance=3))
+    assert len(model.support_) <= tables[0].used < 600
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "n_tables"),
+    [
+        (SVC, 40 * [5], 1),
+        (SVC, [700, 730, 570, 610], 1),
+        (NuSVC, [700, 730, 570, 610], 1),
+        (SVC, 5 * [900], 3),
+        (SVC, [1100, *29 * [5]], 2),
+    ],
+    ids=["several calls", "rows on demand", "two groups", "too many rows", "uneven"],
+)
+def test_pairs_of_classes_share_tables(kind, sizes, n_tables, tables):
+    X, y = classes(sizes)
+    weights = np.random.default_rng(0).uniform(1, 2, len(y))
+    assert_like_libsvm(kind, X, y, weights, gamma=0.2, tol=1e-7, decision_function_shape="ovo")
+    assert len(tables) == n_tables
+
+
+def test_pairs_of_sparse_rows_reach_libsvms_solution(tables):
+    y = np.arange(1200) % 5
+    X = sparse.random_array((1200, 900), density=0.02, rng=0) + sparse.csr_array(np.eye(900)[y])
+    assert_like_libsvm(SVC, X.tocsr(), y, gamma=0.05, tol=1e-7, decision_function_shape="ovo")
+
+
+@pytest.mark.parametrize("sizes", [[900, 900], [600, 600, 600]])
+def test_a_warm_start_computes_its_own_rows_and_takes_few_steps(sizes, tables):
+    X, y = classes(sizes)
+    model = SVC(warm_start=True).fit(X, y)
+    cold, expected = model.steps_, model.decision_function(X)
+    assert model.fit(X, y).steps_ < cold / 10
+    assert_allclose(model.decision_function(X), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1e19])
+def test_rows_may_be_past_the_range_of_float32(scale, tables):
+    X, y = classes(4 * [200])
+    expected = svm.SVC(decision_function_shape="ovo").fit(X, y).decision_function(X)
+    model = SVC(decision_function_shape="ovo").fit(scale * X, y)
+    assert_allclose(model.decision_function(scale * X), expected, atol=1e-2)
+
+
+def test_one_program_serves_all_lengths_widths_kernels_and_numbers_of_classes():
+    SVC().fit(*blobs())
+    with compilations() as compiled:
+        for sizes, width in ([3, 4], 1), ([300, 900], 70), (9 * [40], 5), ([1200, 1300], 4):
+            X, y = classes(sizes, width)
+            SVC().fit(X, y), SVC(kernel="poly").fit(X, y), SVR().fit(X, y), OneClassSVM().fit(X)
+    assert not compiled
+
+
+def test_what_a_table_held_before_does_not_matter():
+    expected = SVC().fit(*blobs(70)).dual_coef_
+    with RowTable.of(
+        Mock(**{"diagonal.return_value": np.ones(1), "entry_cost": 0}, __len__=lambda _: 1)
+    ) as table:
+        table.entries[: 2**16] = np.nan
+    assert (SVC().fit(*blobs(70)).dual_coef_ == expected).all()
+
+
+def test_no_round_takes_steps_once_time_is_up(monkeypatch):
+    found, optimise = [], chunked.optimise
+    clock = SimpleNamespace(monotonic=lambda: len(found) * 1e99)
+    monkeypatch.setattr(
+        chunked, "optimise", lambda *a, **k: found.append(optimise(*a, **k)) or found[-1]
+    )
+    monkeypatch.setattr(short, "time", clock)
+    monkeypatch.setattr(host, "time", clock)
+    with pytest.warns(ConvergenceWarning):
+        model = SVC(max_time=1e6).fit(*blobs(2500))
+    assert model.steps_ == found[0].steps.sum() > 0
