@@ -217,7 +217,12 @@ class Trials:
         # Long folds keep every core busy by themselves.
         short = max(len(fold.training.y) for fold in self.folds) <= _SIDE_BY_SIDE
         deadline = np.inf if self._is_first else self.deadline
-        settings = self._threads if short else 1, deadline, tunable.devices_of(self.candidate.model)
+        mesh = getattr(self.candidate.model, "mesh", None)
+        settings = (
+            self._threads if short else 1,
+            deadline,
+            [*mesh.devices.flat] if mesh is not None else [],
+        )
         config = get_config()  # scikit-learn keeps its settings for each thread.
 
         def configured(k: int) -> T:

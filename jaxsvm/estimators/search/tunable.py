@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import clone, is_outlier_detector, is_regressor
+from sklearn.base import clone, is_outlier_detector
 from sklearn.utils import get_tags
 
 from jaxsvm.dual.problem import NoSolution
@@ -18,15 +18,16 @@ from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
-from jaxsvm.gram.evaluation import HostRows, unpadded
+from jaxsvm.estimators.outliers import SVDD
+from jaxsvm.gram.evaluation import unpadded
 from jaxsvm.gram.gradients import GramGradient
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.expansion import like_own_rows
 from jaxsvm.machines.formulation import USUALLY_TUNED, Formulation
 from jaxsvm.tuning.adjoint import Adjoint
+from jaxsvm.tuning.learner import gram_matrix
 
 
 class Data(NamedTuple):
@@ -126,8 +127,7 @@ class StoredKernel:
 
     def __init__(self, model: Any, data: Data) -> None:
         self.given, (self.kernel, self.rows) = model.kernel, kernel_and_rows(model, data)
-        with np.errstate(all="ignore"):
-            self.matrix = HostRows.of(cast(self.kernel, np.float64), self.rows).symmetric_gram()
+        self.matrix = gram_matrix(self.kernel, self.rows)
 
     def __call__(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
         if not np.isfinite(block := self.matrix[A, B.T]).all():
@@ -137,9 +137,10 @@ class StoredKernel:
 
 def values_of(model: Any, X: Any) -> np.ndarray:
     """Compute f(X), with a column for each class, pair or quantile if there are several."""
-    if isinstance(model, DualEstimator) and not is_outlier_detector(model):
-        return model._values(model._new_rows(X))
-    return model.predict(X) if is_regressor(model) else model.decision_function(X)
+    if isinstance(model, SVDD):  # This also asks a callable kernel for each k(x, x).
+        return model.decision_function(X)
+    is_dual = isinstance(model, DualEstimator)
+    return model._values(model._new_rows(X)) if is_dual else model._scores(X)
 
 
 def formulation_of(model: FormulationEstimator) -> Formulation:
@@ -187,11 +188,6 @@ def kernel_and_rows(model: Any, data: Data) -> tuple[Kernel, Matrix]:
     """Give the kernel that a kernel SVM would use on checked data, and the rows in its form."""
     task = model._task(data.X, data.weights)
     return task.kernel, task.rows
-
-
-def devices_of(model: Any) -> list[Any]:
-    """List the devices of the model's mesh, if it has one."""
-    return model._layout().device_list if hasattr(model, "mesh") else []
 
 
 def stacked(A: Any, B: Any) -> Any:
