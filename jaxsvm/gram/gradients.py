@@ -88,7 +88,7 @@ def kernel_gradient(
             # `Precomputed` finds a column by the position of its row within the tile.
             A, B = (rows.take(np.resize(b, len(B)), 1, mode="clip") for rows in (A, B))
         elif sparse.issparse(A):
-            A, B = _Polar.of(A, B)
+            A, B = _Polar.pair(A, B)
         return jax.device_get(_tile_gradient(kernel, A, B, padded(weights, count(A), count(B))))
 
     leaves, structure = jax.tree.flatten(kernel)
@@ -97,14 +97,15 @@ def kernel_gradient(
     def of_tile_row(k: int) -> list[np.ndarray]:
         return _total(zeros, *(of_tiles((tiles[k], other)) for other in tiles[: k + 1]))
 
-    gradient = structure.unflatten(_total(zeros, *on_all_cores(of_tile_row, range(len(tiles)))))
+    total = _total(zeros, *on_all_cores(of_tile_row, range(len(tiles))))
+    gradient = jax.tree.unflatten(structure, total)
     while type(gradient) in (Densified, _Unprepared):
         gradient = gradient.kernel
     return {field.path: field.value for field in parameters.fields(gradient)}
 
 
 def _total(*gradients: list[np.ndarray]) -> list[np.ndarray]:
-    return [sum(leaves) for leaves in zip(*gradients, strict=True)]
+    return [np.sum(leaves, 0) for leaves in zip(*gradients, strict=True)]
 
 
 class _Unprepared(Composite):
@@ -130,7 +131,7 @@ class _Polar(SparseRows):
     cosines: Values
 
     @classmethod
-    def of(cls, A: sparse.csr_array, B: sparse.csr_array) -> tuple[Self, Self]:
+    def pair(cls, A: sparse.csr_array, B: sparse.csr_array) -> tuple[Self, Self]:
         a, b = (np.sqrt(squares(rows))[:, None] for rows in (A, B))
         cosines, first = dots(A, B) / np.where(a * b.T > 0, a * b.T, 1), np.zeros(a.shape, int)
         return cls(first, a, 1, cosines), cls(first, b, 1, cosines.T)

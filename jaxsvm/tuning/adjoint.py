@@ -21,6 +21,7 @@ References
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -138,7 +139,7 @@ class Adjoint:
             diagonal=np.r_[np.zeros(n), by_own],
         )
 
-    def in_arguments(self, build: BuildProblem, **arguments: Any) -> dict[str, np.ndarray]:
+    def in_arguments(self, build: BuildProblem, **arguments: Any) -> dict[str, Any]:
         """Chain the gradient to the arguments from which `build` stated the QPs.
 
         An argument is a number, or has an entry for each training row. If `build` reads
@@ -146,16 +147,14 @@ class Adjoint:
         """
         found = {name: np.zeros(np.shape(value)) for name, value in arguments.items()}
         for qp, by_terms in zip(self._qps, self.by_terms, strict=True):
-            # The added rows have no weight, and their variables come last.
-            length, per_row = padded_length(len(qp.rows)), len(qp.row_of) // len(qp.rows)
             own = {name: v[qp.rows] if np.ndim(v) else v for name, v in arguments.items()}
             given = own | qp.arguments, self._diagonal[qp.rows]
-            by_own, by_diagonal = _through_statement(
-                Partial(build),
-                *jax.tree.map(lambda values, length=length: _padded(values, length), given),
-                {name: _padded(by, length * per_row) for name, by in by_terms.items()}
-                | dict(totals=by_terms["totals"]),
-            )
+            # The added rows have no weight, and their variables come last.
+            length, per_row = padded_length(len(qp.rows)), len(qp.row_of) // len(qp.rows)
+            own, diagonal = jax.tree.map(partial(_padded, length=length), given)
+            by_padded = {name: _padded(by, length * per_row) for name, by in by_terms.items()}
+            by_padded["totals"] = by_terms["totals"]
+            by_own, by_diagonal = _through_statement(Partial(build), own, diagonal, by_padded)
             self.by_gram.diagonal[qp.rows] += np.asarray(by_diagonal)[: len(qp.rows)]
             for name, total in found.items():
                 by = np.asarray(by_own[name])
@@ -285,7 +284,7 @@ def _through_values(
 
     The first has the shape (held-out rows, QPs), and the last two have (QPs, groups).
     """
-    whole, (m, n_qps) = getattr(machine, "binaries", machine), sums.shape
+    whole, (m, n_qps) = machine.binaries if isinstance(machine, Stack) else machine, sums.shape
     multipliers, length = whole.solution.multipliers, padded_length(m)
     # What f does not read is left out, so that the program does not depend on the training rows.
     totals = 0 * multipliers if whole.problem is None else whole.problem.totals
