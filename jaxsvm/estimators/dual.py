@@ -150,7 +150,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
         outcome.raise_if_failed(self.status_, self._if_infeasible)
         task = solver.task
         self._remember(task.kernel, X)
-        vars(self).pop("_support_columns", None)
+        self.__dict__.pop("_support_columns", None)
         self._machine, self._model = machine, Model.of(machine, self.kernel_, X)
         self.converged_ = self.status_ is Status.CONVERGED
         self.steps_, self.gap_ = int(machine.steps), float(machine.gap)
@@ -173,7 +173,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
         return self._model.values(X, self._layout(), columns=self._support_columns, **options)
 
     def _drop_rows(self) -> None:
-        if (machine := vars(self).pop("_machine", None)) is None:
+        if (machine := self.__dict__.pop("_machine", None)) is None:
             return
         self._model = with_states(self._model, machine)
         if self._training_rows is not None:

@@ -54,7 +54,7 @@ def save(estimator: Any, path: str | os.PathLike[str], *, keep_rows: bool = Fals
     if keep_rows:
         estimator = compacting.keep_rows(estimator)
     elif not estimator._keeps_rows:
-        estimator = with_each(estimator, lambda one: one._keeps_rows or one._drop_rows())
+        estimator = with_each(estimator, lambda one: None if one._keeps_rows else one._drop_rows())
     encoder = Encoder(estimator)
     tree, values = encoder.encode(estimator), _kernel_values(estimator, FORMAT)
     data, table = packed(encoder.arrays)
