@@ -28,6 +28,8 @@ from jaxsvm.machines.outliers import Ball
 from jaxsvm.machines.pairs import OneAgainstOne, by_pair
 from jaxsvm.machines.stack import Stack
 
+_FEW_FUNCTIONS = 64  # Up to this many, an identity matrix is dense, which is quicker.
+
 
 @dataclass(frozen=True, eq=False)
 class Model(Record):
@@ -130,11 +132,14 @@ class Model(Record):
 
     @cached_property
     def expansion(self) -> Expansion:
-        """The sums in f. With the linear kernel, each function's w is its only row."""
+        """The sums in f. With the linear kernel, each function's w is usually its only row."""
         kernel = cast(as_captured(self.kernel), np.float64)
-        if type(kernel) is Linear:
-            w, k = self.centred_weights, self.offset.size
-            identity = np.eye(k) if k <= 64 else sparse.eye_array(k, format="csr")
+        k = self.offset.size
+        # With many pairs of classes, their w would take more memory than the vectors do.
+        few = not self.has_pairs or (self.dense and k <= self.counts.sum())
+        if type(kernel) is Linear and (few or self.primal is not None):
+            w = self.centred_weights
+            identity = np.eye(k) if k <= _FEW_FUNCTIONS else sparse.eye_array(k, format="csr")
             return Expansion(kernel, w, self.origin, identity if self.offset.ndim else np.ones(1))
         used = self.support if holds_precomputed(kernel) and not _is_plain_matrix(kernel) else None
         weights = self.by_function(self.coef)

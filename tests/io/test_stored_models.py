@@ -42,6 +42,7 @@ CASES = saved_models.MODELS | {
     "linear ball": (SVDD(kernel="linear"), X + 9, None),
     "linear quantiles": (jaxsvm.QuantileSVR(kernel="linear", quantile=[0.2, 0.7]), *line()),
     "linear components": (jaxsvm.KernelPCA(2, fit_inverse_transform=True), X + 9, None),
+    "linear, many pairs": (SVC(kernel="linear"), np.tile(X, 30), np.arange(60) % 13),
     "narrow sparse": (SVC(), sparse.csr_matrix(X), CLASSES),
     "flat": (SVC(gamma=1e-9, C=1e7), X, y),
     "no support vector": (SVR(epsilon=99), X, y),

@@ -170,8 +170,8 @@ def of_primal(svm: Any, x: Tensor) -> Tensor:
 
 def of_dual(svm: Any, x: Tensor) -> Tensor:
     """Restate `Model.values`."""
-    model, expansion = svm._model, svm._model.expansion
-    kernel, rows = checked_kernel(expansion.kernel), stored(expansion.rows)
+    model, kernel = svm._model, checked_kernel(svm.kernel_)
+    rows = stored(model.centred_weights if type(kernel) is Linear else model.rows())
     if model.any_width:
         x = _to_width(x, svm.shape_fit_[1], with_norm=rows.shape[1] > svm.shape_fit_[1])
     if not model.counts.any():
