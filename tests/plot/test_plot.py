@@ -125,8 +125,8 @@ def test_labels_of_another_kind_are_refused_or_for_a_detector_ignored():
 def test_every_point_of_a_surface_has_the_same_folds(monkeypatch):
     search = GradientSearchCV(SVC(), max_evaluations=2, random_state=None).fit(X, y)
     drawn = []
-    monkeypatch.setattr(plot.searches, "_ticks", lambda *_: np.ones(2))
-    monkeypatch.setattr(plot.searches, "_draw_heights", lambda ax, _, z: drawn.extend(z.ravel()))
+    monkeypatch.setattr(plot.diagnostics, "_ticks", lambda *_: np.ones(2))
+    monkeypatch.setattr(plot.diagnostics, "_draw_heights", lambda ax, _, z: drawn.extend(z.ravel()))
     plot.surface(search, X, y, resolution=2)
     assert len(drawn) == 4 and len(set(drawn)) == 1
 
@@ -236,7 +236,7 @@ def test_a_regressor_of_two_features_is_drawn_in_colour():
 def test_the_surface_is_the_cross_validated_loss_under_the_descent(monkeypatch):
     search = GradientSearchCV(SVC(tol=1e-6), scoring=lambda f, y: (f - y) ** 2, max_evaluations=9)
     drawn = []
-    monkeypatch.setattr(plot.searches, "_draw_heights", lambda ax, *grid: drawn.extend(grid))
+    monkeypatch.setattr(plot.diagnostics, "_draw_heights", lambda ax, *grid: drawn.extend(grid))
     ax = plot.surface(search.fit(X, y), X, y, resolution=2)
     (Cs, gammas), heights = drawn
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
