@@ -21,7 +21,7 @@ import numpy as np
 from jaxsvm.dual import newton
 from jaxsvm.dual.feasible import project
 from jaxsvm.dual.features import FeatureSpace
-from jaxsvm.dual.gram import BLOCK, Cache, Gram, StoredGram, TiledGram
+from jaxsvm.dual.gram import BLOCK, SHORT, Cache, Gram, StoredGram, TiledGram
 from jaxsvm.dual.optimality import Violations, k_beta_noise, solution_of, violating, violations
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, failed
 from jaxsvm.dual.smo import Subproblem
@@ -49,6 +49,7 @@ class Decomposition(NamedTuple):
 
     Only active rows have their Kβ kept up to date. A shrunk row has the Kβ of earlier coefficients
     until unshrinking adds K @ pending. A warm start is the case in which all rows begin shrunk.
+    A short problem that starts from `init=None` never shrinks, and has None for all but `kept`.
     """
 
     active: Values  # (rows,) A mask.
@@ -121,6 +122,8 @@ def start(problem: Problem, gram: Gram | None, init: Values | None) -> State:
     if init is not None:
         kept = problem.layout.top(0 * coef, problem.free(coef), len(kept)).astype(np.int32)
     own = Decomposition(k_beta != 0, k_beta, by_row, xp.asarray(True), zero, kept)
+    if init is None and problem.size <= SHORT:
+        own = Decomposition(None, None, None, None, None, kept)
     return state._replace(decomposition=own)
 
 
@@ -204,11 +207,19 @@ def _iterate_on_working_set(
         return old, rows, layout.get(pending, rows)
 
     def new_block() -> tuple[State, Values, Values]:
-        state, found = _check_and_shrink(problem, gram, old, budget, may_shrink)
+        if old.decomposition.active is None:
+            state, found, _ = _check(problem, gram, old, budget)
+            goes_on = state.status == RUNNING
+        else:
+            state, found = _check_and_shrink(problem, gram, old, budget, may_shrink)
+            goes_on = (state.status == RUNNING) & ~state.decomposition.unshrinking
         nothing = state, xp.full(gram.size, n, np.int32), xp.zeros(gram.size, old.coef.dtype)
-        goes_on = (state.status == RUNNING) & ~state.decomposition.unshrinking
         return cond(goes_on, lambda: _improve(problem, gram, state, found, budget), lambda: nothing)
 
+    if old.decomposition.active is None:
+        state, rows, change = new_block()
+        cache, k_change = gram.product(cache, problem.live_rows, rows, change)
+        return state._replace(k_beta=state.k_beta + k_change), cache
     catching_up = old.decomposition.unshrinking & (layout.sum(old.decomposition.pending != 0) > 0)
     state, rows, change = cond(catching_up, pending_block, new_block)
     own = state.decomposition
@@ -337,7 +348,7 @@ def _rescale(problem: Problem, gram: Gram, state: State) -> tuple[State, Values]
     too_small = rising & ~unbounded & (linear > 1.25 * quadratic)
     too_large = allowed & (state.steps == 0) & (quadratic > _OVERSHOOT * linear)
     scale = xp.where(too_small | too_large, linear / quadratic, 1)
-    if own := state.decomposition:
+    if (own := state.decomposition) and own.active is not None:
         own = own._replace(last_k_beta=scale * own.last_k_beta, pending=scale * own.pending)
     primal = state.primal and state.primal._replace(weights=scale * state.primal.weights)
     coef, k_beta = scale * state.coef, scale * state.k_beta

@@ -1,4 +1,4 @@
-"""The linear system of the free variables, [H_FF 1; 1ᵀ 0], which every derivative solves."""
+"""The bordered system [H_FF 1; 1ᵀ 0] of the free variables F, which every derivative solves."""
 
 import itertools
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
+from jaxsvm.dual.cholesky import Index, TiledMatrix, solve_semidefinite
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Budget, Problem, default_max_steps, failed
 from jaxsvm.dual.traced import solve
@@ -18,11 +18,13 @@ from jaxsvm.kernels.rows import Rows
 from jaxsvm.mesh.sharing import on_shards, one_at_a_time
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import matmul
-from jaxsvm.runtime.ordering import marked_first
+from jaxsvm.runtime.ordering import marked_first, pieces
 
-Sides = tuple[Array, Array]  # one value per variable, and one per group
+Sides = tuple[Array, Array]  # A value for each variable, and a value for each group.
 
-_COPIES = 4  # matrices that a dense solve holds at once
+_COPIES = 4  # The matrices of the system's size that a dense solve may hold at once.
+_CPU_TILE, _ACCELERATOR_TILE = 256, 1024
+_SMALL_ROOM = 512  # Free variables.
 
 
 def solve_bordered(
@@ -68,12 +70,14 @@ def _stack_solver(cache_size: float) -> Any:
     """
 
     def run(problem: Problem, free: Array, tol: Array, sides: Sides) -> Sides:
-        sizes = dense_sizes(problem, cache_size)
-        branches = [partial(_by_factoring, size, problem, free) for size in sizes]
-        if sizes[-1] < problem.size:
+        size = dense_sizes(problem, cache_size)[-1]
+        # XLA clears the room for a matrix before use, so a small system is given less of it.
+        rooms = [size] if size <= 2 * _SMALL_ROOM else [_SMALL_ROOM, size]
+        branches = [partial(_by_factoring, size, room, problem, free) for room in rooms]
+        if size < problem.size:
             branches.append(partial(_by_block_solver, problem, free, tol, cache_size))
         n_free = problem.layout.sum(free)
-        return lax.switch(sum(n_free > size for size in sizes), branches, *sides)
+        return lax.switch(sum(n_free > room for room in rooms), branches, *sides)
 
     @jax.custom_batching.custom_vmap
     def solve_stack(problem: Problem, *rest: Any) -> Sides:
@@ -108,25 +112,33 @@ def dense_sizes(problem: Problem, cache_size: float) -> list[int]:
 
 
 class DenseSystem(NamedTuple):
-    """The system on F, padded to a static size, with the sums eliminated by centring in each group.
+    """The system on F, with the sums eliminated by centring in each group.
 
-    At an optimum the centred Hessian is positive semi-definite, even if the kernel is not.
+    The free variables fill the first of `size` places, and the others are padding. At an optimum
+    the centred Hessian is positive semi-definite, even if the kernel is not.
     """
 
-    variables: Array | None  # The one at each place. None if each is at its own.
+    variables: Array | None  # (size,) The variable at each place. None if each is at its own.
     rows: Rows  # The prepared row at each place.
-    matrix: Array  # The centred Hessian, which is what is left to factor.
-    definite: Array  # A mask of the places with a term on the diagonal.
-    units: Array
-    members: Array
-    averages: Array
-    mean_rows: Array
+    centred: TiledMatrix  # The centred Hessian, which is what is left to factor.
+    definite: Array  # (size,) A mask of the places with a term on the diagonal.
+    units: Array  # (size,) The scale of each unknown, in which the diagonal is about 1.
+    members: Array  # (groups, size) The coefficients of each group's sum, in those units.
+    averages: Array  # (groups, size) The same, divided by their squared norm.
+    mean_rows: Array  # (groups, size) The averages times the Hessian.
 
     @classmethod
-    def of(cls, size: int, problem: Problem, free: Array) -> Self:
-        layout, prepared = problem.layout, problem.prepared()
-        # If there is room for every variable, the free ones need not be gathered.
-        whole = size == problem.size and layout.parts == 1
+    def of(
+        cls, size: int, problem: Problem, free: Array, tiling: tuple[int, int] | None = None
+    ) -> Self:
+        """Gather the system, with room for a matrix of so many tiles across, of such a side.
+
+        By default the matrix is a single tile, and is differentiable.
+        """
+        layout, prepared, dtype = problem.layout, problem.prepared(), problem.linear.dtype
+        across, tile = tiling or (1, size)
+        # If one tile has room for every variable, the free ones need not be gathered.
+        whole = tile == size == problem.size and layout.parts == 1
         index = (
             jnp.arange(size) if whole else layout.queued(marked_first(free, size), len(free), size)
         )
@@ -137,22 +149,44 @@ class DenseSystem(NamedTuple):
         used = get(free)
         if not whole or problem.row_map is not None:
             prepared = layout.rows(prepared, problem.rows_of(index))
-        hessian = problem.kernel.gram(prepared, prepared).astype(problem.linear.dtype)
-        hessian = jnp.where(used[:, None] & used, hessian, 0)
-        diagonal = used * (0 if problem.diagonal is None else get(problem.diagonal))
-        # In these units the diagonal is about 1, however much a small weight has raised one entry.
-        heights = lax.stop_gradient(abs(hessian).max() + diagonal)
-        units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
-        hessian = units[:, None] * (hessian + jnp.diag(diagonal)) * units
+        count = 1 if across == 1 else pieces(used.sum(), tile).astype(jnp.uint32)
+        blank = TiledMatrix(jnp.empty((across, across, tile, tile), dtype), count)
+        part = blank.part
 
+        def gram_tile(i: Index, j: Index, _: Array) -> Array:
+            A, B = (jax.tree.map(partial(part, i=k, axis=0), prepared) for k in (i, j))
+            entries = problem.kernel.gram(A, B).astype(dtype)
+            return jnp.where(part(used, i)[:, None] & part(used, j), entries, 0)
+
+        gram = blank.map(gram_tile)
+        diagonal = used * (0 if problem.diagonal is None else get(problem.diagonal))
+        largest = gram.fold(
+            lambda i, j, most: jnp.maximum(most, abs(gram.tiles[i, j]).max()), jnp.zeros((), dtype)
+        )
+        # A small weight can raise one entry of the diagonal far above the others.
+        heights = lax.stop_gradient(largest + diagonal)
+        units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
         members = units * (get(problem.members) & used)
         lengths = (members**2).sum(1, keepdims=True)
         averages = members / jnp.where(lengths > 0, lengths, 1)
-        # The directions that centring removes, and the padding, get a curvature of 1.
-        filler = matmul(members.T, averages) + jnp.diag(~used)
-        matrix = _centred(_centred(hessian, members, averages).T, members, averages) + filler
-        parts = matrix, diagonal > 0, units, members, averages, matmul(averages, hessian)
+        mean_rows = units * (gram.times(units * averages) + diagonal * units * averages)
+        # Centring subtracts Mᵀ W + Wᵀ M, for the members M and this W. The directions that it
+        # removes get a curvature of 1, and so does the padding.
+        shifts = mean_rows - (matmul(matmul(mean_rows, averages.T), members) + averages) / 2
+        left, right = jnp.concatenate([members, shifts]), jnp.concatenate([shifts, members])
+
+        def centred_tile(i: Index, j: Index, entries: Array) -> Array:
+            own = jnp.diag((i == j) * part(units**2 * diagonal + ~used, i))
+            scaled = part(units, i)[:, None] * entries * part(units, j)
+            return scaled + own - matmul(part(left, i).T, part(right, j))
+
+        parts = gram.map(centred_tile), diagonal > 0, units, members, averages, mean_rows
         return cls(None if whole else index, prepared, *parts)
+
+    @property
+    def matrix(self) -> Array:
+        """The centred Hessian of a system that has a single tile."""
+        return self.centred.tiles[0, 0]
 
     def get(self, values: Array, layout: Layout = ONE_DEVICE) -> Array:
         """The value at each place, from one for each variable."""
@@ -174,9 +208,13 @@ def _centred(vectors: Array, members: Array, averages: Array) -> Array:
     return vectors - matmul(matmul(vectors, averages.T), members)
 
 
-def _by_factoring(size: int, problem: Problem, free: Array, top: Array, sums: Array) -> Sides:
-    system = DenseSystem.of(size, problem, free)
-    invert = partial(solve_semidefinite, system.matrix, definite=system.definite)
+def _by_factoring(
+    size: int, room: int, problem: Problem, free: Array, top: Array, sums: Array
+) -> Sides:
+    """Solve a system of at most `room` free variables, whose vectors are padded to `size`."""
+    tile = min(_CPU_TILE if hardware.current().is_cpu else _ACCELERATOR_TILE, size)
+    system = DenseSystem.of(tile * pieces(size, tile), problem, free, (pieces(room, tile), tile))
+    invert = partial(solve_semidefinite, system.centred, definite=system.definite)
     v, b = system.solve(system.get(top, problem.layout), sums, invert)
     if system.variables is not None:
         v = jnp.zeros_like(top).at[:, system.variables].set(v, mode="drop")
@@ -204,74 +242,3 @@ def _by_block_solver(
         return scale * solution.coef, scale * solution.multipliers
 
     return lax.map(solve_one, (top, sums))
-
-
-_ATTEMPTS, _REFINEMENTS = 5, 4
-
-
-class _Factor(NamedTuple):
-    cholesky: Array
-    kept: Array
-    ridge: Array
-    attempts: Array
-    settled: Array
-
-
-def solve_semidefinite(matrix: Array, right: Array, magnitudes: Array, definite: Array) -> Array:
-    """A solution of matrix · x = r for each row r of `right`, for a diagonal of about 1.
-
-    Unknowns that depend on earlier ones are held at 0, the same ones for every r, so that forward
-    and reverse mode agree. A solution is NaN if its residual is large beside its `magnitudes`.
-    The `definite` unknowns can only seem dependent, through rounding, so their residual counts too.
-    """
-    factor = _factorise(matrix)
-
-    def residual(x: Array, counted: Array) -> Array:
-        return jnp.where(counted, right - matmul(x, matrix), 0)
-
-    def refine(_: Array, x: Array) -> Array:
-        return x + cho_solve((factor.cholesky, True), residual(x, factor.kept).T).T
-
-    x = lax.fori_loop(0, _REFINEMENTS, refine, jnp.zeros_like(right))
-    allowed = jnp.finfo(matrix.dtype).eps ** 0.25 * magnitudes
-    errors = jnp.linalg.norm(residual(x, factor.kept | definite), axis=1)
-    return jnp.where((errors <= allowed)[:, None], x, jnp.where(right == 0, right, jnp.nan))
-
-
-def ridge_solver(matrix: Array) -> Callable[[Array], Array]:
-    """A differentiable function that solves matrix · x = r for each row r, with one factorisation.
-
-    No unknown is held at 0. The ridge stands in for the curvature that dependent ones lack, so
-    they are all treated alike, and each has a huge entry on the diagonal of the inverse.
-    """
-    cholesky = _factorise(lax.stop_gradient(matrix), drops=False).cholesky
-
-    def solve(_: object, right: Array) -> Array:
-        return cho_solve((cholesky, True), right.T).T
-
-    return lambda right: lax.custom_linear_solve(
-        lambda x: matmul(x, matrix), right, solve, symmetric=True
-    )
-
-
-def _factorise(matrix: Array, drops: bool = True) -> _Factor:
-    """Cholesky with a ridge just above rounding. A pivot that is only ridge is a dependent row."""
-
-    def attempt(last: _Factor) -> _Factor:
-        kept, ridge = last.kept, last.ridge
-        reduced = jnp.where(kept[:, None] & kept, matrix, 0) + jnp.diag(jnp.where(kept, ridge, 1))
-        cholesky = lax.linalg.cholesky(reduced, symmetrize_input=False)
-        pivots = jnp.diag(cholesky) ** 2
-        dependent, broke_down = drops & (pivots < 4 * ridge), jnp.isnan(pivots).any()
-        return _Factor(
-            cholesky,
-            kept & ~dependent,
-            jnp.where(broke_down, 8 * ridge, ridge),
-            last.attempts + 1,
-            ~broke_down & ~dependent.any(),
-        )
-
-    ridge = jnp.asarray(jnp.finfo(matrix.dtype).eps * len(matrix) ** 0.5, matrix.dtype)
-    kept = jnp.ones(len(matrix), bool)
-    first = _Factor(jnp.zeros_like(matrix), kept, ridge, jnp.array(0), jnp.array(False))
-    return lax.while_loop(lambda last: ~last.settled & (last.attempts < _ATTEMPTS), attempt, first)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxsvm.dual.bordered import solve_semidefinite
+from jaxsvm.dual.cholesky import TiledMatrix, solve_semidefinite
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import batch_max, product
 from jaxsvm.kernels.rows import Rows, take
@@ -182,7 +182,10 @@ def _by_factoring(
         units = lax.rsqrt(jnp.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
         matrix, right = units[:, None] * matrix * units, (units * right)[None]
         magnitudes = jnp.linalg.norm(right, axis=1)
-        x = units * solve_semidefinite(matrix, right, magnitudes, jnp.zeros_like(used))[0]
+        x = (
+            units
+            * solve_semidefinite(TiledMatrix.of(matrix), right, magnitudes, jnp.zeros_like(used))[0]
+        )
     return jnp.zeros_like(top).at[row].add(x[:, None] * moves)
 
 

@@ -26,6 +26,7 @@ from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.mesh.sharing import SOLUTION_AXES, on_shards, one_at_a_time
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import at, power_of_two
+from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.ordering import alternating, marked_first, pieces
 
 _WRITTEN, _READ = 64, 8  # rows at a time
@@ -33,35 +34,14 @@ _WRITTEN, _READ = 64, 8  # rows at a time
 _SAMPLE = 16  # Rows.
 
 
-def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: float) -> Solution:
-    """Solve from `init` to the end. This has no derivative; `derivative.implicit` adds one."""
+def solve(
+    problem: Problem, init: Array | None, budget: Budget, cache_size: float, finishes: bool = True
+) -> Solution:
+    """Solve the problem from the coefficients `init`. `derivative.implicit` adds a derivative.
 
-    def run(problem: Problem, init: Array | None, budget: Budget) -> Solution:
-        gram = gram_of(problem)
-
-        def ended(gram: Gram, state: State, budget: Budget, finishes: bool = True) -> State:
-            return lax.while_loop(
-                lambda carry: carry[0].status == RUNNING,
-                lambda carry: iterate(problem, gram, *carry, budget, finishes),
-                (state, cache_for(gram, cache_size)),
-            )[0]
-
-        features = problem.kernel._features(prepared := problem.prepared())
-        if are_few(features, count(prepared) * problem.layout.parts):
-            # SMO goes first on a problem of one block, since it ends an easy one sooner.
-            space = FeatureSpace.of(problem, features)
-            if isinstance(gram, StoredGram):
-                brief = budget.limited(problem.layout.newton_cost(problem.size, space.width))
-                state = ended(gram, start(problem, gram, init), brief, finishes=False)
-                state = in_feature_space(space, state)
-            else:
-                state = start(problem, space, init)
-            state = ended(space, state, budget)
-            doubt = space.noise(state.primal.weights)
-        else:
-            state = ended(gram, start(problem, gram, init), budget)
-            state, doubt = _rechecked(problem, gram, state, cancellation(prepared))
-        return certified(problem, state, doubt, budget.tol).solution(problem)
+    Unless it `finishes` by Newton's method, a problem of one block ends where SMO stalls.
+    """
+    run = partial(_solve_on_device, cache_size, finishes)
 
     @jax.custom_batching.custom_vmap
     def sharded(problem: Problem, init: Array | None, budget: Budget) -> Solution:
@@ -71,21 +51,61 @@ def solve(problem: Problem, init: Array | None, budget: Budget, cache_size: floa
     return sharded(*lax.stop_gradient((problem, init, budget)))
 
 
-def _rechecked(
-    problem: Problem, gram: "StoredGram | TracedGram", state: State, lost: Array
-) -> tuple[State, Array]:
-    """The state, and the doubt about each row's Kβ, which has the rounding of all its updates.
+def has_stalled(problem: Problem, found: Solution) -> bool:
+    """Whether a solve with `finishes=False` took so many steps that it may have needed a finish."""
+    in_feature_space = found.weights is not None  # That method always finishes.
+    return not in_feature_space and int(found.steps) >= problem.layout.newton_cost(problem.size, 0)
 
-    With a stored K it is computed anew. Otherwise the rows nearest the margin stand for all.
+
+# With `jit`, this is traced once for each shape, although a `vmap` or a loop asks for it again.
+@partial(bounded_jit, static_argnames=("cache_size", "finishes"))
+def _solve_on_device(
+    cache_size: float, finishes: bool, problem: Problem, init: Array | None, budget: Budget
+) -> Solution:
+    """Run the algorithm to its end on one device's rows, and check the gap against rounding."""
+    gram, prepared = gram_of(problem), problem.prepared()
+
+    def run(gram: Gram, state: State, budget: Budget, finishes: bool) -> State:
+        return lax.while_loop(
+            lambda carry: carry[0].status == RUNNING,
+            lambda carry: iterate(problem, gram, *carry, budget, finishes),
+            (state, cache_for(gram, cache_size)),
+        )[0]
+
+    features = problem.kernel._features(prepared)
+    if are_few(features, count(prepared) * problem.layout.parts):
+        # SMO goes first on a problem of one block, since it ends an easy one sooner.
+        space = FeatureSpace.of(problem, features)
+        if isinstance(gram, StoredGram):
+            brief = budget.limited(problem.layout.newton_cost(problem.size, space.width))
+            state = in_feature_space(space, run(gram, start(problem, gram, init), brief, False))
+        else:
+            state = start(problem, space, init)
+        state = run(space, state, budget, True)
+        error = space.noise(state.primal.weights)
+    else:
+        state = run(gram, start(problem, gram, init), budget, finishes)
+        state, error = _rechecked(problem, gram, state, cancellation(prepared))
+    return certified(problem, state, error, budget.tol).solution(problem)
+
+
+def _rechecked(
+    problem: Problem, gram: "StoredGram | TracedGram", state: State, cancellation: Array
+) -> tuple[State, Array]:
+    """Return the state and an error bound on each row's Kβ, which all its updates have rounded.
+
+    With a stored K, Kβ is computed anew. Otherwise the bound of the rows that are nearest to the
+    margin is taken for all rows.
     """
     layout, coef = problem.layout, problem.by_row(state.coef)
     if isinstance(gram, StoredGram):
         terms = gram.matrix * coef
-        return state._replace(k_beta=exact_sums(terms)), noise(terms, lost)
+        return state._replace(k_beta=exact_sums(terms)), noise(terms, cancellation)
     nearness = -abs(state.negative_gradient(problem))
     index = problem.rows_of(layout.top(nearness, problem.live, _SAMPLE))
-    own = noise(gram.whole_rows(index) * coef, layout.get(jnp.zeros_like(coef) + lost, index))
-    return state, jnp.full_like(coef, jnp.sqrt(layout.sum(own**2) / _SAMPLE))
+    cancellation = layout.get(jnp.zeros_like(coef) + cancellation, index)
+    errors = noise(gram.whole_rows(index) * coef, cancellation)
+    return state, jnp.full_like(coef, jnp.sqrt(layout.sum(errors**2) / _SAMPLE))
 
 
 class RowCache(NamedTuple):

@@ -360,13 +360,20 @@ _floored.defjvps(lambda tangent, _, __: tangent)
 
 def _expm1(x: Values) -> Values:
     """Compute exp(x) − 1 for x ≤ 0. XLA's own would double the time of the exp that is needed."""
-    if namespace(x) is np:
-        return np.expm1(x)
+    return np.expm1(x) if namespace(x) is np else _expm1_by_series(x)
+
+
+@jax.custom_jvp
+def _expm1_by_series(x: Array) -> Array:
     near = jnp.maximum(x, -1)
     series: Values = 0
     for power in range(12 if x.dtype == np.float64 else 6, 0, -1):
         series = (series + 1 / math.factorial(power)) * near
     return jnp.where(x > -0.25, series, jnp.exp(x) - 1)
+
+
+# Differentiating the series would compile and store each of its terms.
+_expm1_by_series.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
 
 
 def _manhattan(A: Rows, B: Rows) -> np.ndarray:

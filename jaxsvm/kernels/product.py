@@ -39,8 +39,8 @@ def product(
     """
     if count(A) == 0:
         return jnp.zeros((0, *weights.shape[1:]), weights.dtype)
-    if count(A) * count(B) <= hardware.current().square ** 2:
-        # One tile needs no loops, which take far longer to compile than it takes to run.
+    if count(A) * count(B) <= hardware.current().square ** 2 * (4 if kernel._runs_in_numpy else 1):
+        # One tile, or a few of a built-in kernel, take far less time than compiling the loops.
         gram = jnp.where(wanted[:, None] & columns, kernel.gram(A, B), 0)
         return weighted_sums(gram, weights)
     row_tiles, row_used = _tiles(wanted)

@@ -14,9 +14,10 @@ from jax.typing import ArrayLike
 
 from jaxsvm.dual.derivative import implicit, is_differentiated, prepared_for_derivative
 from jaxsvm.dual.feasible import carry_over
-from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.gram import BLOCK
+from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
-from jaxsvm.dual.traced import solve
+from jaxsvm.dual.traced import has_stalled, solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.capture import captured
 from jaxsvm.kernels.rows import (
@@ -28,6 +29,7 @@ from jaxsvm.kernels.rows import (
     cast,
     copied,
     count,
+    even_sample,
     float_dtype,
     take,
 )
@@ -160,27 +162,35 @@ def traced_sample(weights: Array, layout: Layout) -> Array:
 def centred(
     kernel: Kernel,
     given: Rounded,
-    weights: Array,
+    weights: Array | None,
     layout: Layout,
     moves_with_rows: bool = True,
 ) -> tuple[Rows, Array | None]:
-    """Return the rows to solve with, and the origin that has been subtracted from them."""
+    """Return the rows to solve with, and the origin that has been subtracted from them.
+
+    `weights` may be None if no row has a weight of 0, which leaves less to compile.
+    """
     return _centred(_is_movable(kernel, moves_with_rows), layout, given, lax.stop_gradient(weights))
 
 
 @partial(bounded_jit, static_argnames="movable")
 @standard_numerics()
 def _centred(
-    movable: bool, layout: Layout, given: Rounded, weights: Array
+    movable: bool, layout: Layout, given: Rounded, weights: Array | None
 ) -> tuple[Rows, Array | None]:
-    def finite(leaf: Array) -> Array:
-        """A row of weight 0 may hold NaN, which is replaced by the heaviest row's value."""
-        removed = (weights == 0).reshape(-1, *[1] * (leaf.ndim - 1))
-        return jnp.where(removed & ~jnp.isfinite(leaf), take(leaf, weights.argmax()[None]), leaf)
-
-    rows = jax.tree.map(finite, given.rows)
-    origin = _origin(lax.stop_gradient(rows), traced_sample(weights, layout)) if movable else None
+    if weights is None:
+        rows, sample = given.rows, even_sample(np.ones(count(given.rows)))
+    else:
+        rows = jax.tree.map(partial(_made_finite, weights), given.rows)
+        sample = traced_sample(weights, layout)
+    origin = _origin(lax.stop_gradient(rows), sample) if movable else None
     return given._replace(rows=rows).less(origin), origin
+
+
+def _made_finite(weights: Array, values: Array) -> Array:
+    """Replace NaN and infinity in the rows of weight 0 by the heaviest row's values."""
+    removed = (weights == 0).reshape(-1, *[1] * (values.ndim - 1))
+    return jnp.where(removed & ~jnp.isfinite(values), take(values, weights.argmax()[None]), values)
 
 
 def starting_coef(machine_class: type[Machine], problem: Problem, init: Init) -> Array | None:
@@ -208,16 +218,22 @@ def solved(
     its derivatives in every argument share one compilation of it.
     """
     budget = budget._replace(settles=is_differentiated(problem))
-    constants = lax.stop_gradient((problem, start, budget))
-    found, tol = _optimum(machine_class, cache_size, *constants, entering)
+    constants = *lax.stop_gradient((problem, start, budget)), entering
+    # Newton's method is half of the solver's program, and most small problems never get to it. So
+    # where the outcome can be read, it is compiled only once SMO alone has stalled.
+    lazy = problem.size <= BLOCK and problem.layout == ONE_DEVICE and checks.is_known(constants)
+    found, tol = _optimum(machine_class, cache_size, not lazy, *constants)
+    if lazy and has_stalled(problem, found):
+        found, tol = _optimum(machine_class, cache_size, True, *constants)
     return _differentiable(machine_class, cache_size, problem, found, tol)
 
 
-@partial(bounded_jit, static_argnames=("machine_class", "cache_size"))
+@partial(bounded_jit, static_argnames=("machine_class", "cache_size", "finishes"))
 @standard_numerics()
 def _optimum(
     machine_class: type[Machine],
     cache_size: float,
+    finishes: bool,
     problem: Problem,
     start: Array | None,
     budget: Budget,
@@ -229,10 +245,11 @@ def _optimum(
     if machine_class.gathers_rows(problem):
         problem = one_row_each(problem)
         start = None if start is None else jnp.pad(start, (0, problem.size - len(start)))
+    run = partial(solve, problem, cache_size=cache_size, finishes=finishes)
     if machine_class.separates_two_classes and len(problem.totals) == 2:
-        found, budget = _with_margin_resolved(problem, start, budget, cache_size)
+        found, budget = _with_margin_resolved(run, start, budget)
     else:
-        found = solve(problem, start, budget, cache_size)
+        found = run(start, budget)
     return prepared_for_derivative(problem, found, budget.settles, entering), budget.tol
 
 
@@ -249,7 +266,7 @@ def _differentiable(
 
 
 def _with_margin_resolved(
-    problem: Problem, coef: Array | None, budget: Budget, cache_size: float
+    run: Callable[[Array | None, Budget], Solution], start: Array | None, budget: Budget
 ) -> tuple[Solution, Budget]:
     """Solve a nu-classifier's QP, and lower `tol` until it is well below the margin ρ.
 
@@ -268,12 +285,11 @@ def _with_margin_resolved(
         last, tol, rounds = state
         tol = jnp.where(rounds == 0, tol, tol / RESOLVED)
         left = budget._replace(tol=tol, max_steps=budget.max_steps - last.steps)
-        found = solve(problem, last.coef, left, cache_size)
+        found = run(last.coef, left)
         return found._replace(steps=last.steps + found.steps), tol, rounds + 1
 
     # The first round is in the loop too, so that the solver is compiled only once.
-    shapes = jax.eval_shape(partial(solve, cache_size=cache_size), problem, coef, budget)
-    blank = jax.tree.map(jnp.zeros_like, shapes)._replace(coef=coef)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, start, budget))._replace(coef=start)
     found, tol, rounds = lax.while_loop(goes_on, refined, (blank, budget.tol, jnp.int32(0)))
     enough = (found.gap <= budget.tol) & (margin(found) > RESOLVED * found.gap)
     # With steps to spare, a margin that is still lost in the gap does not exist at this precision.
@@ -332,17 +348,19 @@ def fit_checked(
 ) -> M:
     """State and solve the QP from checked `arguments`, of which one is the `weights`."""
     layout, (kernel, rows) = given.layout, given.for_fit(kept)
+    pads = can_pad(layout, kernel, rows.rows, arguments, init, budget)
 
     def run(kernel: Kernel, rows: Rounded, arguments: dict, init: Init, budget: Budget) -> M:
         moves = fit_intercept and machine_class.moves_with_rows
-        rows, origin = centred(kernel, rows, arguments["weights"], layout, moves)
+        weights = None if kept.all() and not pads else arguments["weights"]
+        rows, origin = centred(kernel, rows, weights, layout, moves)
         options = machine_class, build_problem, fit_intercept, layout
         problem, start, tol, entering = _stated(*options, kernel, rows, arguments, init, budget.tol)
         budget = budget._replace(tol=tol)
         solution = solved(machine_class, problem, start, budget, cache_size, entering)
         return machine_class.of(problem, solution, origin, tol)
 
-    if not can_pad(layout, kernel, rows.rows, arguments, init, budget):
+    if not pads:
         return layout.entered(run)(kernel, rows, arguments, init, budget)
     resizing, (earlier, coef) = Resizing.padding(kernel, rows.rows), init
     init = resizing.problem(earlier), None if coef is None else resizing.per_variable(coef)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm.dual.bordered import DenseSystem, dense_sizes, ridge_solver
+from jaxsvm.dual.bordered import DenseSystem, dense_sizes
+from jaxsvm.dual.cholesky import ridge_solver
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import PER_VARIABLE, Budget, Problem
 from jaxsvm.kernels.product import batch_max

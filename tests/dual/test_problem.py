@@ -12,7 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import Status
 from jaxsvm.dual.algorithm import RUNNING, iterate, start
-from jaxsvm.dual.bordered import solve_semidefinite
+from jaxsvm.dual.cholesky import TiledMatrix, solve_semidefinite
 from jaxsvm.dual.derivative import implicit
 from jaxsvm.dual.feasible import project
 from jaxsvm.dual.problem import Budget, Problem
@@ -180,7 +180,13 @@ def test_a_singular_system_is_solved_and_an_indefinite_one_is_nan():
     vectors = np.random.default_rng(0).normal(size=(8, 3)) / 2
     matrix, right = vectors @ vectors.T, vectors[:, :1].T
     checks = np.ones(1), np.zeros(8, bool)
-    assert_allclose(solve_semidefinite(matrix, right, *checks) @ matrix, right, atol=1e-10)
-    assert np.isnan(solve_semidefinite(matrix - np.eye(8) / 10, right, *checks)).all()
+    assert_allclose(
+        solve_semidefinite(TiledMatrix.of(matrix), right, *checks) @ matrix, right, atol=1e-10
+    )
+    assert np.isnan(
+        solve_semidefinite(TiledMatrix.of(matrix - np.eye(8) / 10), right, *checks)
+    ).all()
     # Rows that only rounding makes dependent must not be dropped in silence.
-    assert np.isnan(solve_semidefinite(matrix, right + 1, np.ones(1), np.ones(8, bool))).all()
+    assert np.isnan(
+        solve_semidefinite(TiledMatrix.of(matrix), right + 1, np.ones(1), np.ones(8, bool))
+    ).all()

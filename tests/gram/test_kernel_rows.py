@@ -1,6 +1,5 @@
 """However the host comes by the rows of K, it has the same entries and reaches the same optimum."""
 
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
