@@ -160,11 +160,8 @@ class DenseSystem(NamedTuple):
 
         gram = blank.map(gram_tile)
         diagonal = used * (0 if problem.diagonal is None else get(problem.diagonal))
-        largest = gram.fold(
-            lambda i, j, most: jnp.maximum(most, abs(gram.tiles[i, j]).max()), jnp.zeros((), dtype)
-        )
         # A small weight can raise one entry of the diagonal far above the others.
-        heights = lax.stop_gradient(largest + diagonal)
+        heights = lax.stop_gradient(gram.largest() + diagonal)
         units = lax.rsqrt(jnp.where(heights > 0, heights, 1))
         members = units * (get(problem.members) & used)
         lengths = (members**2).sum(1, keepdims=True)
@@ -173,12 +170,12 @@ class DenseSystem(NamedTuple):
         # Centring subtracts Mᵀ W + Wᵀ M, for the members M and this W. The directions that it
         # removes get a curvature of 1, and so does the padding.
         shifts = mean_rows - (matmul(matmul(mean_rows, averages.T), members) + averages) / 2
-        left, right = jnp.concatenate([members, shifts]), jnp.concatenate([shifts, members])
 
         def centred_tile(i: Index, j: Index, entries: Array) -> Array:
             own = jnp.diag((i == j) * part(units**2 * diagonal + ~used, i))
             scaled = part(units, i)[:, None] * entries * part(units, j)
-            return scaled + own - matmul(part(left, i).T, part(right, j))
+            by_rows = matmul(part(shifts, i).T, part(members, j))
+            return scaled + own - by_rows - matmul(part(members, i).T, part(shifts, j))
 
         parts = gram.map(centred_tile), diagonal > 0, units, members, averages, mean_rows
         return cls(None if whole else index, prepared, *parts)

@@ -57,6 +57,15 @@ class TiledMatrix:
 
         return replace(self, tiles=self.fold(step, self.tiles))
 
+    def largest(self) -> Array:
+        """The largest magnitude of an entry."""
+
+        def step(i: Index, j: Index, largest: Array) -> Array:
+            tile = self.tiles[i, j]
+            return jnp.maximum(largest, jnp.maximum(tile.max(), -tile.min()))
+
+        return self.fold(step, jnp.zeros((), self.tiles.dtype))
+
     def times(self, vectors: Array) -> Array:
         """vectors @ matrix, for a stack of row vectors."""
 
