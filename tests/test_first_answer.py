@@ -136,7 +136,8 @@ def test_no_step_of_feature_elimination_compiles():
 def test_programs_depend_on_neither_the_rows_nor_the_batch(model):
     rows, labels = blobs(3000)
     folds = [train for train, _ in TimeSeriesSplit(5).split(rows)]
-    clone(model).fit(rows[folds[-1]], labels[folds[-1]])
+    clone(model).fit(rows[folds[-1]], labels[folds[-1]]).predict(rows[:1])
+    clone(model).fit(rows[:20], labels[:20]).predict(rows[:200])
     with compilations() as compiled:
         for train in folds:
             fitted = clone(model).fit(rows[train], labels[train])

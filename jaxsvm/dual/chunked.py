@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxsvm.dual import smo
 from jaxsvm.gram.programs import program
 from jaxsvm.gram.table import CHUNK
-from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.arrays import Values, aligned_empty
 from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.native import native_loop
 from jaxsvm.runtime.workers import in_shares
@@ -119,7 +119,6 @@ def optimise(
     negative_gradient: np.ndarray,
     tol: np.ndarray,
     max_steps: np.ndarray,
-    *,
     recomputes: bool,
 ) -> Result:
     """Run `smo.descend` on each problem, on all cores, and then Kβ anew if it `recomputes`.
@@ -132,11 +131,15 @@ def optimise(
     leaves, structure = jax.tree.flatten((block, group, start, tol, max_steps.astype(np.int32)))
 
     def call(some: slice) -> Result:
-        count, staged = some.stop - some.start, []
-        for leaf in leaves:
-            own = leaf[some].ravel()
-            staged.append(np.empty(PLACES if leaf.ndim > 1 else PLACES // CHUNK, leaf.dtype))
-            staged[-1][: len(own)] = own
+        count = some.stop - some.start
+        # JAX reads an aligned array where it lies, and would copy any other.
+        rooms = aligned_empty((len(leaves), PLACES), float)
+        staged = [
+            room.view(leaf.dtype)[: PLACES if leaf.ndim > 1 else PLACES // CHUNK]
+            for room, leaf in zip(rooms, leaves, strict=True)
+        ]
+        for room, leaf in zip(staged, leaves, strict=True):
+            room[: count * leaf[0].size] = leaf[some].ravel()
         sizes = np.array([length, count * length, recomputes], np.uint32)
         *vectors, steps = map(np.asarray, _program(table, sizes, *structure.unflatten(staged)))
         return Result(*(own[: count * length].reshape(count, -1) for own in vectors), steps[:count])

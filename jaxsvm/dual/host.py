@@ -163,7 +163,11 @@ class HostDriver:
     def solve(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
         """Solve one problem, or a batch of short ones, to a gap that holds in float64."""
         problem = replace(problem, layout=HostLayout(self.policy.compiles))
-        state = start(problem, None, init)
+        # Finding a feasible start would take a tenth of a small fit.
+        moves = (
+            init.any() or problem.totals.any() or ((problem.lower > 0) | (problem.upper < 0)).any()
+        )
+        state = start(problem, None, init if moves else None)
         packing = (
             short.Packing.of(problem, self.shared_rows)
             if len(problem.rows) <= self.short_rows

@@ -8,6 +8,7 @@ little more than the rows of its support vectors, and a small one makes a single
 
 import time
 from collections.abc import Callable
+from itertools import count
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,10 +25,11 @@ from jaxsvm.kernels.distances import cancellation
 from jaxsvm.runtime.arrays import put
 from jaxsvm.runtime.ordering import pieces
 
-_FIRST_ROWS = 128  # Of each problem. A later round may add as many, or one per support vector.
+_FIRST_ROWS = 128  # Of each problem.
 _SPARE_ROWS = 32  # A round adds so many rows that nearly violate, which often saves the next.
+_USUAL_SHARE = 0.25  # Of the rows, how many are expected to be needed before any is seen.
 # The nanoseconds that all rounds take in Python: a fixed part, and a part for each variable.
-_ROUNDS_COST, _VARIABLE_COST = 4e6, 200
+_ROUNDS_COST, _VARIABLE_COST = 2.5e6, 200
 
 
 class Packing(NamedTuple):
@@ -92,115 +94,112 @@ def solve(
     The new state has converged only if Kβ, computed from scratch, shows that within the bound.
     """
     with RowTable.of(packing.rows) as table:
-        found = _rounds(problem, table, packing, state.coef, budget, deadline, progress)
-    by_place = found.coef, found.k_beta, packing.by_place(table.diagonal)
-    coef, k_beta, diagonal = (packing.unpacked(values, state.coef) for values in by_place)
+        rounds = _Rounds(problem, packing, table, state.coef, budget)
+        k_beta = packing.unpacked(rounds.run(deadline, progress), state.coef)
+    coef, diagonal = packing.unpacked(rounds.coef, state.coef), table.diagonal[: len(packing.rows)]
     if problem.row_map is not None:
-        k_beta, diagonal = (
-            put(state.k_beta, problem.row_map, k_beta),
-            table.diagonal[: len(problem.rows)],
-        )
+        k_beta = put(state.k_beta, problem.row_map, k_beta)
+    if coef.ndim > 1:
+        diagonal = packing.unpacked(packing.by_place(table.diagonal), coef)
     error = rounding_bound(diagonal, problem.by_row(coef), problem.rows.by_row(cancellation))
-    state = state._replace(coef=coef, k_beta=k_beta, steps=found.steps.reshape(state.steps.shape))
+    state = state._replace(coef=coef, k_beta=k_beta, steps=rounds.steps.reshape(state.steps.shape))
     gap = worst_gap(problem, state, error)
     status = np.where(gap <= budget.tol, np.int32(Status.CONVERGED), np.int32(Status.OUT_OF_STEPS))
-    return state._replace(
-        status=np.where(state.status == RUNNING, status, state.status), gap=gap
-    ), error
+    status = np.where(state.status == RUNNING, status, state.status)
+    return state._replace(status=status, gap=gap), error
 
 
-def _rounds(
-    problem: Problem,
-    table: RowTable,
-    packing: Packing,
-    coef: np.ndarray,
-    budget: Budget,
-    deadline: float,
-    progress: Callable[[int, float], None],
-) -> chunked.Result:
-    """Add rows and optimise, in turn."""
-    vectors = problem.lower, problem.upper, coef, problem.linear
-    lower, upper, coef, gradient = map(packing.packed, vectors)
-    column = packing.by_place(np.arange(table.width, dtype=np.uint32))
-    diagonal, ridge = packing.by_place(table.diagonal), None
-    if problem.diagonal is not None:
-        ridge = packing.packed(problem.diagonal)
-        gradient, diagonal = gradient - ridge * coef, diagonal + ridge
-    group = None if problem.group is None else packing.packed(problem.group.astype(np.int32))
-    members = [None] * len(problem.totals)
-    tol, left = np.atleast_1d(budget.tol / 2, budget.max_steps)
+class _Rounds:
+    """The packed problems, for which rounds of adding rows and of SMO take turns."""
 
-    def optimised(goal: np.ndarray, max_steps: np.ndarray, recomputes: bool) -> chunked.Result:
-        """Run SMO on the variables whose rows are known. The others stay at 0."""
-        hessian, known = (
-            chunked.Hessian(packing.by_place(table.starts), column, ridge),
-            packing.by_place(table.known),
-        )
-        block = smo.Block(
-            hessian, diagonal, np.where(known, lower, 0), np.where(known, upper, 0), members
-        )
-        return chunked.optimise(
-            table.entries, block, group, coef, gradient, goal, max_steps, recomputes=recomputes
-        )
+    def __init__(
+        self, problem: Problem, packing: Packing, table: RowTable, coef: np.ndarray, budget: Budget
+    ) -> None:
+        self.packing, self.table, packed = packing, table, packing.packed
+        self.lower, self.upper = packed(problem.lower), packed(problem.upper)
+        self.coef, self.negative_gradient = packed(coef), packed(problem.linear)
+        self.column = packing.by_place(np.arange(table.width, dtype=np.uint32))
+        self.diagonal, self.added = packing.by_place(table.diagonal), None
+        if problem.diagonal is not None:
+            self.added = packed(problem.diagonal)
+            self.diagonal += self.added
+            self.negative_gradient -= self.added * self.coef
+        self.group = None if problem.group is None else packed(problem.group.astype(np.int32))
+        self.n_groups = len(problem.totals)
+        # Half of the tolerance is left for the variables without rows, and for rounding.
+        self.tol, self.max_steps = np.atleast_1d(budget.tol / 2, budget.max_steps)
+        self.steps = np.zeros(len(self.coef), np.int32)
 
-    # The first rows are an even sample. The golden ratio keeps it out of step with the labels.
-    wanted = np.arange(len(table.rows)) * 0.618034 % 1 < _FIRST_ROWS / coef.shape[1]
-    wanted = np.flatnonzero(wanted)
-    steps, goal = np.zeros(len(coef), np.int32), np.maximum(tol, abs(gradient).max(1) / 10)
-    cheap = _ROUNDS_COST + _VARIABLE_COST * coef.size
-    if coef.any():
-        table.compute(column[coef != 0] if table.cost_of_rest() > cheap else None)
-        gradient = gradient - optimised(tol, steps, True).k_beta
-    while True:
-        complete = table.cost_of_rest() <= cheap
-        table.compute(None if complete else wanted)
-        cheap /= 1.5
-        left = left * (time.monotonic() <= deadline)
-        found = optimised(tol if complete else goal, left, complete)
-        coef, gradient, steps, left = (
-            found.coef,
-            found.negative_gradient,
-            steps + found.steps,
-            left - found.steps,
-        )
-        progress(int(found.steps.sum()), goal.max())
-        if complete:
-            return found._replace(steps=steps)
-        known = packing.by_place(table.known)
-        excess = _excess(gradient, coef < upper, coef > lower, known, group, len(members))
-        counts = (excess > goal[:, None] / 2).sum(1) * (left > 0)
-        if not (counts.any() or ((goal > tol) & (left > 0)).any()):
-            return optimised(tol, 0 * left, True)._replace(steps=steps)
-        most = np.maximum(np.count_nonzero(coef, 1), _FIRST_ROWS // 2)
-        wanted = column[
-            _largest(excess, np.minimum(counts + np.minimum(counts, _SPARE_ROWS), most))
-        ]
-        # Solving much further than the variables without rows allow would be wasted.
-        goal = np.where(counts > _SPARE_ROWS, np.maximum(tol, excess.max(1) / 10), tol)
+    def run(self, deadline: float, progress: Callable[[int, float], None]) -> np.ndarray:
+        """Take rounds until no variable violates optimality, and return Kβ."""
+        table, n, tol = self.table, len(self.table.rows), self.tol
+        support = self.column[self.coef != 0]
+        complete = self._completes(max(_USUAL_SHARE * n, len(np.unique(support))))
+        if not complete:
+            # The first rows are a sample, which the golden ratio keeps out of step with the labels.
+            sample = np.arange(n) * 0.618034 % 1 < _FIRST_ROWS / self.coef.shape[1]
+            table.compute(np.r_[support, np.flatnonzero(sample)])
+        if len(support):
+            k_beta = self._optimise(tol, steps=False, recomputes=True)
+            self.negative_gradient = self.negative_gradient - k_beta
+        goal = np.maximum(tol, abs(self.negative_gradient).max(1) / 10)
+        for number in count():
+            before, in_time = self.steps.sum(), time.monotonic() <= deadline
+            k_beta = self._optimise(tol if complete else goal, in_time, recomputes=complete)
+            progress(int(self.steps.sum() - before), goal.max())
+            if complete:
+                break
+            excess, running = self._excess(), in_time & (self.steps < self.max_steps)
+            violating = (excess > goal[:, None] / 2) & running[:, None]
+            if not (violating.any() or (running & (goal > tol)).any()):
+                return self._optimise(tol, steps=False, recomputes=True)
+            # About as many rows are needed in the end as violate after the first round.
+            foresees = number == 0 and deadline == np.inf
+            complete = foresees and self._completes(len(np.unique(self.column[violating])))
+            counts = violating.sum(1)
+            most = np.maximum(np.count_nonzero(self.coef, 1), _FIRST_ROWS // 2)
+            table.compute(
+                self.column[
+                    _largest(excess, np.minimum(counts + np.minimum(counts, _SPARE_ROWS), most))
+                ]
+            )
+            # Solving much further than the variables without rows allow would be wasted.
+            goal = np.where(counts > _SPARE_ROWS, np.maximum(tol, excess.max(1) / 10), tol)
+        return k_beta
 
+    def _completes(self, n_needed: float) -> bool:
+        """Compute the whole matrix if that is quicker than rounds for so many rows, and tell."""
+        if pays := self.table.time_saved(n_needed) < _ROUNDS_COST + _VARIABLE_COST * self.coef.size:
+            self.table.compute_all()
+        return pays
 
-def _excess(
-    gradient: np.ndarray,
-    up: np.ndarray,
-    low: np.ndarray,
-    known: np.ndarray,
-    group: np.ndarray | None,
-    n_groups: int,
-) -> np.ndarray:
-    """Measure how far each variable without a row violates optimality. The others get −inf.
+    def _optimise(self, tol: np.ndarray, steps: bool, recomputes: bool) -> np.ndarray:
+        """Take SMO steps, if asked to, on the variables whose rows are known. Return Kβ."""
+        known, starts = map(self.packing.by_place, (self.table.known, self.table.starts))
+        bounds = np.where(known, self.lower, 0), np.where(known, self.upper, 0)
+        hessian = chunked.Hessian(starts, self.column, self.added)
+        block = smo.Block(hessian, self.diagonal, *bounds, [None] * self.n_groups)
+        start = self.coef, self.negative_gradient, tol, steps * (self.max_steps - self.steps)
+        found = chunked.optimise(self.table.entries, block, self.group, *start, recomputes)
+        self.coef, self.negative_gradient = found.coef, found.negative_gradient
+        self.steps += found.steps
+        return found.k_beta
 
-    `up` and `low` are masks of I_up and I_low. The `known` variables set each group's multiplier.
-    """
-    rising, falling = np.where(up, gradient, -np.inf), np.where(low, gradient, np.inf)
-    for k in range(n_groups):
-        members = True if group is None else group == k
-        own = known & members
-        middle = (
-            rising.max(1, where=own, initial=-np.inf) + falling.min(1, where=own, initial=np.inf)
-        ) / 2
-        shift = np.where(np.isfinite(middle), middle, 0)[:, None] * members
-        rising, falling = rising - shift, falling - shift
-    return np.where(known, -np.inf, np.maximum(rising, -falling))
+    def _excess(self) -> np.ndarray:
+        """Measure how far each variable without a row violates optimality. The others get −inf.
+
+        The variables that have rows set the multiplier of each group.
+        """
+        rising = np.where(self.coef < self.upper, self.negative_gradient, -np.inf)
+        falling = np.where(self.coef > self.lower, self.negative_gradient, np.inf)
+        known = self.packing.by_place(self.table.known)
+        for group in range(self.n_groups):
+            members = True if self.group is None else self.group == group
+            highest = np.where(known & members, rising, -np.inf).max(1)
+            middle = (highest + np.where(known & members, falling, np.inf).min(1)) / 2
+            shift = np.where(np.isfinite(middle), middle, 0)[:, None] * members
+            rising, falling = rising - shift, falling - shift
+        return np.where(known, -np.inf, np.maximum(rising, -falling))
 
 
 def _largest(values: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -30,8 +30,9 @@ from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
 from jaxsvm.runtime.workers import OutOfTime, in_shares, stop_if_abandoned
 
 _TILE = 256  # The most rows in a tile.
+_SMALL_TILE, _FEW = 32, 160  # The compiled tile for up to so many rows.
 _TILE_WORK = 2**28  # Products of two numbers in one compiled call, so that Ctrl-C is soon heard.
-_NUMPY_ENTRIES = 2**17  # In a block that NumPy evaluates, which then stays in the CPU's cache.
+_NUMPY_ENTRIES = 2**16  # In a block that NumPy evaluates, which then stays in the CPU's cache.
 _PREPARED = 64  # The most rows that are prepared at once, since a network may run on each.
 _FLAT = 1e-3  # A kernel is nearly flat if taking out a constant leaves this share of it or less.
 _SHORTEST = 64  # The width of the narrowest bucket.
@@ -215,7 +216,7 @@ class HostRows:
     def blocks(self, columns: Self, width: int = 0) -> Iterator[tuple[Places, Places, np.ndarray]]:
         """K(self, columns) in pieces, each after the rows and the columns that it is for."""
         side = self._side
-        height = min(max(8 * _NUMPY_ENTRIES // max(width, 1), 1), max(len(self), 1), side * _TILE)
+        height = min(max(16 * _NUMPY_ENTRIES // max(width, 1), 1), max(len(self), 1), side * _TILE)
         others = list(columns.tiles(width or side**2 * _NUMPY_ENTRIES // height))
         return ((a, b, self.block(a, A, b, B)) for a, A in self.tiles(height) for b, B in others)
 
@@ -232,8 +233,9 @@ class HostRows:
             return
         index = self.index
         for rows, tile in self.buckets:
-            n, step = count(rows), tile or size
-            places = np.flatnonzero((index >= 0) & (index < n))
+            places = np.flatnonzero((index >= 0) & (index < (n := count(rows))))
+            # A few rows get a small tile, since a user's kernel may be costly.
+            step = (tile if len(places) > _FEW else min(tile, _SMALL_TILE)) if tile else size
             for first in range(0, len(places), step):
                 some = places[first : first + step]
                 own = index[some]

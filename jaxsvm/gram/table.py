@@ -15,8 +15,9 @@ CHUNK = 64  # The length of a row in the table is a multiple of this.
 MOST_ROWS = 4096  # The table has room for the whole matrix of so many rows.
 # Memory that was never written to costs nothing, but writing to it first takes as long as a small
 # fit. So one array is kept for the next fit, unless more than this many entries were used.
-_KEPT_ENTRIES = 2**21
-_LEAST_COST = 3  # The nanoseconds that it takes to copy an entry of a precomputed matrix.
+_KEPT_ENTRIES = 2**22
+_COPYING_COST = 3  # The nanoseconds that it takes to copy an entry of a precomputed matrix.
+_BY_SYMMETRY = 0.55  # The share of the time that is left when half of the entries are copied.
 
 _spare: list[np.ndarray] = []
 
@@ -30,7 +31,7 @@ class RowTable:
         self.diagonal = padded(rows.diagonal(), self.width)
         self.known = np.arange(self.width) >= n  # A mask of the rows that need no computing.
         self.starts = np.zeros(self.width, np.uint32)  # Where each row begins among the entries.
-        self._entry_cost = max(rows.entry_cost, _LEAST_COST)
+        self._matrix = entries[: n * self.width].reshape(n, self.width)
         self.used = 0  # How many rows have been computed.
 
     @classmethod
@@ -45,24 +46,35 @@ class RowTable:
         if table.used * table.width <= _KEPT_ENTRIES and not _spare:
             _spare.append(entries)
 
-    def cost_of_rest(self) -> float:
-        """Estimate the nanoseconds that it would take to compute all other rows."""
-        return self._entry_cost * len(self.rows) * (len(self.rows) - self.used)
+    def time_saved(self, n_rows: float) -> float:
+        """Estimate the nanoseconds that computing so many rows saves beside the whole matrix."""
+        n = len(self.rows)
+        return max(self.rows.entry_cost, _COPYING_COST) * n * (_BY_SYMMETRY * n - n_rows)
 
-    def compute(self, index: np.ndarray | None) -> None:
-        """Compute these rows, or all, unless they are known."""
-        wanted, n = np.full(self.width, index is None), len(self.rows)
+    def compute(self, index: np.ndarray) -> None:
+        """Compute those of these rows that are not known."""
+        wanted = np.zeros(self.width, bool)
         wanted[index] = True
         new = np.flatnonzero(wanted & ~self.known)
+        if len(new):
+            self.rows[new].fill(self._matrix, self._placed(new), self.rows)
+
+    def compute_all(self) -> None:
+        """Compute the whole matrix, in place of any rows that were known."""
+        self.used = 0
+        places = self._placed(np.arange(len(self.rows)))
+        if self.rows.entry_cost:
+            self.rows.fill_symmetric(self._matrix)
+        else:
+            self.rows.fill(self._matrix, places, self.rows)
+
+    def _placed(self, new: np.ndarray) -> np.ndarray:
+        """Give the next places in the matrix to these rows, and return those places."""
         places = np.arange(self.used, self.used + len(new))
-        matrix = self.entries[: n * self.width].reshape(n, self.width)
-        matrix[places, n:] = 0
-        if len(new) == n and self._entry_cost > _LEAST_COST:
-            self.rows.fill_symmetric(matrix)
-        elif len(new):
-            self.rows[new].fill(matrix, places, self.rows)
+        self._matrix[places, len(self.rows) :] = 0
         self.known[new], self.starts[new] = True, places * self.width
         self.used += len(new)
+        return places
 
 
 def _reserved() -> np.ndarray:

@@ -80,9 +80,10 @@ def in_shares(
     work: Callable[[slice], Result], n: int, cost: float, multiple: int = 1
 ) -> list[Result]:
     """The work on consecutive parts of n items, on as many cores as their cost in ns repays."""
-    repaid = n * cost / _HANDOVER
-    size = -(-n // int(min(repaid, cores()) if repaid >= 2 else 1))
-    size = max(size + -size % multiple, 1)
+    if (repaid := n * cost / _HANDOVER) < 2:
+        return [work(slice(0, n))] if n else []
+    size = -(-n // int(min(repaid, cores())))
+    size += -size % multiple
     with one_blas_thread() if size < n else nullcontext():
         return on_all_cores(work, [slice(k, min(k + size, n)) for k in range(0, n, size)])
 
