@@ -60,7 +60,6 @@ NUMPY_OR_JAX = (
     "optimality",
     "feasible",
     "newton",
-    "features",
     "certificate",
     "unfinished",
 )

@@ -20,13 +20,12 @@ import numpy as np
 
 from jaxsvm.dual import newton
 from jaxsvm.dual.feasible import project
-from jaxsvm.dual.features import FeatureSpace
 from jaxsvm.dual.gram import BLOCK, SHORT, Cache, Gram, StoredGram, TiledGram
+from jaxsvm.dual.newton import FeatureSpace
 from jaxsvm.dual.optimality import Violations, k_beta_noise, solution_of, violating, violations
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, failed
 from jaxsvm.dual.smo import Subproblem
-from jaxsvm.runtime.arrays import Values, at, put
-from jaxsvm.runtime.ordering import alternating, pieces
+from jaxsvm.runtime.arrays import Values, alternating, at, pieces, put
 
 RUNNING = -1  # The status of a state that has not ended.
 
@@ -38,8 +37,8 @@ _STEPS_PER_ITERATION = 20 * BLOCK
 _WORTH_SHRINKING = 0.7  # The share of the rows that may stay active.
 _OVERSHOOT = 16  # How many times its best multiple a warm start may be.
 _MOST_FREE = 0.6  # Of the size of a working set, for it to hold the free variables.
-_SETTLED = 1e-6  # The share of `tol` below which the free variables are taken to be known.
-_STEPS_PER_FREE = 8  # About how many SMO steps it takes to settle each free variable.
+_POLISHED = 1e-6  # The share of `tol` below which the free variables are taken to be known.
+_STEPS_PER_FREE = 8  # About how many SMO steps it takes to find each free variable.
 _PROXIMAL_STEPS = 80  # The most that are taken in feature space.
 _UNSOLVED = 8  # One that is not solved counts as this many.
 
@@ -73,10 +72,12 @@ class State(NamedTuple):
 
     coef: Values  # (variables,) β
     k_beta: Values  # (rows,) Kβ
-    levels: Values  # (groups,) Estimates of the multipliers.
+    multipliers: Values  # (groups,) Their present estimates.
     status: Values
     steps: Values
-    stalled: Values  # SMO steps since a working set was last solved. A failed finish lowers it.
+    # The SMO steps that count toward the switch to Newton's method. It is set negative after that
+    # method fails, to delay the next try.
+    stalled: Values
     gap: Values  # The maximal KKT violation among the active rows.
     attainable: Values  # A gap at which SMO was seen to make no progress.
     is_cone: Values  # Whether every multiple of β is feasible, as with a hard margin.
@@ -85,7 +86,7 @@ class State(NamedTuple):
     primal: Primal | Any = None
 
     def negative_gradient(self, problem: Problem) -> Values:
-        return problem.negative_gradient(self.coef, self.k_beta, self.levels)
+        return problem.negative_gradient(self.coef, self.k_beta, self.multipliers)
 
     def solution(self, problem: Problem) -> Solution:
         found = solution_of(problem, *self[:5], self.gap)
@@ -109,14 +110,14 @@ def start(problem: Problem, gram: Gram | None, init: Values | None) -> State:
     is_cone = ~any_limited & (problem.totals == 0).all(0)
     zero, by_row = xp.zeros_like(coef[0]), problem.by_row(coef)
     counts = status.astype(np.int32), zero.astype(np.int32), zero.astype(np.int32)
-    k_beta, levels = xp.zeros_like(by_row), xp.zeros_like(problem.totals)
-    state = State(coef, k_beta, levels, *counts, zero + np.inf, zero, is_cone)
+    k_beta, multipliers = xp.zeros_like(by_row), xp.zeros_like(problem.totals)
+    state = State(coef, k_beta, multipliers, *counts, zero + np.inf, zero, is_cone)
     if gram is None:
         return state
     if isinstance(gram, FeatureSpace):
         return in_feature_space(gram, state)
     if isinstance(gram, StoredGram):
-        ops = problem.layout.operations
+        ops = problem.layout.backend
         return state if init is None else state._replace(k_beta=gram.times(by_row, ops))
     kept = xp.full(gram.size // 2, len(coef), np.int32)
     if init is not None:
@@ -128,7 +129,7 @@ def start(problem: Problem, gram: Gram | None, init: Values | None) -> State:
 
 
 def in_feature_space(space: FeatureSpace, state: State) -> State:
-    """Go on from a state's coefficients. What rounding in K made of them is judged anew."""
+    """Recompute w from β and reset the status, which may come from rounding in K."""
     xp, weights = space.problem.xp, space.weights_of(state.coef)
     unbounded = (state.status == Status.INFEASIBLE) & (state.steps > 0)
     status = xp.where(failed(state.status) & ~unbounded, state.status, np.int32(RUNNING))
@@ -158,7 +159,7 @@ def iterate(
     state, found, _ = _check(problem, gram, state, budget)
     new = _optimise(problem, gram, state, found, None, budget, finishes)
     change, error = problem.by_row(new.coef - state.coef), _goal(problem, state, budget) / 10
-    k_beta = state.k_beta + gram.times(change, problem.layout.operations, error)
+    k_beta = state.k_beta + gram.times(change, problem.layout.backend, error)
     return new._replace(k_beta=k_beta), cache
 
 
@@ -166,8 +167,8 @@ def _iterate_in_feature_space(
     problem: Problem, space: FeatureSpace, state: State, budget: Budget
 ) -> State:
     """Take one proximal step on all variables."""
-    xp, doubt = problem.xp, space.doubt(state.primal.weights, state.coef)
-    state, *_ = _check(problem, space, state, budget, problem.by_variable(doubt))
+    xp, error = problem.xp, space.drift(state.primal.weights, state.coef)
+    state, *_ = _check(problem, space, state, budget, problem.by_variable(error))
     own, curvature = state.primal, problem.layout.max(space.diagonal, problem.live_rows)
     ridge = newton.first_ridge(problem, state.coef, state.gap, curvature)
     # After a proximal step the gap is at most the ridge times its longest move.
@@ -176,14 +177,14 @@ def _iterate_in_feature_space(
     steps = xp.minimum(budget.max_steps - state.steps, newton.MOST_STEPS)
     limit = state.steps + (state.status == RUNNING) * steps
     centred = state.negative_gradient(problem)
-    first = newton.Proximal(own.weights, state.levels, centred, state.coef, state.steps, False)
+    first = newton.Proximal(own.weights, state.multipliers, centred, state.coef, state.steps, False)
     coef, end = newton.proximal_step(problem, space, state.coef, ridge, first, limit)
     ridge = xp.where(end.solved, ridge / newton.SHRINKING, ridge)
     spent = own.spent + xp.where(end.solved, 1, _UNSOLVED)
     return state._replace(
         coef=coef,
         k_beta=space.times(end.weights),
-        levels=end.multipliers,
+        multipliers=end.multipliers,
         steps=end.steps,
         attainable=xp.where(spent < _PROXIMAL_STEPS, state.attainable, np.inf),
         primal=Primal(end.weights, ridge, spent.astype(np.int32)),
@@ -195,7 +196,7 @@ def _iterate_on_working_set(
 ) -> tuple[State, Cache]:
     """Pass one block of changes to Kβ: new ones to the active rows, or pending ones to the rest."""
     xp, layout, n = problem.xp, problem.layout, len(old.k_beta)
-    cond = layout.operations.cond
+    cond = layout.backend.cond
 
     # Cached rows are whole, and a short problem's products cost less than unshrinking does.
     may_shrink = cache is None and problem.size > 2 * BLOCK
@@ -242,7 +243,7 @@ def _check_and_shrink(
     live = problem.live_rows
     active = own.active | own.unshrinking & live
     n_shrunk = total(live & ~active)
-    last_k_beta, pending, work = problem.layout.operations.cond(
+    last_k_beta, pending, work = problem.layout.backend.cond(
         n_shrunk == 0,
         lambda: (state.k_beta, xp.zeros_like(own.pending), xp.zeros_like(own.work)),
         lambda: (own.last_k_beta, own.pending, own.work),
@@ -270,20 +271,20 @@ def _check_and_shrink(
 
 
 def _check(
-    problem: Problem, gram: Gram, state: State, budget: Budget, doubt: Values = None
+    problem: Problem, gram: Gram, state: State, budget: Budget, error: Values = None
 ) -> tuple[State, Violations, Values]:
     """Set the gap and the status. Also return the violations, and a mask of their variables."""
     xp, layout, running = problem.xp, problem.layout, state.status == RUNNING
-    state, unbounded = layout.operations.cond(
+    state, unbounded = layout.backend.cond(
         (running & (state.is_cone | (state.steps == 0))).any(),
         lambda: _rescale(problem, gram, state),
         lambda: (state, xp.zeros_like(running)),
     )
     active = state.decomposition and state.decomposition.active
-    found = violations(problem, state.coef, state.negative_gradient(problem), active, doubt)
+    found = violations(problem, state.coef, state.negative_gradient(problem), active, error)
     needed, gap = violating(problem, found), found.gap
     if state.primal is None:
-        state = state._replace(levels=state.levels + found.middle)
+        state = state._replace(multipliers=state.multipliers + found.middle)
     resolution = _resolution(problem, gram, state, needed)
     broken, floor = xp.isposinf(resolution), xp.maximum(state.attainable, resolution)
     goal = _goal(problem, state, budget)
@@ -298,13 +299,15 @@ def _check(
 def _goal(problem: Problem, state: State, budget: Budget) -> Values:
     """The gap at which to stop.
 
-    Among many free variables, one more or less hardly changes a derivative, and settling them all
+    Among many free variables, one more or less hardly changes a derivative, and polishing them all
     would take as long as the fit.
     """
-    if budget.settles is False:
+    if budget.polishes is False:
         return budget.tol
     few = state.decomposition is None or problem.layout.sum(problem.free(state.coef)) <= BLOCK // 2
-    return problem.xp.where(budget.settles & few, _SETTLED, 1).astype(state.gap.dtype) * budget.tol
+    return (
+        problem.xp.where(budget.polishes & few, _POLISHED, 1).astype(state.gap.dtype) * budget.tol
+    )
 
 
 def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> Values:
@@ -313,7 +316,7 @@ def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> V
     It is infinite if any variable's gradient is not finite.
     """
     xp, eps = problem.xp, np.finfo(state.coef.dtype).eps
-    linear = problem.linear - problem.spread(state.levels)
+    linear = problem.linear - problem.spread(state.multipliers)
     sizes = 2 * (abs(linear) + abs(problem.by_variable(state.k_beta)))
     if problem.diagonal is not None:
         sizes += abs(problem.diagonal * state.coef)
@@ -424,9 +427,9 @@ def _optimise(
     left = (state.status == RUNNING) * (budget.max_steps - state.steps)
     subproblem = Subproblem._make((block, *vectors, negative_gradient, tol, left))
     n_free = ((subproblem.lower < subproblem.coef) & (subproblem.coef < subproblem.upper)).sum(0)
-    patience = layout.newton_cost(len(subproblem.coef), n_free) - state.stalled
+    patience = layout.backend.newton_cost(len(subproblem.coef), n_free) - state.stalled
     if budget.restarts:
-        # SMO would settle the free variables all over again, unless Newton's method has failed.
+        # SMO would find the free variables all over again, unless Newton's method has failed.
         patience -= (holds_all & (state.stalled >= 0)) * _STEPS_PER_FREE * n_free
     # Solving for some of many free variables exactly would be undone by the others, so SMO's steps
     # on them count as a stall only if it cannot solve even the working set.
@@ -434,7 +437,7 @@ def _optimise(
 
     def by_smo() -> tuple[Values, ...]:
         limit = xp.minimum(left, xp.clip(patience, 0, _STEPS_PER_ITERATION)).astype(np.int32)
-        coef, steps, progressed = layout.optimise(subproblem._replace(max_steps=limit))
+        coef, steps, progressed = layout.backend.optimise(subproblem._replace(max_steps=limit))
         stalled = state.stalled + xp.where(crowded & (steps < limit), 0, steps)
         return coef, steps, progressed & (patience > 0), stalled
 
@@ -445,12 +448,12 @@ def _optimise(
         return coef, steps, np.True_, xp.where(solved, 0, -state.steps)
 
     stalls = finishes and (patience <= 0) & (left > 0)
-    outcome = layout.operations.cond(stalls, by_newton, by_smo) if finishes else by_smo()
+    outcome = layout.backend.cond(stalls, by_newton, by_smo) if finishes else by_smo()
     coef, steps, progressed, stalled = layout.agreed(outcome)
     if index is not None:
         # NaN in K stalls the pairs that it touches, and would then never reach Kβ.
         live = subproblem.lower < subproblem.upper
-        sound = layout.operations.cond(
+        sound = layout.backend.cond(
             progressed, lambda: np.True_, lambda: xp.isfinite(block).all(where=live[:, None] & live)
         )
         coef = put(state.coef, index, xp.where(layout.agreed(sound) | ~live, coef, np.nan))

@@ -17,8 +17,7 @@ from jaxsvm.dual.traced import solve
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.mesh.sharing import on_shards, one_at_a_time
 from jaxsvm.runtime import hardware
-from jaxsvm.runtime.arrays import matmul
-from jaxsvm.runtime.ordering import marked_first, pieces
+from jaxsvm.runtime.arrays import marked_first, matmul, pieces
 
 Sides = tuple[Array, Array]  # A value for each variable, and a value for each group.
 

@@ -16,11 +16,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.dual import smo
-from jaxsvm.gram.programs import program
 from jaxsvm.gram.table import CHUNK
 from jaxsvm.runtime.arrays import Values, aligned_empty
-from jaxsvm.runtime.devices import cpu
-from jaxsvm.runtime.native import native_loop
+from jaxsvm.runtime.compiling import native_loop, program
+from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.workers import in_shares
 
 PLACES = 2**13  # The variables in one call, whose problems lie end to end.

@@ -44,7 +44,7 @@ def prepared_for_derivative(
         coef=coef,
         weights=weights,
         multipliers=jnp.where(blank, missing, solution.multipliers),
-        anchors=solution.anchors | blank & differentiated | entering & ~problem.live,
+        margin_set=solution.margin_set | blank & differentiated | entering & ~problem.live,
         pinned=solution.pinned & ~blank,
     )
 
@@ -68,9 +68,9 @@ def _implicit_jvp(
     """
     (problem, _, tol), d_problem = primals, tangents[0]
     solution = implicit(cache_size, *primals)
-    coef, anchors = solution.coef, solution.anchors & problem.live
+    coef, margin_set = solution.coef, solution.margin_set & problem.live
     any_free = solution.pinned
-    free = anchors & problem.spread(any_free, ~failed(solution.status))
+    free = margin_set & problem.spread(any_free, ~failed(solution.status))
     d_lower, d_upper, d_totals = map(_dense, (d_problem.lower, d_problem.upper, d_problem.totals))
     rising, rates = coef == problem.upper, problem.live & ~free
     if _moving((d_problem.lower, d_problem.upper)):
@@ -78,7 +78,7 @@ def _implicit_jvp(
     d_bounded = jnp.where(rates != 0, rates * jnp.where(rising, d_upper, d_lower), 0)
 
     def negative_gradient(problem: Problem, coef: Array) -> Array:
-        return problem.negative_gradient(coef, problem.k_beta(coef, anchors, solution.involved))
+        return problem.negative_gradient(coef, problem.k_beta(coef, margin_set, solution.involved))
 
     d_negative_gradient = _tangent(negative_gradient, (problem, coef), (d_problem, d_bounded))
     d_sums = jnp.where(any_free, d_totals - problem.sums(d_bounded), 0)
@@ -88,8 +88,10 @@ def _implicit_jvp(
     # A group with no free variable takes its multiplier from the ends of an interval, and those
     # feel the other group's free variables.
     if problem.group is not None:
-        d_negative_gradient -= problem.by_variable(problem.k_beta(d_free, anchors & ~free, free))
-    d_multipliers = jnp.where(any_free, d_multipliers, problem.means(d_negative_gradient, anchors))
+        d_negative_gradient -= problem.by_variable(problem.k_beta(d_free, margin_set & ~free, free))
+    d_multipliers = jnp.where(
+        any_free, d_multipliers, problem.means(d_negative_gradient, margin_set)
+    )
 
     # A failed fit has no derivative. Every input has a part in this NaN, so reverse mode sees it.
     inputs = sum(tangent.sum() for tangent in _moving(d_problem).values())
@@ -109,7 +111,7 @@ def _with_entering(
     As its box opens, a removed variable follows the bound toward which its gradient points. With a
     term on the diagonal, it moves in proportion to that gradient.
     """
-    entering = solution.anchors & ~problem.live
+    entering = solution.margin_set & ~problem.live
     columns = solution.involved & problem.live | (solution.coef != 0)
     k_beta = problem.k_beta(solution.coef, entering, columns)
     excess = problem.negative_gradient(solution.coef, k_beta, solution.multipliers)

@@ -64,7 +64,7 @@ def project(problem: Problem, coef: Values) -> tuple[Values, Values]:
     def lacks(state: tuple[Values, Values]) -> Values:
         return (state[0] < 2) & (problem.sums(state[1]) != problem.totals).any()
 
-    coef = problem.layout.operations.while_loop(lacks, mend, (0, coef))[1]
+    coef = problem.layout.backend.while_loop(lacks, mend, (0, coef))[1]
     return coef, reachable(problem).all(0)
 
 

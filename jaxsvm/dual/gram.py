@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, TypeVar
 
-from jaxsvm.dual.features import FeatureSpace
+from jaxsvm.dual.newton import FeatureSpace
 from jaxsvm.dual.smo import Operations
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 

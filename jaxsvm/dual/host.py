@@ -8,42 +8,30 @@ do not depend on the number of rows.
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from operator import itemgetter
-from types import ModuleType
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
-from scipy.linalg import lapack
 
-from jaxsvm.dual import loops, short, smo
+from jaxsvm.dual import short
 from jaxsvm.dual.algorithm import RUNNING, State, iterate, start
-from jaxsvm.dual.certificate import certified
-from jaxsvm.dual.features import FeatureSpace
+from jaxsvm.dual.certificate import certified, rechecked
 from jaxsvm.dual.gram import BLOCK, SHORT, Gram, StoredGram
-from jaxsvm.dual.host_gram import HostGram
-from jaxsvm.dual.layout import Function, Layout
+from jaxsvm.dual.layout import HostLayout
+from jaxsvm.dual.newton import FeatureSpace
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
-from jaxsvm.dual.recheck import rechecked
 from jaxsvm.dual.unfinished import usable_solution
 from jaxsvm.gram.accelerated import accelerated
+from jaxsvm.gram.cache import HostGram
 from jaxsvm.gram.evaluation import HostRows
-from jaxsvm.gram.programs import program
 from jaxsvm.gram.table import MOST_ROWS
-from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.matrix import Matrix, dense
-from jaxsvm.kernels.rows import Rows
-from jaxsvm.runtime.arrays import padded, power_of_two
-from jaxsvm.runtime.blas import one_blas_thread
-from jaxsvm.runtime.devices import cpu
 from jaxsvm.runtime.forks import forked
+from jaxsvm.runtime.hardware import cpu
+from jaxsvm.runtime.workers import one_blas_thread
 
-_SMALLEST_BLOCK = 256  # The least size to which a compiled block is padded.
-_NUMPY_STEP = 20  # How many times as long an SMO step takes in NumPy as compiled.
 _SHORT_WORK = 2**29  # Steps times variables in `short.py`, so that Ctrl-C is soon heard.
 _RECHECKS = 2
 
@@ -64,80 +52,6 @@ class Policy(NamedTuple):
         if forked():
             return cls(compiles=False, short_rows=0, numpy_rows=np.inf)
         return cls() if cpu().platform == "cpu" else cls(short_rows=0)
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class HostLayout(Layout):
-    """All rows in NumPy arrays."""
-
-    xp: ClassVar[ModuleType] = np
-    operations = smo.NumPyOperations()
-    compiles: bool = True  # As in `Policy`.
-
-    def top(self, scores: np.ndarray, eligible: np.ndarray, k: int) -> np.ndarray:
-        index = np.flatnonzero(eligible)
-        if len(index) > k:
-            return index[scores[index].argpartition(-k)[-k:]]
-        return np.append(index, np.full(k - len(index), len(scores)))
-
-    def in_order(self, index: np.ndarray) -> np.ndarray:
-        return np.sort(index)
-
-    def selected(self, mask: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(mask)
-
-    def weighted_gram(self, features: Matrix, weights: np.ndarray) -> np.ndarray:
-        index, total = np.flatnonzero(weights), np.zeros((features.shape[1],) * 2)
-        for first in range(0, len(index), SHORT):
-            some = index[first : first + SHORT]
-            rows = dense(features[some]) * np.sqrt(weights[some, None])
-            total += rows.T @ rows
-        return total
-
-    def solve_positive(self, matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-        if len(matrix) <= 1:
-            return right / matrix.diagonal()[:, None]
-        _, solution, failure = lapack.dposv(matrix.T, right, lower=True)
-        return solution * np.nan if failure else solution
-
-    def on_one_thread(self) -> AbstractContextManager:
-        return one_blas_thread()
-
-    def newton_cost(self, size: int, n_free: np.ndarray) -> np.ndarray:
-        microseconds = 30 * (150 + size * n_free // 1000 + n_free**2 // 200 + n_free**3 // 60_000)
-        return microseconds // (max(size // BLOCK, 1) if self.compiles else _NUMPY_STEP)
-
-    def map(self, function: Function, batch: Rows, *common: object) -> Rows:
-        return np.stack([function(item, *common) for item in batch])
-
-    def product(
-        self,
-        kernel: Kernel,
-        A: HostRows,
-        B: HostRows,
-        weights: np.ndarray,
-        *,
-        wanted: np.ndarray,
-        columns: np.ndarray,
-    ) -> np.ndarray:
-        sums = np.zeros((len(A), *weights.shape[1:]))
-        sums[wanted] = A[wanted].sums(B[columns], weights[columns].T)
-        return sums
-
-    def optimise(self, given: smo.Subproblem) -> tuple[np.ndarray, ...]:
-        if not self.compiles:
-            given = given._replace(tol=given.tol[()], max_steps=int(given.max_steps))
-            return smo.optimise(partial(smo.descend, self.operations), given)
-        n, size = len(given.coef), max(power_of_two(len(given.coef)), _SMALLEST_BLOCK)
-        vectors = jax.tree.map(lambda leaf: padded(leaf, size), given[1:-2])
-        limits = given.tol, given.max_steps.astype(np.int32)
-        found = _compiled_smo(smo.Subproblem(padded(given.gram, size, size), *vectors, *limits))
-        coef, steps, progressed = map(np.asarray, found)
-        return coef[:n], steps, progressed
-
-
-_compiled_smo = program(partial(smo.optimise, loops.for_estimators), cpu)
 
 
 @dataclass(frozen=True)
@@ -197,7 +111,9 @@ class HostDriver:
     ) -> _Ending:
         """Give SMO about as long as Newton's method would take to finish."""
         n_free = problem.rows.width if self.keeps_weights else problem.size // 4
-        steps = min(problem.layout.newton_cost(problem.size, n_free), _SHORT_WORK // problem.size)
+        steps = min(
+            problem.layout.backend.newton_cost(problem.size, n_free), _SHORT_WORK // problem.size
+        )
         brief = budget.limited(steps * (state.status == RUNNING))
         return short.solve(problem, packing, state, brief, self.deadline, self.progress)
 

@@ -11,11 +11,10 @@ from jaxsvm.dual.cholesky import TiledMatrix, solve_semidefinite
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import batch_max, product
 from jaxsvm.kernels.rows import Rows, take
-from jaxsvm.runtime.arrays import matmul
-from jaxsvm.runtime.ordering import marked_first
+from jaxsvm.runtime.arrays import marked_first, matmul
 
 
-class Programme(NamedTuple):
+class JointProblem(NamedTuple):
     """min ½ tr(βᵀKβ) − Σ Y∘β with β ≤ cost · Y, where each row of β adds up to 0.
 
     β has a column for each class, and Y marks each row's own. A variable below its bound is free.
@@ -77,18 +76,20 @@ class Programme(NamedTuple):
     def projected(self, point: Array, among: Array) -> tuple[Array, Array]:
         """The nearest feasible β in which only variables `among` these are free, and which are.
 
-        It is min(upper, point − level) with a level for each row. The free variables are those
-        that are furthest below their bounds, and as many of them as give the lowest level.
+        It is min(upper, point − multiplier), with a multiplier for each row. The free variables are
+        those furthest below their bounds, and as many of them as give the lowest multiplier.
         """
         upper = self.upper
         excess = jnp.where(among, point - upper, jnp.inf)
         sets = excess[:, None, :] <= excess[:, :, None]
-        levels = jnp.where(sets, point[:, None], upper[:, None]).sum(2) / sets.sum(2, point.dtype)
-        levels = jnp.where(among, levels, jnp.inf)
-        level = levels.min(1, keepdims=True)
-        last = jnp.where(levels == level, excess, jnp.inf).min(1, keepdims=True)
+        candidates = jnp.where(sets, point[:, None], upper[:, None]).sum(2) / sets.sum(
+            2, point.dtype
+        )
+        candidates = jnp.where(among, candidates, jnp.inf)
+        multiplier = candidates.min(1, keepdims=True)
+        last = jnp.where(candidates == multiplier, excess, jnp.inf).min(1, keepdims=True)
         free = among & (excess <= last)
-        return jnp.where(free, jnp.minimum(point - level, upper), upper), free
+        return jnp.where(free, jnp.minimum(point - multiplier, upper), upper), free
 
     def excess(self, scores: Array) -> Array:
         """The negative gradient Y − Kβ, less each row's least. It is 0 at an optimal free β."""
@@ -126,7 +127,7 @@ def on_face(values: Array, free: Array) -> Array:
 
 
 def solve_face(
-    programme: Programme, free: Array, top: Array, ridge: Array | None, cache_size: float
+    problem: JointProblem, free: Array, top: Array, ridge: Array | None, cache_size: float
 ) -> Array:
     """v, by factoring or, where that would be slower or take too much memory, by iterating.
 
@@ -140,18 +141,18 @@ def solve_face(
         if _COPIES * size**2 * top.dtype.itemsize > cache_size * 2**20:
             break
         sizes.append(size)
-    branches = [partial(_by_factoring, size, programme, free, top, ridge) for size in sizes]
+    branches = [partial(_by_factoring, size, problem, free, top, ridge) for size in sizes]
     unknowns = free.sum() - free.any(1).sum()
     if most <= _SMALL:
         return lax.switch(batch_max(1 * (unknowns > sizes[0])), branches)
 
     # Iterations are tried for about as long as factoring would take, if that is worth a try.
-    width = len(free) if programme.features is None else 2 * programme.features.shape[1]
+    width = len(free) if problem.features is None else 2 * problem.features.shape[1]
     worth = unknowns.astype(top.dtype) ** 3 / (_FACTORING_SPEED * width * free.size)
     worth = jnp.where((worth > _FEW_ITERATIONS) & (unknowns > _SMALL), worth, 0)
     cap = _DERIVATIVE_ITERATIONS if ridge is None else _NEWTON_ITERATIONS
     limit = jnp.where(unknowns > sizes[-1], cap, jnp.minimum(worth, cap))
-    v, solved = _by_iterating(programme, free, top, ridge, limit)
+    v, solved = _by_iterating(problem, free, top, ridge, limit)
     v = jnp.where(solved | (ridge is not None), v, jnp.nan)
     factored = ~solved & (unknowns <= sizes[-1])
     needed = batch_max(jnp.where(factored, unknowns, 0))
@@ -160,7 +161,7 @@ def solve_face(
 
 
 def _by_factoring(
-    size: int, programme: Programme, free: Array, top: Array, ridge: Array | None
+    size: int, problem: JointProblem, free: Array, top: Array, ridge: Array | None
 ) -> Array:
     """Each unknown raises one free variable, and lowers the first free variable of its row."""
     classes, first = jnp.arange(free.shape[1]), free.argmax(1)
@@ -171,7 +172,7 @@ def _by_factoring(
     moves = (raised[:, None] == classes).astype(top.dtype) - (lowered[:, None] == classes)
     moves = jnp.where(used[:, None], moves, 0)
 
-    gram = programme.block(row)
+    gram = problem.block(row)
     if ridge is not None:
         gram += jnp.where(row[:, None] == row, ridge[row], 0)
     matrix = gram * (moves @ moves.T) + jnp.diag(~used)
@@ -190,7 +191,7 @@ def _by_factoring(
 
 
 def _by_iterating(
-    programme: Programme, free: Array, top: Array, ridge: Array | None, limit: Array
+    problem: JointProblem, free: Array, top: Array, ridge: Array | None, limit: Array
 ) -> tuple[Array, Array]:
     """Conjugate gradients, and whether the residual became small enough.
 
@@ -201,7 +202,7 @@ def _by_iterating(
 
     def iterate(state: tuple) -> tuple:
         v, residual, direction, squares, count = state
-        image = on_face(programme.times(direction, wanted) + shift * direction, free)
+        image = on_face(problem.times(direction, wanted) + shift * direction, free)
         length = squares / (direction * image).sum()
         v, residual = v + length * direction, on_face(residual - length * image, free)
         new = (residual**2).sum()

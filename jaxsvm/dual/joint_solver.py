@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.dual.derivative import nan_unless_zero
-from jaxsvm.dual.joint_problem import Programme, on_face, solve_face
+from jaxsvm.dual.joint_problem import JointProblem, on_face, solve_face
 from jaxsvm.dual.problem import Budget, Status
 from jaxsvm.kernels.product import product
 
@@ -30,7 +30,7 @@ class JointSolution(NamedTuple):
     status: Array
     steps: Array
     gap: Array
-    settled: Array  # Whether the gap is so small that the free variables are known.
+    polished: Array  # Whether the gap is so small that the free variables are known.
 
 
 class _Round(NamedTuple):
@@ -42,17 +42,17 @@ class _Round(NamedTuple):
     idle: Array  # The rounds that count against the patience.
 
 
-def solve(programme: Programme, start: Array, budget: Budget, cache_size: float) -> JointSolution:
+def solve(problem: JointProblem, start: Array, budget: Budget, cache_size: float) -> JointSolution:
     """The solution, from any start. Each proximal step is judged by scores computed afresh."""
-    eps, sizes = jnp.finfo(start.dtype).eps, programme.diagonal
+    eps, sizes = jnp.finfo(start.dtype).eps, problem.diagonal
     # Rounding errors in K must not make the Newton system indefinite.
     least = 4 * eps * len(start) ** 0.5 * sizes
 
     def judged(state: _Round) -> JointSolution:
         coef, scores = state.coef, state.scores
-        gap, rounding = programme.gap(coef, scores), programme.rounding(coef)
+        gap, rounding = problem.gap(coef, scores), problem.rounding(coef)
         # The margin is at most ‖w‖ / Σβ, so a hard one that small is lost in rounding.
-        total = jnp.where(programme.upper == jnp.inf, coef, 0).sum()
+        total = jnp.where(problem.upper == jnp.inf, coef, 0).sum()
         overlap = (total > 0) & ((coef * scores).sum() <= eps * sizes.max() * total**2)
         status = jnp.where(overlap, Status.INFEASIBLE, Status.OUT_OF_STEPS)
         status = jnp.where(gap + rounding <= budget.tol, Status.CONVERGED, status)
@@ -60,60 +60,60 @@ def solve(programme: Programme, start: Array, budget: Budget, cache_size: float)
             jnp.isfinite(gap + scores.sum() + sizes.sum()), status, Status.NON_FINITE
         )
         small = eps ** (2 / 3) * jnp.minimum(abs(scores).max(), 1) + 4 * rounding
-        settled = (gap <= small) & (rounding <= _ROUGHEST) & (status <= Status.OUT_OF_STEPS)
-        return JointSolution(coef, scores, status.astype(jnp.int32), state.steps, gap, settled)
+        polished = (gap <= small) & (rounding <= _ROUGHEST) & (status <= Status.OUT_OF_STEPS)
+        return JointSolution(coef, scores, status.astype(jnp.int32), state.steps, gap, polished)
 
     def going(state: _Round) -> Array:
         found = judged(state)
-        unsettled = (found.status == Status.CONVERGED) & budget.settles & ~found.settled
+        unpolished = (found.status == Status.CONVERGED) & budget.polishes & ~found.polished
         hopeful = (state.rounds < _MOST_ROUNDS) & (state.idle < _PATIENCE)
-        wanted = (found.status == Status.OUT_OF_STEPS) | unsettled
+        wanted = (found.status == Status.OUT_OF_STEPS) | unpolished
         return wanted & hopeful & (state.steps < budget.max_steps)
 
     def advance(old: _Round) -> _Round:
         limit = jnp.minimum(_MOST_STEPS, budget.max_steps - old.steps)
-        coef, steps, solved = _proximal_step(programme, old, old.ridge + least, limit, cache_size)
+        coef, steps, solved = _proximal_step(problem, old, old.ridge + least, limit, cache_size)
         factor = jnp.where(solved, jnp.where(steps <= _EASY, 1 / 30, 1 / 4), 8)
         ridge = jnp.maximum(old.ridge, least.mean()) * factor.astype(coef.dtype)
-        rounding = programme.rounding(old.coef)
+        rounding = problem.rounding(old.coef)
         stalled = (old.ridge <= least.mean()) & (rounding > budget.tol) | (steps == _MOST_STEPS)
-        idle = old.idle + (stalled | (programme.gap(old.coef, old.scores) <= 4 * rounding))
-        return _Round(coef, programme.times(coef), ridge, old.steps + steps, old.rounds + 1, idle)
+        idle = old.idle + (stalled | (problem.gap(old.coef, old.scores) <= 4 * rounding))
+        return _Round(coef, problem.times(coef), ridge, old.steps + steps, old.rounds + 1, idle)
 
-    coef = _feasible(programme, start)
-    scores, zero = programme.times(coef), jnp.int32(0)
+    coef = _feasible(problem, start)
+    scores, zero = problem.times(coef), jnp.int32(0)
     # With this ridge the worst violator could just cross its box, or go far beyond one SMO step.
-    reach = jnp.minimum(programme.costs.max(), 100 / sizes.max())
-    first = _Round(coef, scores, programme.gap(coef, scores) / reach, zero, zero, zero)
-    return _usable(programme, judged(lax.while_loop(going, advance, first)))
+    reach = jnp.minimum(problem.costs.max(), 100 / sizes.max())
+    first = _Round(coef, scores, problem.gap(coef, scores) / reach, zero, zero, zero)
+    return _usable(problem, judged(lax.while_loop(going, advance, first)))
 
 
-def _feasible(programme: Programme, start: Array) -> Array:
+def _feasible(problem: JointProblem, start: Array) -> Array:
     """Rows that are feasible already stay as they are, since rounding would free their bounds."""
-    start = jnp.where(programme.live & jnp.isfinite(start), start, 0)
+    start = jnp.where(problem.live & jnp.isfinite(start), start, 0)
     balanced = abs(start.sum(1)) <= 4 * jnp.finfo(start.dtype).eps * abs(start).sum(1)
-    kept = balanced & (start <= programme.upper).all(1)
-    return jnp.where(kept[:, None], start, programme.projected(start, programme.live)[0])
+    kept = balanced & (start <= problem.upper).all(1)
+    return jnp.where(kept[:, None], start, problem.projected(start, problem.live)[0])
 
 
 def _proximal_step(
-    programme: Programme, old: _Round, ridge: Array, limit: Array, cache_size: float
+    problem: JointProblem, old: _Round, ridge: Array, limit: Array, cache_size: float
 ) -> tuple[Array, Array, Array]:
     """The new β, the Newton steps, and whether one stayed on its piece. If none did, β is kept."""
-    live = programme.live
+    live = problem.live
 
     def newton_step(state: tuple) -> tuple:
         weights, point, coef, free, steps, _ = state
         mismatch = coef - weights
-        by_mismatch = programme.times(mismatch)
-        on_free = solve_face(programme, free, -by_mismatch, ridge, cache_size)
-        change, by_change = mismatch + on_free, by_mismatch + programme.times(on_free)
+        by_mismatch = problem.times(mismatch)
+        on_free = solve_face(problem, free, -by_mismatch, ridge, cache_size)
+        change, by_change = mismatch + on_free, by_mismatch + problem.times(on_free)
         move, descent = by_change / ridge, (by_change * mismatch).sum()
 
         def bisect(search: tuple) -> tuple:
             """The length may be of any order of magnitude, so it falls ever faster at first."""
             _, _, _, length, low, high, turn, _ = search
-            new, new_free = programme.projected(point - length * move, live)
+            new, new_free = problem.projected(point - length * move, live)
             slope = (by_change * (weights + length * change - new)).sum()
             whole = (turn == 0) & ((new_free == free).all() | ~(slope > 0) | ~(descent > 0))
             done = whole | (abs(slope) <= _NEARLY_FLAT * descent) | (turn == _BISECTIONS)
@@ -130,35 +130,37 @@ def _proximal_step(
     def going(state: tuple) -> Array:
         return ~state[-1] & (state[-2] < limit) & jnp.isfinite(state[0]).all()
 
-    point = old.coef + programme.excess(old.scores) / ridge
-    first = old.coef, point, *programme.projected(point, live), jnp.int32(0), jnp.array(False)
+    point = old.coef + problem.excess(old.scores) / ridge
+    first = old.coef, point, *problem.projected(point, live), jnp.int32(0), jnp.array(False)
     weights, _, _, free, steps, solved = lax.while_loop(going, newton_step, first)
     # The weights now equal β(f), and have the digits that dividing by the ridge loses.
-    coef = programme.projected(weights, free)[0]
+    coef = problem.projected(weights, free)[0]
     solved &= jnp.isfinite(weights).all()
     return jnp.where(solved, coef, old.coef), steps, solved
 
 
-def _usable(programme: Programme, found: JointSolution) -> JointSolution:
+def _usable(problem: JointProblem, found: JointSolution) -> JointSolution:
     """An unfinished β is scaled down if that lowers the primal objective. Scaled to 0, f = 0."""
     factors = jnp.append(0.5 ** jnp.arange(15), 0).astype(found.coef.dtype)
-    slack = jax.vmap(lambda factor: programme.slack(factor * found.scores))(factors)
-    objectives = factors**2 * (found.coef * found.scores).sum() / 2 + (slack * programme.costs).sum(
-        1
-    )
-    rough = (found.status == Status.OUT_OF_STEPS) & ~found.settled & jnp.isfinite(objectives[0])
+    slack = jax.vmap(lambda factor: problem.slack(factor * found.scores))(factors)
+    objectives = factors**2 * (found.coef * found.scores).sum() / 2 + (slack * problem.costs).sum(1)
+    rough = (found.status == Status.OUT_OF_STEPS) & ~found.polished & jnp.isfinite(objectives[0])
     factor = jnp.where(rough, factors[objectives.argmin()], 1)
     coef, scores = factor * found.coef, factor * found.scores
-    return found._replace(coef=coef, scores=scores, gap=programme.gap(coef, scores))
+    return found._replace(coef=coef, scores=scores, gap=problem.gap(coef, scores))
 
 
 def implicit(
-    programme: Programme, held: Programme, found: JointSolution, entering: Array, cache_size: float
+    problem: JointProblem,
+    held: JointProblem,
+    found: JointSolution,
+    entering: Array,
+    cache_size: float,
 ) -> tuple[Array, Array]:
-    """β as a differentiable function of the programme, and a mask of the rows that it involves.
+    """β as a differentiable function of the problem, and a mask of the rows that it involves.
 
     The bounded variables follow their bounds, and the free ones keep P (Kβ − Y) = 0, where P is the
-    projection on their face. `held` is the same programme without derivatives. If rows without
+    projection on their face. `held` is the same problem without derivatives. If rows without
     weight are `entering`, each one that violates the margin pushes against its best rival.
     """
     own, removed = held.own & held.present, ~held.live.any(1, keepdims=True)
@@ -166,17 +168,17 @@ def implicit(
     free = jnp.where(
         removed, best == jnp.arange(own.shape[1]), held.live & (found.coef < held.upper)
     )
-    involved = (free & ~own).any(1) & (~removed[:, 0] | entering) | ~found.settled
+    involved = (free & ~own).any(1) & (~removed[:, 0] | entering) | ~found.polished
 
-    rise = jnp.where(own & ~free, _change(programme.costs)[:, None], 0)
+    rise = jnp.where(own & ~free, _change(problem.costs)[:, None], 0)
     share = free / jnp.maximum(free.sum(1, rise.dtype, keepdims=True), 1)
     following = found.coef + rise - share * rise.sum(1, keepdims=True)
 
     def conditions(v: Array) -> Array:
         """They are extended by the identity to the directions off the face."""
-        rows, move, wanted = programme.rows, on_face(v, free), free.sum(1) > 1
+        rows, move, wanted = problem.rows, on_face(v, free), free.sum(1) > 1
         coef = following + move
-        scores = product(programme.kernel, rows, rows, coef, wanted=wanted, columns=involved)
+        scores = product(problem.kernel, rows, rows, coef, wanted=wanted, columns=involved)
         return on_face(scores - own, free) + v - move
 
     def invert(_: Any, top: Array) -> Array:
@@ -190,9 +192,9 @@ def implicit(
     # Under `vmap` the root must be batched as its derivative is, which plain zeros would not be.
     v = lax.custom_root(conditions, 0 * found.coef, lambda _, v: v, solve_linearised)
     # A rough fit has no derivative. Every input has a part in the NaN, as reverse mode needs.
-    leaves = jax.tree.leaves(programme)
+    leaves = jax.tree.leaves(problem)
     inputs = sum(_change(leaf).sum() for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating))
-    flaw = nan_unless_zero(jnp.full_like(v, inputs), ~found.settled)
+    flaw = nan_unless_zero(jnp.full_like(v, inputs), ~found.polished)
     return following + on_face(v, free) + flaw, involved
 
 

@@ -1,12 +1,11 @@
 """Where the rows lie, as every operation that depends on that.
 
-`Layout` has them in JAX arrays on one device, and `host.HostLayout` in NumPy arrays.
-`meshes.Spread` has them on several devices, as whole arrays that the compiler partitions, and
-`shards.Shard` is one device's part of that, inside `shard_map`.
+`Layout` has them in JAX arrays on one device, and `HostLayout` in NumPy arrays.
+In `mesh/`, `Spread` has them on several devices, as whole arrays that the compiler partitions, and
+`Shard` is one device's part of that, inside `shard_map`.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -15,16 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
-from jaxsvm.dual import loops, smo
+from jaxsvm.dual.backends import JaxBackend, NumPyBackend
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, take
-from jaxsvm.runtime.arrays import Values, at, matmul, power_of_two
-from jaxsvm.runtime.ordering import marked_first, pieces
-
-_GATHERED = 512  # Rows at a time.
+from jaxsvm.runtime.arrays import Values, at
 
 T = TypeVar("T")
 Function: TypeAlias = Callable[..., Any]
@@ -37,7 +33,11 @@ class Layout:
     """An index names the row at each place of a block. One past the end is an empty place."""
 
     xp: ClassVar[ModuleType] = jnp
-    operations: ClassVar[smo.Operations] = smo.Operations()
+
+    @property
+    def backend(self) -> JaxBackend:
+        """The arithmetic on each device."""
+        return JaxBackend()
 
     # What an outer iteration needs. The rest of it is elementwise, or works on one block.
 
@@ -79,47 +79,6 @@ class Layout:
         """A mask of the one largest of the masked values."""
         places = self.xp.arange(len(mask)).reshape(-1, *[1] * (mask.ndim - 1))
         return mask & (places == self.xp.where(mask, values, -jnp.inf).argmax(0))
-
-    def optimise(self, given: smo.Subproblem) -> tuple[Values, ...]:
-        """`smo.optimise`, on a block that is padded for it."""
-        n, lacking = len(given.coef), power_of_two(len(given.coef)) - len(given.coef)
-        vectors = jax.tree.map(
-            lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, lacking)]), given[1:-2]
-        )
-        given = smo.Subproblem._make((jnp.pad(given.gram, (0, lacking)), *vectors, *given[-2:]))
-        coef, *rest = smo.optimise(loops.on_any_device, given)
-        return coef[:n], *rest
-
-    def selected(self, mask: Values) -> slice | np.ndarray:
-        """An index of at least the masked places. Compiled code has no choice but to take all."""
-        return slice(None)
-
-    def weighted_gram(self, features: Values, weights: Values) -> Values:
-        """Zᵀ diag(weights) Z on the rows at hand, at the cost of the weights that are not 0."""
-        if len(weights) <= _GATHERED:
-            return matmul(features.T * weights, features)
-        index = marked_first(weights != 0, pieces(len(weights), _GATHERED) * _GATHERED)
-
-        def add(k: Array, total: Array) -> Array:
-            some = index.reshape(-1, _GATHERED)[k]
-            return total + self.weighted_gram(take(features, some), at(weights, some))
-
-        zeros = jnp.zeros((features.shape[1],) * 2, weights.dtype)
-        return lax.fori_loop(0, pieces((weights != 0).sum(), _GATHERED), add, zeros)
-
-    def solve_positive(self, matrix: Values, right: Values) -> Values:
-        """matrix⁻¹ @ right, or NaN if the matrix is not positive definite."""
-        if len(matrix) <= 1:
-            return right / matrix.diagonal()[:, None]
-        return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
-
-    def on_one_thread(self) -> AbstractContextManager:
-        """The context for a loop of small matrix operations."""
-        return nullcontext()
-
-    def newton_cost(self, size: int, n_free: Values) -> Values:
-        """How many SMO steps on a block take about as long as a Newton finish."""
-        return 1000 + size**3 // 1500
 
     def agreed(self, tree: T) -> T:
         """What each part has worked out for itself, made the same in all to the last bit."""
@@ -182,6 +141,45 @@ class Layout:
         self, kernel: Kernel, A: Rows, B: Rows, weights: Values, *, wanted: Values, columns: Values
     ) -> Values:
         return product(kernel, A, B, weights, wanted=wanted, columns=columns)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class HostLayout(Layout):
+    """All rows in NumPy arrays."""
+
+    xp: ClassVar[ModuleType] = np
+    compiles: bool = True  # Whether SMO is compiled.
+
+    @property
+    def backend(self) -> NumPyBackend:
+        return NumPyBackend(self.compiles)
+
+    def top(self, scores: np.ndarray, eligible: np.ndarray, k: int) -> np.ndarray:
+        index = np.flatnonzero(eligible)
+        if len(index) > k:
+            return index[scores[index].argpartition(-k)[-k:]]
+        return np.append(index, np.full(k - len(index), len(scores)))
+
+    def in_order(self, index: np.ndarray) -> np.ndarray:
+        return np.sort(index)
+
+    def map(self, function: Function, batch: Rows, *common: object) -> Rows:
+        return np.stack([function(item, *common) for item in batch])
+
+    def product(
+        self,
+        kernel: Kernel,
+        A: HostRows,
+        B: HostRows,
+        weights: np.ndarray,
+        *,
+        wanted: np.ndarray,
+        columns: np.ndarray,
+    ) -> np.ndarray:
+        sums = np.zeros((len(A), *weights.shape[1:]))
+        sums[wanted] = A[wanted].sums(B[columns], weights[columns].T)
+        return sums
 
 
 ONE_DEVICE = Layout()

@@ -10,7 +10,7 @@ convex, piecewise quadratic function, the SVM's primal objective with its kinks 
 Newton system has only the free variables, and the ridge keeps it regular where K is singular.
 
 f is held either as coefficients of the kernel (`KernelSpace`) or as weights of the features
-(`features.FeatureSpace`). Like `algorithm.py`, this runs in NumPy or in JAX.
+(`FeatureSpace`). Like `algorithm.py`, this runs in NumPy or in JAX.
 
 References
 ----------
@@ -19,7 +19,7 @@ References
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -27,6 +27,8 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.optimality import violations
 from jaxsvm.dual.problem import Problem
 from jaxsvm.dual.smo import Subproblem
+from jaxsvm.kernels.sparse import SparseRows
+from jaxsvm.kernels.vectors import squares
 from jaxsvm.runtime.arrays import Values, matmul, namespace, put
 
 SHRINKING = 4  # The factor by which the ridge falls from one proximal step to the next.
@@ -35,6 +37,8 @@ _MOST_BLOCK_STEPS = 400
 _NEARLY_FLAT = 0.1  # The share of its first slope at which a line search ends.
 _BISECTIONS = 60
 _CAUTION = 8  # On a block, the first proximal step is this much shorter, and far easier.
+_MOST_FEATURES = 1024  # With more, a linear kernel is solved like any other.
+_SUM_ROUNDING = 4  # In units of eps, the error of a long sum beside the sizes of its terms.
 
 
 class Direction(NamedTuple):
@@ -51,7 +55,7 @@ class Space(Protocol):
     def direction(
         self, weights: Values, coef: Values, responses: Values, excess: Values, damping: Values
     ) -> Direction:
-        """The Newton step from the function that `weights` give, at which β is `coef`.
+        """Compute the Newton step from the function of these `weights`, at which β is `coef`.
 
         `responses` is how fast β falls as f + b rises, which is 0 at the bounds. `excess` is how
         far each sum is past its total, and `damping` a curvature that its multiplier is given.
@@ -113,7 +117,7 @@ def proximal_step(
         )
 
     first = start._replace(unclipped=centre + rates * start.negative_gradient, solved=np.False_)
-    end = layout.operations.while_loop(lambda s: ~s.solved & (s.steps < limit), newton_step, first)
+    end = layout.backend.while_loop(lambda s: ~s.solved & (s.steps < limit), newton_step, first)
     coef = xp.where(end.solved, clipped(end.unclipped), centre)
     if problem.diagonal is not None:
         moved = problem.diagonal * (coef - centre)
@@ -122,29 +126,29 @@ def proximal_step(
 
 
 def _line_search(layout: Layout, slope: Values, descent: Values, whole: Values) -> Values:
-    """A length in (0, 1] at which a rising slope has nearly reached 0.
+    """Find a step length in (0, 1] at which a rising slope has nearly reached 0.
 
-    It may be any order of magnitude, so until a lower end is known the length falls ever faster.
+    The length may be any order of magnitude, so it falls ever faster until it is bracketed.
     """
-    choose, one = layout.operations.choose, layout.xp.ones_like(descent)[()]
+    choose, one = layout.backend.choose, layout.xp.ones_like(descent)[()]
 
     def bisect(state: tuple) -> tuple:
         length, low, high, turn, _ = state
         found = slope(length)
         done = (abs(found) <= _NEARLY_FLAT * descent) | (length == 1) & (found < 0)
         low, high = choose(found < 0, length, low), choose(found < 0, high, length)
-        middle = choose(low > 0, low**0.5 * high**0.5, high * layout.operations.smaller(high, 0.5))
+        middle = choose(low > 0, low**0.5 * high**0.5, high * layout.backend.smaller(high, 0.5))
         done |= (turn == _BISECTIONS) | (middle <= low) | (middle >= high)
         return choose(done, length, middle), low, high, turn + 1, done
 
     start = one, 0 * one, one, 0, whole | ~(descent > 0)
-    return layout.operations.while_loop(lambda state: ~state[-1], bisect, start)[0]
+    return layout.backend.while_loop(lambda state: ~state[-1], bisect, start)[0]
 
 
 def first_ridge(problem: Problem, coef: Values, gap: Values, curvature: Values) -> Values:
-    """The ridge with which the worst violator could just cross its box.
+    """Choose the ridge with which the worst violator could just cross its box.
 
-    Without bounds, it could move as far as the largest coefficient, or as one SMO step.
+    Without bounds, the violator could move as far as the largest coefficient, or as one SMO step.
     """
     xp, widths = problem.xp, problem.upper - problem.lower
     sizes = xp.where(xp.isfinite(widths), widths, abs(coef) + gap / curvature)
@@ -165,21 +169,21 @@ class KernelSpace:
         mismatch, free = coef - weights, responses > 0
         # The weights of the bounded variables go straight to their coefficients.
         bounded = xp.where(free, 0, mismatch)
-        moving = layout.selected(bounded != 0)
+        moving = layout.backend.selected(bounded != 0)
         by_bounded = matmul(bounded[moving], self.gram[moving])
 
-        index = layout.selected(free)
+        index = layout.backend.selected(free)
         rows, used = self.gram[index], free[index]
         ridges = 1 / xp.where(used, responses[index], 1)
         system = rows.take(index, 1) if xp is np else xp.where(used[:, None] & used, rows, 0)
         system += xp.diag(ridges)
         members = (problem.members[:, index] & used).astype(coef.dtype)
         right = used * (ridges * mismatch[index] - by_bounded[index])
-        solved = layout.solve_positive(system, xp.concatenate([right[None], members]).T)
+        solved = layout.backend.solve_positive(system, xp.concatenate([right[None], members]).T)
         # The sums are eliminated through their Schur complement.
         sums = matmul(members, solved)
         lacking = sums[:, :1] + (excess - matmul(members, mismatch[index]))[:, None]
-        multipliers = layout.solve_positive(sums[:, 1:] + xp.diag(damping), lacking)[:, 0]
+        multipliers = layout.backend.solve_positive(sums[:, 1:] + xp.diag(damping), lacking)[:, 0]
         of_free = solved[:, 0] - matmul(solved[:, 1:], multipliers)
 
         change = put(bounded, index, bounded[index] + of_free)
@@ -196,7 +200,7 @@ def optimise(layout: Layout, given: Subproblem) -> tuple[Values, Values, Values]
     Each proximal step lowers the objective, so one that fails leaves those before it in place.
     """
     xp, dtype, whole = layout.xp, given.coef.dtype, given
-    kept = layout.selected(given.lower < given.upper)
+    kept = layout.backend.selected(given.lower < given.upper)
     vectors = (None if vector is None else vector[..., kept] for vector in given[1:-2])
     given = Subproblem._make((xp.asarray(given.gram)[kept][:, kept], *vectors, *given[-2:]))
     live = given.lower < given.upper
@@ -227,17 +231,95 @@ def optimise(layout: Layout, given: Subproblem) -> tuple[Values, Values, Values]
     ridge = _CAUTION * first_ridge(problem, given.coef, gap, sizes.mean())
     numbers = xp.zeros_like(totals), given.negative_gradient, given.coef, np.int32(0), np.True_
     start = given.coef, ridge, gap, Proximal(given.coef, *numbers)
-    with layout.on_one_thread():
-        coef, _, gap, end = layout.operations.while_loop(going, advance, start)
+    with layout.backend.on_one_thread():
+        coef, _, gap, end = layout.backend.while_loop(going, advance, start)
     return put(whole.coef, kept, coef), end.steps, end.solved & (gap <= given.tol)
 
 
 def _about_central_row(gram: Values, live: Values) -> tuple[Values, Values]:
-    """K with the origin of the feature space moved to one row, and the size of each row's entries.
+    """Move the origin of the feature space to one row. Return K and the size of each row's entries.
 
-    Moves that keep the sums do not feel that. It makes K positive semi-definite if it was so only
-    up to a constant.
+    Steps that keep the sums are unaffected, and a K that was positive semi-definite only up to a
+    constant becomes so outright.
     """
     k = namespace(gram).where(live, abs(gram).sum(0), np.inf).argmin()
     half = gram[k] - gram[k, k] / 2
     return gram - half - half[:, None], abs(gram.diagonal()) + 2 * abs(half)
+
+
+def are_few(features: Values | None, n_rows: float) -> bool:
+    """Tell whether there are features whose Newton system is no larger than that of the rows."""
+    if features is None or isinstance(features, SparseRows):
+        return False
+    return 0 < features.shape[1] <= min(n_rows, _MOST_FEATURES)
+
+
+@dataclass(frozen=True)
+class FeatureSpace:
+    """f = Z · weights, for a linear kernel K = ZZᵀ. The solver keeps w = Zᵀβ itself.
+
+    With unscaled columns the terms of Kβ are many orders of magnitude larger than their sum, and
+    even the last digit of β can spoil f. But f = Zw has no such cancellation, and a Newton system
+    in w does not feel the scales of the columns. It has a row for each feature, however many
+    variables are free.
+    """
+
+    problem: Problem
+    features: Values  # Z, with a row for each row of the problem. On the host it may be sparse.
+    sizes: Values  # |Z|
+    diagonal: Values  # k(row, row) for each row.
+
+    @classmethod
+    def of(cls, problem: Problem, features: Values) -> Self:
+        return cls(problem, features, abs(features), squares(features))
+
+    @property
+    def width(self) -> int:
+        return self.features.shape[1]
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.diagonal.dtype).eps)
+
+    @property
+    def rounding(self) -> float:
+        """The relative error of βᵀKβ, which is the square of the relative error of w."""
+        return (64 * self.eps) ** 2
+
+    def weights_of(self, coef: Values) -> Values:
+        return self._total(matmul(self.problem.by_row(coef), self.features))
+
+    def times(self, weights: Values) -> Values:
+        return matmul(self.features, weights)
+
+    def drift(self, weights: Values, coef: Values) -> Values:
+        """Bound how far each row's f is from Kβ, beyond what the last digits of Z could cause."""
+        terms = self._total(matmul(abs(self.problem.by_row(coef)), self.sizes)) + abs(weights)
+        excess = abs(weights - self.weights_of(coef)) - _SUM_ROUNDING * self.eps * terms
+        return matmul(self.sizes, self.problem.xp.maximum(excess, 0))
+
+    def noise(self, weights: Values) -> Values:
+        """Bound the rounding error of each row's f."""
+        return self.eps * matmul(self.sizes, abs(weights))
+
+    def direction(
+        self, weights: Values, coef: Values, responses: Values, excess: Values, damping: Values
+    ) -> Direction:
+        problem, layout, xp, n = self.problem, self.problem.layout, self.problem.xp, len(weights)
+        by_row = problem.by_row(xp.concatenate([coef[None], problem.members * responses]).T)
+        sums = self._total(matmul(by_row.T, self.features))
+        gram = layout.backend.weighted_gram(self.features, problem.by_row(responses))
+        gram = self._total(gram) + xp.eye(n, dtype=gram.dtype)
+        corner = xp.diag(problem.sums(responses) + damping)
+        hessian = xp.block([[gram, sums[1:].T], [sums[1:], corner]])
+        # Where few variables are free, rounding may hide the identity beside their large rows.
+        hessian += 4 * len(hessian) ** 0.5 * self.eps * xp.diag(hessian.diagonal())
+        downhill = xp.concatenate([sums[0] - weights, excess])
+        step = layout.agreed(layout.backend.solve_positive(hessian, downhill[:, None])[:, 0])
+        values = problem.by_variable(self.times(step[:n])) + problem.spread(step[n:])
+        squared_norm = matmul(step[:n], step[:n])
+        return Direction(step[:n], step[n:], values, squared_norm, matmul(downhill, step))
+
+    def _total(self, own: Values) -> Values:
+        """Add up the devices' own values."""
+        return self.problem.layout.sum(own[None])

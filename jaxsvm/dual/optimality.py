@@ -21,12 +21,12 @@ _WIDEST_TIE = 1e-8  # Relative. Past this, a loose `tol` would put ordinary rows
 
 
 class Violations(NamedTuple):
-    negative_gradient: Values  # p − Hβ, less any level in each group.
+    negative_gradient: Values  # p − Hβ, less any estimate of each group's multiplier.
     up: Values  # A mask of I_up.
     low: Values  # A mask of I_low.
     highest: Values  # For each group, the largest negative gradient in I_up.
     lowest: Values  # For each group, the smallest in I_low.
-    middle: Values  # For each group, a level that tends to its multiplier.
+    middle: Values  # For each group, the midpoint of those two, which tends to its multiplier.
 
     @property
     def gap(self) -> Values:
@@ -39,19 +39,19 @@ def violations(
     coef: Values,
     negative_gradient: Values,
     active: Values = None,
-    doubt: Values = None,
+    error: Values = None,
 ) -> Violations:
     """The violations among all variables, or among those of the `active` rows.
 
-    With a `doubt` about each variable's gradient, the gap is the worst that it may be.
+    With an `error` bound on each variable's gradient, the gap is the worst that it may be.
     """
     up, low = coef < problem.upper, coef > problem.lower
     if active is not None:
         active = problem.by_variable(active)
         up, low = up & active, low & active
     most, least = negative_gradient, negative_gradient
-    if doubt is not None:
-        most, least = most + doubt, least - doubt
+    if error is not None:
+        most, least = most + error, least - error
     xp, largest = problem.xp, problem.layout.max
     if not len(problem.totals):
         highest, lowest = largest(most, up).clip(min=0), -largest(-least, low).clip(min=0)
@@ -77,24 +77,24 @@ def solution_of(
     problem: Problem,
     coef: Values,
     k_beta: Values,
-    levels: Values,
+    estimates: Values,
     status: Values,
     steps: Values,
     gap: Values,
 ) -> Solution:
-    """Complete the coefficients with their multipliers, which are near the `levels`.
+    """Complete the coefficients with their multipliers, which are near the `estimates`.
 
     A multiplier is the mean negative gradient of its group's variables on the margin. With none,
     any value between two ends is optimal, and it is their midpoint, or the only end that there is.
     """
     xp, free = problem.xp, problem.free(coef)
-    values = problem.negative_gradient(coef, k_beta, levels)
+    values = problem.negative_gradient(coef, k_beta, estimates)
     ends = xp.zeros_like(free)
     for sign, room in (1, coef < problem.upper), (-1, coef > problem.lower):
         ends |= problem.layout.largest(sign * values[:, None], problem.by_group(room)).any(1)
-    anchors = xp.where(problem.spread(problem.counts(free) > 0), free, ends)
-    means = problem.means(values, anchors)
-    multipliers = xp.where(status == Status.NON_FINITE, np.nan, levels + means)
+    margin_set = xp.where(problem.spread(problem.counts(free) > 0), free, ends)
+    means = problem.means(values, margin_set)
+    multipliers = xp.where(status == Status.NON_FINITE, np.nan, estimates + means)
 
     # Repeated or collinear rows make β one optimum of many, and the solver likes those that are at
     # the bounds. A variable that is free in another optimum ties with its multiplier in this one.
@@ -103,5 +103,5 @@ def solution_of(
     band += 4 * xp.finfo(sizes.dtype).eps * sizes
     on_margin = free | problem.live & (abs(values - problem.spread(means)) <= band)
     pinned = problem.counts(on_margin) > 0
-    anchors = xp.where(problem.spread(pinned, True), on_margin, ends)
-    return Solution(coef, multipliers, anchors, status, steps, gap, pinned)
+    margin_set = xp.where(problem.spread(pinned, True), on_margin, ends)
+    return Solution(coef, multipliers, margin_set, status, steps, gap, pinned)

@@ -62,7 +62,7 @@ class Presolve(NamedTuple):
 
     def restored(self, problem: Problem, smaller: Problem, solution: Solution) -> Solution:
         """The solution of the whole problem. Each sum fills its duplicates in turn."""
-        coef, anchors = np.zeros(problem.size), np.zeros(problem.size, bool)
+        coef, margin_set = np.zeros(problem.size), np.zeros(problem.size, bool)
         lower, upper, left = problem.lower, problem.upper, solution.coef.copy()
         # Rounding must not leave the last duplicate of a bounded sum free.
         at_upper, free = (left == smaller.upper)[self.place], smaller.free(left)[self.place]
@@ -73,8 +73,8 @@ class Presolve(NamedTuple):
             coef[i] = min(max(left[k], lower[i]), upper[i])
             left[k] -= coef[i]
         # The first duplicate stays the anchor, so in the derivative it moves for them all.
-        anchors[self.kept] = solution.anchors
-        return solution._replace(coef=coef, anchors=anchors)
+        margin_set[self.kept] = solution.margin_set
+        return solution._replace(coef=coef, margin_set=margin_set)
 
 
 def first_equal(table: Matrix) -> np.ndarray:

@@ -111,12 +111,12 @@ class Problem:
         own = {name: getattr(self, name) for name in PER_VARIABLE}
         return replace(self, **jax.tree.map(lambda values: values[variables], own))
 
-    def negative_gradient(self, coef: Values, k_beta: Values, levels: Values = None) -> Values:
+    def negative_gradient(self, coef: Values, k_beta: Values, estimates: Values = None) -> Values:
         """p − Hβ, the direction in which the objective falls, from Kβ by row.
 
-        A level for each group is subtracted first, which keeps the digits of a small Kβ.
+        `estimates` of the multipliers are subtracted first, which keeps the digits of a small Kβ.
         """
-        linear = self.linear if levels is None else self.linear - self.spread(levels)
+        linear = self.linear if estimates is None else self.linear - self.spread(estimates)
         direction = linear - self.by_variable(k_beta)
         return direction if self.diagonal is None else direction - self.diagonal * coef
 
@@ -212,17 +212,17 @@ class Solution(NamedTuple):
 
     coef: Values  # (variables,) β
     multipliers: Values  # (groups,) Of each group's sum. With one group, it is the intercept.
-    anchors: Values  # (variables,) A mask. Each multiplier is the mean of p − Hβ over these.
+    margin_set: Values  # (variables,) A mask. Each multiplier is the mean of p − Hβ over these.
     status: Values
     steps: Values
     gap: Values  # The maximal KKT violation.
-    pinned: Values = None  # (groups,) Whether the anchors are on the margin, or an interval's ends.
+    pinned: Values = None  # (groups,) Whether the multiplier is unique, or an interval's midpoint.
     weights: Values = None  # w = Σ β φ(row), if the solver kept it. It has digits that β lacks.
 
     @property
     def involved(self) -> Values:
         """A mask of the variables that are not 0, or may leave 0 if the problem changes."""
-        return (self.coef != 0) | self.anchors
+        return (self.coef != 0) | self.margin_set
 
 
 class Budget(NamedTuple):
@@ -230,7 +230,7 @@ class Budget(NamedTuple):
 
     tol: Values
     max_steps: Values
-    settles: Values = False  # Whether to go on past `tol`, until the free variables are known.
+    polishes: Values = False  # Whether to go on past `tol`, until the active set is certain.
     restarts: bool | None = None  # Whether the start is an earlier solution. Only the host tells.
 
     def limited(self, steps: Values) -> "Budget":

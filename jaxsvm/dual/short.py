@@ -15,15 +15,13 @@ import numpy as np
 
 from jaxsvm.dual import chunked, smo
 from jaxsvm.dual.algorithm import RUNNING, State
-from jaxsvm.dual.certificate import worst_gap
+from jaxsvm.dual.certificate import rounding_bound, worst_gap
 from jaxsvm.dual.feasible import ranks_in_rows
 from jaxsvm.dual.problem import Budget, Problem, Status
-from jaxsvm.dual.recheck import rounding_bound
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.gram.table import CHUNK, RowTable
 from jaxsvm.kernels.distances import cancellation
-from jaxsvm.runtime.arrays import put
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import pieces, put
 
 _FIRST_ROWS = 128  # Of each problem.
 _SPARE_ROWS = 32  # A round adds so many rows that nearly violate, which often saves the next.

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 
 from jaxsvm.dual.algorithm import RUNNING, State, in_feature_space, iterate, start
 from jaxsvm.dual.certificate import certified, noise
-from jaxsvm.dual.features import FeatureSpace, are_few
 from jaxsvm.dual.gram import BLOCK, SHORT, WIDE, Gram, StoredGram, exact_sums, working_set_size
 from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.newton import FeatureSpace, are_few
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.base import has_encode
@@ -25,9 +25,8 @@ from jaxsvm.kernels.rows import Rows, cast, count, take
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.mesh.sharing import SOLUTION_AXES, on_shards, one_at_a_time
 from jaxsvm.runtime import hardware
-from jaxsvm.runtime.arrays import at, power_of_two
+from jaxsvm.runtime.arrays import alternating, at, marked_first, pieces, power_of_two
 from jaxsvm.runtime.compiling import bounded_jit
-from jaxsvm.runtime.ordering import alternating, marked_first, pieces
 
 _WRITTEN, _READ = 64, 8  # rows at a time
 
@@ -54,7 +53,9 @@ def solve(
 def has_stalled(problem: Problem, found: Solution) -> bool:
     """Whether a solve with `finishes=False` took so many steps that it may have needed a finish."""
     in_feature_space = found.weights is not None  # That method always finishes.
-    return not in_feature_space and int(found.steps) >= problem.layout.newton_cost(problem.size, 0)
+    return not in_feature_space and int(found.steps) >= problem.layout.backend.newton_cost(
+        problem.size, 0
+    )
 
 
 # With `jit`, this is traced once for each shape, although a `vmap` or a loop asks for it again.
@@ -77,7 +78,7 @@ def _solve_on_device(
         # SMO goes first on a problem of one block, since it ends an easy one sooner.
         space = FeatureSpace.of(problem, features)
         if isinstance(gram, StoredGram):
-            brief = budget.limited(problem.layout.newton_cost(problem.size, space.width))
+            brief = budget.limited(problem.layout.backend.newton_cost(problem.size, space.width))
             state = in_feature_space(space, run(gram, start(problem, gram, init), brief, False))
         else:
             state = start(problem, space, init)

@@ -23,13 +23,13 @@ class _Trial(NamedTuple):
     objective: Values
 
 
-def usable_solution(problem: Problem, state: State, doubt: Values, budget: Budget) -> Solution:
+def usable_solution(problem: Problem, state: State, error: Values, budget: Budget) -> Solution:
     """The state's solution. If it is unfinished, f is scaled down until no constant is better.
 
     That needs feasible coefficients with Kβ = 0, which nu-SVC and the one-class machines lack, and
     a finite cost for every error. A derivative is taken where the solver stopped.
     """
-    xp, cond, solution = problem.xp, problem.layout.operations.cond, state.solution(problem)
+    xp, cond, solution = problem.xp, problem.layout.backend.cond, state.solution(problem)
 
     def if_possible() -> Solution:
         widths = xp.where(problem.spread(problem.totals) == 0, 0, problem.upper - problem.lower)
@@ -42,34 +42,34 @@ def usable_solution(problem: Problem, state: State, doubt: Values, budget: Budge
         return cond(obstacles == 0, lambda: no_worse(resting), lambda: solution)
 
     def no_worse(resting: Values) -> Solution:
-        found = _best_trial(problem, state, doubt, solution.multipliers, problem.totals.any())
+        found = _best_trial(problem, state, error, solution.multipliers, problem.totals.any())
         scale = found.scale
         scaled = state._replace(
             coef=xp.where(scale == 1, state.coef, scale * state.coef + (1 - scale) * resting),
             k_beta=scale * state.k_beta,
             primal=state.primal and state.primal._replace(weights=scale * state.primal.weights),
         )
-        scaled = certified(problem, scaled, scale * doubt, budget.tol)
+        scaled = certified(problem, scaled, scale * error, budget.tol)
         return scaled.solution(problem)._replace(multipliers=found.multipliers)
 
-    unfinished = (state.status == Status.OUT_OF_STEPS) & ~xp.asarray(budget.settles)
+    unfinished = (state.status == Status.OUT_OF_STEPS) & ~xp.asarray(budget.polishes)
     return cond(unfinished, if_possible, lambda: solution)
 
 
 def _best_trial(
-    problem: Problem, state: State, doubt: Values, multipliers: Values, mixes: Values
+    problem: Problem, state: State, error: Values, multipliers: Values, mixes: Values
 ) -> _Trial:
-    """The largest multiple of f that is tried and is no worse than 0, in spite of the doubt."""
+    """The largest multiple of f that is tried and is no worse than 0, in spite of its errors."""
     xp, layout = problem.xp, problem.layout
-    f, doubt = (xp.where(problem.live, problem.by_variable(v), 0) for v in (state.k_beta, doubt))
+    f, error = (xp.where(problem.live, problem.by_variable(v), 0) for v in (state.k_beta, error))
     if state.primal is None:
-        squared_norm = layout.sum(state.coef * f + abs(state.coef) * doubt).clip(min=0)
+        squared_norm = layout.sum(state.coef * f + abs(state.coef) * error).clip(min=0)
     else:
         squared_norm = (state.primal.weights**2).sum()
 
     def objective(scale: Values, multipliers: Values) -> Values:
         residuals = problem.linear - scale * f - problem.spread(multipliers)
-        errors = xp.where(mixes, scale > 0, scale) * doubt
+        errors = xp.where(mixes, scale > 0, scale) * error
         losses = xp.maximum(*(problem.losses(residuals + sign * errors) for sign in (-1, 1)))
         tied = (multipliers * problem.totals).sum()
         return scale**2 * squared_norm / 2 + layout.sum(losses) + tied
@@ -84,7 +84,7 @@ def _best_trial(
 
     one = xp.ones_like(squared_norm)
     constant = trial(0, 0 * one)
-    found = layout.operations.while_loop(
+    found = layout.backend.while_loop(
         lambda last: ~(last.objective <= constant.objective) & (last.number < _TRIALS),
         smaller,
         _Trial(0, one, multipliers, objective(one, multipliers)),
@@ -104,5 +104,5 @@ def _best_multipliers(problem: Problem, residuals: Values) -> Values:
         return turn + 1, where(too_low, middle, low), where(too_low, high, middle)
 
     ends = -problem.maxima(-residuals, problem.live), problem.maxima(residuals, problem.live)
-    loop = problem.layout.operations.while_loop
+    loop = problem.layout.backend.while_loop
     return loop(lambda state: state[0] < _BISECTIONS, bisect, (0, *ends))[2]

@@ -23,7 +23,7 @@ from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.rows import cast
 from jaxsvm.linear.terms import loss_named
 from jaxsvm.machines.padding import padded_length
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.sgd import stream
 from jaxsvm.sgd.scaling import OUTLIERS_WITH_LOSS, Weights, clipped_targets

@@ -18,8 +18,7 @@ from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.rows import Rows, cast, count, fresh_views, take
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime import hardware
-from jaxsvm.runtime.arrays import aligned_empty, padded, power_of_two
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import aligned_empty, padded, pieces, power_of_two
 from jaxsvm.runtime.settings import forked, own_settings
 from jaxsvm.runtime.workers import cores, on_all_cores, stop_if_abandoned
 
@@ -52,17 +51,17 @@ def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] 
     room = power_of_two(pieces(_LEAST_ROOM, width))
     room = room if n <= room else power_of_two(n)
 
-    def with_room(leaf: np.ndarray) -> np.ndarray:
+    def with_padding(leaf: np.ndarray) -> np.ndarray:
         larger = aligned_empty((room, *shape_of(leaf)), cast(leaf[:0], dtype).dtype)
         larger[tuple(map(slice, leaf.shape))] = leaf
         if pads and leaf.ndim == 2:
             larger[:n, leaf.shape[1] :] = 0
         return larger
 
-    roomy = jax.tree.map(with_room, prepared)
-    bucket = Bucket(jax.tree.map(lambda leaf: leaf[:n], roomy), rows.buckets[0].tile)
+    padded_rows = jax.tree.map(with_padding, prepared)
+    bucket = Bucket(jax.tree.map(lambda leaf: leaf[:n], padded_rows), rows.buckets[0].tile)
     with own_settings():
-        own = np.dtype(dtype), devices, hardware.current(), roomy
+        own = np.dtype(dtype), devices, hardware.current(), padded_rows
     return Accelerated(kernel, [bucket], index, True, False, *own)
 
 
@@ -73,7 +72,7 @@ class Accelerated(HostRows):
     dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
     devices: Sequence[jax.Device] = ()
     sizes: hardware.Hardware = hardware.CPU
-    roomy: Rows = None  # The rows, in arrays of a length that compiles nothing new.
+    padded_rows: Rows = None  # The rows, in arrays of a length that compiles nothing new.
     _placed: dict[jax.Device, Rows] = field(default_factory=dict)
 
     @property
@@ -89,7 +88,7 @@ class Accelerated(HostRows):
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
         if not self.sizes.is_cpu:
             # The host downloads a whole tile for each row of weights, so a matrix gets short ones.
-            tile = min(count(self.roomy), _LONG_TILE) if weights.ndim == 1 else _SHORT_TILE
+            tile = min(count(self.padded_rows), _LONG_TILE) if weights.ndim == 1 else _SHORT_TILE
             return self._by_shares(columns._on_accelerator(weights, tile), tile).T
         if weights.ndim == 1:
             most = min(_ROWS, pieces(_CALL_WORK, _COLUMNS * self.width))
@@ -108,7 +107,7 @@ class Accelerated(HostRows):
         """A CPU reads them where they are."""
         if (device := jax.default_device.value) not in self._placed:
             with own_settings():
-                self._placed[device] = jax.device_put(self.roomy)
+                self._placed[device] = jax.device_put(self.padded_rows)
         return self._placed[device]
 
     def _indices(self, size: int) -> Iterator[tuple[Places, np.ndarray]]:

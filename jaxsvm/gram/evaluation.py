@@ -70,9 +70,9 @@ class HostRows:
             return HostRows(kernel, [_prepared(kernel, X)], np.arange(n), dense, in_order=True)
         lengths = lengths_of(X) if is_text else np.diff(X.indptr)
         # Within a bucket, the longest row is at most four times as long as the shortest.
-        levels = np.ceil(np.log2(lengths.clip(min=_SHORTEST) / _SHORTEST) / 2)
+        ranks = np.ceil(np.log2(lengths.clip(min=_SHORTEST) / _SHORTEST) / 2)
         buckets, index = list[Bucket](), np.empty(n, int)
-        for members in (np.flatnonzero(levels == level) for level in np.unique(levels)):
+        for members in (np.flatnonzero(ranks == rank) for rank in np.unique(ranks)):
             index[members] = sum(count(bucket.rows) for bucket in buckets) + np.arange(len(members))
             some = sparse.vstack([X[members], sparse.csr_array((1, X.shape[1]), dtype=X.dtype)])
             width = power_of_two(lengths[members].max(initial=_SHORTEST))
@@ -123,20 +123,23 @@ class HostRows:
         bucket = self.buckets[0]._replace(rows=take(self.buckets[0].rows, self.index))
         return replace(self, buckets=[bucket], index=np.arange(len(self)), in_order=True)
 
-    def lowered(self) -> Self:
-        """As columns, these rows give K less a constant if that keeps digits."""
+    def less_constant(self) -> Self:
+        """Return rows that, as the columns of K, give K − c where that keeps more digits.
+
+        With Σβ = 0 the constant c leaves the model unchanged. It matters when K is close to 1.
+        """
         if not self.kernel._runs_in_numpy:
             return self
         rows, live = self.buckets[0].rows, np.zeros(count(self.buckets[0].rows), bool)
         live[self.index] = True
         return replace(self, buckets=[Bucket(self.kernel._less_constant(rows, live))])
 
-    def lowered_if_flat(self) -> Self:
-        """The lowered rows if the kernel is nearly flat on them, and otherwise the same rows."""
-        lowered = self.lowered()
-        if lowered is self or not (abs(lowered.diagonal()) < _FLAT * self.diagonal()).all():
+    def less_constant_if_flat(self) -> Self:
+        """Apply `less_constant` only if the kernel is nearly constant on these rows."""
+        shifted = self.less_constant()
+        if shifted is self or not (abs(shifted.diagonal()) < _FLAT * self.diagonal()).all():
             return self
-        return lowered
+        return shifted
 
     def by_row(self, function: Callable[[Rows], Values]) -> np.ndarray:
         """A number for each row, from a function of prepared rows."""
@@ -258,7 +261,7 @@ class OnHost(Composite):
         return A.diagonal()
 
     def _less_constant(self, A: HostRows, live: np.ndarray) -> HostRows:
-        return A.lowered() if live.any() else A
+        return A.less_constant() if live.any() else A
 
     def _features(self, A: HostRows) -> Matrix | None:
         return A.features()

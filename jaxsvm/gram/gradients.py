@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.gram import programs
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import parameters
 from jaxsvm.kernels.base import Composite, Kernel
@@ -25,6 +24,7 @@ from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.vectors import dots, squares
 from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.runtime.arrays import Values, padded
+from jaxsvm.runtime.compiling import program
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
 
@@ -155,7 +155,7 @@ def _tiles(
     return fresh_views(_Unprepared(captured_once(kernel, X))), tiles
 
 
-@programs.program
+@program
 def _tile_gradient(kernel: Kernel, A: Rows, B: Rows, by_gram: Values) -> list[Values]:
     """Differentiate Σ by_gram · K(A, B) in each leaf of the kernel. Integer leaves get 0."""
     found = jax.grad(lambda own: jnp.vdot(by_gram, own.gram(A, B)), allow_int=True)(kernel)

@@ -1,10 +1,5 @@
 """The compiled programs that evaluate a kernel for the host, one tile of fixed shape at a time."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import ParamSpec, TypeVar
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,35 +7,8 @@ from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.product import chunked_sums, weighted_sums
 from jaxsvm.kernels.rows import Rows, float_dtype, take
 from jaxsvm.runtime import hardware
-from jaxsvm.runtime.arrays import Values
-from jaxsvm.runtime.compiling import bounded_jit
-from jaxsvm.runtime.devices import default_device
-from jaxsvm.runtime.ordering import pieces
-from jaxsvm.runtime.settings import own_settings
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_COMPILER_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    # A GPU takes its products from cuBLAS. Trying out other kernels would take longer than a fit.
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_enable_triton_gemm": False,
-}
-
-
-def program(
-    function: Callable[P, T], device: Callable[[], jax.Device] = default_device, **options: object
-) -> Callable[P, T]:
-    """Compile a function that the host calls, under the estimators' settings."""
-    compiled = bounded_jit(function, compiler_options=_COMPILER_OPTIONS | options)
-
-    @wraps(function)
-    def called(*args: P.args, **kwargs: P.kwargs) -> T:
-        with own_settings(), jax.default_device(device()):
-            return compiled(*args, **kwargs)
-
-    return called
+from jaxsvm.runtime.arrays import Values, pieces
+from jaxsvm.runtime.compiling import program
 
 
 @program

@@ -8,8 +8,7 @@ from typing import Self
 import numpy as np
 
 from jaxsvm.gram.evaluation import HostRows
-from jaxsvm.runtime.arrays import padded
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import padded, pieces
 
 CHUNK = 64  # The length of a row in the table is a multiple of this.
 MOST_ROWS = 4096  # The table has room for the whole matrix of so many rows.

@@ -114,6 +114,11 @@ def _private_machine(state: State) -> State:
     return {"_machine" if name == "machine_" else name: value for name, value in state.items()}
 
 
+def _margin_set(state: State) -> State:
+    """Rename a field of a `Solution`."""
+    return {"margin_set" if name == "anchors" else name: value for name, value in state.items()}
+
+
 def _unpadded_pairs(state: State) -> State:
     """Convert a machine for pairs of classes, or a stack of such machines.
 
@@ -146,7 +151,9 @@ def _unpadded_pairs(state: State) -> State:
     # With C = 1 a row's weight is its bound. The pairs that allow it all have the same nu.
     nu = (2 * sums[..., -1] / np.where(limits.any(-1), limits.sum(-1), 1)).max(-1)
     classes = np.broadcast_to(np.c_[first, second][..., None], rows.shape)
-    solution = solution._replace(coef=by_rival(solution.coef), anchors=by_rival(solution.anchors))
+    solution = solution._replace(
+        coef=by_rival(solution.coef), margin_set=by_rival(solution.margin_set)
+    )
     return state | dict(
         binaries=type(binaries)(None, solution, None),
         labels=placed(classes, rows, n, k),
@@ -223,6 +230,7 @@ def _explicit_model(state: State) -> State:
 _UPGRADES = (
     (4, _private_machine),
     (4, _unpadded_pairs),
+    (8, _margin_set),
     (8, _search_times),
     (8, _unknown_centre),
     (8, _static_floats),

@@ -8,9 +8,8 @@ from jax.typing import ArrayLike
 from jaxsvm.kernels.base import Kernel
 from jaxsvm.kernels.rows import Rows, count, take
 from jaxsvm.runtime import hardware
-from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.arrays import marked_first, matmul
 from jaxsvm.runtime.compiling import bounded_jit
-from jaxsvm.runtime.ordering import marked_first
 
 
 @jax.custom_batching.custom_vmap

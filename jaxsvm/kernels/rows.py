@@ -184,3 +184,9 @@ def bulk_origin(rows: Values, sample: Values) -> Values:
     bound = abs(origin) / _FAR
     coarsened = ((rows != 0) & (-bound < rows) & (rows < bound)).any(0)
     return xp.where(xp.isfinite(origin) & ~(distant & coarsened), origin, 0)
+
+
+def squared_sizes(rows: Rows) -> np.ndarray:
+    """Add up the squares of all floats in each of these NumPy rows."""
+    flat = (leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(rows))
+    return np.sum([np.vecdot(leaf, leaf) for leaf in flat if leaf.dtype.kind == "f"], 0)

@@ -18,7 +18,7 @@ from scipy import sparse
 
 from jaxsvm.kernels.base import Composite, Kernel, common_encoding
 from jaxsvm.kernels.sparse import padded_width
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import pieces
 
 _MOST_ENTRIES = 2**27  # The most integers in all padded rows together.
 _TILE_ENTRIES = 2**12  # The most integers of a tile in one compiled call, for most kernels.

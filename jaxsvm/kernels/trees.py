@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.text import Decaying, KeyTable, compressed, decay_field, texts
-from jaxsvm.runtime.ordering import marked_first, pieces
+from jaxsvm.runtime.arrays import marked_first, pieces
 
 _PAIRS = 2**23  # The pairs of nodes for which there is room at once.
 _RUN = 128  # The nodes with one production that are handled together.

@@ -21,13 +21,12 @@ import numpy as np
 from jax import Array, lax
 from scipy import sparse
 
-from jaxsvm.gram.programs import program
 from jaxsvm.linear.newton import Iterate, LinearProblem
 from jaxsvm.linear.system import factors_at_once
 from jaxsvm.linear.terms import LOSSES, Margins
 from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
-from jaxsvm.runtime.devices import cpu
-from jaxsvm.runtime.native import native_loop
+from jaxsvm.runtime.compiling import native_loop, program
+from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.workers import stop_if_abandoned
 
 _FEW_ENTRIES = 2**13  # A matrix with no more entries does not repay compiling.

@@ -13,9 +13,8 @@ from jaxsvm.linear.coordinates import CoordinateDescent
 from jaxsvm.linear.newton import LinearProblem, outlier_scales
 from jaxsvm.linear.system import column_squares, stored_row_gram
 from jaxsvm.linear.terms import CrammerSinger, Lasso, Loss, Margins, Penalty, Ridge, RowTerm
-from jaxsvm.runtime.blas import one_blas_thread
 from jaxsvm.runtime.forks import forked
-from jaxsvm.runtime.workers import on_all_cores
+from jaxsvm.runtime.workers import on_all_cores, one_blas_thread
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""All classes in one programme, with no intercept."""
+"""All classes in one problem, with no intercept."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvm.dual.derivative import is_differentiated
-from jaxsvm.dual.joint_problem import Programme
+from jaxsvm.dual.joint_problem import JointProblem
 from jaxsvm.dual.joint_solver import JointSolution, implicit, solve
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Budget, Status, failed
@@ -96,8 +96,8 @@ class CrammerSinger(Multiclass):
     @per_machine
     def slack(self) -> Values:
         rows = self.kernel.prepare(self.rows)
-        programme = Programme(self.kernel, rows, self.own, self.costs, self.present)
-        return programme.slack(self._raw_scores(rows)) + self.blank
+        problem = JointProblem(self.kernel, rows, self.own, self.costs, self.present)
+        return problem.slack(self._raw_scores(rows)) + self.blank
 
     @property
     @per_machine
@@ -153,11 +153,11 @@ def fit_crammer_singer(
     rows, origin = centred(kernel, given, weights, ONE_DEVICE, moves_with_rows=False)
     own, costs = y[:, None] == jnp.arange(len(start)), costs_of(C, weights)
     present = (own & (weights != 0)[:, None]).any(0)
-    programme = Programme(kernel, kernel.prepare(rows), own, costs, present)
+    problem = JointProblem(kernel, kernel.prepare(rows), own, costs, present)
 
     invalid = (C < 0) | ((weights < 0) | (weights != 0) & ~own.any(1)).any() | ~present.any()
     unknown = jnp.isnan(C) | jnp.isnan(weights_under(kernel, weights)).any()
-    held = lax.stop_gradient(programme._replace(costs=jnp.where(invalid | unknown, 0, costs)))
+    held = lax.stop_gradient(problem._replace(costs=jnp.where(invalid | unknown, 0, costs)))
     held, differentiated = held.stored(cache_size), is_differentiated((kernel, rows, costs))
     max_steps = _MAX_STEPS if budget.max_steps is None else budget.max_steps
     budget = Budget(lax.stop_gradient(budget.tol), max_steps, differentiated)
@@ -172,9 +172,9 @@ def fit_crammer_singer(
         coef=jnp.where(failed(status), 0, found.coef),
         status=status,
         gap=jnp.where(invalid | unknown, jnp.nan, found.gap),
-        settled=found.settled & held.live.any(),
+        polished=found.polished & held.live.any(),
     )
-    coef, involved = implicit(programme, held, found, is_differentiated(costs), cache_size)
+    coef, involved = implicit(problem, held, found, is_differentiated(costs), cache_size)
     # A caller could not mask the gradient of NaN values, so then only the gradient is NaN.
     blank = jnp.where(failed(status) & ~differentiated, jnp.nan, jnp.zeros_like(C))
     fields = own, costs, found._replace(coef=coef), involved, blank

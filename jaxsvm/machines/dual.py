@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxsvm.dual.derivative import is_differentiated
 from jaxsvm.dual.feasible import reachable
-from jaxsvm.dual.host import HostLayout
+from jaxsvm.dual.layout import HostLayout
 from jaxsvm.dual.problem import NoSolution, Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, as_array, count, fresh_views, on_host

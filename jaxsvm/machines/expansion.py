@@ -8,8 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.dual.host import HostLayout
-from jaxsvm.dual.layout import ONE_DEVICE, Layout
+from jaxsvm.dual.layout import ONE_DEVICE, HostLayout, Layout
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.gram.accelerated import accelerated
 from jaxsvm.gram.evaluation import HostRows, OnHost
@@ -87,7 +86,7 @@ class Expansion:
         prepared = HostRows.of(self.kernel, self.rows)
         if self.used is not None:
             prepared = prepared[self.used].gathered()
-        return prepared.lowered_if_flat() if self.balanced else prepared
+        return prepared.less_constant_if_flat() if self.balanced else prepared
 
     @cached_property
     def _accelerated_columns(self) -> HostRows:

@@ -217,7 +217,7 @@ def solved(
     The solver is a program of its own that never sees a tangent. So outside `jit`, a plain fit and
     its derivatives in every argument share one compilation of it.
     """
-    budget = budget._replace(settles=is_differentiated(problem))
+    budget = budget._replace(polishes=is_differentiated(problem))
     constants = *lax.stop_gradient((problem, start, budget)), entering
     # Newton's method is half of the solver's program, and most small problems never get to it. So
     # where the outcome can be read, it is compiled only once SMO alone has stalled.
@@ -250,7 +250,7 @@ def _optimum(
         found, budget = _with_margin_resolved(run, start, budget)
     else:
         found = run(start, budget)
-    return prepared_for_derivative(problem, found, budget.settles, entering), budget.tol
+    return prepared_for_derivative(problem, found, budget.polishes, entering), budget.tol
 
 
 @partial(bounded_jit, static_argnames=("machine_class", "cache_size"))
@@ -262,7 +262,7 @@ def _differentiable(
     problem = one_row_each(problem) if machine_class.gathers_rows(problem) else problem
     # Without the checkpoint, a bare `grad` would compile a second program for the forward pass.
     found = jax.checkpoint(partial(implicit, cache_size), prevent_cse=False)(problem, found, tol)
-    return found._replace(coef=found.coef[:size], anchors=found.anchors[:size])
+    return found._replace(coef=found.coef[:size], margin_set=found.margin_set[:size])
 
 
 def _with_margin_resolved(

@@ -65,7 +65,7 @@ class OneClass(Machine):
     @classmethod
     def scale(cls, problem: Problem, solution: Solution) -> Values:
         """ρ, which is all that tells a distant row from one on the boundary."""
-        return abs(problem.means(problem.linear, solution.anchors) - solution.multipliers)[0]
+        return abs(problem.means(problem.linear, solution.margin_set) - solution.multipliers)[0]
 
     def predict(self, X: Any) -> Array:
         """Tell inliers from outliers.

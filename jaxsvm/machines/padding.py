@@ -112,8 +112,8 @@ class Resizing:
         return {name: of_term(name, values) for name, values in terms.items()}
 
     def solution(self, solution: Solution) -> Solution:
-        coef, anchors = map(self.per_variable, (solution.coef, solution.anchors))
-        return solution._replace(coef=coef, anchors=anchors)
+        coef, margin_set = map(self.per_variable, (solution.coef, solution.margin_set))
+        return solution._replace(coef=coef, margin_set=margin_set)
 
 
 def call_padded(method: Callable[..., Array], machine: Any, *queries: Rows) -> Array:

@@ -142,7 +142,7 @@ class OneAgainstOne(Multiclass):
         if type(self.binaries) is not type(other.binaries) or self.n_classes != other.n_classes:
             return None
         index, own = np.arange(len(other.labels)), self.binaries.solution
-        own = own._replace(coef=at(own.coef, index), anchors=at(own.anchors, index))
+        own = own._replace(coef=at(own.coef, index), margin_set=at(own.margin_set, index))
         binaries, labels = replace(self.binaries, solution=own), at(self.labels, index)
         return replace(self, binaries=binaries, labels=labels, weights=at(self.weights, index))
 
@@ -176,9 +176,11 @@ class OneAgainstOne(Multiclass):
     def pair_solution(self, pair: Pair) -> Solution:
         """Take a pair's part of the solution."""
         whole = self.binaries.solution
-        found = take(whole._replace(coef=None, anchors=None), pair.number)
-        coef, anchors = (at(part.ravel(), pair.variables) for part in (whole.coef, whole.anchors))
-        return found._replace(coef=coef, anchors=anchors)
+        found = take(whole._replace(coef=None, margin_set=None), pair.number)
+        coef, margin_set = (
+            at(part.ravel(), pair.variables) for part in (whole.coef, whole.margin_set)
+        )
+        return found._replace(coef=coef, margin_set=margin_set)
 
     def with_solutions(self, solved: Iterable[tuple[Pair, Solution]]) -> Self:
         """Put in the solutions of pairs or batches, which together must cover all pairs."""
@@ -192,7 +194,7 @@ class OneAgainstOne(Multiclass):
         variables, fields = joined(pair.variables for pair in pairs), {}
         for name, parts in zip(Solution._fields, zip(*solutions, strict=True), strict=True):
             blank = getattr(whole, name)
-            if name in ("coef", "anchors"):
+            if name in ("coef", "margin_set"):
                 zeros = xp.zeros(blank.size, blank.dtype)
                 fields[name] = put(zeros, variables, joined(parts)).reshape(blank.shape)
             elif name == "weights":

@@ -9,10 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.dual.feasible import carry_over, carry_over_by_row
-from jaxsvm.dual.features import are_few
 from jaxsvm.dual.gram import BLOCK
-from jaxsvm.dual.host import HostDriver, HostLayout, Policy, Progress
-from jaxsvm.dual.layout import Layout
+from jaxsvm.dual.host import HostDriver, Policy, Progress
+from jaxsvm.dual.layout import HostLayout, Layout
+from jaxsvm.dual.newton import are_few
 from jaxsvm.dual.presolve import Presolve, first_equal
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps
 from jaxsvm.gram.evaluation import HostRows, OnHost
@@ -137,7 +137,7 @@ class Solver:
             cache_size=task.cache_size / threads,
             devices=() if whole else task.layout.device_list,
         )
-        rows = self._rows.lowered()
+        rows = self._rows.less_constant()
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
             pair = machine.pair(members, item.numbers, max(sizes[item.numbers].max(), 1))

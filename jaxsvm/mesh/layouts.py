@@ -14,8 +14,7 @@ from jaxsvm.dual.layout import ONE_DEVICE, Axes, Function, Layout, T
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rows, count, take
-from jaxsvm.runtime.arrays import at
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import at, pieces
 
 
 def layout_of(mesh: Any) -> Layout:

@@ -12,7 +12,7 @@ from scipy import sparse
 from jaxsvm.kernels.rows import on_host
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.mesh.layouts import spread_over
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import pieces
 
 
 def shard_rows(mesh: Mesh, X: Any, *others: Any, sample_weight: Any = None) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.settings import standard_numerics
 
-SOLUTION_AXES = Solution(coef=0, multipliers=None, anchors=0, status=None, steps=None, gap=None)
+SOLUTION_AXES = Solution(coef=0, multipliers=None, margin_set=0, status=None, steps=None, gap=None)
 
 
 def axes_of(problem: Problem) -> Any:

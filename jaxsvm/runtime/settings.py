@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxsvm.runtime.devices import float64_device
 from jaxsvm.runtime.forks import forked
+from jaxsvm.runtime.hardware import float64_device
 
 _STANDARD = (
     (jax.numpy_rank_promotion, "allow"),

@@ -18,9 +18,8 @@ from jaxsvm.kernels.rows import as_array
 from jaxsvm.linear.terms import Loss, loss_named
 from jaxsvm.machines import checks
 from jaxsvm.machines.fitting import Inputs
-from jaxsvm.runtime.arrays import matmul
+from jaxsvm.runtime.arrays import matmul, pieces
 from jaxsvm.runtime.compiling import bounded_jit
-from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.sgd.scaling import (

@@ -18,10 +18,9 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.features import FeatureMap
 from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.linear.solver import LinearSolver, Settings
-from jaxsvm.runtime.arrays import padded
+from jaxsvm.runtime.arrays import padded, pieces
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.forks import forked
-from jaxsvm.runtime.ordering import pieces
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.sgd.scaling import Moments, Weights, dominated_columns, outlier_rows
 from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer

@@ -30,11 +30,11 @@ import numpy as np
 from jax.tree_util import Partial
 from scipy import sparse
 
-from jaxsvm.dual.host import HostDriver, HostLayout
+from jaxsvm.dual.host import HostDriver
+from jaxsvm.dual.layout import HostLayout
 from jaxsvm.dual.problem import Budget, Problem, Solution
 from jaxsvm.gram.evaluation import HostRows, OnHost, unpadded
 from jaxsvm.gram.gradients import GramGradient
-from jaxsvm.gram.programs import program
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.matrix import Matrix, quickest_form
@@ -47,6 +47,7 @@ from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
 from jaxsvm.runtime.arrays import Values, namespace, padded
+from jaxsvm.runtime.compiling import program
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.runtime.workers import stop_if_abandoned
 
@@ -85,7 +86,7 @@ class _QP(NamedTuple):
     @property
     def in_system(self) -> np.ndarray:
         """A mask of the variables in F."""
-        return self.solution.anchors & np.append(self.solution.pinned, True)[self.group_of]
+        return self.solution.margin_set & np.append(self.solution.pinned, True)[self.group_of]
 
 
 class Adjoint:
@@ -222,7 +223,7 @@ def _solve(
     """Find u, with an entry for each variable, and v, with one for each group."""
     free, group, pinned = qp.in_system, qp.group_of, qp.solution.pinned
     u, v, b, on_margin = np.zeros(len(b)), np.zeros(len(c)), b[free], rows[qp.row_of[free]]
-    if (ends := qp.solution.anchors & ~free).any():
+    if (ends := qp.solution.margin_set & ~free).any():
         # A group with no free variable takes its multiplier from the mean over an interval's ends.
         u[ends] = c[group[ends]] / np.bincount(group[ends])[group[ends]]
         b = b - on_margin.sums(rows[qp.row_of[ends]], u[ends])

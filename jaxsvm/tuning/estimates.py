@@ -24,8 +24,7 @@ from jaxsvm.machines.restoring import require_rows
 from jaxsvm.machines.svc import Classifier, NuClassifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime import hardware
-from jaxsvm.runtime.arrays import at, matmul, put
-from jaxsvm.runtime.ordering import marked_first, pieces
+from jaxsvm.runtime.arrays import at, marked_first, matmul, pieces, put
 from jaxsvm.runtime.settings import standard_numerics
 
 Changes = tuple[Array, Array]  # For each row left out: in its own Kβ, and in all the multipliers.
@@ -110,7 +109,7 @@ def _shares_a_row(machine: Machine) -> Any:
 
 
 def _left_out(machine: Machine, cache_size: float) -> Array:
-    problem, coef, anchors = _by_row(machine)
+    problem, coef, margin_set = _by_row(machine)
     multipliers, n = machine.solution.multipliers, len(coef)
     k_beta = machine.unit * machine._k_beta(jnp.ones(n, bool))
     excess = problem.negative_gradient(coef, k_beta, multipliers)
@@ -122,7 +121,7 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
     # A row on the margin can take over from a free one even if its own coefficient is 0. A
     # duplicate is such a row, and has the same excess however large the gap is.
     tied = jnp.isin(excess, jnp.where(free, excess, jnp.inf), method="sort")
-    free |= problem.live & (coef == 0) & (anchors | tied)
+    free |= problem.live & (coef == 0) & (margin_set | tied)
     alone = problem.spread(problem.counts(free), 2) <= free  # No other row of its group is free.
 
     # With nu, the totals are in proportion to the weight, so they lose the row's share of it.
@@ -162,21 +161,21 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
 def _by_row(machine: Machine) -> tuple[Problem, Array, Array]:
     """Restate the QP with one variable for each row. Return it, β, and the rows on the margin."""
     problem, solution = replace(machine.problem, layout=ONE_DEVICE), machine.solution
-    anchors = solution.anchors & problem.live & problem.spread(solution.pinned, True)
+    margin_set = solution.margin_set & problem.live & problem.spread(solution.pinned, True)
     if problem.row_map is None:
-        return problem, solution.coef, anchors
+        return problem, solution.coef, margin_set
     coef, size = problem.by_row(solution.coef), problem.size
     # A row's variable is the one that has the sign of their sum, or else one on the margin.
     leading = jnp.sign(solution.coef) * problem.by_variable(coef) > 0
-    ranks = (2 * leading + anchors) * size + jnp.arange(size)
+    ranks = (2 * leading + margin_set) * size + jnp.arange(size)
     best = jnp.full(count(problem.rows), -1).at[problem.row_map].max(ranks)
     own = {name: getattr(problem, name) for name in PER_VARIABLE if name != "row_map"}
     index = jnp.where(best < 0, size, best % size)
-    own, anchors = jax.tree.map(lambda values: at(values, index), (own, anchors))
+    own, margin_set = jax.tree.map(lambda values: at(values, index), (own, margin_set))
     if isinstance(machine, Regressor) and problem.diagonal is not None:
         # Without a tube the squared loss has no corner, so every row is free.
-        anchors |= problem.linear[::2] == problem.linear[1::2]
-    return replace(problem, row_map=None, **own), coef, anchors
+        margin_set |= problem.linear[::2] == problem.linear[1::2]
+    return replace(problem, row_map=None, **own), coef, margin_set
 
 
 def _by_span(

@@ -20,7 +20,7 @@ from jaxsvm.machines.quantile import QuantileRegressor, pinball
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.mesh.layouts import explicit_mesh, fetched, layout_of
-from jaxsvm.runtime.ordering import pieces
+from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.tuning import losses
 

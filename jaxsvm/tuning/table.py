@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsvm.kernels import PoweredExponential
-from jaxsvm.runtime.blas import one_blas_thread
+from jaxsvm.runtime.workers import one_blas_thread
 from jaxsvm.tuning.descent import STILL, Directions, Limits
 from jaxsvm.tuning.learner import (
     GAMMA_PRIOR,

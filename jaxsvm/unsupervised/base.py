@@ -45,7 +45,7 @@ class GramMatrix:
     """
 
     def __init__(self, rows: HostRows, megabytes: float) -> None:
-        self._plain, rows = rows, rows.lowered_if_flat()
+        self._plain, rows = rows, rows.less_constant_if_flat()
         self.rows, self._stored = rows, None
         if type(rows.kernel) is Precomputed:
             self._stored = rows.buckets[0].rows.matrix

@@ -20,7 +20,7 @@ from jaxsvm.dual.traced import cache_for, gram_of, solve
 from jaxsvm.kernels import RBF
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.machines.svc import svc_problem
-from jaxsvm.runtime.ordering import alternating
+from jaxsvm.runtime.arrays import alternating
 
 from reference import blobs, differences, optimality_gap
 

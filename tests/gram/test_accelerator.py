@@ -15,13 +15,13 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm import SVC, features, fit_nu_svc, fit_primal, fit_svc, tuning
-from jaxsvm.dual import host, loops, pallas
-from jaxsvm.dual.host_cache import HostCache
-from jaxsvm.dual.pallas import descend_in_one_launch
+from jaxsvm.dual import backends, loops
+from jaxsvm.dual.loops import descend_in_one_launch
 from jaxsvm.dual.smo import Block
 from jaxsvm.gram import programs
+from jaxsvm.gram.cache import HostCache
 from jaxsvm.kernels import RBF, Linear, Transformed
-from jaxsvm.runtime import devices, hardware
+from jaxsvm.runtime import hardware
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning import losses
 
@@ -70,7 +70,7 @@ def test_an_estimator_takes_its_steps_on_the_cpu_and_its_products_on_the_device(
     """On a CPU the wider rows would fill a cache on the host."""
     X, y = blobs(4200, width, distance=2 / width**0.5)
     monkeypatch.setattr(HostCache, "__init__", Mock(side_effect=AssertionError))
-    steps = placements(monkeypatch, host, "_compiled_smo")
+    steps = placements(monkeypatch, backends, "_compiled_smo")
     products = placements(monkeypatch, programs, "product_at")
     monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
     with jax.default_device(jax.devices()[-1]):
@@ -95,7 +95,7 @@ def test_the_values_of_many_classes_are_summed_on_the_device(monkeypatch, n):
 
 
 def test_an_estimator_leaves_a_device_without_float64_for_the_cpu(monkeypatch):
-    monkeypatch.setattr(devices, "default_device", lambda: SimpleNamespace(platform="METAL"))
+    monkeypatch.setattr(hardware, "default_device", lambda: SimpleNamespace(platform="METAL"))
     with jax.default_device(jax.devices()[-1]), own_settings():
         assert jnp.zeros(1).devices() == {jax.devices("cpu")[0]}
 
@@ -125,9 +125,9 @@ def test_the_loop_suits_the_device_that_it_is_compiled_for(
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         return text.count("stablehlo.while"), text.count("custom_call @mosaic_gpu")
 
-    monkeypatch.setattr(pallas, "is_supported", lambda: False)
+    monkeypatch.setattr(loops, "_runs_pallas", lambda: False)
     assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (2, 0))
-    monkeypatch.setattr(pallas, "is_supported", lambda: True)
+    monkeypatch.setattr(loops, "_runs_pallas", lambda: True)
     assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (0, 1))
 
 

@@ -8,8 +8,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC
 from jaxsvm.dual import host
-from jaxsvm.dual.host_cache import HostCache
-from jaxsvm.dual.host_gram import HostGram
+from jaxsvm.gram.cache import HostCache, HostGram
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import RBF, matrix
 

@@ -13,7 +13,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm import Status, fit_dual, kernels
-from jaxsvm.dual.host import HostDriver, HostLayout
+from jaxsvm.dual.host import HostDriver
+from jaxsvm.dual.layout import HostLayout
 from jaxsvm.dual.problem import Budget
 from jaxsvm.gram.evaluation import HostRows, OnHost
 from jaxsvm.machines.dual import checked_terms, dual_problem

@@ -11,7 +11,7 @@ from sklearn.base import clone
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, SVR, GradientSearchCV, PrimalSVC, load, save
-from jaxsvm.dual import host
+from jaxsvm.dual import backends, host
 from jaxsvm.gram import programs
 
 from reference import all_coefficients, blobs, compilations, optimality_gap
@@ -24,7 +24,7 @@ def used(monkeypatch):
     """The devices on which the host's programs ran: the kernel's products, and SMO."""
     seen = {"tile_product": set(), "_compiled_smo": set()}
     for name, devices in seen.items():
-        module = programs if name == "tile_product" else host
+        module = programs if name == "tile_product" else backends
 
         def spy(*arguments, program=getattr(module, name), devices=devices):  # noqa: B008
             found = program(*arguments)

@@ -11,7 +11,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from jaxsvm.runtime import workers
-from jaxsvm.runtime.blas import one_blas_thread, thread_limit
+from jaxsvm.runtime.workers import one_blas_thread, thread_limit
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has affinity and /proc.")
 

@@ -30,7 +30,7 @@ from jaxsvm.estimators.search.strategy import FEW_ROWS, Start, Strategy
 from jaxsvm.estimators.search.trials import Trials
 from jaxsvm.estimators.search.tunable import check_tunable
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.runtime.devices import cpu
+from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer
 

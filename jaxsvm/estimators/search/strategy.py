@@ -11,7 +11,7 @@ from jaxsvm.estimators.search.candidate import Candidate
 from jaxsvm.estimators.search.space import Parameter, Space
 from jaxsvm.estimators.search.trials import Trial, Trials
 from jaxsvm.kernels import Kernel, parameters
-from jaxsvm.runtime.blas import one_blas_thread
+from jaxsvm.runtime.workers import one_blas_thread
 from jaxsvm.tuning.descent import STILL, Directions, Limits, Optimizer
 from jaxsvm.tuning.learner import GAMMA_PRIOR, RIDGE, Learner, Stage, climb
 

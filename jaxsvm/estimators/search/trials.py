@@ -23,7 +23,7 @@ from jaxsvm.estimators.search.scoring import Loss
 from jaxsvm.estimators.search.tunable import Data, StoredKernel
 from jaxsvm.gram.gradients import GramGradient
 from jaxsvm.runtime import workers
-from jaxsvm.runtime.blas import one_blas_thread
+from jaxsvm.runtime.workers import one_blas_thread
 
 T = TypeVar("T")
 
