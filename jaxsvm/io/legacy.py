@@ -4,7 +4,8 @@ A *state* is the dict of one object's attributes, as a file or a pickle holds it
 `_UPGRADES` takes the state of any object to the next format, and leaves alone a state that it does
 not concern. A new parameter, or a new field that has a default, needs no such function.
 
-Every layer may import this module, so it imports the rest of the package only inside functions.
+Every layer may import this module, and so does `import jaxsvm`. It therefore imports NumPy and the
+rest of the package only inside its functions.
 """
 
 import sys
@@ -13,8 +14,6 @@ from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
-
-import numpy as np
 
 FORMAT = 8  # The format that this release writes.
 
@@ -49,15 +48,15 @@ RENAMED_CLASSES = {
 class Remainder(NamedTuple):
     """What a compact estimator of format 7 had in place of its machine."""
 
-    offset: np.ndarray
-    origin: np.ndarray | None = None
+    offset: Any
+    origin: Any = None
     dense: bool = True
     balanced: bool = False
-    present: np.ndarray | None = None
+    present: Any = None
     similarity: float | None = None
     coef: Any = None
     any_width: bool = False
-    unused: dict[str, np.ndarray] | None = None
+    unused: Any = None
 
 
 def former_classes(module: str) -> Callable[[str], Any]:
@@ -127,6 +126,7 @@ def _unpadded_pairs(state: State) -> State:
     if not state.keys() >= {"members", "binaries"}:
         return state
     import jax
+    import numpy as np
 
     from jaxsvm.machines.pairs import class_pairs
     from jaxsvm.runtime.arrays import namespace
@@ -167,6 +167,8 @@ def _search_times(state: State) -> State:
     """Give a search's results the columns of `GridSearchCV`, with NaN for the unknown times."""
     if "cv_results_" not in state or "multimetric_" in state:
         return state
+    import numpy as np
+
     names = "mean_fit_time", "std_fit_time", "mean_score_time", "std_score_time"
     results = {name: np.full(len(state["history_"]), np.nan) for name in names}
     state["cv_results_"] = results = results | state["cv_results_"]
@@ -203,6 +205,8 @@ def _explicit_model(state: State) -> State:
     """Build a dual estimator's `Model`, in place of the attributes that are now read from it."""
     if "support_vectors_" not in state:
         return state
+    import numpy as np
+
     from jaxsvm.kernels.matrix import dense
     from jaxsvm.machines.model import Model
 

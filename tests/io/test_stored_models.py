@@ -202,6 +202,15 @@ def test_a_stored_model_starts_as_warm_as_the_one_in_memory(model, targets):
     assert_allclose(stored._values(X), whole._values(X), atol=1e-2)
 
 
+@pytest.mark.slow
+def test_a_stored_machine_can_be_compiled_and_can_start_a_function():
+    model = SVC(gamma=0.5, tol=1e-5).fit(X, y)
+    machine = pickled(model).machine_
+    found = jax.jit(lambda machine, rows: machine.decision_function(rows))(machine, X)
+    assert_allclose(found, model.decision_function(X), atol=1e-5)
+    assert jaxsvm.fit_svc(kernels.RBF(0.5), X, y, init=machine).steps == 0 < model.steps_
+
+
 def test_what_needs_a_dropped_row_says_so(tmp_path):
     model = SVC().fit(X, y)
     stored = pickled(model)
