@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxsvm.dual import short
 from jaxsvm.dual.algorithm import RUNNING, State, iterate, start
 from jaxsvm.dual.certificate import certified, rechecked
-from jaxsvm.dual.gram import BLOCK, SHORT, Gram, StoredGram
+from jaxsvm.dual.gram import BLOCK, Gram, StoredGram
 from jaxsvm.dual.layout import HostLayout
 from jaxsvm.dual.newton import FeatureSpace
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
@@ -44,6 +44,7 @@ class Policy(NamedTuple):
 
     compiles: bool = True  # Whether SMO is compiled. Otherwise NumPy takes the same steps.
     short_rows: int = MOST_ROWS  # The most rows of a problem that goes to `short.py`.
+    short_dense_rows: int = 2 * BLOCK  # The same for dense rows, whose K can be compiled.
     numpy_rows: float = BLOCK  # With more dense rows, the decomposition method compiles K.
 
     @classmethod
@@ -67,10 +68,14 @@ class HostDriver:
     keeps_weights: bool = False  # Whether the solver ends in feature space.
     shared_rows: HostRows | None = None  # All the rows that the problems of a batch have.
 
-    @property
-    def short_rows(self) -> int:
-        """The most rows of a short problem. Feature space is quicker on more than one block."""
-        return min(self.policy.short_rows, BLOCK if self.keeps_weights else SHORT) * self.stores
+    def most_short_rows(self, rows: HostRows) -> int:
+        """Tell how many such rows a short problem may have.
+
+        With more, feature space or a K that is compiled in float32 is the quicker method.
+        """
+        quicker = BLOCK if self.keeps_weights else self.policy.short_dense_rows
+        most = quicker if rows.dense or self.keeps_weights else MOST_ROWS
+        return min(self.policy.short_rows, most) * self.stores
 
     @np.errstate(all="ignore")
     @one_blas_thread()
@@ -82,11 +87,8 @@ class HostDriver:
             init.any() or problem.totals.any() or ((problem.lower > 0) | (problem.upper < 0)).any()
         )
         state = start(problem, None, init if moves else None)
-        packing = (
-            short.Packing.of(problem, self.shared_rows)
-            if len(problem.rows) <= self.short_rows
-            else None
-        )
+        is_short = len(problem.rows) <= self.most_short_rows(problem.rows)
+        packing = short.Packing.of(problem, self.shared_rows) if is_short else None
         if packing is None:
             return self._decomposed(problem, state, budget)
         state, error = self._short(problem, packing, state, budget)

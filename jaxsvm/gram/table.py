@@ -12,13 +12,13 @@ from jaxsvm.runtime.arrays import padded, pieces
 
 CHUNK = 64  # The length of a row in the table is a multiple of this.
 MOST_ROWS = 4096  # The table has room for the whole matrix of so many rows.
-# Memory that was never written to costs nothing, but writing to it first takes as long as a small
-# fit. So one array is kept for the next fit, unless more than this many entries were used.
-_KEPT_ENTRIES = 2**22
+_KEPT_BYTES = 2**25  # The part of a spare table that the system may not take back.
 _COPYING_COST = 3  # The nanoseconds that it takes to copy an entry of a precomputed matrix.
 _BY_SYMMETRY = 0.55  # The share of the time that is left when half of the entries are copied.
 
-_spare: list[np.ndarray] = []
+# Memory that was never written to costs nothing, but writing to it first takes as long as a fit.
+# So one table's memory is kept for the next.
+_spare: list[mmap.mmap] = []
 
 
 class RowTable:
@@ -38,12 +38,14 @@ class RowTable:
     def of(cls, rows: HostRows) -> Iterator[Self]:
         """Lend an empty table for these rows."""
         try:
-            entries = _spare.pop()
+            memory = _spare.pop()
         except IndexError:
-            entries = _reserved()
-        yield (table := cls(rows, entries))
-        if table.used * table.width <= _KEPT_ENTRIES and not _spare:
-            _spare.append(entries)
+            memory = _reserved()
+        yield (table := cls(rows, np.frombuffer(memory)))
+        with suppress(AttributeError, OSError):  # Windows keeps no large table.
+            if 8 * table.used * table.width > _KEPT_BYTES:
+                memory.madvise(mmap.MADV_FREE, _KEPT_BYTES)
+            _spare[:] = [memory]
 
     def time_saved(self, n_rows: float) -> float:
         """Estimate the nanoseconds that computing so many rows saves beside the whole matrix."""
@@ -76,9 +78,9 @@ class RowTable:
         return places
 
 
-def _reserved() -> np.ndarray:
+def _reserved() -> mmap.mmap:
     """Reserve room for a table, which takes up memory only as far as it is written to."""
     memory = mmap.mmap(-1, 8 * MOST_ROWS**2, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # Only Linux has large pages, which fill sooner.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory)
+    return memory

@@ -123,7 +123,7 @@ class Solver:
         last = earlier.as_start_of(machine) if isinstance(earlier, OneAgainstOne) else None
         members, sizes = machine.class_members(), machine.pair_sizes()
         driver = replace(self._driver, keeps_weights=are_few(self._rows.features(), sizes.mean()))
-        is_short = sizes <= driver.short_rows
+        is_short = sizes <= driver.most_short_rows(self._rows)
         long = [_Batch(number) for number in np.flatnonzero(~is_short)]
         whole = keeps_busy(task.layout, len(long))
         devices = task.layout.device_list if whole and driver.policy.compiles else []

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -16,6 +17,8 @@ from jaxsvm.dual import chunked, host, short
 from jaxsvm.gram.table import CHUNK, MOST_ROWS, RowTable
 
 from reference import all_coefficients, blobs, compilations, optimality_gap
+
+MOST_DENSE = host.Policy().short_dense_rows
 
 
 @pytest.fixture
@@ -42,17 +45,30 @@ def assert_like_libsvm(kind, X, y, weights=None, atol=1e-4, **options):
     return model
 
 
-@pytest.mark.parametrize("n", [2, CHUNK - 1, CHUNK, CHUNK + 1, 1001, 1701, MOST_ROWS])
+@pytest.mark.parametrize("n", [2, CHUNK - 1, CHUNK, CHUNK + 1, 1001, 1701, MOST_DENSE])
 def test_the_gap_holds_at_each_length(n, tables):
     X, y = blobs(n)
     coef = all_coefficients(SVC(gamma=0.5).fit(X, y), n)
     assert len(tables) == 1 and optimality_gap(rbf_kernel(X, gamma=0.5), y, coef, 1.0) <= 1e-3
 
 
-def test_one_more_row_than_a_table_holds_is_a_long_problem(tables):
+@pytest.mark.parametrize(("form", "most"), [(np.array, MOST_DENSE), (sparse.csr_array, MOST_ROWS)])
+def test_one_more_row_makes_a_long_problem(form, most, tables):
+    X, y = blobs(most + 1, 40)
     with pytest.raises(AssertionError):
-        SVC().fit(*blobs(MOST_ROWS + 1))
+        SVC().fit(form(X * (X > 2)), y)
     assert not tables
+
+
+@pytest.mark.parametrize("context", [jax.disable_jit, jax.checking_leaks])
+def test_a_fit_runs_at_once_while_the_caller_traces(context, tables):
+    X, y = blobs()
+
+    def shifted(value):
+        with context():
+            return value + SVC(tol=1e-7).fit(X, y).intercept_[0]
+
+    assert_allclose(jax.jit(shifted)(0.0), svm.SVC(tol=1e-7).fit(X, y).intercept_[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", [SVC, NuSVC, SVR, NuSVR, OneClassSVM])
@@ -66,12 +82,12 @@ def test_each_formulation_reaches_libsvms_solution(kind, n, tables):
 def test_a_regression_may_fill_the_table_and_the_program(tables):
     X, _ = blobs(MOST_ROWS)
     assert 2 * len(X) == chunked.PLACES
-    assert_like_libsvm(SVR, X, np.sin(X[:, 0]), atol=5e-3, gamma=0.5)
+    assert_like_libsvm(SVR, rbf_kernel(X), np.sin(X[:, 0]), atol=5e-3, kernel="precomputed")
 
 
 def test_a_fit_computes_few_rows_beyond_its_support_vectors(tables):
-    model = SVC().fit(*classes([1500, 1500], distance=3))
-    assert len(model.support_) <= tables[0].used < 600
+    model = SVC().fit(*classes([1000, 1000], distance=3))
+    assert len(model.support_) <= tables[0].used < 400
 
 
 @pytest.mark.parametrize(
@@ -118,7 +134,7 @@ def test_rows_may_be_past_the_range_of_float32(scale, tables):
 def test_one_program_serves_all_lengths_widths_kernels_and_numbers_of_classes():
     SVC().fit(*blobs())
     with compilations() as compiled:
-        for sizes, width in ([3, 4], 1), ([300, 900], 70), (9 * [40], 5), ([1200, 1300], 4):
+        for sizes, width in ([3, 4], 1), ([300, 900], 70), (9 * [40], 5), ([900, 1100], 4):
             X, y = classes(sizes, width)
             SVC().fit(X, y), SVC(kernel="poly").fit(X, y), SVR().fit(X, y), OneClassSVM().fit(X)
     assert not compiled
@@ -142,5 +158,5 @@ def test_no_round_takes_steps_once_time_is_up(monkeypatch):
     monkeypatch.setattr(short, "time", clock)
     monkeypatch.setattr(host, "time", clock)
     with pytest.warns(ConvergenceWarning):
-        model = SVC(max_time=1e6).fit(*blobs(2500))
+        model = SVC(max_time=1e6).fit(*blobs(2001))
     assert model.steps_ == found[0].steps.sum() > 0
