@@ -1,6 +1,7 @@
 import gc
 import os
 import time
+from functools import wraps
 from pathlib import Path
 
 import jax
@@ -28,7 +29,7 @@ def pytest_configure(config):
     from jaxsvm.runtime import workers  # Not earlier, since BLAS reads its limit when it is loaded.
 
     # That limit would also keep the library's own threads from being tested.
-    workers.thread_limit = lambda: 2
+    workers.thread_limit = wraps(workers.thread_limit)(lambda: 2)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -54,7 +54,7 @@ def test_the_gap_holds_at_each_length(n, tables):
 
 @pytest.mark.parametrize(("form", "most"), [(np.array, MOST_DENSE), (sparse.csr_array, MOST_ROWS)])
 def test_one_more_row_makes_a_long_problem(form, most, tables):
-    X, y = blobs(most + 1, 40)
+    X, y = blobs(most + 1, 400)
     with pytest.raises(AssertionError):
         SVC().fit(form(X * (X > 2)), y)
     assert not tables

@@ -169,20 +169,19 @@ def test_each_call_on_long_strings_is_short_and_max_time_ends_them(monkeypatch):
     def measured(kernel, A, B):
         cells.append(A[0].size * B[0].size)
         # The time runs out during the first call, however quick the machine is.
-        monkeypatch.setattr(time, "monotonic", lambda: np.inf)
+        monkeypatch.setattr(time, "monotonic", lambda: 1e18)
         return gram(kernel, A, B)
 
     monkeypatch.setattr(programs, "gram", measured)
     texts, y = strings(*[50] * 999, 300), np.arange(1000) % 3
     with pytest.warns(ConvergenceWarning, match="max_time"):
         model = SVC(kernel=Normalized(Subsequence(2)), max_time=1000).fit(texts, y)
-    assert max(cells) <= 2**24 and len(cells) < 10  # The whole matrix needs 153 calls.
+    assert max(cells) <= 2**24 and sum(cells) < 6 * 2**24  # The whole matrix needs 153 such calls.
     assert np.isfinite(model.decision_function(texts[:2])).all()
 
 
 @pytest.mark.parametrize("largest", [245, 247, 391])
-def test_a_fit_that_begins_to_compile_between_two_batches(largest):
-    """The small pairs use up the steps that NumPy may take, and the large ones come after."""
+def test_many_small_classes_beside_a_large_one_with_a_large_C(largest):
     y = np.r_[np.repeat(np.arange(14), 10), np.full(largest, 14)]
     X = np.random.default_rng(0).normal(size=(len(y), 2))
     model = SVC(C=100, gamma=0.5, tol=1e-6).fit(X, y)

@@ -16,7 +16,7 @@ from jaxsvm.gram import programs
 
 from reference import all_coefficients, blobs, compilations, optimality_gap
 
-X, y = blobs(1101)
+X, y = blobs(2101)
 
 
 @pytest.fixture

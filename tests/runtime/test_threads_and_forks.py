@@ -11,8 +11,9 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from jaxsvm.runtime import workers
-from jaxsvm.runtime.workers import one_blas_thread, thread_limit
+from jaxsvm.runtime.workers import one_blas_thread
 
+thread_limit = workers.thread_limit.__wrapped__  # The real one, which `conftest.py` has replaced.
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has affinity and /proc.")
 
 DATA = """
