@@ -29,22 +29,22 @@ from jaxsvm.runtime.arrays import Values, alternating, at, pieces, put
 
 RUNNING = -1  # The status of a state that has not ended.
 
-# Work is counted in kernel entries.
-STEP_COST = 2048  # An SMO step takes about as long as this many.
+# Work is counted in evaluations of one kernel entry.
+STEP_COST = 2048  # An SMO step takes about as long as this many entries.
 _UNSHRINKING_COST = 2**23  # The bookkeeping of making all rows active again.
 
 _STEPS_PER_ITERATION = 20 * BLOCK
-_WORTH_SHRINKING = 0.7  # The share of the rows that may stay active.
-_OVERSHOOT = 16  # How many times its best multiple a warm start may be.
-_MOST_FREE = 0.6  # Of the size of a working set, for it to hold the free variables.
-_POLISHED = 1e-6  # The share of `tol` below which the free variables are taken to be known.
+_WORTH_SHRINKING = 0.7  # Rows are shrunk only if less than this share of them stays active.
+_OVERSHOOT = 16  # A warm start is scaled down if it is over this many times its best multiple.
+_MOST_FREE = 0.6  # A working set is crowded if the free variables would fill more than this share.
+_POLISHED = 1e-6  # Polishing goes on to this share of `tol`, where the active set is certain.
 _STEPS_PER_FREE = 8  # About how many SMO steps it takes to find each free variable.
-_PROXIMAL_STEPS = 80  # The most that are taken in feature space.
-_UNSOLVED = 8  # One that is not solved counts as this many.
+_PROXIMAL_STEPS = 80  # The most proximal steps that are taken in feature space.
+_UNSOLVED = 8  # A proximal step that is not solved counts as this many.
 
 
 class Decomposition(NamedTuple):
-    """What a problem of more than one block has to remember.
+    """The part of the state that only a problem of more than one block needs.
 
     Only active rows have their Kβ kept up to date. A shrunk row has the Kβ of earlier coefficients
     until unshrinking adds K @ pending. A warm start is the case in which all rows begin shrunk.
@@ -54,17 +54,17 @@ class Decomposition(NamedTuple):
     active: Values  # (rows,) A mask.
     last_k_beta: Values  # (rows,) Kβ when all rows were last active.
     pending: Values  # (rows,) The change in β that the shrunk rows have yet to receive.
-    unshrinking: Values  # Whether they are receiving it.
-    work: Values  # Since all rows were last active.
+    unshrinking: Values  # Whether the shrunk rows are now receiving that change.
+    work: Values  # The work done since all rows were last active.
     kept: Values  # The half of the last working set that stays for the next.
 
 
 class Primal(NamedTuple):
-    """What the solver has to remember in feature space."""
+    """The part of the state that only the solver in feature space needs."""
 
     weights: Values  # w, from which Kβ is computed.
-    ridge: Values  # The most that the next proximal step may have.
-    spent: Values  # Of the proximal steps that may be taken.
+    ridge: Values  # The largest ridge that the next proximal step may have.
+    spent: Values  # The proximal steps counted so far toward `_PROXIMAL_STEPS`.
 
 
 class State(NamedTuple):
@@ -72,7 +72,7 @@ class State(NamedTuple):
 
     coef: Values  # (variables,) β
     k_beta: Values  # (rows,) Kβ
-    multipliers: Values  # (groups,) Their present estimates.
+    multipliers: Values  # (groups,) The current estimates of the multipliers.
     status: Values
     steps: Values
     # The SMO steps that count toward the switch to Newton's method. It is set negative after that
@@ -81,7 +81,7 @@ class State(NamedTuple):
     gap: Values  # The maximal KKT violation among the active rows.
     attainable: Values  # A gap at which SMO was seen to make no progress.
     is_cone: Values  # Whether every multiple of β is feasible, as with a hard margin.
-    # Each is None but for one kind of Gram matrix, which mypy cannot follow.
+    # Each of these is None except with one kind of Gram matrix, which mypy cannot follow.
     decomposition: Decomposition | Any = None
     primal: Primal | Any = None
 
@@ -94,10 +94,10 @@ class State(NamedTuple):
 
 
 def start(problem: Problem, gram: Gram | None, init: Values | None) -> State:
-    """The state whose coefficients are `init`, made feasible.
+    """Return the initial state, whose coefficients are `init` made feasible.
 
-    None stands for β = 0 in a problem that allows it, which leaves much less to compile. Without
-    a Gram matrix, Kβ is left to the caller.
+    `init=None` stands for β = 0 in a problem that allows it, which leaves much less to compile. If
+    `gram` is None, the caller must compute Kβ.
     """
     xp, lower, upper = problem.xp, problem.lower, problem.upper
     coef, reachable = (xp.zeros_like(lower), True) if init is None else project(problem, init)
@@ -148,9 +148,9 @@ def iterate(
     budget: Budget,
     finishes: bool = True,
 ) -> tuple[State, Cache]:
-    """Take one outer iteration. It leaves a state that has ended as it is.
+    """Take one outer iteration. A state that has ended is returned unchanged.
 
-    Unless it `finishes` by Newton's method, a problem of one block ends when SMO stalls.
+    If `finishes` is False, a problem of one block ends when SMO stalls, without Newton's method.
     """
     if isinstance(gram, FeatureSpace):
         return _iterate_in_feature_space(problem, gram, state, budget), cache
@@ -194,7 +194,11 @@ def _iterate_in_feature_space(
 def _iterate_on_working_set(
     problem: Problem, gram: TiledGram[Cache], old: State, cache: Cache, budget: Budget
 ) -> tuple[State, Cache]:
-    """Pass one block of changes to Kβ: new ones to the active rows, or pending ones to the rest."""
+    """Take one outer iteration on a problem of several blocks, and update Kβ by one product.
+
+    It optimises a working set and adds the changes to the active rows. While unshrinking, it adds
+    one block of pending changes to the shrunk rows instead.
+    """
     xp, layout, n = problem.xp, problem.layout, len(old.k_beta)
     cond = layout.backend.cond
 
@@ -251,15 +255,17 @@ def _check_and_shrink(
     own = own._replace(active=active, last_k_beta=last_k_beta, pending=pending, work=work)
     state, found, needed = _check(problem, gram, state._replace(decomposition=own), budget)
 
-    # An end among the active rows has to be confirmed on all. And rows that were shrunk by mistake
-    # make iterations futile, so unshrink whenever that is cheap beside the work since last time.
+    # Convergence on the active rows has to be confirmed on all rows. Rows that were shrunk by
+    # mistake also waste iterations, so unshrink whenever that is cheap beside the work since last
+    # time.
     own, stopped = state.decomposition, state.status != RUNNING
     cost = n_shrunk.astype(work.dtype) * total(own.pending != 0) * 8 + _UNSHRINKING_COST
     unshrinking = (n_shrunk > 0) & ~failed(state.status) & (stopped | (work > cost))
     status = xp.where(unshrinking, RUNNING, state.status)
     k_beta = state.k_beta
     if may_shrink:
-        # Rows at a bound and in no violating pair can go. A few would not repay unshrinking.
+        # Rows at a bound and in no violating pair can be shrunk, if they are enough to repay the
+        # cost of unshrinking.
         needed = problem.by_row(needed)
         worthwhile = ~stopped & ~unshrinking & (total(needed) < _WORTH_SHRINKING * total(live))
         leaving = worthwhile & active & ~needed
@@ -297,10 +303,10 @@ def _check(
 
 
 def _goal(problem: Problem, state: State, budget: Budget) -> Values:
-    """The gap at which to stop.
+    """Return the gap at which to stop: `tol`, or far less when polishing for a derivative.
 
-    Among many free variables, one more or less hardly changes a derivative, and polishing them all
-    would take as long as the fit.
+    Many free variables are not polished. One more or less then hardly changes a derivative, and
+    polishing them all would take as long as the fit.
     """
     if budget.polishes is False:
         return budget.tol
@@ -311,7 +317,7 @@ def _goal(problem: Problem, state: State, budget: Budget) -> Values:
 
 
 def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> Values:
-    """The gap below which violations are only rounding: of Kβ, of β, or of a narrower K.
+    """Return the gap below which violations are rounding errors of Kβ, β or a float32 K.
 
     It is infinite if any variable's gradient is not finite.
     """
@@ -331,7 +337,7 @@ def _resolution(problem: Problem, gram: Gram, state: State, needed: Values) -> V
 
 
 def _rescale(problem: Problem, gram: Gram, state: State) -> tuple[State, Values]:
-    """Move β to its best multiple, pᵀβ / βᵀHβ, where that helps, and tell whether there is none.
+    """Move β to its best multiple, pᵀβ / βᵀHβ, where that helps. Also tell if the QP is unbounded.
 
     With a hard margin any multiple is feasible. When the classes overlap, SMO alone makes β grow
     linearly. Rescaling makes it grow geometrically, until βᵀKβ is lost in rounding. And a warm
@@ -361,21 +367,25 @@ def _rescale(problem: Problem, gram: Gram, state: State) -> tuple[State, Values]
 def _improve(
     problem: Problem, gram: TiledGram, state: State, found: Violations, budget: Budget
 ) -> tuple[State, Values, Values]:
-    """Optimise a working set. Also return its rows and changes, which Kβ still lacks."""
+    """Optimise a working set. Also return its rows and their changes in β, to be added to Kβ."""
     get = problem.layout.get
     index = working_set(problem, found, state.decomposition.kept, gram.size)
     new = _optimise(problem, gram, state, found, problem.layout.in_order(index), budget)
     lower, upper, before, after = (
         get(values, index) for values in (problem.lower, problem.upper, state.coef, new.coef)
     )
-    # Among equals the newest stay, which takes far fewer iterations than any other choice.
+    # Free variables are kept first, and then the newest, which takes far fewer iterations than any
+    # other choice.
     free_first = problem.xp.argsort(~((lower < after) & (after < upper)), stable=True)
     own = state.decomposition._replace(kept=index[free_first[: gram.size // 2]])
     return new._replace(decomposition=own), problem.rows_of(index), after - before
 
 
 def working_set(problem: Problem, found: Violations, kept: Values, size: int) -> Values:
-    """Half of the last working set, which stops zigzags, and each group's worst other violators."""
+    """Select the next working set: each group's worst violators, and the `kept` variables.
+
+    Keeping half of the last working set stops iterations from undoing each other.
+    """
     xp, n = problem.xp, len(found.up)
     # Measured from the middle, the gradient keeps its digits in float32 however small the gap.
     scores = found.negative_gradient - problem.spread(found.middle)
@@ -402,17 +412,19 @@ def _optimise(
     budget: Budget,
     finishes: bool = True,
 ) -> State:
-    """Optimise the variables at `index`, or all. Kβ is left as it was.
+    """Optimise the variables at `index`, or all of them if it is None. Kβ is not updated.
 
-    SMO does that, until it has spent as long on one tolerance as Newton's method would.
+    SMO runs first. Newton's method takes over once SMO has spent as long on one tolerance as
+    Newton's method would need.
     """
     xp, layout, movable = problem.xp, problem.layout, found.up | found.low
 
     def get(values: Values | None) -> Values | None:
         return values if index is None or values is None else layout.get(values, index)
 
-    # Solving a working set much further than the rest of the problem is wasted. One that holds all
-    # the violators stops only to be centred again. Going past the goal leaves room for rounding.
+    # Solving a working set much further than the rest of the problem is wasted work. A set that
+    # holds all the violators stops only so that its gradient can be centred again. Going past the
+    # goal leaves room for rounding.
     needed = movable if index is None else violating(problem, found)
     goal = _goal(problem, state, budget)
     holds_all = index is None or layout.sum(at(needed, index)) == layout.sum(needed)
@@ -431,8 +443,8 @@ def _optimise(
     if budget.restarts:
         # SMO would find the free variables all over again, unless Newton's method has failed.
         patience -= (holds_all & (state.stalled >= 0)) * _STEPS_PER_FREE * n_free
-    # Solving for some of many free variables exactly would be undone by the others, so SMO's steps
-    # on them count as a stall only if it cannot solve even the working set.
+    # If the free variables are many, those outside the working set would undo an exact solve. So
+    # SMO's steps then count as a stall only if it cannot solve even the working set.
     crowded = index is not None and layout.sum(problem.free(state.coef)) > _MOST_FREE * len(index)
 
     def by_smo() -> tuple[Values, ...]:

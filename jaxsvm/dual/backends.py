@@ -1,7 +1,7 @@
 """The solver's arithmetic on one device, in JAX for the functions and in NumPy for the estimators.
 
-A backend has the array library, its branches and loops, the linear algebra of Newton's method, SMO
-on a block, and the cost of one of those two methods beside the other.
+A backend supplies the array library, branches and loops, SMO on a block, the linear algebra of
+Newton's method, and the cost of that method in SMO steps.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -31,7 +31,7 @@ class JaxBackend(smo.Operations):
     """Arithmetic that can be traced, and so has static shapes."""
 
     def optimise(self, given: smo.Subproblem) -> tuple[Values, ...]:
-        """`smo.optimise`, on a block that is padded for it."""
+        """Run `smo.optimise` on the block, padded to a power of two."""
         n, lacking = len(given.coef), power_of_two(len(given.coef)) - len(given.coef)
         vectors = jax.tree.map(
             lambda leaf: jnp.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, lacking)]), given[1:-2]
@@ -41,11 +41,11 @@ class JaxBackend(smo.Operations):
         return coef[:n], *rest
 
     def selected(self, mask: Values) -> slice | np.ndarray:
-        """An index of at least the masked places. Compiled code has no choice but to take all."""
+        """Return an index that covers the masked places. With static shapes, it covers all."""
         return slice(None)
 
     def weighted_gram(self, features: Values, weights: Values) -> Values:
-        """Zᵀ diag(weights) Z on the rows at hand, at the cost of the weights that are not 0."""
+        """Return Zᵀ diag(weights) Z for this device's rows, skipping those of weight 0."""
         if len(weights) <= _JAX_ROWS:
             return matmul(features.T * weights, features)
         index = marked_first(weights != 0, pieces(len(weights), _JAX_ROWS) * _JAX_ROWS)
@@ -58,17 +58,17 @@ class JaxBackend(smo.Operations):
         return lax.fori_loop(0, pieces((weights != 0).sum(), _JAX_ROWS), add, zeros)
 
     def solve_positive(self, matrix: Values, right: Values) -> Values:
-        """matrix⁻¹ @ right, or NaN if the matrix is not positive definite."""
+        """Return matrix⁻¹ @ right, or NaN if the matrix is not positive definite."""
         if len(matrix) <= 1:
             return right / matrix.diagonal()[:, None]
         return cho_solve((lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
 
     def on_one_thread(self) -> AbstractContextManager:
-        """The context for a loop of small matrix operations."""
+        """Return the context in which to run a loop of small matrix operations."""
         return nullcontext()
 
     def newton_cost(self, size: int, n_free: Values) -> Values:
-        """How many SMO steps on a block take about as long as a Newton finish."""
+        """Estimate how many SMO steps on a block take as long as a Newton finish."""
         return 1000 + size**3 // 1500
 
 

@@ -23,7 +23,7 @@ Sides = tuple[Array, Array]  # A value for each variable, and a value for each g
 
 _COPIES = 4  # The matrices of the system's size that a dense solve may hold at once.
 _CPU_TILE, _ACCELERATOR_TILE = 256, 1024
-_SMALL_ROOM = 512  # Free variables.
+_SMALL_ROOM = 512  # The free variables that the smaller of the two matrices has room for.
 
 
 def solve_bordered(
@@ -35,10 +35,10 @@ def solve_bordered(
     tol: Array,
     cache_size: float,
 ) -> Sides:
-    """v and b with (Hv + b)_F = top_F and Σ v_F = sums, or NaN if the solve fails.
+    """Solve (Hv + b)_F = top_F and Σ v_F = sums for v and b, which are NaN if the solve fails.
 
-    The system is extended by the identity to the other variables, and to groups that are not
-    `pinned` by any in F.
+    The system acts as the identity on the other variables, and on the groups that have no variable
+    in F, which are those that are not `pinned`.
     """
     active = free, pinned
 
@@ -57,13 +57,13 @@ def solve_bordered(
         v, b = _stack_solver(cache_size)(problem, free, tol, stack)
         return where_active((v[0], b[0]), sides)
 
-    # Each has a part in the other, since JAX cannot transpose a solve with a constant right side.
+    # Each side depends on the other, since JAX cannot transpose a solve with a constant right side.
     sides = top + 0 * sums.sum(), sums + 0 * top.sum()
     return lax.custom_linear_solve(apply, sides, invert, symmetric=True)
 
 
 def _stack_solver(cache_size: float) -> Any:
-    """A function of one system and a stack of right sides.
+    """Return a function that solves one system for a stack of right sides.
 
     Under `vmap`, more right sides join the stack and share a factorisation.
     """
@@ -98,7 +98,7 @@ def _stack_solver(cache_size: float) -> Any:
 
 
 def dense_sizes(problem: Problem, cache_size: float) -> list[int]:
-    """The few sizes to which F is padded, up to all the variables or the memory budget."""
+    """List the sizes to which F may be padded, up to all the variables or the memory limit."""
     # Every device factors the whole matrix, within its own share of the memory.
     memory = min(cache_size / problem.layout.parts, hardware.current().memory) * 2**20
     n, numbers = problem.size, memory / problem.linear.dtype.itemsize
@@ -117,20 +117,20 @@ class DenseSystem(NamedTuple):
     the centred Hessian is positive semi-definite, even if the kernel is not.
     """
 
-    variables: Array | None  # (size,) The variable at each place. None if each is at its own.
+    variables: Array | None  # (size,) The variable at each place. None is the identity.
     rows: Rows  # The prepared row at each place.
     centred: TiledMatrix  # The centred Hessian, which is what is left to factor.
     definite: Array  # (size,) A mask of the places with a term on the diagonal.
     units: Array  # (size,) The scale of each unknown, in which the diagonal is about 1.
     members: Array  # (groups, size) The coefficients of each group's sum, in those units.
-    averages: Array  # (groups, size) The same, divided by their squared norm.
+    averages: Array  # (groups, size) `members`, with each row divided by its squared norm.
     mean_rows: Array  # (groups, size) The averages times the Hessian.
 
     @classmethod
     def of(
         cls, size: int, problem: Problem, free: Array, tiling: tuple[int, int] | None = None
     ) -> Self:
-        """Gather the system, with room for a matrix of so many tiles across, of such a side.
+        """Gather the system. `tiling` gives the number of tiles across, and the side of a tile.
 
         By default the matrix is a single tile, and is differentiable.
         """
@@ -185,11 +185,11 @@ class DenseSystem(NamedTuple):
         return self.centred.tiles[0, 0]
 
     def get(self, values: Array, layout: Layout = ONE_DEVICE) -> Array:
-        """The value at each place, from one for each variable."""
+        """Gather the value at each place from `values`, which has one for each variable."""
         return values if self.variables is None else layout.get(values, self.variables)
 
     def solve(self, top: Array, sums: Array, invert: Callable[[Array, Array], Array]) -> Sides:
-        """v by place, and b, for a stack of right sides.
+        """Return v, with an entry for each place, and b, for a stack of right sides.
 
         `invert` solves with `matrix`, given the right sides and their magnitudes before centring.
         """
@@ -220,7 +220,7 @@ def _by_factoring(
 def _by_block_solver(
     problem: Problem, free: Array, tol: Array, cache_size: float, top: Array, sums: Array
 ) -> Sides:
-    """The system is the optimality condition of a QP with no bounds on F, so solve that."""
+    """Solve the system with the QP solver, as the optimum of a QP that has no bounds on F."""
     unbounded = jnp.where(free, jnp.inf, jnp.zeros_like(problem.upper))
     tol = jnp.maximum(tol / 10, jnp.finfo(top.dtype).eps ** (2 / 3))
     budget = Budget(tol, jnp.asarray(default_max_steps(problem.size), jnp.int32))

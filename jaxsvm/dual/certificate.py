@@ -1,7 +1,7 @@
 """The check that a gap is true, although rounding errors in Kβ may hide violations.
 
 Each driver bounds the error of every row's Kβ, and a fit counts as converged only if the gap is
-small enough with those errors against it. The host first recomputes Kβ in float64, for as few rows
+small enough despite those errors. The host first recomputes Kβ in float64, for as few rows
 as it can, since recomputing all would cost as much as the fit.
 """
 
@@ -22,8 +22,8 @@ from jaxsvm.runtime.workers import in_shares
 # times as much.
 _DEVIATIONS = 1.2
 _SAMPLE = 128  # The rows in a sample.
-_BAND = 10  # In units of tol, how near a violation a row counts as deciding the gap.
-_SAFETY = 2  # How many times the error of the worst recomputed row another may have.
+_BAND = 10  # A row within this many `tol` of violating counts as deciding the gap.
+_SAFETY = 2  # An unchecked row may have this many times the error of the worst recomputed row.
 _NUMPY_ENTRIES = 2**22  # A product with more entries of K repays compiling.
 _TERMS = 2**20  # The most terms of Kβ that are held at once.
 _EPS = np.finfo(float).eps
@@ -45,7 +45,7 @@ def worst_gap(problem: Problem, state: State, error: Values) -> Values:
 def certified(problem: Problem, state: State, error: Values, tol: Values) -> State:
     """Keep the status `CONVERGED` only if the `worst_gap` is within 2 × `tol`.
 
-    A state that has not converged gets that gap as its own.
+    A state that has not converged reports that worst gap.
     """
     xp, worst = problem.xp, worst_gap(problem, state, error)
     uncertain = (state.status == Status.CONVERGED) & ~(worst <= 2 * tol)
@@ -74,7 +74,7 @@ def rechecked(
     if gram.rounding > _EPS or found.status != Status.OUT_OF_STEPS:
         return found, error
 
-    # That bound may be all that is in the way, so the rows that it affects are summed exactly.
+    # The loose bound may be all that prevents convergence, so sum the rows it affects exactly.
     band = problem.by_variable(error)
     seen = violations(problem, state.coef, found.negative_gradient(problem), error=band)
     decisive = problem.by_row(violating(problem, seen, band))

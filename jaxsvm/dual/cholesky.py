@@ -17,7 +17,7 @@ from jax.scipy.linalg import cho_solve
 from jaxsvm.runtime.arrays import matmul
 
 T = TypeVar("T")
-Index = Array | int  # Of a tile. An array is unsigned, which spares each use a check of its sign.
+Index = Array | int  # A tile's index. An array is unsigned, so its uses need no sign check.
 
 _ATTEMPTS, _REFINEMENTS = 5, 4
 
@@ -39,7 +39,7 @@ class TiledMatrix:
         return self.tiles.shape[-1]
 
     def part(self, values: Array, i: Index, axis: int = -1) -> Array:
-        """The entries of `values` that belong to the i-th row of tiles."""
+        """Return the entries of `values` that belong to the i-th row of tiles."""
         return lax.dynamic_slice_in_dim(values, i * self.side, self.side, axis)
 
     def with_part(self, values: Array, i: Index, part: Array) -> Array:
@@ -58,7 +58,7 @@ class TiledMatrix:
         return replace(self, tiles=self.fold(step, self.tiles))
 
     def largest(self) -> Array:
-        """The largest magnitude of an entry."""
+        """Return the largest magnitude of an entry."""
 
         def step(i: Index, j: Index, largest: Array) -> Array:
             tile = self.tiles[i, j]
@@ -67,7 +67,7 @@ class TiledMatrix:
         return self.fold(step, jnp.zeros((), self.tiles.dtype))
 
     def times(self, vectors: Array) -> Array:
-        """vectors @ matrix, for a stack of row vectors."""
+        """Return vectors @ matrix, for a stack of row vectors."""
 
         def step(i: Index, j: Index, total: Array) -> Array:
             term = matmul(self.part(vectors, i), self.tiles[i, j])
@@ -90,9 +90,9 @@ def solve_semidefinite(
     """Solve matrix · x = r for each row r of `right`. The matrix's diagonal should be about 1.
 
     Unknowns that depend on earlier ones are held at 0. They are the same ones for every r, so that
-    forward and reverse mode agree. A solution is NaN if its residual is large beside its entry of
-    `magnitudes`. The mask `definite` marks unknowns that only rounding can make seem dependent,
-    whose residual therefore counts too.
+    forward and reverse mode agree. A solution is NaN if its residual is large relative to its entry
+    of `magnitudes`. The mask `definite` marks unknowns that can seem dependent only through
+    rounding, so their residuals count too.
     """
     factor = _factorise(matrix, len(definite))
     lower = replace(matrix, tiles=factor.lower)
@@ -124,10 +124,10 @@ def ridge_solver(matrix: Array) -> Callable[[Array], Array]:
 
 
 def _factorise(matrix: TiledMatrix, size: int, drops: bool = True) -> _Factor:
-    """Factor for `size` unknowns, with a ridge just above rounding that is raised if it fails.
+    """Factor the matrix of `size` unknowns, adding a tiny ridge that is raised after a failure.
 
-    A pivot that is no more than the ridge marks a dependent unknown. If `drops`, the matrix is
-    factored again without those.
+    A pivot that is about as small as the ridge marks a dependent unknown. If `drops` is True, the
+    matrix is factored again without those unknowns.
     """
 
     def attempt(last: _Factor) -> _Factor:
@@ -145,10 +145,10 @@ def _factorise(matrix: TiledMatrix, size: int, drops: bool = True) -> _Factor:
 
 
 def _cholesky(matrix: TiledMatrix, kept: Array, ridge: Array, room: Array) -> tuple[Array, Array]:
-    """Factor matrix + ridge on the `kept` unknowns into `room`. The squared pivots come second."""
+    """Factor matrix + ridge on the `kept` unknowns into `room`. Also return the squared pivots."""
 
     def remainder(i: Index, j: Index, lower: Array) -> Array:
-        """Tile (i, j), less what the earlier columns of the factor account for."""
+        """Return tile (i, j), less what the earlier columns of the factor account for."""
         tile = jnp.where(
             matrix.part(kept, i)[:, None] & matrix.part(kept, j), matrix.tiles[i, j], 0
         )
@@ -185,7 +185,7 @@ def _substituted(lower: TiledMatrix, right: Array) -> Array:
 
 
 def _divided(rows: Array, triangle: Array, transposed: bool) -> Array:
-    """rows @ triangle⁻¹ for a lower triangle, or the same for its transpose."""
+    """Return rows @ triangle⁻¹ for a lower triangle, or rows @ triangle⁻ᵀ if `transposed`."""
     return lax.linalg.triangular_solve(triangle, rows, lower=True, transpose_a=transposed)
 
 
@@ -194,7 +194,7 @@ def _with_tile(tiles: Array, i: Index, j: Index, tile: Array) -> Array:
 
 
 def _loop(start: Index, stop: Index, step: Callable[[Index, T], T], state: T) -> T:
-    """`lax.fori_loop`, which is left out of the program for a matrix of a single tile."""
+    """Run `lax.fori_loop`, or compile no loop at all if the matrix is a single tile."""
     if isinstance(start, int) and isinstance(stop, int):
         return step(start, state) if start < stop else state
     return lax.fori_loop(jnp.uint32(start), stop, step, state)

@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 class Hessian(NamedTuple):
-    """Where H is: its entry (i, j) is table[start[i] + column[j]], plus d[i] if i is j.
+    """The position of H in the table: H[i, j] = table[start[i] + column[j]], plus d[i] if i = j.
 
     Each array has the shape (problems, length). Within a chunk, the columns are consecutive.
     """
@@ -120,11 +120,11 @@ def optimise(
     max_steps: np.ndarray,
     recomputes: bool,
 ) -> Result:
-    """Run `smo.descend` on each problem, on all cores, and then Kβ anew if it `recomputes`.
+    """Run SMO on each problem, on all cores. If `recomputes`, also compute Kβ from scratch.
 
     The vectors have the shape (problems, length). `tol` and `max_steps` have a value for each
-    problem. The block's Hessian is a `Hessian`, and its members are a None for each group, since
-    `group` names that of each variable.
+    problem. `block.hessian` is a `Hessian`. `block.members` holds a None for each group, since
+    `group` gives the group of each variable.
     """
     start, (n, length) = smo.Iterate.of(block, coef, negative_gradient, np.float32), coef.shape
     leaves, structure = jax.tree.flatten((block, group, start, tol, max_steps.astype(np.int32)))

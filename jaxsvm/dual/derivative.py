@@ -17,7 +17,7 @@ from jaxsvm.runtime.settings import standard_numerics
 
 @jax.custom_jvp
 def is_differentiated(values: Any) -> Array:
-    """Whether a derivative is being taken with respect to any of the values."""
+    """Tell whether a derivative is being taken with respect to any of the values."""
     return jnp.array(False)
 
 
@@ -29,13 +29,13 @@ def _is_differentiated_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Any]
 def prepared_for_derivative(
     problem: Problem, solution: Solution, differentiated: Array, entering: Array
 ) -> Solution:
-    """The solution, blank if it is infeasible, and with the removed variables if `entering`.
+    """Blank out an infeasible solution. If `entering`, add the removed variables to the margin set.
 
-    A blank solution has NaN values. But a caller could not mask the gradient of those, so while
-    one is being taken they are 0, and it is the gradient that is NaN.
+    A blank solution has NaN values. But a caller could not mask the gradient of NaN values, so
+    while a derivative is being taken the values are 0, and only the gradient is NaN.
     """
     blank, missing = solution.status == Status.INFEASIBLE, jnp.where(differentiated, 0, jnp.nan)
-    # Without a multiplier to be NaN, the coefficients have to be.
+    # With no groups there is no multiplier to carry the NaN, so the coefficients carry it.
     blank, filler = (blank, 0) if len(problem.totals) else (failed(solution.status), missing)
     coef, weights = jax.tree.map(
         lambda v: jnp.where(blank, filler, v), (solution.coef, solution.weights)
@@ -51,7 +51,7 @@ def prepared_for_derivative(
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def implicit(cache_size: float, problem: Problem, solution: Solution, tol: Array) -> Solution:
-    """The solution itself, made a differentiable function of the problem that it solves."""
+    """Return the solution unchanged, as a differentiable function of the problem that it solves."""
     return solution
 
 
@@ -60,7 +60,10 @@ def implicit(cache_size: float, problem: Problem, solution: Solution, tol: Array
 def _implicit_jvp(
     cache_size: float, primals: tuple[Problem, Solution, Array], tangents: tuple[Problem, Any, Any]
 ) -> tuple[Solution, Solution]:
-    """Those on the margin, F, keep p − Hβ at their multiplier; the rest move with their bounds:
+    """Differentiate the optimality conditions.
+
+    The free variables F keep p − Hβ equal to their multiplier, and the others move with their
+    bounds:
 
         H_FF dβ_F + db = d(p − Hβ)_F with β_F held still,   Σ dβ = d totals.
 
@@ -86,14 +89,14 @@ def _implicit_jvp(
         problem, free, any_free, jnp.where(free, d_negative_gradient, 0), d_sums, tol, cache_size
     )
     # A group with no free variable takes its multiplier from the ends of an interval, and those
-    # feel the other group's free variables.
+    # ends move with the free variables of the other groups.
     if problem.group is not None:
         d_negative_gradient -= problem.by_variable(problem.k_beta(d_free, margin_set & ~free, free))
     d_multipliers = jnp.where(
         any_free, d_multipliers, problem.means(d_negative_gradient, margin_set)
     )
 
-    # A failed fit has no derivative. Every input has a part in this NaN, so reverse mode sees it.
+    # A failed fit has no derivative. The NaN depends on every input, so reverse mode sees it too.
     inputs = sum(tangent.sum() for tangent in _moving(d_problem).values())
     changes = dict(coef=d_bounded + d_free, multipliers=d_multipliers)
     if solution.weights is not None:
@@ -106,7 +109,10 @@ def _implicit_jvp(
 def _with_entering(
     problem: Problem, solution: Solution, rising: Array, rates: Array
 ) -> tuple[Array, Array]:
-    """Which variables follow their upper bound, and how fast, with the removed ones among them.
+    """Extend `rising` and `rates` to the removed variables, whose bounds may move away from 0.
+
+    `rising` marks the variables that follow their upper bound, and `rates` says how fast each
+    follows its bound.
 
     As its box opens, a removed variable follows the bound toward which its gradient points. With a
     term on the diagonal, it moves in proportion to that gradient.
@@ -123,10 +129,10 @@ def _with_entering(
 
 
 def nan_unless_zero(tangents: Any, holds: Array) -> Any:
-    """Zeros, or if it `holds`, NaN wherever a tangent is not 0, in either mode.
+    """Return zeros, or if `holds` is True, NaN wherever a tangent or cotangent is not 0.
 
-    A product with NaN would also spoil a gradient that the caller has masked. A linear solve is the
-    one operation that JAX transposes without looking inside.
+    A product with NaN would also spoil a gradient that the caller has masked. A linear solve is
+    used because it is the one operation that JAX transposes without looking inside.
     """
 
     def solve(_: Any, sides: Any) -> Any:
@@ -142,7 +148,7 @@ def _weights(problem: Problem, coef: Array) -> Array:
 
 
 def _tangent(function: Any, primals: tuple, tangents: tuple) -> Array:
-    """`jax.jvp` along only the leaves that move, so that an X held still costs nothing."""
+    """Apply `jax.jvp` along only the leaves that move, so that a constant X costs nothing."""
     leaves, structure = jax.tree.flatten(primals)
     moving = _moving(tangents)
 
@@ -153,7 +159,7 @@ def _tangent(function: Any, primals: tuple, tangents: tuple) -> Array:
 
 
 def _moving(tangents: Any) -> dict[int, Array]:
-    """The leaves that are not known to be 0, by position."""
+    """Return the tangent leaves that are not known to be 0, keyed by position."""
     leaves = enumerate(jax.tree.leaves(tangents))
     return {i: t for i, t in leaves if type(t) is not SymbolicZero and t.dtype != jax.dtypes.float0}
 

@@ -9,7 +9,7 @@ _ROUNDING = 64  # In units of eps, the relative error that is taken for rounding
 
 
 def carry_over(earlier: Problem, coef: Values, problem: Problem) -> Values:
-    """An earlier problem's coefficients, stretched as much as the bounds that held them were.
+    """Rescale an earlier problem's coefficients by as much as their active bounds have changed.
 
     After a change in C, this keeps the bounded variables bounded and the sums balanced.
     """
@@ -21,7 +21,7 @@ def carry_over(earlier: Problem, coef: Values, problem: Problem) -> Values:
 
 
 def carry_over_by_row(earlier: Problem, coef: np.ndarray, problem: Problem) -> np.ndarray:
-    """`carry_over` on the host, where rows may have been appended or cut off since.
+    """Apply `carry_over` on the host, where rows may since have been appended or removed.
 
     The k-th variable of a row takes over from the k-th that the row had. Any other starts at 0.
     """
@@ -45,9 +45,9 @@ def ranks_in_rows(problem: Problem) -> np.ndarray:
 
 
 def project(problem: Problem, coef: Values) -> tuple[Values, Values]:
-    """Coefficients within the bounds and with the right sums, and whether those can be reached.
+    """Move `coef` within the bounds and to the right sums. Also tell whether that is possible.
 
-    The sums are mended by moving as few variables as possible, free ones first. The Euclidean
+    The sums are corrected by moving as few variables as possible, free ones first. The Euclidean
     projection would move them all, and make every row a support vector.
     """
     xp = problem.xp
@@ -69,7 +69,7 @@ def project(problem: Problem, coef: Values) -> tuple[Values, Values]:
 
 
 def reachable(problem: Problem) -> Values:
-    """For each group, whether its bounds allow its total."""
+    """Tell, for each group, whether its bounds allow its total."""
     lowest, highest = problem.sums(problem.lower), problem.sums(problem.upper)
     slack = _ROUNDING * problem.xp.finfo(lowest.dtype).eps * abs(problem.totals)
     return (lowest <= problem.totals + slack) & (problem.totals - slack <= highest)

@@ -8,8 +8,8 @@ from jaxsvm.dual.smo import Operations
 from jaxsvm.runtime.arrays import Values, matmul, namespace
 
 BLOCK = 1024  # The most variables that are optimised together.
-SHORT = 4096  # The variables up to which a problem has smaller working sets.
-WIDE = 200  # The numbers in a row from which it is quicker to read K back than to compute it.
+SHORT = 4096  # A problem of up to this many variables has smaller working sets.
+WIDE = 200  # With at least this many features, reading K from a cache beats computing it.
 
 Cache = TypeVar("Cache")  # Rows of K that a Gram matrix keeps, in a form of its own, or None.
 
@@ -30,14 +30,14 @@ class TiledGram(Protocol[Cache]):
         """The relative error of an entry."""
 
     def block(self, index: Values) -> Values:
-        """K[index, index]."""
+        """Return K[index, index]."""
 
     def product(
         self, cache: Cache, wanted: Values, index: Values, weights: Values
     ) -> tuple[Cache, Values]:
-        """The new cache, and K[:, index] @ weights on the wanted rows and 0 on the others.
+        """Return the new cache, and K[:, index] @ weights on the `wanted` rows, with 0 elsewhere.
 
-        It costs only the weights that are not 0.
+        Weights that are 0 cost nothing.
         """
 
 
@@ -56,7 +56,7 @@ class StoredGram:
         return self.matrix if index is None else self.matrix[index][:, index]
 
     def times(self, vector: Values, ops: Operations, error: Values = 0) -> Values:
-        """K @ vector. It is added up without rounding if a plain sum might have this `error`."""
+        """Return K @ vector, with exact sums if the error of plain sums might exceed `error`."""
         return ops.cond(
             self.rounding * abs(vector).sum() * abs(self.diagonal).max() > error,
             lambda: exact_sums(self.matrix * vector),
@@ -65,7 +65,7 @@ class StoredGram:
 
 
 def exact_sums(terms: Values) -> Values:
-    """The sum of each row, without the rounding errors of partial sums that are far larger [1]_.
+    """Sum each row without the rounding errors of partial sums that are far larger [1]_.
 
     Adding and subtracting a large number splits each term into a part that adds up exactly, and a
     tiny rest.
@@ -84,7 +84,7 @@ Gram: TypeAlias = StoredGram | FeatureSpace | TiledGram[Cache]
 
 
 def working_set_size(variables: int, small_blocks: bool = True) -> int:
-    """A working set's matrix must not cost more than the products that its changes call for."""
+    """Choose a working set size whose block of K costs no more than the updates of Kβ."""
     if variables > SHORT or not small_blocks:
         return BLOCK
     return BLOCK // (4 if variables < 3 * BLOCK else 2)

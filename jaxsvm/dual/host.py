@@ -32,10 +32,10 @@ from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.workers import one_blas_thread
 
-_SHORT_WORK = 2**29  # Steps times variables in `short.py`, so that Ctrl-C is soon heard.
+_SHORT_WORK = 2**29  # The most steps × variables in `short.py`, so that Ctrl-C acts soon.
 _RECHECKS = 2
 
-Progress = Callable[[int, float], None]  # It is told the new steps and the present gap.
+Progress = Callable[[int, float], None]  # It receives the number of new steps and the gap.
 _Ending = tuple[State, np.ndarray]  # A certified state, and an error bound on each row's Kβ.
 
 
@@ -44,7 +44,7 @@ class Policy(NamedTuple):
 
     compiles: bool = True  # Whether SMO is compiled. Otherwise NumPy takes the same steps.
     short_rows: int = MOST_ROWS  # The most rows of a problem that goes to `short.py`.
-    short_dense_rows: int = 2 * BLOCK  # The same for dense rows, whose K can be compiled.
+    short_dense_rows: int = 2 * BLOCK  # That limit for dense rows, whose K can be compiled.
     numpy_rows: float = BLOCK  # With more dense rows, the decomposition method compiles K.
 
     @classmethod
@@ -71,7 +71,7 @@ class HostDriver:
     def most_short_rows(self, rows: HostRows) -> int:
         """Tell how many such rows a short problem may have.
 
-        With more, feature space or a K that is compiled in float32 is the quicker method.
+        With more rows, feature space or a K that is compiled in float32 is the quicker method.
         """
         quicker = BLOCK if self.keeps_weights else self.policy.short_dense_rows
         most = quicker if rows.dense or self.keeps_weights else MOST_ROWS
@@ -122,7 +122,7 @@ class HostDriver:
     def _finished(
         self, problem: Problem, state: State, error: np.ndarray, budget: Budget
     ) -> Solution:
-        """Complete what SMO has found for one short problem, if steps and time are left."""
+        """Finish a short problem that SMO has left unsolved, if steps and time remain."""
         spent = state.steps >= budget.max_steps or time.monotonic() > self.deadline
         if state.status != Status.CONVERGED and not (spent and np.isfinite(state.gap)):
             return self._decomposed(problem, state, budget)
@@ -139,14 +139,14 @@ class HostDriver:
         return found._replace(steps=found.steps + begun.steps)
 
     def _with_kernel(self, problem: Problem, begun: State, budget: Budget) -> _Ending:
-        """Solve with K. Long problems of dense rows use float32 entries as far as those go.
+        """Solve with K. A long problem of dense rows first uses float32 entries.
 
         If the gap may then be past 2 × `tol`, Kβ is recomputed and the solver goes on in float64.
         """
         gram, init = self._gram(problem, np.float32), begun.coef
         budget = budget._replace(restarts=bool(init[problem.free(init)].any()))
         narrow = gram.rounding > np.finfo(float).eps
-        # A problem that float32 makes wander must leave steps for float64.
+        # If float32 stalls the solver, steps must remain for float64.
         first = budget.limited(default_max_steps(problem.size) // 10) if narrow else budget
         state = start(problem, gram, init)
         if isinstance(gram, StoredGram):

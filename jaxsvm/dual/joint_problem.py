@@ -1,4 +1,8 @@
-"""Crammer and Singer's QP. It has a sum for each row, so it is not a case of `Problem`."""
+"""Crammer and Singer's QP, and the linear systems on its free variables.
+
+The QP has a sum for each row, so it is not a case of `Problem`. A face is the set of directions
+that move only free variables and keep each row's sum. P is the projection on the face.
+"""
 
 from functools import partial
 from typing import NamedTuple, Self
@@ -21,7 +25,7 @@ class JointProblem(NamedTuple):
     """
 
     kernel: Kernel
-    rows: Rows  # They are prepared.
+    rows: Rows  # The prepared rows.
     own: Array  # (rows, classes) Y, as a mask.
     costs: Array  # (rows,) C · weight.
     present: Array  # (classes,) A mask of the classes that take part.
@@ -38,7 +42,7 @@ class JointProblem(NamedTuple):
 
     @property
     def diagonal(self) -> Array:
-        """The size of k(x, x), in a column, for the rows that have weight."""
+        """A (rows, 1) column of |k(x, x)|, with 0 for the rows without weight."""
         sizes = abs(self.kernel.diagonal(self.rows)).astype(self.costs.dtype)
         return jnp.where(self.costs > 0, sizes, 0)[:, None]
 
@@ -50,21 +54,21 @@ class JointProblem(NamedTuple):
         return features if cheaper else None
 
     def stored(self, cache_size: float) -> Self:
-        """With K, if that saves work and takes at most a quarter of the memory."""
+        """Return the problem with K stored, if that saves work and fits a quarter of the cache."""
         memory = len(self.costs) ** 2 * self.costs.dtype.itemsize
         if self.features is not None or 4 * memory > cache_size * 2**20:
             return self
         return self._replace(gram=self.kernel.gram(self.rows, self.rows).astype(self.costs.dtype))
 
     def block(self, index: Array) -> Array:
-        """K[index, index]."""
+        """Return K[index, index]."""
         if self.gram is not None:
             return self.gram.take(index, 0, mode="clip").take(index, 1, mode="clip")
         rows = take(self.rows, index)
         return self.kernel.gram(rows, rows).astype(self.costs.dtype)
 
     def times(self, coef: Array, wanted: Array | None = None) -> Array:
-        """Kβ, at least on the `wanted` rows."""
+        """Return Kβ, which is valid at least on the `wanted` rows."""
         if self.gram is not None:
             return matmul(self.gram, coef)
         if (features := self.features) is not None:
@@ -74,10 +78,11 @@ class JointProblem(NamedTuple):
         return product(self.kernel, self.rows, self.rows, coef, wanted=wanted, columns=columns)
 
     def projected(self, point: Array, among: Array) -> tuple[Array, Array]:
-        """The nearest feasible β in which only variables `among` these are free, and which are.
+        """Project `point` on the feasible set, with the variables outside `among` at their bounds.
 
-        It is min(upper, point − multiplier), with a multiplier for each row. The free variables are
-        those furthest below their bounds, and as many of them as give the lowest multiplier.
+        Return β = min(upper, point − multiplier), with a multiplier for each row, and a mask of its
+        free variables. Those are the variables furthest below their bounds, and as many of them as
+        give the lowest multiplier.
         """
         upper = self.upper
         excess = jnp.where(among, point - upper, jnp.inf)
@@ -92,20 +97,20 @@ class JointProblem(NamedTuple):
         return jnp.where(free, jnp.minimum(point - multiplier, upper), upper), free
 
     def excess(self, scores: Array) -> Array:
-        """The negative gradient Y − Kβ, less each row's least. It is 0 at an optimal free β."""
+        """Return Y − Kβ less each row's minimum. At the optimum it is 0 on the free variables."""
         descent = self.own - scores
         return descent - jnp.where(self.present, descent, jnp.inf).min(1, keepdims=True)
 
     def gap(self, coef: Array, scores: Array) -> Array:
-        """The largest violation of the optimality conditions, given the scores Kβ."""
+        """Return the largest violation of the optimality conditions, given the scores Kβ."""
         return jnp.where(self.live & (coef < self.upper), self.excess(scores), 0).max()
 
     def slack(self, scores: Array) -> Array:
-        """ξ = max(0, 1 + the best rival's score − the own class's), or 0 without weight."""
+        """Return ξ = max(0, 1 + best rival's score − own score), or 0 for a row without weight."""
         return jnp.where(self.own & self.live, self.excess(scores), 0).sum(1)
 
     def rounding(self, coef: Array) -> Array:
-        """The size of the rounding errors in a difference of scores."""
+        """Estimate the rounding error in a difference of two scores."""
         sizes = self.diagonal
         return (
             2 * jnp.finfo(coef.dtype).eps * jnp.sqrt(sizes.max() * (sizes * coef**2).sum(0).max())
@@ -116,11 +121,12 @@ _COPIES = 5  # Matrices that a dense solve holds at once, with a share for the s
 _HALVED, _SMALL, _LARGE = 64, 256, 1024  # Numbers of unknowns.
 _FEW_ITERATIONS, _NEWTON_ITERATIONS, _DERIVATIVE_ITERATIONS = 20, 1000, 5000
 _NEWTON_ERROR = 0.01
-_FACTORING_SPEED = 2.0  # To factor m unknowns takes as long as m³ / this terms of a product.
+# Factoring m unknowns takes as long as m³ / `_FACTORING_SPEED` terms of a product.
+_FACTORING_SPEED = 2.0
 
 
 def on_face(values: Array, free: Array) -> Array:
-    """P · values."""
+    """Project (rows, classes) values on the face: centre each row's free entries, zero the rest."""
     values = jnp.where(free, values, 0)
     counts = jnp.maximum(free.sum(1, values.dtype, keepdims=True), 1)
     return jnp.where(free, values - values.sum(1, keepdims=True) / counts, 0)
@@ -129,10 +135,11 @@ def on_face(values: Array, free: Array) -> Array:
 def solve_face(
     problem: JointProblem, free: Array, top: Array, ridge: Array | None, cache_size: float
 ) -> Array:
-    """v, by factoring or, where that would be slower or take too much memory, by iterating.
+    """Solve P (K + ridge) v = P top for v on the face of the `free` variables.
 
-    With a ridge for each row it is a Newton step, which may be rough. Without one it is a
-    derivative, which is NaN unless it is accurate.
+    The system is factored, or solved by conjugate gradients where factoring would be slower or take
+    too much memory. With a ridge for each row, v is a Newton step, which may be rough. With
+    `ridge=None`, v is a derivative, which is NaN unless it is accurate.
     """
     most = len(free) * (free.shape[1] - 1)
     sizes = [_SMALL] if most > _SMALL else [most // 2, most][most < _HALVED :]
@@ -163,7 +170,10 @@ def solve_face(
 def _by_factoring(
     size: int, problem: JointProblem, free: Array, top: Array, ridge: Array | None
 ) -> Array:
-    """Each unknown raises one free variable, and lowers the first free variable of its row."""
+    """Solve the system of `solve_face` by a Cholesky factor with room for `size` unknowns.
+
+    Each unknown raises one free variable, and lowers the first free variable of its row.
+    """
     classes, first = jnp.arange(free.shape[1]), free.argmax(1)
     index = marked_first((free & (classes != first[:, None])).ravel(), size)
     used = index < free.size
@@ -193,9 +203,9 @@ def _by_factoring(
 def _by_iterating(
     problem: JointProblem, free: Array, top: Array, ridge: Array | None, limit: Array
 ) -> tuple[Array, Array]:
-    """Conjugate gradients, and whether the residual became small enough.
+    """Solve by conjugate gradients. Return v, and whether the residual became small enough.
 
-    After a Newton step, residual / ridge is the error in β, so that must be small beside v.
+    After a Newton step, residual / ridge is the error in β, so that must be small relative to v.
     """
     right, wanted = on_face(top, free), free.sum(1) > 1
     first, shift = (right**2).sum(), 0 if ridge is None else ridge

@@ -1,8 +1,9 @@
-"""Proximal steps, each solved by Newton's method, as in `dual/newton.py` but with a sum per row.
+"""The solver of Crammer and Singer's QP, and its derivative.
 
-A proximal step minimises the QP plus ridge · ‖β − centre‖² / 2. For scores f = K · weights, the
-best coefficients β(f) are the projection of centre + (Y − f) / ridge on the feasible set. It
-remains to find the weights that equal β(f), which minimise a convex, piecewise quadratic function.
+As in `dual/newton.py`, it takes proximal steps, each solved by Newton's method. A proximal step
+minimises the QP plus ridge · ‖β − centre‖² / 2. For scores f = K · weights, the best coefficients
+β(f) are the projection of centre + (Y − f) / ridge on the feasible set. It remains to find the
+weights that equal β(f), which minimise a convex, piecewise quadratic function.
 """
 
 from typing import Any, NamedTuple
@@ -16,11 +17,11 @@ from jaxsvm.dual.joint_problem import JointProblem, on_face, solve_face
 from jaxsvm.dual.problem import Budget, Status
 from jaxsvm.kernels.product import product
 
-_MOST_ROUNDS = 100  # Proximal steps.
-_MOST_STEPS = 50  # Newton steps in one proximal step.
-_EASY = 3  # After a proximal step that took at most so many, the ridge falls faster.
-_PATIENCE = 4  # Proximal steps to try where rounding errors seem to bar the way.
-_NEARLY_FLAT, _BISECTIONS = 0.1, 30  # Of a line search.
+_MOST_ROUNDS = 100  # The most proximal steps.
+_MOST_STEPS = 50  # The most Newton steps in one proximal step.
+_EASY = 3  # The ridge falls faster after a proximal step of at most this many Newton steps.
+_PATIENCE = 4  # The proximal steps to try once rounding errors seem to prevent progress.
+_NEARLY_FLAT, _BISECTIONS = 0.1, 30  # When a line search ends, as in `dual/newton.py`.
 _ROUGHEST = 1e-3  # The largest rounding error in the scores that still allows a derivative.
 
 
@@ -39,11 +40,11 @@ class _Round(NamedTuple):
     ridge: Array
     steps: Array
     rounds: Array
-    idle: Array  # The rounds that count against the patience.
+    idle: Array  # The rounds that count toward `_PATIENCE`.
 
 
 def solve(problem: JointProblem, start: Array, budget: Budget, cache_size: float) -> JointSolution:
-    """The solution, from any start. Each proximal step is judged by scores computed afresh."""
+    """Solve the QP from any `start`. The scores are recomputed after each proximal step."""
     eps, sizes = jnp.finfo(start.dtype).eps, problem.diagonal
     # Rounding errors in K must not make the Newton system indefinite.
     least = 4 * eps * len(start) ** 0.5 * sizes
@@ -51,7 +52,7 @@ def solve(problem: JointProblem, start: Array, budget: Budget, cache_size: float
     def judged(state: _Round) -> JointSolution:
         coef, scores = state.coef, state.scores
         gap, rounding = problem.gap(coef, scores), problem.rounding(coef)
-        # The margin is at most ‖w‖ / Σβ, so a hard one that small is lost in rounding.
+        # The margin is at most ‖w‖ / Σβ. A hard margin is infeasible if that is lost in rounding.
         total = jnp.where(problem.upper == jnp.inf, coef, 0).sum()
         overlap = (total > 0) & ((coef * scores).sum() <= eps * sizes.max() * total**2)
         status = jnp.where(overlap, Status.INFEASIBLE, Status.OUT_OF_STEPS)
@@ -89,7 +90,7 @@ def solve(problem: JointProblem, start: Array, budget: Budget, cache_size: float
 
 
 def _feasible(problem: JointProblem, start: Array) -> Array:
-    """Rows that are feasible already stay as they are, since rounding would free their bounds."""
+    """Make `start` feasible. Feasible rows are kept, since rounding would move them off bounds."""
     start = jnp.where(problem.live & jnp.isfinite(start), start, 0)
     balanced = abs(start.sum(1)) <= 4 * jnp.finfo(start.dtype).eps * abs(start).sum(1)
     kept = balanced & (start <= problem.upper).all(1)
@@ -99,7 +100,10 @@ def _feasible(problem: JointProblem, start: Array) -> Array:
 def _proximal_step(
     problem: JointProblem, old: _Round, ridge: Array, limit: Array, cache_size: float
 ) -> tuple[Array, Array, Array]:
-    """The new β, the Newton steps, and whether one stayed on its piece. If none did, β is kept."""
+    """Take one proximal step. Return the new β, the Newton steps, and whether it was solved.
+
+    It is solved once a Newton step stays on its quadratic piece. Otherwise β is unchanged.
+    """
     live = problem.live
 
     def newton_step(state: tuple) -> tuple:
@@ -111,7 +115,7 @@ def _proximal_step(
         move, descent = by_change / ridge, (by_change * mismatch).sum()
 
         def bisect(search: tuple) -> tuple:
-            """The length may be of any order of magnitude, so it falls ever faster at first."""
+            """Try one step length. It may be of any magnitude, so it shrinks ever faster."""
             _, _, _, length, low, high, turn, _ = search
             new, new_free = problem.projected(point - length * move, live)
             slope = (by_change * (weights + length * change - new)).sum()
@@ -140,7 +144,7 @@ def _proximal_step(
 
 
 def _usable(problem: JointProblem, found: JointSolution) -> JointSolution:
-    """An unfinished β is scaled down if that lowers the primal objective. Scaled to 0, f = 0."""
+    """Scale an unfinished β down, possibly to 0, if that lowers the primal objective."""
     factors = jnp.append(0.5 ** jnp.arange(15), 0).astype(found.coef.dtype)
     slack = jax.vmap(lambda factor: problem.slack(factor * found.scores))(factors)
     objectives = factors**2 * (found.coef * found.scores).sum() / 2 + (slack * problem.costs).sum(1)
@@ -157,11 +161,11 @@ def implicit(
     entering: Array,
     cache_size: float,
 ) -> tuple[Array, Array]:
-    """β as a differentiable function of the problem, and a mask of the rows that it involves.
+    """Return β as a differentiable function of the problem, and a mask of the rows involved.
 
     The bounded variables follow their bounds, and the free ones keep P (Kβ − Y) = 0, where P is the
-    projection on their face. `held` is the same problem without derivatives. If rows without
-    weight are `entering`, each one that violates the margin pushes against its best rival.
+    projection on their face. `held` is the same problem without derivatives. If `entering`, weights
+    of 0 may grow, and each such row that violates the margin pushes against its best rival.
     """
     own, removed = held.own & held.present, ~held.live.any(1, keepdims=True)
     best = jnp.where(held.present, held.excess(found.scores), jnp.inf).argmin(1, keepdims=True)
@@ -175,7 +179,7 @@ def implicit(
     following = found.coef + rise - share * rise.sum(1, keepdims=True)
 
     def conditions(v: Array) -> Array:
-        """They are extended by the identity to the directions off the face."""
+        """Return the optimality conditions on the face, and the identity off the face."""
         rows, move, wanted = problem.rows, on_face(v, free), free.sum(1) > 1
         coef = following + move
         scores = product(problem.kernel, rows, rows, coef, wanted=wanted, columns=involved)
@@ -191,7 +195,7 @@ def implicit(
 
     # Under `vmap` the root must be batched as its derivative is, which plain zeros would not be.
     v = lax.custom_root(conditions, 0 * found.coef, lambda _, v: v, solve_linearised)
-    # A rough fit has no derivative. Every input has a part in the NaN, as reverse mode needs.
+    # An unpolished fit has no derivative. The NaN depends on every input, as reverse mode needs.
     leaves = jax.tree.leaves(problem)
     inputs = sum(_change(leaf).sum() for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating))
     flaw = nan_unless_zero(jnp.full_like(v, inputs), ~found.polished)
@@ -199,6 +203,6 @@ def implicit(
 
 
 def _change(values: Array) -> Array:
-    """Zeros that have the derivative of the values."""
+    """Return zeros that have the derivative of the values."""
     values = jnp.where(jnp.isfinite(values), values, 0)
     return values - lax.stop_gradient(values)

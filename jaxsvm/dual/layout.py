@@ -1,8 +1,8 @@
-"""Where the rows lie, as every operation that depends on that.
+"""Layouts: where a problem's rows are stored, and every operation that depends on that.
 
-`Layout` has them in JAX arrays on one device, and `HostLayout` in NumPy arrays.
-In `mesh/`, `Spread` has them on several devices, as whole arrays that the compiler partitions, and
-`Shard` is one device's part of that, inside `shard_map`.
+`Layout` keeps the rows in JAX arrays on one device, and `HostLayout` in NumPy arrays. In
+`mesh/layouts.py`, `Spread` keeps them on several devices, as whole arrays that the compiler
+partitions, and `Shard` is one device's part of those arrays, inside `shard_map`.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,11 @@ Axes: TypeAlias = Any  # As `vmap` takes them: each array's axis that runs over 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Layout:
-    """An index names the row at each place of a block. One past the end is an empty place."""
+    """All rows in JAX arrays on one device. Many methods do nothing here, and matter on a mesh.
+
+    An index names the row at each place of a block. The index one past the end marks an empty
+    place.
+    """
 
     xp: ClassVar[ModuleType] = jnp
 
@@ -39,11 +43,12 @@ class Layout:
         """The arithmetic on each device."""
         return JaxBackend()
 
-    # What an outer iteration needs. The rest of it is elementwise, or works on one block.
+    # An outer iteration needs the methods below. The rest of it is elementwise, or works on one
+    # block.
 
     @property
     def parts(self) -> int:
-        """How many arrays like those at hand make up the whole."""
+        """The number of shards that make up a whole array, which is 1 outside `by_shard`."""
         return 1
 
     def rows(self, rows: Rows, index: Array) -> Rows:
@@ -53,17 +58,17 @@ class Layout:
         return at(values, index)
 
     def top(self, scores: Values, eligible: Values, k: int) -> Values:
-        """The index of the k highest eligible scores."""
+        """Return the indices of the k highest eligible scores, padded with empty places."""
         # `top_k` is about 40 times faster in float32 than in float64.
         best, index = lax.top_k(jnp.where(eligible, scores.astype(jnp.float32), -jnp.inf), k)
         return jnp.where(best > -jnp.inf, index, len(scores))
 
     def queued(self, index: Array, n: int, size: int) -> Array:
-        """Each part's own `index` into n rows, end to end in a block of `size` places."""
+        """Join each shard's `index` into its n rows end to end, in a block of `size` places."""
         return index
 
     def in_order(self, index: Values) -> Values:
-        """The same variables, in the order in which their block of K is quickest to get."""
+        """Sort the variables into the order in which their block of K is quickest to get."""
         return index
 
     def max(self, values: Values, mask: Values) -> Values:
@@ -76,15 +81,15 @@ class Layout:
         return values.cumsum(0)
 
     def largest(self, values: Values, mask: Values) -> Values:
-        """A mask of the one largest of the masked values."""
+        """Return a mask that marks only the largest of the masked values."""
         places = self.xp.arange(len(mask)).reshape(-1, *[1] * (mask.ndim - 1))
         return mask & (places == self.xp.where(mask, values, -jnp.inf).argmax(0))
 
     def agreed(self, tree: T) -> T:
-        """What each part has worked out for itself, made the same in all to the last bit."""
+        """Make values that each shard has computed for itself identical on all shards."""
         return tree
 
-    # What a fit needs around its iterations.
+    # A fit needs the methods below before and after its iterations.
 
     @property
     def devices(self) -> int:
@@ -92,7 +97,7 @@ class Layout:
 
     @property
     def device_list(self) -> list[jax.Device]:
-        """Empty for whichever device JAX would choose."""
+        """The devices in use. An empty list leaves the choice to JAX."""
         return []
 
     @property
@@ -106,35 +111,35 @@ class Layout:
         return self
 
     def by_shard(self, function: Function, in_axes: Axes, out_axes: Axes) -> Function:
-        """The function, run on each device's part of its arguments."""
+        """Wrap the function so that it runs on each device's part of its arguments."""
         return function
 
     def own(self, index: Array, n: int) -> Array:
-        """Inside `by_shard`, an index into all rows as one into this device's n, which it names."""
+        """Inside `by_shard`, turn global indices of this device's n rows into local ones."""
         return index
 
     def split(self, tree: T, axis: int = 0) -> T:
-        """The arrays, with an equal part of this axis on each device."""
+        """Shard the arrays, with an equal part of this axis on each device."""
         return tree
 
     def whole(self, tree: T) -> T:
-        """The arrays, with all of each on every device."""
+        """Replicate the arrays on every device."""
         return tree
 
     def placed(self, tree: T) -> T:
-        """`split`, for a caller's arrays, wherever they are."""
+        """Apply `split` to a caller's arrays, whichever devices they are on."""
         return tree
 
     def adopted(self, tree: T) -> T:
-        """The arrays, with those that are tied to other devices copied to these."""
+        """Copy to this layout's devices any array that is committed to other devices."""
         return tree
 
     def entered(self, function: Function) -> Function:
-        """The function, for a caller whose mesh may have explicit axes."""
+        """Wrap the function so that it also works if the caller's mesh has explicit axes."""
         return function
 
     def map(self, function: Function, batch: Rows, *common: object) -> Rows:
-        """function(item, *common) for each item of the batch, stacked. Devices share the items."""
+        """Stack function(item, *common) for each item of the batch. Devices share the items."""
         return lax.map(lambda item: function(item, *common), batch)
 
     def product(

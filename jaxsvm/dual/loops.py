@@ -19,7 +19,7 @@ from jaxsvm.dual.smo import UNROLLED, Block, Operations, T, descend
 from jaxsvm.runtime.compiling import native_loop
 from jaxsvm.runtime.hardware import cpu
 
-_BURST = 32  # A burst is so many sweeps in a row, with no test of the condition between them.
+_BURST = 32  # The sweeps in a burst, between which the loop's condition is not tested.
 _THREADS = 128  # The GPU threads that share a block, which is padded to a multiple of this.
 
 
@@ -29,7 +29,7 @@ class _Native(Operations):
 
 
 class _InBursts(Operations):
-    """An accelerator waits for the host to test a loop's condition, unless the count is fixed."""
+    """SMO in bursts of a fixed length, since an accelerator waits for the host at each test."""
 
     def repeat(self, going: Callable[[T], Array], sweep: Callable[[T], T], state: T) -> T:
         burst = partial(lax.fori_loop, 0, _BURST, lambda _, state: sweep(state))
@@ -41,9 +41,9 @@ in_bursts = partial(descend, _InBursts())
 
 
 def on_any_device(block: Block, *start: Array) -> tuple[Array, Array, Array]:
-    """`smo.descend`. The form is chosen when the program is compiled for its data's device."""
+    """Run `smo.descend` in the form that suits the device for which it is being compiled."""
     if jax.default_backend() == "cpu":
-        # Each form takes time to trace.
+        # Each form takes time to trace, so skip those that a CPU never needs.
         return on_cpu(block, *start)
     one_launch = len(block.members) <= UNROLLED and _runs_pallas()
     cuda = descend_in_one_launch if one_launch else in_bursts
@@ -51,7 +51,7 @@ def on_any_device(block: Block, *start: Array) -> tuple[Array, Array, Array]:
 
 
 def for_estimators(block: Block, *start: Array) -> tuple[Array, Array, Array]:
-    """The form for `cpu()`, which is an accelerator if JAX has been told to leave the CPU out."""
+    """Run `smo.descend` on `cpu()`, which is an accelerator if JAX is set to exclude the CPU."""
     return (on_cpu if cpu().platform == "cpu" else on_any_device)(block, *start)
 
 
@@ -63,7 +63,7 @@ def _runs_pallas() -> bool:
 
 @dataclass(frozen=True)
 class _Masking(Operations):
-    """A vector lies in the registers of many threads, so an entry is reached through a mask."""
+    """The primitives for Pallas. A vector spans many threads, so entries are reached by masks."""
 
     places: Array
     first_index = np.int32(0)
@@ -81,8 +81,8 @@ class _Masking(Operations):
 def descend_in_one_launch(
     block: Block, coef: Array, direction: Array, tol: Array, max_steps: Array, **options: Any
 ) -> tuple[Array, Array, Array]:
-    """`smo.descend`, inside a Pallas kernel. The options are those of `mosaic_gpu.kernel`."""
-    # Here, since Pallas is slow to import and its interface still changes.
+    """Run `smo.descend` inside a Pallas kernel. The options are those of `mosaic_gpu.kernel`."""
+    # The import is local, since Pallas is slow to import and its interface still changes.
     from jax.experimental.pallas import mosaic_gpu
 
     def kernel(hessian: Any, *references: Any) -> None:

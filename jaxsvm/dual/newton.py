@@ -32,22 +32,22 @@ from jaxsvm.kernels.vectors import squares
 from jaxsvm.runtime.arrays import Values, matmul, namespace, put
 
 SHRINKING = 4  # The factor by which the ridge falls from one proximal step to the next.
-MOST_STEPS = 100  # Newton steps in one proximal step.
+MOST_STEPS = 100  # The most Newton steps in one proximal step.
 _MOST_BLOCK_STEPS = 400
 _NEARLY_FLAT = 0.1  # The share of its first slope at which a line search ends.
 _BISECTIONS = 60
 _CAUTION = 8  # On a block, the first proximal step is this much shorter, and far easier.
-_MOST_FEATURES = 1024  # With more, a linear kernel is solved like any other.
-_SUM_ROUNDING = 4  # In units of eps, the error of a long sum beside the sizes of its terms.
+_MOST_FEATURES = 1024  # With more features, a linear kernel is solved like any other.
+_SUM_ROUNDING = 4  # In units of eps, the error of a long sum relative to the sizes of its terms.
 
 
 class Direction(NamedTuple):
     """A Newton step."""
 
-    weights: Values  # The change in what holds f.
+    weights: Values  # The change in the weights that represent f.
     multipliers: Values
     values: Values  # The change in f + b, for each variable.
-    squared_norm: Values  # Of the change in f, in the kernel's feature space.
+    squared_norm: Values  # The squared norm of the change in f, in the kernel's feature space.
     descent: Values  # The rate at which the objective falls at the start of the step.
 
 
@@ -55,20 +55,21 @@ class Space(Protocol):
     def direction(
         self, weights: Values, coef: Values, responses: Values, excess: Values, damping: Values
     ) -> Direction:
-        """Compute the Newton step from the function of these `weights`, at which β is `coef`.
+        """Compute the Newton step at the function f of these `weights`, where β(f, b) is `coef`.
 
-        `responses` is how fast β falls as f + b rises, which is 0 at the bounds. `excess` is how
-        far each sum is past its total, and `damping` a curvature that its multiplier is given.
+        `responses` is how fast each β falls as f + b rises, which is 0 at a bound. `excess` is how
+        far each group's sum is past its total, and `damping` is a curvature added for its
+        multiplier.
         """
 
 
 class Proximal(NamedTuple):
-    """A proximal step, or the part of it that has been taken."""
+    """The state of a proximal step, which its Newton steps update."""
 
     weights: Values
     multipliers: Values
     negative_gradient: Values  # p − f − b − d · centre
-    unclipped: Values  # Updating this keeps digits that dividing by a small ridge would lose.
+    unclipped: Values  # β before clipping. Recomputing it would lose digits to a small ridge.
     steps: Values
     solved: Values
 
@@ -76,9 +77,10 @@ class Proximal(NamedTuple):
 def proximal_step(
     problem: Problem, space: Space, centre: Values, ridge: Values, start: Proximal, limit: Values
 ) -> tuple[Values, Proximal]:
-    """Take Newton steps until one stays on its quadratic piece, or `limit` have been counted.
+    """Take Newton steps until one stays on its quadratic piece, or the count reaches `limit`.
 
-    The new coefficients come first. If the step was not solved, they are the centre.
+    Return the new coefficients and the last state. If the proximal step was not solved, the
+    coefficients are `centre`.
     """
     xp, layout, lower, upper = problem.xp, problem.layout, problem.lower, problem.upper
     rates = problem.live / (ridge if problem.diagonal is None else ridge + problem.diagonal)
@@ -94,7 +96,7 @@ def proximal_step(
     def newton_step(old: Proximal) -> Proximal:
         coef = clipped(old.unclipped)
         free, excess = problem.live & (coef == old.unclipped), excess_of(coef)
-        # With no free variable a multiplier has no curvature. It is sent past every kink.
+        # With no free variable, a multiplier has no curvature. Damping lets it pass every kink.
         reach = 2 * layout.max(abs(old.negative_gradient) + ridge * abs(centre), problem.live)
         damping = xp.where(excess == 0, 1, abs(excess) / reach) * (problem.counts(free) == 0)
         step = space.direction(old.weights, coef, free * rates, excess, damping)
@@ -128,7 +130,7 @@ def proximal_step(
 def _line_search(layout: Layout, slope: Values, descent: Values, whole: Values) -> Values:
     """Find a step length in (0, 1] at which a rising slope has nearly reached 0.
 
-    The length may be any order of magnitude, so it falls ever faster until it is bracketed.
+    The length may be any order of magnitude, so it shrinks ever faster until it is bracketed.
     """
     choose, one = layout.backend.choose, layout.xp.ones_like(descent)[()]
 
@@ -195,9 +197,9 @@ class KernelSpace:
 
 
 def optimise(layout: Layout, given: Subproblem) -> tuple[Values, Values, Values]:
-    """Return a block's new coefficients, the number of steps, and whether `tol` was reached.
+    """Optimise a block. Return its coefficients, the step count, and whether `tol` was reached.
 
-    Each proximal step lowers the objective, so one that fails leaves those before it in place.
+    Each proximal step lowers the objective, so if one fails, the progress before it is kept.
     """
     xp, dtype, whole = layout.xp, given.coef.dtype, given
     kept = layout.backend.selected(given.lower < given.upper)
@@ -248,7 +250,7 @@ def _about_central_row(gram: Values, live: Values) -> tuple[Values, Values]:
 
 
 def are_few(features: Values | None, n_rows: float) -> bool:
-    """Tell whether there are features whose Newton system is no larger than that of the rows."""
+    """Tell whether the features are dense, and few enough to solve in feature space."""
     if features is None or isinstance(features, SparseRows):
         return False
     return 0 < features.shape[1] <= min(n_rows, _MOST_FEATURES)
@@ -321,5 +323,5 @@ class FeatureSpace:
         return Direction(step[:n], step[n:], values, squared_norm, matmul(downhill, step))
 
     def _total(self, own: Values) -> Values:
-        """Add up the devices' own values."""
+        """Add up the values that each device has computed from its own rows."""
         return self.problem.layout.sum(own[None])

@@ -41,9 +41,9 @@ def violations(
     active: Values = None,
     error: Values = None,
 ) -> Violations:
-    """The violations among all variables, or among those of the `active` rows.
+    """Find the KKT violations among all variables, or among those of the `active` rows.
 
-    With an `error` bound on each variable's gradient, the gap is the worst that it may be.
+    Given an `error` bound on each variable's gradient, the gap is the largest that it may be.
     """
     up, low = coef < problem.upper, coef > problem.lower
     if active is not None:
@@ -63,13 +63,13 @@ def violations(
 
 
 def violating(problem: Problem, found: Violations, band: Values = 0) -> Values:
-    """A mask of the variables that are in a violating pair, or within `band` of being so."""
+    """Mark the variables that are in a violating pair, or within `band` of being in one."""
     rising = found.up & (found.negative_gradient >= problem.spread(found.lowest) - band)
     return rising | found.low & (found.negative_gradient <= problem.spread(found.highest) + band)
 
 
 def k_beta_noise(problem: Problem, coef: Values, diagonal: Values) -> Values:
-    """About how far Kβ moves when each entry of K has a random relative error of 1."""
+    """Estimate how far Kβ moves when each entry of K has a random relative error of 1."""
     return problem.layout.sum((problem.by_row(coef) * diagonal) ** 2) ** 0.5
 
 
@@ -82,10 +82,10 @@ def solution_of(
     steps: Values,
     gap: Values,
 ) -> Solution:
-    """Complete the coefficients with their multipliers, which are near the `estimates`.
+    """Build the `Solution` of these coefficients, by refining the `estimates` of the multipliers.
 
-    A multiplier is the mean negative gradient of its group's variables on the margin. With none,
-    any value between two ends is optimal, and it is their midpoint, or the only end that there is.
+    A multiplier is the mean negative gradient of its group's free variables. With no free variable,
+    any value in an interval is optimal, so the multiplier is the midpoint, or the only finite end.
     """
     xp, free = problem.xp, problem.free(coef)
     values = problem.negative_gradient(coef, k_beta, estimates)
@@ -96,8 +96,8 @@ def solution_of(
     means = problem.means(values, margin_set)
     multipliers = xp.where(status == Status.NON_FINITE, np.nan, estimates + means)
 
-    # Repeated or collinear rows make β one optimum of many, and the solver likes those that are at
-    # the bounds. A variable that is free in another optimum ties with its multiplier in this one.
+    # Repeated or collinear rows make β one optimum of many, and the solver favours optima at the
+    # bounds. A variable that is free in another optimum ties with its multiplier in this one.
     sizes = abs(problem.by_variable(k_beta))
     band = xp.minimum(16 * gap, _WIDEST_TIE * (abs(problem.linear) + sizes))
     band += 4 * xp.finfo(sizes.dtype).eps * sizes

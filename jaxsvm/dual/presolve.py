@@ -14,20 +14,21 @@ from jaxsvm.kernels.rows import take
 
 
 class Presolve(NamedTuple):
-    """Variables that differ only in the size of their bounds are seen only through their sum.
+    """The map from a problem's variables to those of its smaller, equivalent problem.
 
-    So the first can stand for all, with the sum of their bounds. A variable with a term on the
-    diagonal is seen by itself, and stays apart, as does one that cannot be 0.
+    Variables that differ only in the size of their bounds affect the QP only through their sum. So
+    the first can stand for all, with the sum of their bounds. A variable is never merged if it has
+    a term on the diagonal, or if its bounds exclude 0.
     """
 
     kept: np.ndarray  # The variables of the smaller problem.
-    used: np.ndarray  # The variables that have a place in it.
-    place: np.ndarray  # For each of those, that place.
+    used: np.ndarray  # The variables that are not removed.
+    place: np.ndarray  # For each used variable, its position in the smaller problem.
     rows: np.ndarray  # The row of each kept variable.
 
     @classmethod
     def of(cls, problem: Problem, row_ids: np.ndarray) -> Self:
-        """Rows are equal where their `row_ids` are."""
+        """Find the variables to drop and to merge. Rows with equal `row_ids` are duplicates."""
         removed = (problem.lower == 0) & (problem.upper == 0)
         used = np.flatnonzero(~removed) if not removed.all() else np.arange(1)
         rows = used if problem.row_map is None else problem.row_map[used]
@@ -43,7 +44,11 @@ class Presolve(NamedTuple):
         return cls(used[is_first], used, (is_first.cumsum() - 1)[first], rows[is_first])
 
     def summed(self, values: np.ndarray) -> np.ndarray:
-        """Pairwise, since the rounding of a running sum can make the largest nu infeasible."""
+        """Add up the values of the variables that are merged.
+
+        The sums are pairwise, since the rounding of a running sum can make the largest nu
+        infeasible.
+        """
         order = self.place.argsort(kind="stable")
         starts = self.place[order].searchsorted(np.arange(len(self.kept)))
         return np.add.reduceat(values[self.used[order]], starts)
@@ -61,7 +66,7 @@ class Presolve(NamedTuple):
         )
 
     def restored(self, problem: Problem, smaller: Problem, solution: Solution) -> Solution:
-        """The solution of the whole problem. Each sum fills its duplicates in turn."""
+        """Return the whole problem's solution. Each merged β fills its duplicates in turn."""
         coef, margin_set = np.zeros(problem.size), np.zeros(problem.size, bool)
         lower, upper, left = problem.lower, problem.upper, solution.coef.copy()
         # Rounding must not leave the last duplicate of a bounded sum free.
@@ -72,13 +77,16 @@ class Presolve(NamedTuple):
         for i, k in zip(self.used[free & ~alone], self.place[free & ~alone], strict=True):
             coef[i] = min(max(left[k], lower[i]), upper[i])
             left[k] -= coef[i]
-        # The first duplicate stays the anchor, so in the derivative it moves for them all.
+        # Only the first duplicate is in the margin set, so in the derivative it moves for all.
         margin_set[self.kept] = solution.margin_set
         return solution._replace(coef=coef, margin_set=margin_set)
 
 
 def first_equal(table: Matrix) -> np.ndarray:
-    """For each row, the first that equals it. Sorting whole rows would be slow, so keys are."""
+    """Return, for each row, the index of the first row that equals it.
+
+    Sorting whole rows would be slow, so a scalar key for each row is sorted instead.
+    """
     with np.errstate(all="ignore"):
         if is_sparse(table):
             keys = row_sums(table, table.data * np.cos(table.indices))

@@ -41,7 +41,7 @@ class NoSolution(ValueError):
 
 
 def failed(status: Values) -> Values:
-    """Whether the coefficients are no answer at all, rather than a rough one."""
+    """Tell whether the status means that the coefficients are invalid, and not merely rough."""
     return (status == Status.INFEASIBLE.value) | (status == Status.NON_FINITE.value)
 
 
@@ -63,7 +63,7 @@ class Problem:
     lower: Values
     upper: Values
     totals: Values  # (groups,) Σβ in each.
-    diagonal: Values | None = None  # d. None is 0.
+    diagonal: Values | None = None  # d, which is added to the diagonal of K. None means 0.
     row_map: Values | None = None  # r, the row of each variable. None is the identity.
     group: Values | None = None  # The group of each variable. None is one group, or none.
     layout: Layout = field(default=ONE_DEVICE, metadata={"static": True})
@@ -103,25 +103,26 @@ class Problem:
         return (self.lower < coef) & (coef < self.upper)
 
     def with_rows(self, kernel: Kernel | None, rows: Rows) -> Self:
-        """With another kernel and other rows, or with None where they are kept elsewhere."""
+        """Return a copy with this kernel and these rows. Both may be None if stored elsewhere."""
         return replace(self, kernel=kernel, rows=rows)  # type: ignore[arg-type]
 
     def take(self, variables: np.ndarray) -> Self:
-        """With only these variables. The rows stay as they are."""
+        """Return the problem restricted to these variables. The rows stay as they are."""
         own = {name: getattr(self, name) for name in PER_VARIABLE}
         return replace(self, **jax.tree.map(lambda values: values[variables], own))
 
     def negative_gradient(self, coef: Values, k_beta: Values, estimates: Values = None) -> Values:
-        """p − Hβ, the direction in which the objective falls, from Kβ by row.
+        """Return p − Hβ, the direction in which the objective falls, given Kβ for each row.
 
-        `estimates` of the multipliers are subtracted first, which keeps the digits of a small Kβ.
+        Any `estimates` of the multipliers are subtracted from p first, which keeps the digits of a
+        small Kβ.
         """
         linear = self.linear if estimates is None else self.linear - self.spread(estimates)
         direction = linear - self.by_variable(k_beta)
         return direction if self.diagonal is None else direction - self.diagonal * coef
 
     def best_response(self, residuals: Values) -> Values:
-        """For each residual p − f, the β in its box that maximises residual · β − d β² / 2.
+        """Return, for each residual p − f, the β in its box that maximises residual · β − d β² / 2.
 
         That maximum is the variable's loss in the primal objective.
         """
@@ -134,35 +135,38 @@ class Problem:
         return xp.where(curved, inside, coef)
 
     def losses(self, residuals: Values) -> Values:
-        """Each variable's loss in the primal objective. A hard constraint counts as 0."""
+        """Return each variable's loss in the primal objective. A hard constraint counts as 0."""
         coef = self.best_response(residuals)
         coef = self.xp.where(self.xp.isinf(coef), 0, coef)
         return coef * (residuals if self.diagonal is None else residuals - self.diagonal * coef / 2)
 
     def prepared(self) -> Rows:
-        """The rows for `kernel.gram`, which may then give K less a constant if Σβ = 0."""
+        """Prepare the rows for `kernel.gram`, which may then give K less a constant if Σβ = 0."""
         return self.kernel._less_constant(
             self.kernel.prepare(self.rows), self.live_rows & self.balanced
         )
 
     def k_beta(self, coef: Values, wanted: Values, columns: Values) -> Values:
-        """Kβ by row, differentiably, at the `wanted` variables, where β is 0 outside `columns`."""
+        """Compute Kβ, differentiably, for the rows of the `wanted` variables.
+
+        `coef` must be 0 outside the variables that the mask `columns` marks.
+        """
         rows = self.prepared()
         weights, wanted, columns = map(self.by_row, (coef, wanted, columns))
         return self.layout.product(self.kernel, rows, rows, weights, wanted=wanted, columns=columns)
 
     def rows_of(self, variables: Values) -> Values:
-        """The index of these variables' rows. Padding stays padding."""
+        """Return the index of each variable's row. An index past the end stays past the end."""
         if self.row_map is None:
             return variables
         return at(self.row_map, variables, count(self.rows)).astype(variables.dtype)
 
     def by_variable(self, per_row: Values) -> Values:
-        """The value of each variable's row."""
+        """Give each variable the value of its row."""
         return per_row if self.row_map is None else per_row[self.row_map]
 
     def by_row(self, per_variable: Values) -> Values:
-        """The sum over each row's variables, or for a mask, whether any is set."""
+        """Add up the values of each row's variables. For a mask, tell whether any is set."""
         if self.row_map is None:
             return per_variable
         n, dtype = count(self.rows), per_variable.dtype
@@ -174,49 +178,52 @@ class Problem:
         return np.bincount(self.row_map, per_variable, n).astype(dtype)
 
     def by_group(self, mask: Values) -> Values:
-        """(variables, groups): for each group, the part of the mask that lies in it."""
+        """Split a mask of variables into a (variables, groups) mask, with a column per group."""
         if self.group is None and len(self.totals) == 1:
             return mask[:, None]
         return (mask & self.members).swapaxes(0, 1)
 
     def spread(self, per_group: Values, otherwise: Values = 0) -> Values:
-        """The value of each variable's group, if there are groups."""
+        """Give each variable the value of its group, or `otherwise` if there are no groups."""
         if self.group is None:
             return per_group[0] if len(per_group) else otherwise
         return self.xp.take_along_axis(per_group, self.group, 0)
 
     def sums(self, values: Values, mask: Values = None) -> Values:
-        """The sum of the masked values in each group."""
+        """Return the sum of the masked values in each group."""
         masks = self.members.swapaxes(0, 1) if mask is None else self.by_group(mask)
         return self.layout.sum(self.xp.where(masks, values[:, None], 0))
 
     def sum_each(self, *terms: Values) -> Values:
-        """The sum of each over the variables. One reduction compiles sooner than several."""
+        """Sum each term over the variables, in one reduction, which compiles faster than many."""
         return self.layout.sum(self.xp.stack(terms, 1))
 
     def maxima(self, values: Values, mask: Values) -> Values:
-        """The largest of the masked values in each group, or −inf where there are none."""
+        """Return the largest masked value in each group, or −inf where there is none."""
         return self.layout.max(values[:, None], self.by_group(mask))
 
     def counts(self, mask: Values) -> Values:
-        """The number of masked variables in each group."""
+        """Count the masked variables in each group."""
         return self.layout.sum(self.by_group(mask))
 
     def means(self, values: Values, mask: Values) -> Values:
-        """The mean of the masked values in each group, or 0 where there are none."""
+        """Return the mean of the masked values in each group, or 0 where there are none."""
         return self.sums(values, mask) / self.xp.maximum(self.counts(mask), 1)
 
 
 class Solution(NamedTuple):
-    """Pickles hold these fields by position, so a new one goes last and has a default."""
+    """The coefficients and multipliers that the solver found, and how it ended.
+
+    Pickles hold these fields by position, so a new field goes last and has a default.
+    """
 
     coef: Values  # (variables,) β
-    multipliers: Values  # (groups,) Of each group's sum. With one group, it is the intercept.
+    multipliers: Values  # (groups,) One for each sum. With one group, it is the intercept.
     margin_set: Values  # (variables,) A mask. Each multiplier is the mean of p − Hβ over these.
     status: Values
     steps: Values
     gap: Values  # The maximal KKT violation.
-    pinned: Values = None  # (groups,) Whether the multiplier is unique, or an interval's midpoint.
+    pinned: Values = None  # (groups,) True if the multiplier is unique, and not just a midpoint.
     weights: Values = None  # w = Σ β φ(row), if the solver kept it. It has digits that β lacks.
 
     @property
@@ -226,17 +233,17 @@ class Solution(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """When to stop."""
+    """The solver's stopping criteria."""
 
     tol: Values
     max_steps: Values
     polishes: Values = False  # Whether to go on past `tol`, until the active set is certain.
-    restarts: bool | None = None  # Whether the start is an earlier solution. Only the host tells.
+    restarts: bool | None = None  # Whether this is a warm start. Only the host's driver sets it.
 
     def limited(self, steps: Values) -> "Budget":
         return self._replace(max_steps=namespace(self.max_steps).minimum(self.max_steps, steps))
 
 
 def default_max_steps(n_variables: int) -> int:
-    """Far more SMO steps than a well-scaled problem needs, and few enough to end."""
+    """Return a finite step limit that is far above what a well-scaled problem needs."""
     return min(10**6 + 10**4 * n_variables, 2 * 10**9)

@@ -1,9 +1,9 @@
 """The estimators' method for short problems: SMO on all variables, with rows of K on demand.
 
 It takes one problem, or a batch whose problems share their rows, as the pairs of classes do. The
-host computes some rows of K in float64, and one compiled call optimises the variables that have
-theirs. The rows of the worst other violators are added next, until none is left. So a fit computes
-little more than the rows of its support vectors, and a small one makes a single call.
+host computes some rows of K in float64, and one compiled call optimises the variables whose rows
+are known. The next round adds the rows of the worst other violators, until none is left. So a fit
+computes little more than the rows of its support vectors, and a small fit makes a single call.
 """
 
 import time
@@ -23,9 +23,9 @@ from jaxsvm.gram.table import CHUNK, RowTable
 from jaxsvm.kernels.distances import cancellation
 from jaxsvm.runtime.arrays import pieces, put
 
-_FIRST_ROWS = 128  # Of each problem.
-_SPARE_ROWS = 32  # A round adds so many rows that nearly violate, which often saves the next.
-_USUAL_SHARE = 0.25  # Of the rows, how many are expected to be needed before any is seen.
+_FIRST_ROWS = 128  # About how many rows of K each problem starts with.
+_SPARE_ROWS = 32  # A round adds this many rows that nearly violate, which often saves a round.
+_USUAL_SHARE = 0.25  # The share of the rows that a fit is expected to need, before it starts.
 # The nanoseconds that all rounds take in Python: a fixed part, and a part for each variable.
 _ROUNDS_COST, _VARIABLE_COST = 2.5e6, 200
 
@@ -37,9 +37,9 @@ class Packing(NamedTuple):
     which it has a row. A row's second variable, as in regression, lies in a second such chunk.
     """
 
-    rows: HostRows  # Those of the table.
+    rows: HostRows  # The rows of the table.
     used: np.ndarray  # (problems, variables) A mask of the variables that are not removed.
-    places: np.ndarray  # The flat place of each of those.
+    places: np.ndarray  # The flat place of each used variable.
     tiles: np.ndarray  # (problems, chunks) The tile of each chunk.
 
     @classmethod
@@ -87,9 +87,10 @@ def solve(
     deadline: float,
     progress: Callable[[int, float], None],
 ) -> tuple[State, np.ndarray]:
-    """Go on from a feasible state. Return the new one, and an error bound on each row's Kβ.
+    """Run SMO from a feasible state. Return the new state, and an error bound on each row's Kβ.
 
-    The new state has converged only if Kβ, computed from scratch, shows that within the bound.
+    The state counts as converged only if Kβ, computed from scratch, gives a gap within `tol`
+    despite that error.
     """
     with RowTable.of(packing.rows) as table:
         rounds = _Rounds(problem, packing, table, state.coef, budget)
@@ -108,7 +109,7 @@ def solve(
 
 
 class _Rounds:
-    """The packed problems, for which rounds of adding rows and of SMO take turns."""
+    """The packed problems, solved in rounds that add rows of K and then run SMO."""
 
     def __init__(
         self, problem: Problem, packing: Packing, table: RowTable, coef: np.ndarray, budget: Budget
@@ -166,7 +167,7 @@ class _Rounds:
         return k_beta
 
     def _completes(self, n_needed: float) -> bool:
-        """Compute the whole matrix if that is quicker than rounds for so many rows, and tell."""
+        """Compute all of K if that is quicker than rounds for `n_needed` rows. Tell if it was."""
         if pays := self.table.time_saved(n_needed) < _ROUNDS_COST + _VARIABLE_COST * self.coef.size:
             self.table.compute_all()
         return pays

@@ -39,7 +39,7 @@ class Subproblem(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What stays the same from step to step."""
+    """The data of a subproblem that stay the same from one SMO step to the next."""
 
     hessian: Values
     diagonal: Values  # Of the Hessian.
@@ -49,12 +49,13 @@ class Block(NamedTuple):
 
 
 class Iterate(NamedTuple):
-    """What each step changes."""
+    """The vectors that each SMO step updates."""
 
     coef: Values
     negative_gradient: Values
-    # These are 0 in I_up, or in I_low, and infinite outside. Adding them is three times quicker
-    # than comparing every coefficient with its bounds at every step.
+    # A barrier is 0 for the variables in I_up, or in I_low, and infinite for the others. Adding
+    # barriers is three times quicker than comparing every coefficient with its bounds at every
+    # step.
     up_barrier: Values
     low_barrier: Values
 
@@ -69,7 +70,7 @@ class Iterate(NamedTuple):
 
 
 class Move(NamedTuple):
-    """What a step does to one variable."""
+    """The change that an SMO step makes to one variable."""
 
     index: Values
     value: Values
@@ -77,7 +78,7 @@ class Move(NamedTuple):
 
 
 class Operations:
-    """For XLA. The length of a vector must be a power of two."""
+    """The primitives of the SMO step, for XLA. The length of a vector must be a power of two."""
 
     xp: ModuleType = jnp
     first_index: Values = np.uint32(0)  # In the dtype that `argmax` gives.
@@ -95,7 +96,10 @@ class Operations:
         return hessian[i]
 
     def argmax(self, values: Values) -> Values:
-        """Find a value that is largest to about 13 bits, several times as fast as `argmax`."""
+        """Return the index of a value that is largest to about 13 bits.
+
+        This is several times as fast as `jnp.argmax`.
+        """
         index, size = jnp.arange(len(values), dtype=jnp.int32), power_of_two(len(values))
         return index_of_largest(sort_keys(values.astype(jnp.float32), index, size), size)
 
@@ -122,12 +126,12 @@ class Operations:
         return lax.cond(holds, if_so, if_not)
 
     def repeat(self, going: Callable[[T], Values], sweep: Callable[[T], T], state: T) -> T:
-        """The outermost loop. A sweep too many changes nothing."""
+        """Run the outermost loop. A subclass may run extra sweeps, which change nothing."""
         return self.while_loop(going, sweep, state)
 
 
 class NumPyOperations(Operations):
-    """For the host. Python handles a single number many times faster than NumPy's functions do."""
+    """The primitives for the host, where plain Python is far faster than NumPy on scalars."""
 
     xp = np
     smaller = staticmethod(min)
@@ -164,7 +168,7 @@ def sort_keys(values: Values, index: Values, size: int) -> Values:
 
 
 def index_of_largest(keys: Values, size: int) -> Values:
-    """Read the index out of the largest key. It is unsigned, which spares each use a check."""
+    """Return the index held in the largest key. It is unsigned, so uses need no sign check."""
     # XLA stops vectorising past six halvings.
     shortest = max(16, len(keys) // 64)
     while len(keys) > shortest:
@@ -173,9 +177,9 @@ def index_of_largest(keys: Values, size: int) -> Values:
 
 
 def optimise(loop: Callable[..., tuple], given: Subproblem) -> tuple[Values, Values, Values]:
-    """Return the new coefficients, the number of steps, and whether the objective fell.
+    """Run SMO, and return the new coefficients, the step count, and whether the objective fell.
 
-    The loop is a form of `descend`.
+    `loop` is `descend` with its operations already chosen, such as a function of `loops.py`.
     """
     hessian, diagonal = given.gram, given.gram_diagonal.astype(given.gram.dtype)
     if given.diagonal is not None:
@@ -219,7 +223,7 @@ def take_steps(
         iterate, moves, steps = state
         iterate = _applied(ops, block, iterate, moves)
         moves = step(iterate, ops.choose(steps < max_steps, tol, np.inf), *members)
-        # NaN is no step, or it would never end the loop.
+        # A change of NaN must not count as a step, or the loop would never end.
         return iterate, moves, steps + (abs(moves[0].change) + abs(moves[1].change) > 0)
 
     def next_group(state: tuple) -> tuple:

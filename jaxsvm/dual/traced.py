@@ -1,4 +1,4 @@
-"""The driver of the functions: the solver as one compiled loop that `jit` and `vmap` can trace."""
+"""The driver of the `fit_*` functions: the solver as one loop that `jit` and `vmap` can trace."""
 
 import math
 from collections.abc import Callable
@@ -28,9 +28,9 @@ from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import alternating, at, marked_first, pieces, power_of_two
 from jaxsvm.runtime.compiling import bounded_jit
 
-_WRITTEN, _READ = 64, 8  # rows at a time
+_WRITTEN, _READ = 64, 8  # The rows that the cache writes, and reads, at a time.
 
-_SAMPLE = 16  # Rows.
+_SAMPLE = 16  # The rows from which the rounding error of Kβ is estimated.
 
 
 def solve(
@@ -38,7 +38,7 @@ def solve(
 ) -> Solution:
     """Solve the problem from the coefficients `init`. `derivative.implicit` adds a derivative.
 
-    Unless it `finishes` by Newton's method, a problem of one block ends where SMO stalls.
+    If `finishes` is False, a problem of one block ends when SMO stalls, without Newton's method.
     """
     run = partial(_solve_on_device, cache_size, finishes)
 
@@ -51,7 +51,7 @@ def solve(
 
 
 def has_stalled(problem: Problem, found: Solution) -> bool:
-    """Whether a solve with `finishes=False` took so many steps that it may have needed a finish."""
+    """Tell whether a solve with `finishes=False` ran long enough to need Newton's method."""
     in_feature_space = found.weights is not None  # That method always finishes.
     return not in_feature_space and int(found.steps) >= problem.layout.backend.newton_cost(
         problem.size, 0
@@ -110,14 +110,14 @@ def _rechecked(
 
 
 class RowCache(NamedTuple):
-    """A ring that overwrites its oldest rows. Writes are contiguous, so XLA makes them in place."""
+    """A ring buffer of rows of K. Writes are contiguous, so XLA makes them in place."""
 
     values: Array  # (slots, rows)
-    stamps: Array  # for each row, how many had been written with it, or 0
+    stamps: Array  # For each row, the value of `written` just after it was cached, or 0.
     written: Array
 
     def load(self, index: Array, compute: Callable[[Array], Array], layout: Layout) -> "RowCache":
-        """A cache that holds the rows at `index`, whose missing ones come from `compute`.
+        """Return a cache that holds the rows at `index`. Missing rows come from `compute`.
 
         On a mesh each device has its own columns of every cached row, and its own rows' stamps.
         """
@@ -139,13 +139,13 @@ class RowCache(NamedTuple):
         return lax.fori_loop(0, pieces(missing.sum(), _WRITTEN), write, self)
 
     def product(self, index: Array, weights: Array, used: Array, layout: Layout) -> Array:
-        """weights @ K[index], over the first `used` entries, whose rows must be loaded."""
+        """Return weights @ K[index] for the first `used` entries, whose rows must be loaded."""
         slots = (layout.get(self.stamps, index) - 1) % self._ring
         slots = slots.astype(jnp.uint32).reshape(-1, _READ)
         weights = weights.reshape(slots.shape)
 
         def add(k: Array, total: Array) -> Array:
-            """Several rows in one pass over the total, which is twice as quick as one."""
+            """Add several rows in one pass over the total, which is twice as quick as one each."""
             terms = zip(weights[k], slots[k], strict=True)
             return total + sum(weight * self.values[slot] for weight, slot in terms)
 
@@ -163,10 +163,10 @@ def empty_cache(slots: int, n: int, dtype: DTypeLike) -> RowCache:
 
 @dataclass(frozen=True)
 class TracedGram:
-    """K evaluated on demand, in loops over tiles. See `gram.TiledGram` for its calls."""
+    """K evaluated on demand, in loops over tiles. It implements `dual.gram.TiledGram`."""
 
     kernel: Kernel
-    rows: Rows  # Prepared.
+    rows: Rows  # The prepared rows.
     diagonal: Array
     layout: Layout
     size: int
@@ -212,7 +212,7 @@ class TracedGram:
 
 
 def gram_of(problem: Problem) -> StoredGram | TracedGram:
-    """The problem's K, in the problem's dtype."""
+    """Give access to the problem's K, which is stored if it is one block on one device."""
     dtype = problem.linear.dtype
     kernel, rows = cast((problem.kernel, problem.prepared()), dtype)
     diagonal = kernel.diagonal(rows).astype(dtype)
@@ -223,7 +223,7 @@ def gram_of(problem: Problem) -> StoredGram | TracedGram:
 
 
 def cache_for(gram: Gram, cache_size: float) -> RowCache | None:
-    """An empty cache of at most `cache_size` MB on all devices together, where one pays."""
+    """Return an empty cache of at most `cache_size` MB over all devices, or None if none helps."""
     if not isinstance(gram, TracedGram):
         return None
 

@@ -19,15 +19,16 @@ _BISECTIONS = 64
 class _Trial(NamedTuple):
     number: Values
     scale: Values  # The multiple of f.
-    multipliers: Values  # The best ones for it.
+    multipliers: Values  # The best multipliers for that multiple.
     objective: Values
 
 
 def usable_solution(problem: Problem, state: State, error: Values, budget: Budget) -> Solution:
-    """The state's solution. If it is unfinished, f is scaled down until no constant is better.
+    """Return the state's solution. An unfinished f is scaled down until no constant is better.
 
-    That needs feasible coefficients with Kβ = 0, which nu-SVC and the one-class machines lack, and
-    a finite cost for every error. A derivative is taken where the solver stopped.
+    Scaling needs feasible coefficients with Kβ = 0, which nu-SVC and the one-class machines lack,
+    and a finite cost for every error. It is skipped while a derivative is being taken, since that
+    is taken where the solver stopped.
     """
     xp, cond, solution = problem.xp, problem.layout.backend.cond, state.solution(problem)
 
@@ -59,7 +60,7 @@ def usable_solution(problem: Problem, state: State, error: Values, budget: Budge
 def _best_trial(
     problem: Problem, state: State, error: Values, multipliers: Values, mixes: Values
 ) -> _Trial:
-    """The largest multiple of f that is tried and is no worse than 0, in spite of its errors."""
+    """Scale f down until its primal objective, with rounding errors, is no worse than f = 0."""
     xp, layout = problem.xp, problem.layout
     f, error = (xp.where(problem.live, problem.by_variable(v), 0) for v in (state.k_beta, error))
     if state.primal is None:
@@ -94,7 +95,7 @@ def _best_trial(
 
 
 def _best_multipliers(problem: Problem, residuals: Values) -> Values:
-    """Those at which the losses' own coefficients have the right sums, found by bisection."""
+    """Find by bisection the multipliers at which `best_response` has the right sums."""
 
     def bisect(state: tuple) -> tuple:
         turn, low, high = state
