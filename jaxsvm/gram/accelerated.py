@@ -1,4 +1,4 @@
-"""Dense rows in compiled programs on all cores or devices, for work that repays compiling."""
+"""K on dense rows by compiled programs, on all cores or devices, where compiling is worthwhile."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,16 +22,16 @@ from jaxsvm.runtime.arrays import aligned_empty, padded, pieces, power_of_two
 from jaxsvm.runtime.settings import forked, own_settings
 from jaxsvm.runtime.workers import cores, on_all_cores, stop_if_abandoned
 
-_ROWS, _COLUMNS = 2**14, 2**10  # The most that one call of `tile_product` takes.
-_CALL_WORK = 2**33  # Products of two numbers in one such call, so that Ctrl-C is soon heard.
+_ROWS, _COLUMNS = 2**14, 2**10  # The most rows and columns in one call of `tile_product`.
+_CALL_WORK = 2**33  # The most multiplications in one such call, so that Ctrl-C acts soon.
 _SHORT_TILE, _LONG_TILE = 2**11, 2**17  # The rows in one call on an accelerator.
-_LEAST_ROOM = 2**21  # The numbers that an array of rows has room for.
+_LEAST_ROOM = 2**21  # A padded array of rows has room for at least this many numbers.
 
 
 def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] = ()) -> HostRows:
-    """A copy of dense rows in this dtype, for these devices or the default one.
+    """Copy dense rows to this dtype, for compiled programs on these devices or the default one.
 
-    Other rows stay as they are, and so do all rows in a process where JAX cannot run.
+    Other rows are returned unchanged, and so are all rows in a process where JAX cannot run.
     """
     if not rows.dense or forked():
         return rows
@@ -67,7 +67,7 @@ def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] 
 
 @dataclass(frozen=True, eq=False)
 class Accelerated(HostRows):
-    """All rows go to each device once, and a call names those that it is about."""
+    """Dense rows that are copied to each device once, so that a call passes only their indices."""
 
     dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
     devices: Sequence[jax.Device] = ()
@@ -77,11 +77,11 @@ class Accelerated(HostRows):
 
     @property
     def entry_cost(self) -> float:
-        """An accelerator computes an entry sooner than the host could read it from a cache."""
+        """The nanoseconds per entry. It is 0 on an accelerator, which outruns the host's cache."""
         return 0.7 + 0.011 * self.width if self.sizes.is_cpu else 0
 
     def square(self) -> jax.Array:
-        """It stays on the device, where SMO will read it."""
+        """Return K(self, self), which stays on the device for SMO to read."""
         rows, index = self._on_device(), self.index.astype(np.uint32)
         return programs.gram_at(self.kernel, rows, index, rows, index)
 
@@ -96,7 +96,7 @@ class Accelerated(HostRows):
         return self._by_shares(columns._by_matrix(weights), self.sizes.tile).T
 
     def _by_shares(self, function: Callable[[Self], np.ndarray], most: int) -> np.ndarray:
-        """The function of consecutive parts of the rows, of which each core gets as many."""
+        """Apply the function to parts of at most `most` rows, shared equally among the workers."""
         n, workers = max(len(self), 1), len(self.devices) or (cores() if self.sizes.is_cpu else 1)
         size = pieces(n, workers * pieces(n, workers * most))
         shares = [self[first : first + size] for first in range(0, n, size)]
@@ -104,20 +104,20 @@ class Accelerated(HostRows):
         return np.concatenate(on_all_cores(function, shares, devices), -1)
 
     def _on_device(self) -> Rows:
-        """A CPU reads them where they are."""
+        """Return the rows on the default device, which are copied once. A CPU needs no copy."""
         if (device := jax.default_device.value) not in self._placed:
             with own_settings():
                 self._placed[device] = jax.device_put(self.padded_rows)
         return self._placed[device]
 
     def _indices(self, size: int) -> Iterator[tuple[Places, np.ndarray]]:
-        """The index of the rows, `size` at a time. Row 0 fills up the last."""
+        """Yield the places and indices of the rows, `size` at a time, padded with index 0."""
         for first in range(0, len(self), size):
             some = self.index[first : first + size]
             yield slice(first, first + len(some)), padded(some, size, dtype=np.uint32)
 
     def _by_vector(self, weights: np.ndarray) -> Callable[[Self], np.ndarray]:
-        """The function that gives weights @ K(self, share), in a program that never stores K."""
+        """Return a function that computes weights @ K(self, share) without storing K."""
         groups = [
             (
                 index,
@@ -138,7 +138,11 @@ class Accelerated(HostRows):
         return of_share
 
     def _by_matrix(self, weights: Matrix) -> Callable[[Self], np.ndarray]:
-        """The same for a matrix of weights, of which only a few rows may concern each chunk."""
+        """Return a function that computes weights @ K(self, share) for a matrix of weights.
+
+        Each chunk of columns skips the rows of `weights` that are 0 on it, which may be most of
+        them.
+        """
         chunks = []
         for b, index in self._indices(self.sizes.chunk):
             used = np.flatnonzero(abs(own := weights[:, b]).sum(1))
@@ -157,7 +161,11 @@ class Accelerated(HostRows):
         return of_share
 
     def _on_accelerator(self, weights: Matrix, tile: int) -> Callable[[Self], np.ndarray]:
-        """The same for any weights. The host queues the chunks, and waits only for their total."""
+        """Return a function that computes weights @ K(self, share) on an accelerator.
+
+        The weights are a vector or a matrix. The host queues the chunks, and waits only for their
+        total.
+        """
 
         def products(share: Self) -> Iterator[jax.Array]:
             index = padded(share.index, tile, dtype=np.uint32)

@@ -1,4 +1,4 @@
-"""Rows of K that the host keeps, once computing them again would cost more than that."""
+"""K for the host's decomposition method, with a cache of the rows that are costly to recompute."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.runtime.arrays import aligned_empty, alternating, pieces
 from jaxsvm.runtime.workers import OutOfTime, in_shares
 
-# Nanoseconds for an entry, as in `HostRows.entry_cost`: to read it with its row, to write it into
-# new memory, and to pick it out of its row.
+# The nanoseconds per entry, as in `HostRows.entry_cost`, to read it with its whole row, to write it
+# into new memory, and to pick it out of its row.
 _READ, _WRITE, _PICK = 0.25, 1.6, 2.0
 _GROWTH = 1.5  # About how many rows move in the end, for each that moves in the first working set.
-_PICKED = 2**16  # Entries at a time.
-_TERMS = 32  # The most that are added up in float32, whose rounding grows with their number.
+_PICKED = 2**16  # The entries that are picked out at a time.
+_TERMS = 32  # The most terms in one float32 sum, whose rounding grows with their number.
 
 
 class HostCache:
-    """Whole rows of K, of which those that were used longest ago make room for new ones."""
+    """A least-recently-used cache of whole rows of K."""
 
     def __init__(self, slots: int, rows: HostRows) -> None:
         self.rows, self.uses, n = rows, 0, len(rows)
@@ -31,13 +31,13 @@ class HostCache:
 
     @staticmethod
     def pays(rows: HostRows) -> bool:
-        """Whether reading a row back twice makes up for writing it."""
+        """Tell whether reading a row back twice saves more time than writing it costs."""
         return 2 * (rows.entry_cost - _READ) > _WRITE
 
     def expect(self, share: float, deadline: float) -> None:
-        """Compute all rows now if that is quicker, given the share of a sample that has moved.
+        """Compute all rows now if that is quicker, given the `share` of a sample that has moved.
 
-        By symmetry they cost as much as half of them would one by one.
+        By symmetry, the whole matrix costs as much as half of its rows would one by one.
         """
         n, cost = len(self.rows), self.rows.entry_cost
         if len(self.values) == n and _GROWTH * share * (cost + _WRITE) > cost / 2 + _WRITE:
@@ -46,9 +46,9 @@ class HostCache:
                 self.slot_of[:n] = self.row_in
 
     def serves(self, index: np.ndarray, n_wanted: int) -> np.ndarray:
-        """A mask of the rows to take from here, when so many entries of each are wanted.
+        """Mark the rows to take from the cache, if `n_wanted` entries of each are needed.
 
-        A row is let in once twice the cost of writing it would have been spent on computing it.
+        A row is admitted once computing its entries has cost twice as much as writing it would.
         """
         cost, n = self.rows.entry_cost * n_wanted, len(self.rows)
         self.spent[index] += cost
@@ -56,7 +56,7 @@ class HostCache:
         return worthy & (cost > _READ * n) & (worthy.cumsum() <= len(self.values))
 
     def product(self, index: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """weights @ K[index]."""
+        """Return weights @ K[index], and cache any of those rows that are missing."""
         slots, weights = self._loaded(index), weights.astype(self.rows.dtype)
 
         def of_share(some: slice) -> np.ndarray:
@@ -69,7 +69,7 @@ class HostCache:
         return np.sum(in_shares(of_share, len(index), _READ * len(self.rows), 2), 0)
 
     def block(self, index: np.ndarray) -> np.ndarray | None:
-        """K[index, index], or None if it is quicker to compute it all than to pick entries."""
+        """Return K[index, index], or None if computing it is quicker than picking entries."""
         slots, cost = self.slot_of[index], self.rows.entry_cost
         old, new = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         if _PICK * len(old) + (cost + _WRITE) * len(new) > cost * len(index):
@@ -87,7 +87,7 @@ class HostCache:
         return matrix
 
     def _loaded(self, index: np.ndarray) -> np.ndarray:
-        """The slots of these rows, after any that were missing have been computed."""
+        """Compute any of these rows that are missing, and return the slots of all of them."""
         self.uses += 1
         slots = self.slot_of[index]
         self.last_use[slots[slots >= 0]] = self.uses
@@ -101,9 +101,10 @@ class HostCache:
 
 @dataclass
 class HostGram:
-    """K evaluated on demand. See `gram.TiledGram` for its calls.
+    """K evaluated on demand on the host. It implements `dual.gram.TiledGram`.
 
-    It keeps its cache to itself, since that can serve while rows are shrunk.
+    It holds its own cache and hides it from the algorithm, since this cache also works while rows
+    are shrunk.
     """
 
     rows: HostRows

@@ -30,9 +30,9 @@ from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
 from jaxsvm.runtime.workers import OutOfTime, in_shares, stop_if_abandoned
 
 _TILE = 256  # The most rows in a tile.
-_SMALL_TILE, _FEW = 32, 160  # The compiled tile for up to so many rows.
-_TILE_WORK = 2**28  # Products of two numbers in one compiled call, so that Ctrl-C is soon heard.
-_NUMPY_ENTRIES = 2**16  # In a block that NumPy evaluates, which then stays in the CPU's cache.
+_SMALL_TILE, _FEW = 32, 160  # The smaller compiled tile, and the most rows that use it.
+_TILE_WORK = 2**28  # The most multiplications in one compiled call, so that Ctrl-C acts soon.
+_NUMPY_ENTRIES = 2**16  # The entries of a block that NumPy evaluates, which fit the CPU's cache.
 _PREPARED = 64  # The most rows that are prepared at once, since a network may run on each.
 _FLAT = 1e-3  # A kernel is nearly flat if taking out a constant leaves this share of it or less.
 _SHORTEST = 64  # The width of the narrowest bucket.
@@ -41,8 +41,8 @@ Places = slice | np.ndarray  # Where the rows of a tile are among the rows at ha
 
 
 class Bucket(NamedTuple):
-    rows: Rows  # Prepared, in NumPy. The last one fills up tiles.
-    tile: int | None = None  # The rows in a compiled call. Without any, NumPy does the work.
+    rows: Rows  # The prepared rows, in NumPy. The last row also pads tiles.
+    tile: int | None = None  # The rows in a compiled call. With None, NumPy does the work.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class HostRows:
 
     kernel: Kernel
     buckets: list[Bucket]
-    index: np.ndarray  # Of each row, in the buckets laid end to end.
+    index: np.ndarray  # The position of each row in the buckets, laid end to end.
     dense: bool  # Whether the rows are dense vectors.
     in_order: bool = False  # Whether these are all the rows of a single bucket, in their order.
 
@@ -86,7 +86,7 @@ class HostRows:
 
     @property
     def dtype(self) -> np.dtype:
-        """Of the entries of K."""
+        """The dtype of the entries of K."""
         return np.dtype(np.float64)
 
     @property
@@ -97,7 +97,7 @@ class HostRows:
 
     @property
     def entry_cost(self) -> float:
-        """About the nanoseconds that an entry of K takes, on two cores of a server.
+        """The approximate nanoseconds that an entry of K takes, on two cores of a server.
 
         Methods are chosen by these rates and not by a clock, so that a fit is always the same.
         """
@@ -107,7 +107,7 @@ class HostRows:
 
     @property
     def _side(self) -> int:
-        """Of a block, in tiles. A sparse product first passes over its rows, which more repay."""
+        """The side of a block, in tiles. A sparse product has a set-up cost, so it gets more."""
         return 2 if self.kernel._runs_in_numpy and not self.dense else 1
 
     def __len__(self) -> int:
@@ -117,7 +117,7 @@ class HostRows:
         return replace(self, index=self.index[index], in_order=False)
 
     def gathered(self) -> Self:
-        """The same rows, copied next to each other, for repeated use."""
+        """Copy the rows next to each other, which makes repeated use quicker."""
         if self.in_order or not (self.dense or self.kernel._runs_in_numpy):
             return self
         bucket = self.buckets[0]._replace(rows=take(self.buckets[0].rows, self.index))
@@ -142,7 +142,7 @@ class HostRows:
         return shifted
 
     def by_row(self, function: Callable[[Rows], Values]) -> np.ndarray:
-        """A number for each row, from a function of prepared rows."""
+        """Apply a function of prepared rows, and return its number for each row."""
         parts = [np.broadcast_to(function(rows), count(rows)) for rows, _ in self.buckets]
         return np.concatenate(parts)[self.index]
 
@@ -153,12 +153,12 @@ class HostRows:
         return table
 
     def features(self) -> Matrix | None:
-        """φ(row) for each row, if the kernel has them at hand."""
+        """Return φ(row) for each row, or None if the kernel has no explicit features."""
         found = self.kernel._features(self.buckets[0].rows)
         return found if found is None or self.in_order else found[self.index]
 
     def diagonal(self) -> np.ndarray:
-        """k(row, row) for each row."""
+        """Return k(row, row) for each row."""
         found = np.empty(len(self), self.dtype)
         evaluate = programs.diagonal if self.buckets[0].tile else type(self.kernel).diagonal
         for places, tile in self.tiles(_NUMPY_ENTRIES):
@@ -166,13 +166,13 @@ class HostRows:
         return found
 
     def gram(self, columns: Self) -> np.ndarray:
-        """K(self, columns)."""
+        """Return K(self, columns)."""
         matrix = aligned_empty((len(self), len(columns)), self.dtype)
         self.fill(matrix, np.arange(len(self)), columns)
         return matrix
 
     def fill(self, matrix: np.ndarray, places: np.ndarray, columns: Self) -> None:
-        """matrix[places] = K(self, columns), on as many cores as that repays."""
+        """Set matrix[places] = K(self, columns), on as many cores as are worthwhile."""
 
         def of_share(some: slice) -> None:
             for a, b, block in self.blocks(columns[some]):
@@ -181,7 +181,7 @@ class HostRows:
         in_shares(of_share, len(columns), self.entry_cost * len(self))
 
     def square(self) -> Values:
-        """K(self, self), for a block of the solver."""
+        """Return K(self, self), as a block for the solver."""
         return self.gram(self)
 
     def symmetric_gram(self, deadline: float = math.inf) -> np.ndarray:
@@ -208,7 +208,7 @@ class HostRows:
         in_shares(of_share, len(pairs), cost / max(len(pairs), 1))
 
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
-        """K(self, columns) @ weights.T, for weights that are a vector or a matrix."""
+        """Return K(self, columns) @ weights.T, for weights that are a vector or a matrix."""
         sums = np.zeros((*weights.shape[:-1], len(self)))
         # Cutting up a sparse matrix of weights would take longer than its product does.
         for a, b, block in self.blocks(columns, len(columns) * sparse.issparse(weights)):
@@ -217,7 +217,7 @@ class HostRows:
         return sums.T
 
     def blocks(self, columns: Self, width: int = 0) -> Iterator[tuple[Places, Places, np.ndarray]]:
-        """K(self, columns) in pieces, each after the rows and the columns that it is for."""
+        """Yield K(self, columns) in blocks, as (row places, column places, block)."""
         side = self._side
         height = min(max(16 * _NUMPY_ENTRIES // max(width, 1), 1), max(len(self), 1), side * _TILE)
         others = list(columns.tiles(width or side**2 * _NUMPY_ENTRIES // height))
@@ -230,7 +230,7 @@ class HostRows:
         return np.asarray(programs.gram(self.kernel, A, B))[: length(a), : length(b)]
 
     def tiles(self, size: int) -> Iterator[tuple[Places, Rows]]:
-        """The rows, `size` at a time. A program gets them filled up to the bucket's own size."""
+        """Yield (places, rows), `size` rows at a time, or padded to the bucket's compiled tile."""
         if self.in_order and len(self) <= size and not self.buckets[0].tile:
             yield slice(0, len(self)), self.buckets[0].rows
             return
@@ -268,7 +268,7 @@ class OnHost(Composite):
 
 
 def unpadded(rows: Matrix | SparseRows) -> Matrix:
-    """Padded sparse rows or texts as a CSR array. Other rows stay as they are."""
+    """Convert padded sparse rows or texts to a CSR array. Other rows stay as they are."""
     if isinstance(rows, SparseRows):
         return rows.compressed()
     return sparse.csr_array(rows) if is_encoded(rows) else rows
@@ -279,13 +279,13 @@ def length(places: Places) -> int:
 
 
 def grid(rows: Places, columns: Places) -> tuple[Places, ...]:
-    """The index of a matrix's entries in these rows and columns."""
+    """Return the index that selects these rows and columns of a matrix."""
     both_listed = isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray)
     return np.ix_(rows, columns) if both_listed else (rows, columns)  # type: ignore[arg-type]
 
 
 def _picked(rows: Rows, index: np.ndarray) -> Rows:
-    """`take`, without a copy if the rows are neighbours."""
+    """Take the rows at `index`, without a copy if they are consecutive."""
     if index[-1] < count(rows) and (index[1:] - index[:-1] == 1).all():
         return jax.tree.map(itemgetter(slice(index[0], index[-1] + 1)), rows)
     return take(rows, index)

@@ -1,4 +1,4 @@
-"""From a loss's gradient in a Gram matrix to its gradient in the kernel's parameters.
+"""The chain rule from a loss's gradient in K to its gradient in the kernel's parameters.
 
 JAX differentiates the kernel one tile at a time. The tiles have a fixed shape, so one compiled
 program serves every number of rows. K is symmetric, so only the tiles of one triangle are computed.
@@ -29,7 +29,7 @@ from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.workers import on_all_cores, stop_if_abandoned
 
 _TILE = 256  # The rows in a tile of a built-in vector kernel, whose padding costs little.
-_COSTLY_TILES = 32, 128  # Those of any other kernel, for up to `_FEW_ROWS` rows and for more.
+_COSTLY_TILES = 32, 128  # The tile for any other kernel: up to `_FEW_ROWS` rows, and beyond.
 _FEW_ROWS = 512
 
 # Given the positions of some rows and of some columns, it returns that block of a matrix.
@@ -52,7 +52,7 @@ class GramGradient(NamedTuple):
         return cls(sparse.hstack(left, "csr"), sparse.hstack(right, "csr"), np.sum(diagonal, 0))
 
     def in_kernel(self, kernel: Kernel, X: Matrix) -> dict[str, Any]:
-        """Compute the gradient in each field of the kernel, from only the rows that have a part."""
+        """Compute the gradient in each field of the kernel, from only the rows that contribute."""
         in_left, in_right = (np.diff(factor.indptr) > 0 for factor in (self.left, self.right))
         left, right = quickest_form(self.left), quickest_form(self.right)
         # A precomputed matrix does not hold k(x, x) for held-out rows.
@@ -143,7 +143,7 @@ class _Polar(SparseRows):
 def _tiles(
     kernel: Kernel, X: Matrix, index: np.ndarray
 ) -> tuple[Kernel, list[tuple[np.ndarray, Rows]]]:
-    """Cut X[index] into padded tiles. Return a kernel for them, and each tile after its index."""
+    """Cut X[index] into padded tiles. Return a kernel for them, and a list of (index, tile)."""
     is_scalar = not any(map(np.ndim, jax.tree.leaves(kernel)))
     is_polar = kernel._runs_in_numpy and kernel._keeps_sparse and is_scalar and X.dtype == float
     if sparse.issparse(X) and not is_polar:

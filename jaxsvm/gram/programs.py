@@ -28,7 +28,7 @@ def gram(kernel: Kernel, A: Rows, B: Rows) -> Array:
 
 @program
 def gram_at(kernel: Kernel, A: Rows, a: Values, B: Rows, b: Values) -> Array:
-    """K(A[a], B[b])."""
+    """Return K(A[a], B[b])."""
     return kernel.gram(take(A, a), take(B, b)).astype(float_dtype(A))
 
 
@@ -36,10 +36,11 @@ def gram_at(kernel: Kernel, A: Rows, a: Values, B: Rows, b: Values) -> Array:
 def tile_product(
     kernel: Kernel, A: Rows, a: Values, n_a: int, B: Rows, b: Values, weights: Values, n_b: int
 ) -> Array:
-    """K(A[a], B[b]) @ weights, without storing K. The weights are (chunks, size).
+    """Return K(A[a], B[b]) @ weights, without storing K. The weights are (chunks, size).
 
-    The counts are values and not shapes, so the padding past them costs little and compiles
-    nothing. The rows are taken in parts that stay in the cache of the one core that works on them.
+    The counts `n_a` and `n_b` are values and not shapes, so the padding past them costs little and
+    compiles nothing. The rows are taken in parts that fit the cache of the one core that works on
+    them.
     """
     size, used = hardware.current().square, pieces(n_b, weights.shape[1])
     chunks, parts = take(B, b.reshape(weights.shape)), a.reshape(-1, size)
@@ -52,7 +53,7 @@ def tile_product(
 
 @program
 def product_at(kernel: Kernel, A: Rows, a: Values, B: Rows, b: Values, weights: Values) -> Array:
-    """weights @ K(B[b], A[a]), widened to float64.
+    """Return weights @ K(B[b], A[a]), widened to float64.
 
     This is the form for an accelerator, which would wait for the host at each turn of a loop.
     """

@@ -22,7 +22,7 @@ _spare: list[mmap.mmap] = []
 
 
 class RowTable:
-    """The rows of K(rows, rows) that have been asked for, in the order in which they were."""
+    """The rows of K(rows, rows) that have been requested, stored in the order of the requests."""
 
     def __init__(self, rows: HostRows, entries: np.ndarray) -> None:
         n, self.rows, self.entries = len(rows), rows.gathered(), entries
@@ -48,12 +48,12 @@ class RowTable:
             _spare[:] = [memory]
 
     def time_saved(self, n_rows: float) -> float:
-        """Estimate the nanoseconds that computing so many rows saves beside the whole matrix."""
+        """Estimate the nanoseconds saved by computing `n_rows` rows instead of the whole matrix."""
         n = len(self.rows)
         return max(self.rows.entry_cost, _COPYING_COST) * n * (_BY_SYMMETRY * n - n_rows)
 
     def compute(self, index: np.ndarray) -> None:
-        """Compute those of these rows that are not known."""
+        """Compute the rows at `index` that are not yet known."""
         wanted = np.zeros(self.width, bool)
         wanted[index] = True
         new = np.flatnonzero(wanted & ~self.known)

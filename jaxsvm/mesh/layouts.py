@@ -1,4 +1,8 @@
-"""Rows spread over a mesh, as whole arrays whose sums the compiler partitions."""
+"""The layouts of rows on a mesh of devices, and helpers for a caller's own mesh.
+
+`Spread` holds the rows as whole arrays, whose sums the compiler partitions. `Shard` is one device's
+part of those arrays inside `shard_map`, where the devices exchange values explicitly.
+"""
 
 from dataclasses import dataclass
 from operator import itemgetter
@@ -22,7 +26,7 @@ def layout_of(mesh: Any) -> Layout:
 
 
 def spread_over(mesh: Any) -> "Spread":
-    """The layout that a user's `mesh` asks for: rows over all of its axes."""
+    """Return the layout that spreads the rows over all axes of a user's `mesh`."""
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise TypeError(
             "mesh must be a jax.sharding.Mesh, such as "
@@ -32,7 +36,7 @@ def spread_over(mesh: Any) -> "Spread":
 
 
 def fetched(values: Any) -> Any:
-    """All of an array on this host, even if other processes hold parts. A traced one stays."""
+    """Fetch a whole array to this host, even from other processes. A tracer is left as it is."""
     shared = _is_known(values) and not values.is_fully_addressable
     return process_allgather(values, tiled=True) if shared else jax.device_get(values)
 
@@ -40,9 +44,11 @@ def fetched(values: Any) -> Any:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Shard(Layout):
-    """Each device has an index of its own, in which the places that others fill look empty.
+    """One device's part of the rows, inside `shard_map`.
 
-    So writing to a block's rows needs no exchange, and reading them is one sum over the devices.
+    Each device has its own index of a block, in which the places that other devices fill look
+    empty. So writing to a block's rows needs no exchange, and reading them is one sum over the
+    devices.
     """
 
     axes: tuple[str, ...]
@@ -99,7 +105,7 @@ class Shard(Layout):
         return super().largest(values, mask) & (leader == self._position)
 
     def agreed(self, tree: T) -> T:
-        """Devices that round differently would take different branches, and wait for good."""
+        """Give all devices the first one's values, or rounding could split them and deadlock."""
         first = self._position == 0
         return jax.tree.map(lambda leaf: self._total(jnp.where(first, leaf, 0), leaf), tree)
 
@@ -111,7 +117,7 @@ class Shard(Layout):
         return lax.psum(values, self.axes).astype(like.dtype)
 
     def _before(self, values: Array) -> Array:
-        """The sum over the earlier parts."""
+        """Return the sum of the values on the devices that come before this one."""
         earlier = jnp.arange(self.count) < self._position
         return jnp.where(earlier, lax.all_gather(values, self.axes, axis=values.ndim), 0).sum(-1)
 
@@ -119,10 +125,10 @@ class Shard(Layout):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Spread(Layout):
-    mesh: Mesh  # with automatic axes
+    mesh: Mesh  # Its axes are automatic.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Devices belong to one process, so a pickled machine comes back on one."""
+        """Unpickle as the layout of one device, since devices belong to one process."""
         return Layout, ()
 
     @property
@@ -144,7 +150,8 @@ class Spread(Layout):
     def by_shard(self, function: Function, in_axes: Axes, out_axes: Axes) -> Function:
         ins, outs = jax.tree.map(self._spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
         # The solver's loops carry arrays that start alike on all devices and then differ, which
-        # the check refuses. Derivatives only pass through outputs that are split, and need none.
+        # `check_vma` refuses. Derivatives pass only through split outputs, so they do not need that
+        # check.
         return jax.shard_map(
             function, mesh=self.mesh, in_specs=ins, out_specs=outs, check_vma=False
         )
@@ -159,7 +166,7 @@ class Spread(Layout):
         return lax.with_sharding_constraint(tree, self.sharding(None))
 
     def placed(self, tree: T) -> T:
-        """Traced arrays are left to `split`: under `vmap`, `device_put` would split the batch."""
+        """Shard concrete arrays. Tracers wait for `split`, as `device_put` would split a batch."""
         sharding = self.callers_sharding()
         return jax.tree.map(
             lambda x: self.adopted(x) if _is_traced(x) else jax.device_put(x, sharding), tree
@@ -174,7 +181,10 @@ class Spread(Layout):
         return with_automatic_axes(function)
 
     def map(self, function: Function, batch: Rows, *common: object) -> Rows:
-        """Some operations refuse an array of the mesh that is closed over, but not in `common`."""
+        """Map the function over the batch, with a share of the items on each device.
+
+        Pass arrays of the mesh in `common`, since some operations refuse one that is closed over.
+        """
 
         def own_items(batch: Rows, *common: object) -> Rows:
             first = jax.tree.map(itemgetter(0), batch)
@@ -188,7 +198,10 @@ class Spread(Layout):
     def product(
         self, kernel: Kernel, A: Rows, B: Rows, weights: Array, *, wanted: Array, columns: Array
     ) -> Array:
-        """Each device keeps its columns, and is shown the rows a shard's worth at a time."""
+        """Compute K(A, B) @ weights. Each device keeps its part of B, and sees A in turns.
+
+        A turn gathers about as many rows of A as one shard holds.
+        """
         axes = self.mesh.axis_names
 
         def own_sums(
@@ -214,7 +227,7 @@ class Spread(Layout):
         return NamedSharding(self.mesh, self._spec(axis))
 
     def callers_sharding(self, axis: int | None = 0) -> NamedSharding:
-        """Under `jax.set_mesh`, an array must have the axis types that were set."""
+        """Return the sharding with the axis types of any `jax.set_mesh`, as an array must have."""
         context = jax.sharding.get_abstract_mesh()
         if context.empty:
             return self.sharding(axis)
@@ -231,9 +244,10 @@ class Spread(Layout):
         return NamedSharding(self.mesh.update(axis_types=context.axis_types), self._spec(axis))
 
     def _lacks(self, leaf: Any) -> bool:
-        """Whether an array may be tied to other devices, or to these in another order."""
+        """Tell whether an array may be committed to other devices, or to these in another order."""
         if _is_traced(leaf):
-            # Only its type tells. Under `jit`, which traces even a constant, nothing can move.
+            # Only a tracer's type shows its mesh. Under `jit`, which traces even a constant, no
+            # array can be moved.
             own = jax.typeof(leaf).sharding.mesh.shape_tuple == self.mesh.shape_tuple
             return not own and not _is_traced(jnp.zeros(()))
         if not (_is_known(leaf) and leaf.committed):
@@ -245,7 +259,7 @@ class Spread(Layout):
         return PartitionSpec(*() if axis is None else (*[None] * axis, self.mesh.axis_names))
 
     def _evened(self, rows: Rows) -> Rows:
-        """With the last one repeated until the devices divide them."""
+        """Repeat the last row until the number of devices divides the number of rows."""
         lacking = -count(rows) % self.devices
         return take(rows, jnp.arange(count(rows) + lacking)) if lacking else rows
 
@@ -259,9 +273,10 @@ def _is_known(leaf: Any) -> bool:
 
 
 def with_automatic_axes(function: Function) -> Function:
-    """Explicit axes would ask every gather for its sharding, so they are lifted meanwhile.
+    """Wrap the function so that it runs with any explicit mesh axes made automatic.
 
-    The results get them back. Of those only `rows` stay split, so that the rest can be indexed.
+    With explicit axes, every gather would have to state its sharding. The results get the explicit
+    axes back. Only their `rows` stay split, so that the other arrays can be indexed.
     """
 
     def lifted(*arguments: Any) -> Any:
@@ -283,15 +298,16 @@ def with_automatic_axes(function: Function) -> Function:
 
 
 def with_inner_type(tree: T) -> T:
-    """Inside `shard_map`, an array from outside keeps its type until it is copied.
+    """Copy the arrays if this is inside `shard_map`, which gives them the type used there.
 
-    JAX 0.10 cannot differentiate a loop that holds such an array.
+    An array from outside keeps its outer type until it is copied, and JAX 0.10 cannot differentiate
+    a loop that holds such an array.
     """
     return jax.tree.map(jnp.copy, tree) if jax.sharding.get_abstract_mesh().manual_axes else tree
 
 
 def explicit_mesh(arguments: Any) -> AbstractMesh | None:
-    """The caller's mesh, set by `jax.set_mesh` or in an array's type, if it has explicit axes."""
+    """Return the caller's mesh if it has explicit axes, from `jax.set_mesh` or an array's type."""
     arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in arrays)
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)

@@ -52,7 +52,7 @@ def shard_rows(mesh: Mesh, X: Any, *others: Any, sample_weight: Any = None) -> t
     if sparse.issparse(X):
         longest = np.diff(sparse.csr_array(X).indptr).max(initial=0)
         X = SparseRows.of(X, _of_each_process(mesh, [longest]).max())
-    # They stay on the host until they are split, since one device may not hold them.
+    # The arrays stay on the host until they are split, since one device may not hold them.
     given = X, *others, sample_weight
     parts = list(jax.tree.map(on_host, given, is_leaf=lambda node: isinstance(node, list)))
     n = _common_count(mesh, parts)
@@ -70,7 +70,10 @@ def shard_rows(mesh: Mesh, X: Any, *others: Any, sample_weight: Any = None) -> t
 
 
 def _common_count(mesh: Mesh, parts: list[Any]) -> int:
-    """This process's rows. All processes raise the same error, so that none is left waiting."""
+    """Check the arrays of all processes, and return the number of rows in this process.
+
+    All processes raise the same error, so that none is left waiting.
+    """
     leaves = jax.tree.leaves(parts)
     counts = _of_each_process(mesh, [len(leaf) if leaf.ndim else 0 for leaf in leaves])
     if (counts != counts[:, :1]).any() or not counts.all():

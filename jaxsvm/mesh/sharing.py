@@ -22,13 +22,16 @@ def axes_of(problem: Problem) -> Any:
 
 
 def as_shard(part: Problem, rows: int) -> Problem:
-    """A device's part as a problem of its own. Its variables must be those of its `rows`."""
+    """Make a device's part a problem of its own. Its variables must belong to its own rows."""
     row_map = None if part.row_map is None else part.layout.own(part.row_map, rows)
     return replace(part, row_map=row_map, layout=part.layout.shard)
 
 
 def one_row_each(problem: Problem) -> Problem:
-    """The problem without its row map, and with removed variables until the devices divide it."""
+    """Give each variable its own copy of its row, which removes the row map.
+
+    Removed variables are appended until the number of devices divides the number of variables.
+    """
     lacking = -problem.size % problem.layout.devices
     own = {name: getattr(problem, name) for name in PER_VARIABLE}
     own = jax.tree.map(lambda values: jnp.pad(values, (0, lacking)), own)
@@ -40,14 +43,14 @@ def one_row_each(problem: Problem) -> Problem:
 def on_shards(
     function: Function, problem: Problem, *arguments: Any, axes: Axes, out_axes: Axes
 ) -> Any:
-    """function(problem, *arguments), in which each device has only its own rows."""
+    """Call function(problem, *arguments) on each device, with only that device's rows."""
     if not problem.layout.device_list:
         return function(problem, *arguments)
 
     def of_part(part: Problem, *arguments: Any) -> Any:
         return function(as_shard(part, count(part.rows)), *arguments)
 
-    # A precomputed row learns its position here, and must learn it among all rows.
+    # A precomputed row records its position when it is prepared, so prepare before splitting.
     rows = prepared_rows(problem.kernel, problem.rows)
     problem = replace(problem, kernel=Prepared(problem.kernel), rows=rows)
     problem = replace(problem, rows=problem.prepared())
@@ -56,7 +59,7 @@ def on_shards(
 
 
 def shared_out(layout: Layout, size: int, rows: Rows, cache_size: float) -> tuple[Layout, Layout]:
-    """The layout that maps over a batch of problems on these rows, and that of each problem.
+    """Return the layout that maps over a batch of `size` problems, and the layout of each one.
 
     Problems that are assigned whole to a device exchange nothing, but each device needs all rows.
     """
@@ -66,7 +69,7 @@ def shared_out(layout: Layout, size: int, rows: Rows, cache_size: float) -> tupl
 
 
 def keeps_busy(layout: Layout, problems: int) -> bool:
-    """Whether so many whole problems give most of several devices some work."""
+    """Tell whether there are several devices, and this many problems would occupy most of them."""
     return 2 * problems > layout.devices > 1
 
 
@@ -74,10 +77,10 @@ def keeps_busy(layout: Layout, problems: int) -> bool:
 def one_at_a_time(
     function: Function, cache_size: float, size: int, batched: list[Any], *arguments: Any
 ) -> tuple[Any, Any]:
-    """A `custom_vmap` rule for a function whose first argument is a problem.
+    """Batch a function whose first argument is a problem. This is a `custom_vmap` rule.
 
-    The problems run in turn, or one to a device. Vectorised, each would last as long as the
-    slowest, run both sides of every branch, and be in memory at once.
+    The problems run in turn, or one on each device. If they were vectorised, each would last as
+    long as the slowest and run both sides of every branch, and all would be in memory at once.
     """
     leaves, structure = jax.tree.flatten(arguments)
     stacked = {i: leaves[i] for i, is_stacked in enumerate(jax.tree.leaves(batched)) if is_stacked}

@@ -1,7 +1,8 @@
-"""Array operations that give NumPy for NumPy and JAX for JAX, so a formula is written once.
+"""Array and index operations that work on both NumPy and JAX, so a formula is written once.
 
-Compiled code needs static shapes, so an index array is padded with the position one past the
-end. Reading there gives a filler, and writing there does nothing.
+Compiled code needs static shapes, so an index array is padded with the position one past the end.
+Reading there gives a filler, and writing there does nothing. The helpers that round sizes, and that
+pad and align NumPy arrays for compiled programs, are here too.
 """
 
 import math
@@ -19,7 +20,7 @@ Values: TypeAlias = Any
 
 
 def namespace(*arrays: object) -> ModuleType:
-    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`, which compiles nothing."""
+    """Return `jax.numpy` if any array is JAX's, and otherwise `numpy`, which compiles nothing."""
     for array in arrays:
         if type(array) is not np.ndarray and isinstance(array, jax.Array):
             return jnp
@@ -27,7 +28,7 @@ def namespace(*arrays: object) -> ModuleType:
 
 
 def at(values: Values, index: Values, filler: float = 0) -> Values:
-    """values[..., index], with `filler` past the end."""
+    """Return values[..., index], with `filler` for an index past the end."""
     if namespace(values, index) is jnp:
         return jnp.asarray(values).at[..., index].get(mode="fill", fill_value=filler)
     found, past = values.take(index, -1, mode="clip"), index >= values.shape[-1]
@@ -36,7 +37,7 @@ def at(values: Values, index: Values, filler: float = 0) -> Values:
 
 
 def put(values: Values, index: Values, new: Values, *, add: bool = False) -> Values:
-    """A copy with values[index] set to `new`, or increased by it."""
+    """Return a copy with values[index] set to `new`, or increased by it if `add` is True."""
     if namespace(values, index, new) is jnp:
         places = jnp.asarray(values).at[index]
         return (places.add if add else places.set)(new, mode="drop")
@@ -50,12 +51,12 @@ def put(values: Values, index: Values, new: Values, *, add: bool = False) -> Val
 
 
 def matmul(A: Values, B: Values) -> Values:
-    """A @ B in full precision. By default an accelerator would round float32 to 10 bits."""
+    """Return A @ B in full precision. By default an accelerator would round float32 to 10 bits."""
     return A @ B if namespace(A, B) is np else jnp.matmul(A, B, precision="highest")
 
 
 def padded(values: np.ndarray, *sizes: int, dtype: DTypeLike | None = None) -> np.ndarray:
-    """The array with zeros appended to its last axes, until they have these sizes."""
+    """Append zeros to the last axes of the array, until they have these sizes."""
     shape = values.shape[: values.ndim - len(sizes)] + sizes
     if shape == values.shape:
         return np.asarray(values, dtype) if dtype else values
@@ -65,14 +66,14 @@ def padded(values: np.ndarray, *sizes: int, dtype: DTypeLike | None = None) -> n
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """`np.empty` at a multiple of 64 bytes, from where JAX reads it on a CPU without a copy."""
+    """Allocate an empty array aligned to 64 bytes, which JAX reads on a CPU without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = np.empty(size + 64, np.uint8)
     return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def power_of_two(least: int) -> int:
-    """The smallest that is at least this number."""
+    """Return the smallest power of two that is at least `least`."""
     return 1 << (int(least) - 1).bit_length()
 
 
@@ -80,20 +81,20 @@ Size = TypeVar("Size", int, Array, np.ndarray)
 
 
 def pieces(total: Size, size: int) -> Size:
-    """How many pieces of `size` cover `total`."""
+    """Count the pieces of `size` that cover `total`, which is their quotient rounded up."""
     return -(-total // size)
 
 
 def marked_first(mask: Values, size: int) -> Values:
-    """The indices where `mask` holds, padded to `size` with the index one past the end."""
+    """Return the indices where `mask` holds, padded to `size` with the index one past the end."""
     xp = namespace(mask)
     return _placed(xp.where(mask, xp.cumsum(mask, dtype=np.int32) - 1, size), size)
 
 
 def alternating(weights: Values, size: int) -> Values:
-    """Like `marked_first` for the weights that are not 0, with positive and negative ones in turn.
+    """Return the indices of the nonzero weights, with signs alternating, padded to `size`.
 
-    Their terms nearly cancel. Summed in this order the partial sums stay small, and so does the
+    The terms nearly cancel. Summed in this order, the partial sums stay small, and so does the
     rounding: in float32, by a factor of ten. A vectorised sum adds up every 8th or 16th term
     first, so pairs are flipped in the Thue–Morse pattern, which balances at every such stride.
     """

@@ -41,7 +41,7 @@ class Programs:
     most_traces: int = 2048  # This also bounds the memory on systems that do not limit mappings.
     most_mappings: int = 65_530
     traces: int = 0  # Since the last release.
-    others_mappings: int = 0  # Those that the last release left, which belong to other code.
+    others_mappings: int = 0  # The mappings left by the last release, which belong to other code.
     functions: WeakSet[Any] = field(default_factory=WeakSet)
 
     def count_trace(self) -> None:
@@ -108,10 +108,10 @@ def count_mappings() -> int:
 
 
 def native_loop(going: Callable[[T], Values], step: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop` as one function for a CPU, where launching each operation would be slow.
+    """Run `lax.while_loop` as one native CPU function, since launching each operation is slow.
 
-    From JAX 0.12 on, XLA gives such a loop this mark by itself. It aborts on a marked loop that
-    sorts, is under `vmap`, or closes over an array that it has no use for.
+    The loop is marked as a small call, which XLA does by itself from JAX 0.12 on. XLA aborts on a
+    marked loop that sorts, is under `vmap`, or closes over an array that it does not use.
     """
     if jax.__version_info__ >= (0, 12):
         return lax.while_loop(going, step, state)

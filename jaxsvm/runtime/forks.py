@@ -1,4 +1,4 @@
-"""Whether JAX can run in this process. Its threads do not survive a fork, so a call would hang."""
+"""Detection of a forked process, where JAX has lost its threads and a call would hang."""
 
 import os
 from contextlib import suppress
@@ -13,10 +13,10 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC, among the flags that proc_
 
 
 def forked() -> bool:
-    """Whether this process is a fork of one in which any code had started JAX.
+    """Tell whether this process is a fork of one in which any code had started JAX.
 
-    Only Linux shows whose the threads are. Elsewhere a fork that started JAX itself, before it
-    first used this package, counts too.
+    Only Linux shows whether XLA's threads are alive. Elsewhere, a fork also counts if it started
+    JAX itself before it first used this package.
     """
     return _has_lost_threads(os.getpid())
 
@@ -27,7 +27,7 @@ def _has_lost_threads(process: int) -> bool:
 
 
 def _is_fork(process: int) -> bool:
-    """Linux also knows of a fork that came before this package was imported."""
+    """Tell whether this process is a fork. Linux also shows a fork from before the import."""
     with suppress(OSError):
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         if flags & _FORKED_WITHOUT_EXEC:
@@ -36,7 +36,7 @@ def _is_fork(process: int) -> bool:
 
 
 def _backend_has_started() -> bool:
-    """JAX has no public way to ask, but it refuses to change this setting after the start."""
+    """Tell whether JAX has started. It has no public query, but then it locks this setting."""
     name = "jax_num_cpu_devices"
     count = getattr(jax.config, name)
     try:

@@ -1,18 +1,18 @@
-"""The sizes that suit the device on which a program is about to be compiled."""
+"""The devices on which programs run, and the tile sizes and memory limit that suit each kind."""
 
 from typing import Any, NamedTuple
 
 import jax
 
-_MEMORY_SHARE = 0.25  # of an accelerator's, since a cache is briefly there twice
+_MEMORY_SHARE = 0.25  # The cache's share of an accelerator's memory, where it briefly exists twice.
 
 
 class Hardware(NamedTuple):
-    tile: int  # rows that the solver evaluates together
-    chunk: int  # and columns
-    square: int  # rows and columns that any other product evaluates together
+    tile: int  # The rows of K that the solver evaluates together.
+    chunk: int  # The columns of K that the solver evaluates together.
+    square: int  # The rows and the columns that any other product evaluates together.
     is_cpu: bool
-    memory: float = float("inf")  # the MB to which `cache_size` is cut
+    memory: float = float("inf")  # The upper limit on `cache_size`, in MB.
 
 
 # A processor wants tiles that stay in its cache, and an accelerator wants few launches.
@@ -34,9 +34,9 @@ def default_device() -> Any:
 
 
 def cpu() -> Any:
-    """Where the estimators run loops of short steps, for each of which a GPU would wait.
+    """Return the CPU, where the estimators run loops of short steps that would stall a GPU.
 
-    It is the default device if JAX has been told to leave the CPU out.
+    If JAX is set to exclude the CPU, return the default device.
     """
     if "cpu" not in (getattr(jax.config, "jax_platforms", None) or "cpu"):
         return default_device()
@@ -44,6 +44,6 @@ def cpu() -> Any:
 
 
 def float64_device() -> Any:
-    """The default device, or the CPU in place of one without float64, such as Metal or a TPU."""
+    """Return the default device, or the CPU if that device lacks float64, as Metal and TPUs do."""
     device = default_device()
     return device if device.platform in ("cpu", "gpu") else cpu()

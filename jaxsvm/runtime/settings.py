@@ -25,11 +25,11 @@ _GUARDS = (
 
 @contextmanager
 def standard_numerics() -> Iterator[None]:
-    """NumPy's broadcasting and JAX's standard casts, which a caller may forbid in its own code.
+    """Allow NumPy's broadcasting and JAX's standard casts, which a caller may have forbidden.
 
-    Matrix products get all of float32's digits, also those in a user's kernel, where an accelerator
-    would keep 10 bits. It decorates the functions through which a caller enters the package, and
-    the rules that JAX calls later to differentiate or to batch them.
+    Matrix products, including those in a user's kernel, get all of float32's digits, where an
+    accelerator would keep 10 bits. This context decorates the functions through which a caller
+    enters the package, and the rules that JAX calls later to differentiate or to batch them.
     """
     with _changed(*_STANDARD):
         yield
@@ -37,7 +37,7 @@ def standard_numerics() -> Iterator[None]:
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """Float64, and no mesh from `jax.set_mesh`, since an estimator places its arrays itself.
+    """Enable float64 and leave any `jax.set_mesh`, since an estimator places its arrays itself.
 
     An estimator enters this wherever it runs JAX, and nowhere else.
     """
@@ -57,7 +57,7 @@ def own_settings() -> Iterator[None]:
 
 
 def _changed(*settings: tuple[Any, object]) -> ExitStack:
-    """Enter those that differ. Entering all would take as long as a compiled call."""
+    """Enter only the settings that differ. Entering all would take as long as a compiled call."""
     stack = ExitStack()
     for setting, value in settings:
         if setting.value != value:

@@ -22,9 +22,9 @@ from typing import TypeVar
 import jax
 from threadpoolctl import ThreadpoolController
 
-THREADS = 4  # For whole fits. More would only wait for the interpreter.
-_MOST_THREADS = 16  # For work that is nearly all outside the interpreter.
-_HANDOVER = 2e5  # Nanoseconds of work that repay giving it to another thread.
+THREADS = 4  # The threads for whole fits. More would only wait for the interpreter.
+_MOST_THREADS = 16  # The limit for work that runs almost entirely outside the interpreter.
+_HANDOVER = 2e5  # The nanoseconds of work that are worth handing to another thread.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,15 +42,15 @@ def stop_if_abandoned() -> None:
 
 
 def cores() -> int:
-    """How many threads may work at once: one for each usable core, within the caller's limit."""
+    """Count the threads that may run at once: one per usable core, within the caller's limit."""
     affinity = frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     return int(min(_cpu_count(affinity), thread_limit(), _MOST_THREADS))
 
 
 @cache
 def _cpu_count(affinity: frozenset[int] | None) -> int:
-    """joblib also reads a container's quota from files, so it is asked once for each affinity."""
-    from joblib import cpu_count  # which is slow to import
+    """Count the usable cores. It is cached, since joblib reads a container's quota from files."""
+    from joblib import cpu_count  # The import is local, since joblib is slow to import.
 
     return cpu_count()
 
@@ -61,7 +61,7 @@ def on_all_cores(
     devices: Sequence[jax.Device] | None = None,
     threads: int = _MOST_THREADS,
 ) -> list[Result]:
-    """Return work(item) for each item. The calling thread does any that no other has begun.
+    """Return work(item) for each item. The calling thread takes any that no other has begun.
 
     The items go to the `devices` in turn, and there is at least a thread for each device.
     """
@@ -82,7 +82,10 @@ def on_all_cores(
 def in_shares(
     work: Callable[[slice], Result], n: int, cost: float, multiple: int = 1
 ) -> list[Result]:
-    """The work on consecutive parts of n items, on as many cores as their cost in ns repays."""
+    """Return work(part) for consecutive slices of n items, on as many cores as are worthwhile.
+
+    `cost` is the nanoseconds for one item. Each slice starts at a multiple of `multiple`.
+    """
     if (repaid := n * cost / _HANDOVER) < 2:
         return [work(slice(0, n))] if n else []
     size = -(-n // int(min(repaid, cores())))
@@ -111,18 +114,18 @@ def side_by_side(
             return work(item)
 
     def run_all(_: int) -> list[Result]:
-        # Where threads share a device the first item goes alone, so that only one compiles.
+        # If threads share a device, the first item runs alone, so that only one thread compiles.
         alone, spread = int(len(devices) == 1), partial(on_all_cores, run, devices=devices)
         return spread(items[:alone]) + spread(items[alone:], threads=threads)
 
-    # Compiling cannot be interrupted, so a caller with a deadline only waits.
+    # Compiling cannot be interrupted, so with a deadline another thread works while this one waits.
     with _offered(ThreadPoolExecutor(1), run_all, range(deadline < inf)) as futures:
         return _result(futures[0], deadline) if futures else run_all(0)
 
 
 @cache
 def _pool(process: int, size: int) -> ThreadPoolExecutor:
-    """Nested calls share a pool, which bounds their threads. A forked process needs its own."""
+    """Return a pool that nested calls share, which bounds their threads. A fork gets its own."""
     return ThreadPoolExecutor(size)
 
 
@@ -130,7 +133,7 @@ def _pool(process: int, size: int) -> ThreadPoolExecutor:
 def _offered(
     pool: ThreadPoolExecutor, run: Callable[[int], Result], numbers: range
 ) -> Iterator[dict[int, Future[Result]]]:
-    """The future of run(k) for each number that the pool accepts. All are abandoned on leaving."""
+    """Submit run(k) for each number, and yield the futures. All are abandoned on exit."""
     abandoned, futures = Event(), {}
 
     def elsewhere(k: int) -> Result:
@@ -149,7 +152,7 @@ def _offered(
 
 
 def _result(future: Future[Result], deadline: float = inf) -> Result:
-    """Wait in short spells, since not every interrupt wakes a thread that waits for good."""
+    """Wait for the result in short spells, since not every interrupt wakes a blocked thread."""
     while not wait([future], timeout=0.1).done:
         if time.monotonic() > deadline:
             raise OutOfTime
@@ -162,13 +165,13 @@ _limit_before: float | None = None
 
 @cache
 def _pools() -> ThreadpoolController:
-    """Finding the pools takes milliseconds. Apple's BLAS has none, so OpenMP's stand in for it."""
+    """Find BLAS's thread pools once, as that is slow. Apple's BLAS has none, so use OpenMP's."""
     pools = ThreadpoolController()
     return pools.select(user_api="blas") or pools
 
 
 def thread_limit() -> float:
-    """The limit from `threadpool_limits`, an outer `n_jobs` or `OMP_NUM_THREADS`, if any."""
+    """Return the limit from `threadpool_limits`, an outer `n_jobs` or `OMP_NUM_THREADS`, if any."""
     counts = (pool.num_threads or inf for pool in _pools().lib_controllers)
     return max(min(counts, default=inf), _limit_before or 1)
 
@@ -178,7 +181,7 @@ def one_blas_thread() -> Iterator[None]:
     """Limit BLAS to one thread, unless a fit in this or another thread already has.
 
     The limit may hold for the whole process, but only the thread that set it can lift it. A second
-    thread leaves it alone, since it would take one thread for the count to restore.
+    thread leaves it alone, since it would record 1 as the count to restore.
     """
     global _limit_before
     if not _limiting.acquire(blocking=False):
