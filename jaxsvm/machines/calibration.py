@@ -31,14 +31,16 @@ class Calibration(NamedTuple):
     slopes: np.ndarray
     shifts: np.ndarray
     sharpness: float  # A power of the coupled probabilities, since coupling flattens them.
-    # The share of sharpened probabilities in the answer. Alone they are best on rows like the
-    # training rows, and too sure on others. It is saved, so a new default leaves old models alone.
+    # The share of sharpened probabilities in the result. Alone they are best on rows like the
+    # training rows, and overconfident on others. The share is saved, so a new default leaves old
+    # models alone.
     trust: float = 1 / 3
 
     @classmethod
     def fitted(cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Self:
         """Fit to held-out `values` of rows with the classes `codes` and these `weights`."""
-        # A weight counts as rows, but weights that add up to 1 do not make the data one row.
+        # A weight counts as a number of rows, but weights that add up to 1 must not count as one
+        # row.
         weights, sigmoids = weights / min(weights.mean(), 1), []
         for column, (first, second) in enumerate(
             zip(*class_pairs(int(codes.max()) + 1), strict=True)
@@ -74,7 +76,7 @@ class Calibration(NamedTuple):
 
 
 def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """Fit the slope and shift of the log-odds. As by Platt, each label is softened by one row."""
+    """Fit the slope and shift of the log-odds, with Platt's labels, softened by one row."""
     ups, downs = weights @ positive, weights @ ~positive
     targets = np.where(positive, (ups + 1) / (ups + 2), 1 / (downs + 2))
     mean = np.average(values, weights=weights)
@@ -155,13 +157,14 @@ class IteratedCalibration(NamedTuple):
 def held_out_values(
     machines: dict[int, Any], folds: np.ndarray, codes: np.ndarray, layout: Layout
 ) -> np.ndarray:
-    """Evaluate each training row under the machine of its fold, at the level of the last machine.
+    """Evaluate each training row under the machine of its fold, shifted to match the full fit.
 
     `machines` has a classifier for each fold, and last the one that saw all rows. `folds` is −1 for
     a row without weight, and `codes` has the classes. The result is (rows,) or (rows, pairs).
 
-    The level of a pair's function is its mean over the rows of its two classes. The coefficients
-    add up to 0, so what each training row adds to its own value mostly cancels in that mean.
+    The shift gives a pair's function the same mean, over the rows of its two classes, as in the
+    last machine. The coefficients add up to 0, so what each training row adds to its own value
+    mostly cancels in that mean.
     """
     whole = [*machines.values()][-1]
     models = [Model.of(machine, whole.kernel) for machine in machines.values()]

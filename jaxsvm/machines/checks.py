@@ -1,4 +1,4 @@
-"""Which arguments allow a fit.
+"""Checks on the arguments of the `fit_*` functions.
 
 A bad value that is known raises an error. A traced one cannot, so it gives a failed status instead.
 """
@@ -16,7 +16,7 @@ from jaxsvm.kernels.parameters import fields
 from jaxsvm.kernels.rows import Rounded, Rows
 from jaxsvm.kernels.wrappers import is_users
 
-Range = tuple[str, Callable[[np.ndarray], np.ndarray]]  # In words, and as a test that NaN fails.
+Range = tuple[str, Callable[[np.ndarray], np.ndarray]]  # A description, and a test that NaN fails.
 
 # A rounding error matters if it is past this size, and past this share of its column's deviation.
 _LEAST_ERROR, _LOST = 1e-3, 1e-2
@@ -31,7 +31,7 @@ _RANGES: dict[str, Range] = dict(
 
 
 def is_known(values: Any) -> bool:
-    """Whether NumPy can read the values: none is traced, or held in part by another process."""
+    """Tell whether NumPy can read the values: none is traced or partly held by another process."""
     return not any(
         isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
         for leaf in jax.tree.leaves(values)
@@ -39,12 +39,12 @@ def is_known(values: Any) -> bool:
 
 
 def known(values: Any) -> np.ndarray | None:
-    """The values in NumPy, or None if they are not known."""
+    """Return the values in NumPy, or None if NumPy cannot read them."""
     return np.asarray(jax.device_get(values)) if is_known(values) else None
 
 
 def kept_rows(sample_weight: Any, n: int) -> np.ndarray:
-    """A mask of the rows that are known to have weight. Any other row may hold anything."""
+    """Mark the rows that are known to have weight. Any other row may hold anything."""
     if sample_weight is None:
         return np.ones(n, bool)
     check_range("sample_weight", sample_weight)
@@ -68,7 +68,7 @@ def check_kernel(kernel: Kernel) -> None:
 
 
 def weights_under(kernel: Kernel, weights: Array) -> Array:
-    """The traced form of `check_kernel`: a negative field makes the weights NaN, so the fit fails.
+    """Make the weights NaN if the kernel has a negative field, as `check_kernel` for tracers.
 
     With such a field the QP need not be convex, and the solver would stop at a false optimum.
     """
@@ -91,7 +91,7 @@ def check_rows(kernel: Kernel, rows: Rows, kept: np.ndarray | bool = True) -> No
 
 
 def check_digits(X: Any, rows: Rows) -> None:
-    """Refuse X if its float32 `rows` have lost what sets them apart, as happens to timestamps."""
+    """Refuse X if rounding to the float32 `rows` merges its values, as happens to timestamps."""
     if (remainder := Rounded.of(X, rows).remainder) is None:
         return
     errors = abs(remainder).max(0, initial=0)
@@ -119,7 +119,7 @@ def check_two_classes(y: Any, kept: np.ndarray) -> None:
 
 
 def has_two_classes(y: Array, weights: Array) -> Array:
-    """The traced form of `check_two_classes`."""
+    """Tell whether y has at most one label on each side of 0, as a traced `check_two_classes`."""
     sides = jnp.stack([y > 0, y <= 0]) & (weights != 0)
     highest = jnp.where(sides, y, -jnp.inf).max(1, keepdims=True)
     return ~(sides & (y < highest)).any()

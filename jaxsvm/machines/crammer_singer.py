@@ -1,4 +1,4 @@
-"""All classes in one problem, with no intercept."""
+"""Crammer and Singer's multiclass machine and its fit: one joint QP, with no intercept."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -148,7 +148,7 @@ def fit_crammer_singer(
     start: Array,
     budget: Budget,
 ) -> CrammerSinger:
-    """Fit checked arguments. `start` is a `dual_coef`, whose shape tells the number of classes."""
+    """Fit the machine from checked arguments. `start` is a (classes, rows) `dual_coef`."""
     # No intercept can make up for a shift of a linear kernel's rows.
     rows, origin = centred(kernel, given, weights, ONE_DEVICE, moves_with_rows=False)
     own, costs = y[:, None] == jnp.arange(len(start)), costs_of(C, weights)
@@ -175,7 +175,8 @@ def fit_crammer_singer(
         polished=found.polished & held.live.any(),
     )
     coef, involved = implicit(problem, held, found, is_differentiated(costs), cache_size)
-    # A caller could not mask the gradient of NaN values, so then only the gradient is NaN.
+    # A caller could not mask the gradient of NaN values, so under differentiation only the gradient
+    # is NaN.
     blank = jnp.where(failed(status) & ~differentiated, jnp.nan, jnp.zeros_like(C))
     fields = own, costs, found._replace(coef=coef), involved, blank
     return CrammerSinger(kernel, rows, origin, None, present, *fields)  # type: ignore[arg-type]

@@ -27,7 +27,7 @@ from jaxsvm.runtime.pytrees import pytree
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class DualMachine(Machine):
-    """The solution of a programme that `fit_dual` was given, with f(x) = Σ β k(x, row) + b.
+    """The solution of the QP that `fit_dual` was given, with f(x) = Σ β k(x, row) + b.
 
     Attributes
     ----------
@@ -47,7 +47,7 @@ class DualMachine(Machine):
     slack : array of shape (n_samples,)
         The sum, over a row's variables, of the residuals that the primal objective charges for.
     primal_objective, dual_objective : array of shape ()
-        The two objectives, which are equal at the optimum. They are minus the programme's minimum.
+        The two objectives, which are equal at the optimum. They are minus the QP's minimum.
     converged, status, steps, gap : array of shape ()
         Whether `tol` was met, the `Status`, the SMO steps, and the maximal KKT violation.
     """
@@ -64,7 +64,10 @@ class DualMachine(Machine):
 
     @classmethod
     def gathers_rows(cls, problem: Problem) -> bool:
-        """A device must hold the rows of its variables, and unused rows must cost nothing."""
+        """Tell whether to copy the row of each variable, as a mesh or unused rows call for.
+
+        A device must hold the rows of its variables, and unused rows must cost nothing.
+        """
         wasteful = problem.layout.devices > 1 or problem.size < count(problem.rows)
         return problem.row_map is not None and wasteful
 
@@ -91,14 +94,14 @@ class DualMachine(Machine):
     @property
     @per_machine
     def slack(self) -> Values:
-        """For each training row, the sum of |linear − f| where the primal objective charges."""
+        """The sum of |linear − f| over each row's variables that the primal objective penalises."""
         residuals = self._residuals()
         return self.problem.by_row(abs(residuals) * (self.problem.best_response(residuals) != 0))
 
     @property
     @per_machine
     def primal_objective(self) -> Values:
-        """½‖w‖² + Σ multiplier · total + the variables' losses."""
+        """The primal objective ½‖w‖² + Σ multiplier · total + the variables' losses."""
         return self._primal_objective()
 
     def _by_row(self, values: Values) -> Values:
@@ -227,7 +230,7 @@ def _start(given: Inputs, init: Any, shape: tuple[int, ...]) -> Init:
     return given.earlier(init) if own else (None, given.layout.adopted(coef).astype(given.dtype))
 
 
-_MOST_GROUPS = 1024  # The solver holds a mask of the variables for each.
+_MOST_GROUPS = 1024  # The solver holds a mask of the variables for each group.
 _BOUNDS = "lower", "upper"
 
 
@@ -244,7 +247,7 @@ def checked_terms(
     groups: Any = None,
     sample_weight: Any = None,
 ) -> dict[str, Values]:
-    """The arguments of `dual_problem` for n rows: each in NumPy unless it is traced."""
+    """Check the terms, and return the arguments of `dual_problem`, in NumPy unless traced."""
     row_map = (
         None if rows is None else _indices("rows", rows, n, np.size(known_or_traced("rows", rows)))
     )
@@ -267,7 +270,7 @@ def checked_terms(
 
 
 def held_out_bounds(terms: dict[str, Values], weights: Values) -> dict[str, Values]:
-    """The bounds, made 0 on rows without weight. Those that are 0 already keep their derivative."""
+    """Return the bounds, set to 0 on rows without weight. A bound of 0 keeps its derivative."""
     xp = namespace(weights, *terms.values())
     kept = xp.asarray(weights != 0)
     kept = kept if terms["row_map"] is None else kept[terms["row_map"]]
@@ -286,7 +289,7 @@ def dual_problem(
     group: Values | None,
     weights: Values,
 ) -> Problem:
-    """A weight multiplies the bounds of its row's variables, and divides their diagonal."""
+    """Build the QP. A row's weight multiplies its variables' bounds and divides their diagonal."""
     xp = namespace(linear, weights)
     invalid = (lower > upper) | xp.isposinf(lower) | xp.isneginf(upper)
     if row_map is not None:
@@ -315,7 +318,7 @@ def dual_problem(
 
 @np.errstate(all="ignore")
 def check_feasible(terms: dict[str, Values]) -> np.ndarray:
-    """Name the cause if the terms allow no β, and return a mask of the rows known to be in use.
+    """Raise `NoSolution` if the terms allow no β. Return a mask of the rows known to be in use.
 
     With traced terms, the check is left to the solver.
     """
@@ -394,7 +397,7 @@ def _broadcast(name: str, values: Any, size: int, dtype: DTypeLike, of: str = "v
 
 
 def known_or_traced(name: str, values: Any) -> Values:
-    """In NumPy, unless it is traced."""
+    """Return the values as a NumPy array, or as a JAX array if they are traced."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
         return as_array(values, name)
     return on_host(fetched(values), name)

@@ -1,4 +1,7 @@
-"""Several classes, as binary machines of each class against the rest."""
+"""`Multiclass`: one binary machine for each class against the rest.
+
+It is also the base class of the machines in `pairs.py` and `crammer_singer.py`.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +24,7 @@ class Multiclass(Stack):
     """One binary machine for each class against the rest. The fields are internal.
 
     `dual_coef`, `intercept`, `coef` and the diagnostics have an axis over the binary machines,
-    while `support`, `status`, `steps` and `gap` sum them up.
+    while `support`, `status`, `steps` and `gap` summarise all of them.
     """
 
     binaries: Classifier

@@ -44,12 +44,12 @@ from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import standard_numerics
 
 CACHE_SIZE = 1000  # MB
-RESOLVED = 20  # How many gaps a machine's own scale, such as a nu-classifier's margin, must span.
+RESOLVED = 20  # A machine's own scale, such as a nu-classifier's margin, must span this many gaps.
 REFINEMENTS = 5  # The most times that `tol` is lowered to achieve that.
 
 M = TypeVar("M", bound=Machine)
-BuildProblem = Callable[..., Problem]  # Of a kernel, rows, `weights` and the SVM's own arguments.
-# A problem and its variables, or None and a `dual_coef`, or neither.
+BuildProblem = Callable[..., Problem]  # It takes a kernel, rows, `weights` and the SVM's arguments.
+# A warm start: (an earlier problem, its β), or (None, a `dual_coef`), or (None, None).
 Init = tuple[Problem | None, Array | None]
 
 
@@ -77,7 +77,7 @@ class Inputs:
         return self._adopted(self._kernel)
 
     def for_fit(self, kept: np.ndarray) -> tuple[Kernel, Rounded]:
-        """The kernel and the rows to fit on, with the values of the `kept` rows checked."""
+        """Check the kernel and the `kept` rows, and return the kernel and the rows to fit on."""
         checks.check_kernel(self._kernel)
         checks.check_rows(self._kernel, self.rows, kept)
         kernel = self._adopted(captured(self._kernel, self.rows))
@@ -115,7 +115,7 @@ class Inputs:
         )
 
     def budget(self, tol: ArrayLike, max_steps: ArrayLike | None) -> Budget:
-        """Without `max_steps`, the limit stays None until the number of variables is known."""
+        """Build the budget. A `max_steps` of None stays None until the QP's size is known."""
         if max_steps is not None:
             if not isinstance(max_steps, jax.Array):
                 max_steps = np.minimum(max_steps, np.iinfo(np.int32).max)
@@ -123,7 +123,7 @@ class Inputs:
         return Budget(self.number("tol", tol), max_steps)
 
     def init(self, init: Any, machine_class: type[Machine]) -> Init:
-        """The start that `init` gives a machine of this class."""
+        """Convert the user's `init` into a warm start for a machine of this class."""
         if isinstance(init, Machine):
             dual_coef = self.per_row("init", init.dual_coef)
             return self.earlier(init) if type(init) is machine_class else (None, dual_coef)
@@ -135,7 +135,7 @@ class Inputs:
 
 
 def _is_movable(kernel: Kernel, moves_with_rows: bool = True) -> bool:
-    """Whether a shift of all rows leaves the model unchanged."""
+    """Tell whether a shift of all rows leaves the model unchanged."""
     return kernel.shift_invariant or (type(kernel) is Linear and moves_with_rows)
 
 
@@ -153,7 +153,7 @@ def _origin(rows: Rows, sample: Values) -> Values | None:
 
 
 def traced_sample(weights: Array, layout: Layout) -> Array:
-    """`even_sample`, in compiled code."""
+    """Pick indices evenly among the rows with weight, as `even_sample` does, in compiled code."""
     live = layout.by_shard(layout.shard.cumsum, 0, 0)(weights > 0)
     ranks = jnp.linspace(1, live.max(), SAMPLE).astype(live.dtype)
     return jnp.searchsorted(live, ranks, method="compare_all")
@@ -194,7 +194,7 @@ def _made_finite(weights: Array, values: Array) -> Array:
 
 
 def starting_coef(machine_class: type[Machine], problem: Problem, init: Init) -> Array | None:
-    """The coefficients from which to solve. None stands for β = 0, if that is feasible."""
+    """Return the coefficients to start from. None stands for β = 0, if that is feasible."""
     earlier, coef = init
     if earlier is not None:
         return carry_over(*lax.stop_gradient((earlier, coef, problem)))
@@ -239,7 +239,7 @@ def _optimum(
     budget: Budget,
     entering: Array,
 ) -> tuple[Solution, Array]:
-    """The solution, and the tolerance to which it was solved."""
+    """Solve the problem without derivatives. Return the solution and the tolerance it used."""
     if budget.max_steps is None:
         budget = budget._replace(max_steps=jnp.int32(default_max_steps(problem.size)))
     if machine_class.gathers_rows(problem):
@@ -270,7 +270,8 @@ def _with_margin_resolved(
 ) -> tuple[Solution, Budget]:
     """Solve a nu-classifier's QP, and lower `tol` until it is well below the margin ρ.
 
-    The machine is divided by ρ, and so is its error. The budget that was used comes second.
+    The machine is divided by ρ, and so is its error. Return the solution and the budget that was
+    used.
     """
 
     def margin(found: Solution) -> Array:
@@ -292,7 +293,7 @@ def _with_margin_resolved(
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, start, budget))._replace(coef=start)
     found, tol, rounds = lax.while_loop(goes_on, refined, (blank, budget.tol, jnp.int32(0)))
     enough = (found.gap <= budget.tol) & (margin(found) > RESOLVED * found.gap)
-    # With steps to spare, a margin that is still lost in the gap does not exist at this precision.
+    # If steps remain and the gap still hides the margin, there is no margin at this precision.
     lost = (margin(found) <= 2 * found.gap) & (found.steps < budget.max_steps)
     ended = jnp.select([enough, lost], [Status.CONVERGED, Status.INFEASIBLE], Status.OUT_OF_STEPS)
     status = jnp.where((rounds == 1) | failed(found.status), found.status, ended)
@@ -346,7 +347,7 @@ def fit_checked(
     cache_size: float,
     fit_intercept: bool = True,
 ) -> M:
-    """State and solve the QP from checked `arguments`, of which one is the `weights`."""
+    """Build and solve the QP from checked `arguments`, which include the `weights`."""
     layout, (kernel, rows) = given.layout, given.for_fit(kept)
     pads = can_pad(layout, kernel, rows.rows, arguments, init, budget)
 
@@ -382,7 +383,7 @@ def _stated(
     init: Init,
     tol: Array,
 ) -> tuple[Problem, Array | None, Array, Array]:
-    """State the QP. It is followed by the `start`, `tol` and `entering` that `solved` needs."""
+    """Build the QP. Return it with the `start`, `tol` and `entering` that `solved` needs."""
     weights = arguments["weights"]
     checked = checks.weights_under(kernel, weights)
     if machine_class.separates_two_classes:
@@ -403,7 +404,7 @@ def _stated(
 
 
 def costs_of(C: Values, weights: Values) -> Values:
-    """C · weight. An infinite C must not meet a weight of 0, in the value or in the derivative."""
+    """Return C · weight, with no NaN in value or derivative where C = inf meets a weight of 0."""
     xp = namespace(C, weights)
     hard = xp.isposinf(C)
     costs = xp.where(xp.isfinite(C) | (weights != 0) & ~hard, C, 0) * weights
@@ -411,7 +412,7 @@ def costs_of(C: Values, weights: Values) -> Values:
 
 
 def squared_costs(C: Values, weights: Values) -> tuple[Values, Values]:
-    """The bounds and the diagonal of a squared loss, which are infinite and 1 / (2 C · weight).
+    """Return a squared loss's bounds, which are infinite, and its diagonal, 1 / (2 C · weight).
 
     A row without weight keeps the bound 2 C · weight, which is the rate at which it would enter.
     """
@@ -422,7 +423,10 @@ def squared_costs(C: Values, weights: Values) -> tuple[Values, Values]:
 
 
 def tol_for_targets(tol: Values, problem: Problem, targets: Values, live: Values) -> Values:
-    """The gap is in the units of y, so for small targets any f would be within `tol`."""
+    """Scale `tol` down if the targets span less than 1.
+
+    The gap is in the units of y, so for small targets any f would otherwise be within `tol`.
+    """
     xp = namespace(targets, live)
     spread = xp.where(live, targets, -xp.inf).max() - xp.where(live, targets, xp.inf).min()
     reachable = 256 * xp.finfo(targets.dtype).eps * abs(problem.linear).max()

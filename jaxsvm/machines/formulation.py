@@ -26,7 +26,7 @@ _OPTIONAL = "total", "diagonal", "rows", "groups", "sample_weight"
 
 
 class Formulation:
-    """The base class of an SVM of your own, which states its dual programme in `dual`.
+    """The base class of an SVM of your own, which states its dual QP in `dual`.
 
     A subclass is a frozen dataclass and a pytree. Its annotated attributes are its parameters, and
     each needs a default. Mark one that is not a real number with `kernels.static`. Call `fit` for a
@@ -72,14 +72,14 @@ class Formulation:
             cls.tunable = tuple(name for name in names if name in USUALLY_TUNED)
 
     def dual(self, X: Any, y: Any, weights: Any) -> dict[str, Any]:
-        """State the programme. Every subclass defines this.
+        """State the dual QP. Every subclass defines this.
 
         It may use NumPy, unless `fit` is to be traced: then it needs `jax.numpy`.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_samples training rows, which most programmes do not need.
+            The n_samples training rows, which most formulations do not need.
         y : array of shape (n_samples,) or None
             The targets. An estimator that classifies gives each row's class as 0, 1, 2 …
         weights : array of shape (n_samples,)
@@ -119,7 +119,7 @@ class Formulation:
     def fit(
         self, kernel: Kernel, X: Any, y: Any = None, *, sample_weight: Any = None, **options: Any
     ) -> DualMachine:
-        """Solve the programme with `fit_dual`. Derivatives reach this object's parameters too.
+        """Solve the dual QP with `fit_dual`. Derivatives reach this object's parameters too.
 
         Parameters
         ----------
@@ -146,7 +146,7 @@ class Formulation:
         return fit_dual(kernel, X, **terms, **options)
 
     def _stated(self, X: Any, y: Any, weights: Any, dtype: DTypeLike) -> dict[str, Any]:
-        """The terms of `dual`, in which the weights count even if `dual` left them out."""
+        """Return the terms of `dual`, with the weights applied if `dual` has ignored them."""
         terms = self.dual(X, y, weights)
         if not (isinstance(terms, dict) and {*_NEEDED} <= terms.keys() <= {*_NEEDED, *_OPTIONAL}):
             raise TypeError(

@@ -52,7 +52,7 @@ def fit_multiclass(
     In a binary machine the slack is ξ = max(0, 1 − y f(x)) with y = ±1, as in `fit_svc`. C, `tol`
     and `max_steps` apply to each binary machine.
 
-    With "crammer_singer" there is one programme, and no intercept. ‖w‖² is summed over the classes,
+    With "crammer_singer" there is one joint QP, and no intercept. ‖w‖² is summed over the classes,
     and ξ is the amount by which a row's own class fails to outscore every other by 1.
 
     The function composes with `jit`, `vmap`, `grad`, `jvp` and `hessian`, and computes in JAX's
@@ -210,7 +210,8 @@ def _fit(
         binaries = across.map(of_class, (labelled, start), prepared, weights)
         return Multiclass(kernel, rows, origin, binaries, sizes > 0, layout=layout)
 
-    # A row without weight has a gradient in it only as a part of its pairs, if they have room.
+    # A row of weight 0 has a gradient in its weight only if it joins its pairs, so add it where
+    # they have room.
     belongs |= labelled & ((sizes > 0) & (labelled.sum(1) <= size))[:, None] & entering
     labels = jnp.where(belongs.any(0), belongs.argmax(0), n_classes)
     labels = jnp.where(placed, labels, jnp.arange(len(y)) % n_classes).astype(jnp.int32)

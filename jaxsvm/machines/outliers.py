@@ -1,4 +1,7 @@
-"""Machines of one class: a plane that parts the rows from the origin, or a ball around them."""
+"""Outlier detection: the one-class SVM, and support vector data description (SVDD).
+
+The first separates the rows from the origin by a plane, and the second encloses them in a ball.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -55,7 +58,10 @@ class OneClass(Machine):
 
     @classmethod
     def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
-        """f varies by Σβ times the rows' variance in the kernel's space, and either may be tiny."""
+        """Scale `tol` to the range of f, which is about Σβ times the variance of φ(row).
+
+        Either factor may be tiny.
+        """
         gram, total = sample_gram(), problem.totals[0]
         xp = namespace(gram, total)
         variance = abs(gram.diagonal().mean() - gram.mean())
@@ -64,7 +70,7 @@ class OneClass(Machine):
 
     @classmethod
     def scale(cls, problem: Problem, solution: Solution) -> Values:
-        """ρ, which is all that tells a distant row from one on the boundary."""
+        """Return ρ, which is all that separates f at a distant row from f on the boundary."""
         return abs(problem.means(problem.linear, solution.margin_set) - solution.multipliers)[0]
 
     def predict(self, X: Any) -> Array:
@@ -256,7 +262,10 @@ def _inside(values: Array) -> Array:
 def ball_values(
     ball: Any, sums: Values, own: Callable[[], Values] | None, given: Values | None
 ) -> Values:
-    """2 Σ β k(x, row) − k(x, x), where the last is `given`, computed by `own`, or common to all."""
+    """Return 2 Σ β k(x, row) − k(x, x), given the `sums` Σ β k(x, row).
+
+    k(x, x) is `given`, or computed by `own`, or else the value that all training rows share.
+    """
     if given is None:
         given = ball.common_similarity if own is None or holds_precomputed(ball.kernel) else own()
     return 2 * sums - given
@@ -414,13 +423,13 @@ def fit_svdd(
 
 
 def one_class_problem(kernel: Kernel, rows: Rows, nu: Values, weights: Values) -> Problem:
-    """p = 0, β between 0 and the weight, and Σβ = nu Σ weight."""
+    """Build the one-class QP: p = 0, β between 0 and the weight, and Σβ = nu Σ weight."""
     xp = namespace(nu, weights)
     zero, total = xp.zeros_like(weights), nu * weights.sum()
     return Problem(kernel, rows, zero, zero, weights, xp.where(total == 0, -1.0, total)[None])
 
 
 def svdd_problem(kernel: Kernel, rows: Rows, nu: Values, weights: Values) -> Problem:
-    """The same with p = Σβ · k(row, row) / 2."""
+    """Build SVDD's QP, which is the one-class QP with p = Σβ · k(row, row) / 2."""
     problem = one_class_problem(kernel, rows, nu, weights)
     return replace(problem, linear=problem.totals * kernel.diagonal(kernel.prepare(rows)) / 2)

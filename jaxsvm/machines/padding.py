@@ -1,4 +1,4 @@
-"""Outside `jit`, rows are padded to one of a few lengths, so that a new number compiles nothing.
+"""Padding of the rows to one of a few lengths, so that a new number of rows compiles nothing.
 
 A fit appends rows of weight 0, and cuts them off the machine that it returns. A machine's method
 pads the machine and the new rows, and cuts its result. Under `jit` nothing is padded, since the
@@ -30,7 +30,7 @@ from jaxsvm.runtime.arrays import Values, namespace, power_of_two
 from jaxsvm.runtime.compiling import bounded_jit
 
 _FEWEST_ROWS, _FEWEST_QUERIES = 64, 8  # The shortest padded lengths, to fit on and to predict.
-_POWERS_OF_TWO = 256  # Longer rows have two padded lengths per doubling, since they cost more.
+_POWERS_OF_TWO = 256  # Above this length there are two padded lengths per doubling, to waste less.
 
 
 def padded_length(n: int, least: int = _FEWEST_ROWS) -> int:
@@ -40,7 +40,7 @@ def padded_length(n: int, least: int = _FEWEST_ROWS) -> int:
 
 
 def is_eager(*arguments: Any) -> bool:
-    """Whether a call with these arguments is outside `jit` and any mesh."""
+    """Tell whether a call with these arguments is outside `jit` and any mesh."""
     # Under `jit` even a constant is traced. Under a bare `grad` or `vmap` it is not.
     if isinstance(jax.device_put(False), jax.core.Tracer):
         return False
@@ -50,10 +50,11 @@ def is_eager(*arguments: Any) -> bool:
 
 
 def can_pad(layout: Layout, kernel: Kernel, rows: Rows, *others: Any) -> bool:
-    """Whether to pad these training rows, for a call that has these other arguments too."""
+    """Tell whether these training rows can be padded, in a call with these other arguments."""
     if layout != ONE_DEVICE or not is_eager(kernel, rows, others):
         return False
-    # A precomputed matrix gains columns too, which must not hide a wrong shape or reach a user.
+    # A precomputed matrix gains columns too, which must not hide a wrong shape or reach a user's
+    # kernel.
     square = getattr(rows, "shape", None) == (count(rows),) * 2
     return not holds_precomputed(kernel) or (square and not is_users(kernel))
 
@@ -65,11 +66,11 @@ class Resizing:
     old: int
     new: int
     square: bool = False  # Whether the rows are a precomputed matrix, with a column for each row.
-    variables: int | None = None  # Their new number. By default it follows that of the rows.
+    variables: int | None = None  # The new number of variables. By default it follows the rows.
 
     @classmethod
     def padding(cls, kernel: Kernel, rows: Rows) -> Self:
-        """The change from these rows to their padded length."""
+        """Return the change from these rows to their padded length."""
         return cls(count(rows), padded_length(count(rows)), holds_precomputed(kernel))
 
     def inverse(self, variables: int | None = None) -> Self:
@@ -136,7 +137,7 @@ def call_padded(method: Callable[..., Array], machine: Any, *queries: Rows) -> A
 
 
 def _can_pad_queries(queries: tuple[Rows, ...], training: Rows) -> bool:
-    """Whether the shapes are valid. An error about others must show them without padding."""
+    """Tell whether the queries have valid shapes. An error must show invalid shapes unpadded."""
 
     def row_shape(rows: Rows) -> Any:
         if isinstance(rows, SparseRows):

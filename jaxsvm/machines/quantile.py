@@ -82,7 +82,7 @@ class QuantileRegressor(DualMachine):
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantiles(Stack):
-    """The machines of several quantiles, as an estimator has them."""
+    """A stack of machines, one for each quantile, which an estimator fits for several quantiles."""
 
     @classmethod
     def of(cls, machines: list[QuantileRegressor]) -> Self:
@@ -118,7 +118,7 @@ class Quantiles(Stack):
 
 
 def rearranged(values: Values, quantiles: Values) -> Values:
-    """Each row's values, put in the order that the quantiles are in."""
+    """Sort each row's values into the order of the quantiles, so that they do not cross."""
     return namespace(values).sort(values)[:, quantiles.argsort().argsort()]
 
 
@@ -207,7 +207,7 @@ def fit_quantile(
 def quantile_problem(
     kernel: Kernel, rows: Rows, y: Values, quantile: Values, C: Values, weights: Values
 ) -> Problem:
-    """p = y, Σβ = 0, and β between (q − 1) C · weight and q C · weight."""
+    """Build the quantile QP: p = y, Σβ = 0, and β between (q − 1) C · weight and q C · weight."""
     xp = namespace(y, quantile, C, weights)
     y = xp.where((weights == 0) & ~xp.isfinite(y), 0, y)
     weights = xp.where((quantile <= 0) | (quantile >= 1), -1, weights)
@@ -216,5 +216,5 @@ def quantile_problem(
 
 
 def pinball(f: Values, y: Values, quantile: Values) -> Values:
-    """The loss of each prediction."""
+    """Return the pinball loss of each prediction."""
     return namespace(f, y, quantile).maximum(quantile * (y - f), (quantile - 1) * (y - f))

@@ -34,7 +34,7 @@ _BATCH_VARIABLES = 2**17  # The most in one batch of pairs, with their padding.
 
 
 class Task(NamedTuple):
-    """Checked rows, less their origin, and the settings of the solver."""
+    """The checked rows, with their origin subtracted, and the settings of the solver."""
 
     kernel: Kernel
     rows: Matrix  # Text is a sparse matrix of integers.
@@ -55,7 +55,7 @@ class _Batch(NamedTuple):
     """Pairs of classes that are solved together, or one pair by itself."""
 
     numbers: np.ndarray | np.intp
-    classes: np.ndarray | None = None  # For a batch, all those that its pairs have.
+    classes: np.ndarray | None = None  # For a batch, all the classes in its pairs.
 
 
 class Solver:
@@ -65,7 +65,7 @@ class Solver:
         self.task, self.kernel = task, cast(task.kernel, np.float64)
         self.limit_reached: str | None = None  # The parameter that has cut a solve short.
         self.unresolved = False  # Whether a machine's own scale was lost in the gap.
-        self.missed_tol = task.tol  # The lowest tolerance that a solve was held to, and missed.
+        self.missed_tol = task.tol  # The lowest tolerance that a solve failed to reach.
         self._rows, policy = HostRows.of(self.kernel, task.rows), task.policy or Policy.of_process()
         self._driver = HostDriver(task.cache_size, task.deadline, progress, policy)
         n = len(self._rows)
@@ -86,7 +86,7 @@ class Solver:
         *arguments: np.ndarray | float,
         **named: np.ndarray | float,
     ) -> M:
-        """A machine on all rows. It starts from the `earlier` one, if that is of its class."""
+        """Fit a machine on all rows. It starts from `earlier`, if that is of the same class."""
         built = build_problem(OnHost(self.kernel), self._rows, *arguments, **named)
         problem = replace(built, layout=HostLayout())
         init, tol = np.zeros(problem.size), self.task.tol
@@ -111,7 +111,7 @@ class Solver:
         setting: float,
         earlier: object,
     ) -> OneAgainstOne:
-        """A machine for each pair of classes, with this C or nu.
+        """Fit a machine for each pair of classes. `setting` is C or nu.
 
         Short pairs are solved in batches, which share rows of K and the work in Python. On a mesh
         each device takes long pairs of its own, unless they are few.
@@ -160,7 +160,7 @@ class Solver:
         return machine.with_solutions([*found, *map(solve, long)])
 
     def sample_gram(self, weights: np.ndarray) -> np.ndarray:
-        """K on an even sample of the rows that have weight."""
+        """Compute K on an even sample of the rows that have weight."""
         sample = self._rows[even_sample(weights)]
         return sample.gram(sample)
 
@@ -172,7 +172,7 @@ class Solver:
         init: np.ndarray,
         tol: float,
     ) -> tuple[Solution, np.ndarray]:
-        """`_refined`, for one problem, without its removed variables and its duplicates."""
+        """Solve one problem by `_refined`, with removed variables dropped and duplicates merged."""
         if self._row_ids is None and problem.live.all():
             return self._refined(driver, machine_class, problem, init, tol)
         index = problem.rows.index
@@ -189,9 +189,9 @@ class Solver:
         coef: np.ndarray,
         tol: float,
     ) -> tuple[Solution, np.ndarray]:
-        """Solve, and lower the tolerance while it is not well below the machine's own scale.
+        """Solve, and lower the tolerance until it is well below the machine's own scale.
 
-        The tolerance that was used comes second.
+        Return the solution and the tolerance that was used.
         """
         limit = self.task.max_steps
         limit = default_max_steps(problem.size) if limit is None else limit

@@ -1,4 +1,4 @@
-"""C-support vector classification."""
+"""Support vector classification of two classes, in its C form and its nu form."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
@@ -45,12 +45,12 @@ class Classifier(Machine):
         The width of the margin, 2 / ‖w‖.
     """
 
-    n_groups: ClassVar[int] = 1  # Of its QP.
+    n_groups: ClassVar[int] = 1  # The number of groups in its QP.
     separates_two_classes: ClassVar[bool] = True
 
     @staticmethod
     def problem_of(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
-        """The QP of one pair of classes."""
+        """Build the QP of one pair of classes."""
         return svc_problem(kernel, rows, y, C, weights)
 
     def predict(self, X: Any) -> Array:
@@ -192,7 +192,7 @@ def fit_svc(
 
 
 def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
-    """The dual: p = ±1, Σβ = 0, and y·β between 0 and C · weight."""
+    """Build the classifier's QP: p = ±1, Σβ = 0, and y·β between 0 and C · weight."""
     xp = namespace(y, C, weights)
     signs = xp.where(xp.isnan(y) & (weights != 0), y, xp.where(y > 0, 1, -1))
     limits = costs_of(C, weights)
@@ -203,7 +203,7 @@ def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Value
 def squared_hinge_problem(
     kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values
 ) -> Problem:
-    """No upper bound, and 1 / (2 C · weight) on the diagonal instead."""
+    """Build the squared hinge's QP, where a diagonal of 1 / (2 C · weight) replaces C · weight."""
     limits, diagonal = squared_costs(C, weights)
     one = namespace(limits).ones_like(C)
     return replace(svc_problem(kernel, rows, y, one, limits), diagonal=diagonal)
@@ -241,7 +241,10 @@ class NuClassifier(Classifier):
 
     @staticmethod
     def problem_of(kernel: Kernel, rows: Rows, y: Values, nu: Values, weights: Values) -> Problem:
-        """A fold may allow a lower nu than the whole does, and a class without weight only 0."""
+        """Build the QP of one pair of classes, with nu lowered to the largest feasible value.
+
+        A fold may allow a lower nu than all the rows do, and a class without weight allows only 0.
+        """
         xp, total = namespace(y, nu, weights), weights.sum(0)
         lighter = xp.minimum(*(xp.where(side, weights, 0).sum(0) for side in (y > 0, y <= 0)))
         largest = 2 * lighter / xp.where(total > 0, total, 1)
@@ -380,7 +383,7 @@ def fit_nu_svc(
 
 
 def nu_svc_problem(kernel: Kernel, rows: Rows, y: Values, nu: Values, weights: Values) -> Problem:
-    """p = 0, y·β between 0 and the weight, and half of nu Σ weight in each class."""
+    """Build the nu-classifier's QP: p = 0, 0 ≤ y·β ≤ weight, and Σβ = ±nu Σ weight / 2 by class."""
     xp = namespace(y, nu, weights)
     problem = svc_problem(kernel, rows, y, xp.ones_like(nu), weights)
     half = nu * weights.sum(0) / 2

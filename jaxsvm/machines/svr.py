@@ -291,7 +291,7 @@ def fit_nu_svr(
 def svr_problem(
     kernel: Kernel, rows: Rows, y: Values, C: Values, epsilon: Values, weights: Values
 ) -> Problem:
-    """p = y ∓ ε, Σβ = 0, and ±β between 0 and C · weight."""
+    """Build the regression QP: p = y ∓ ε, Σβ = 0, and ±β between 0 and C · weight."""
     xp = namespace(y, C, epsilon, weights)
     y, epsilon = (xp.where((weights == 0) & ~xp.isfinite(v), 0, v) for v in (y, epsilon))
     limits, zero = costs_of(C, xp.where(epsilon < 0, -1, weights)), xp.zeros_like(y)
@@ -304,7 +304,7 @@ def svr_problem(
 def squared_svr_problem(
     kernel: Kernel, rows: Rows, y: Values, C: Values, epsilon: Values, weights: Values
 ) -> Problem:
-    """No bound away from 0, and 1 / (2 C · weight) on the diagonal instead."""
+    """Build the squared loss's QP, where a diagonal of 1 / (2 C · weight) replaces ±C · weight."""
     limits, diagonal = squared_costs(C, weights)
     problem = svr_problem(kernel, rows, y, namespace(limits).ones_like(C), epsilon, limits)
     return replace(problem, diagonal=diagonal.repeat(2))
@@ -313,7 +313,7 @@ def squared_svr_problem(
 def nu_svr_problem(
     kernel: Kernel, rows: Rows, y: Values, C: Values, nu: Values, weights: Values
 ) -> Problem:
-    """No ε, and half of C nu Σ weight on each side of the tube instead."""
+    """Build the nu-regression QP: p = y, and Σβ = ±C nu Σ weight / 2 on each side of the tube."""
     xp = namespace(y, C, nu, weights)
     problem = svr_problem(kernel, rows, y, C, xp.zeros_like(C), weights)
     half = xp.where(nu > 1, -1, C * nu * weights.sum() / 2)
