@@ -19,7 +19,8 @@ from jaxsvm.kernels.rows import Rows, cast, count, fresh_views, take
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import aligned_empty, padded, pieces, power_of_two
-from jaxsvm.runtime.settings import forked, own_settings
+from jaxsvm.runtime.forks import forked
+from jaxsvm.runtime.settings import own_settings
 from jaxsvm.runtime.workers import cores, on_all_cores, stop_if_abandoned
 
 _ROWS, _COLUMNS = 2**14, 2**10  # The most rows and columns in one call of `tile_product`.

@@ -22,6 +22,8 @@ from typing import TypeVar
 import jax
 from threadpoolctl import ThreadpoolController
 
+from jaxsvm.runtime.arrays import pieces
+
 THREADS = 4  # The threads for whole fits. More would only wait for the interpreter.
 _MOST_THREADS = 16  # The limit for work that runs almost entirely outside the interpreter.
 _HANDOVER = 2e5  # The nanoseconds of work that are worth handing to another thread.
@@ -88,8 +90,7 @@ def in_shares(
     """
     if (repaid := n * cost / _HANDOVER) < 2:
         return [work(slice(0, n))] if n else []
-    size = -(-n // int(min(repaid, cores())))
-    size += -size % multiple
+    size = multiple * pieces(n, multiple * int(min(repaid, cores())))
     with one_blas_thread() if size < n else nullcontext():
         return on_all_cores(work, [slice(k, min(k + size, n)) for k in range(0, n, size)])
 
