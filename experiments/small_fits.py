@@ -21,7 +21,7 @@ SETS = {
     **dict.fromkeys(("magic", "spambase", "a9a", "ijcnn1", "letter", "pendigits", "usps"), "SVC"),
     **dict.fromkeys(("cadata", "kin8nm"), "SVR"),
 }
-ROWS = 100, 300, 1000, 2000, 3000, 4000, 5000
+ROWS = 100, 300, 1000, 2000, 3000, 5000
 
 
 def seconds(model: Any, X: np.ndarray, y: np.ndarray) -> float:

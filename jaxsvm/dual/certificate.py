@@ -16,7 +16,7 @@ from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.distances import cancellation
 from jaxsvm.kernels.rows import squared_sizes
 from jaxsvm.runtime.arrays import Values, namespace
-from jaxsvm.runtime.workers import in_shares
+from jaxsvm.runtime.workers import in_shares, on_all_cores
 
 # Rounding an entry of K and its product leaves a relative error of about 0.4 eps. This is three
 # times as much.
@@ -82,6 +82,30 @@ def rechecked(
     for some in np.array_split(index, len(index) * len(support) // _TERMS + 1):
         terms = rows[some].gram(support) * coef[coef != 0]
         k_beta[some], error[some] = exact_sums(terms), noise(terms, lost[some])
+    return certified(problem, state._replace(k_beta=k_beta), error, tol), error
+
+
+def rechecked_batch(
+    problem: Problem, state: State, diagonal: np.ndarray, eps: float, tol: np.ndarray
+) -> tuple[State, np.ndarray]:
+    """Do the same for a batch whose K had the precision `eps`.
+
+    Only the rows that may set a gap are recomputed in float64.
+    """
+    rounding = rounding_bound(diagonal, state.coef, problem.rows.by_row(cancellation))
+    band = _SAFETY * eps / _EPS * rounding * np.sqrt(1 + state.steps / len(rounding))
+    seen = violations(problem, state.coef, state.negative_gradient(problem), error=band)
+    decisive, k_beta = violating(problem, seen, band), state.k_beta.copy()
+    # The band does not hold if the dtype has overflowed or underflowed, which any row will show.
+    decisive[abs(state.coef).argmax(0), np.arange(len(tol))] = True
+
+    def recompute(k: int) -> None:
+        rows, coef, wanted = problem.rows[:, k], state.coef[:, k], decisive[:, k]
+        k_beta[wanted, k] = rows[wanted].sums(rows[coef != 0], coef[coef != 0])
+
+    on_all_cores(recompute, range(len(tol)))
+    worst = abs(k_beta - state.k_beta).max(0)
+    error = np.where(decisive, rounding, np.maximum(band, _SAFETY * worst))
     return certified(problem, state._replace(k_beta=k_beta), error, tol), error
 
 

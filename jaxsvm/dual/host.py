@@ -1,9 +1,9 @@
 """The driver of the estimators: the solver as a Python loop over NumPy arrays.
 
-A short problem goes to `short.py`. A long one, and any that `short.py` leaves unfinished, goes to
-the decomposition method of `algorithm.py`. Between two of its iterations the driver can show
-progress, answer Ctrl-C and watch the clock. The compiled programs that it calls have shapes that
-do not depend on the number of rows.
+A short problem goes to `short.py`, and a batch of long pairs of classes to `batches.py`. Any other
+problem, and any that those two leave unfinished, goes to the decomposition method of
+`algorithm.py`. Between two compiled calls the driver can show progress, answer Ctrl-C and watch
+the clock. The programs that it calls have a few shapes, whatever the number of rows.
 """
 
 import time
@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsvm.dual import short
+from jaxsvm.dual import batches, short
 from jaxsvm.dual.algorithm import RUNNING, State, iterate, start
 from jaxsvm.dual.certificate import certified, rechecked
 from jaxsvm.dual.gram import BLOCK, Gram, StoredGram
@@ -80,18 +80,21 @@ class HostDriver:
     @np.errstate(all="ignore")
     @one_blas_thread()
     def solve(self, problem: Problem, init: np.ndarray, budget: Budget) -> Solution:
-        """Solve one problem, or a batch of short ones, to a gap that holds in float64."""
+        """Solve one problem, or a batch, to a gap that holds in float64."""
         problem = replace(problem, layout=HostLayout(self.policy.compiles))
         # Finding a feasible start would take a tenth of a small fit.
         moves = (
             init.any() or problem.totals.any() or ((problem.lower > 0) | (problem.upper < 0)).any()
         )
         state = start(problem, None, init if moves else None)
+        limits = self._for_smo(problem, state, budget), self.deadline, self.progress
         is_short = len(problem.rows) <= self.most_short_rows(problem.rows)
-        packing = short.Packing.of(problem, self.shared_rows) if is_short else None
-        if packing is None:
+        if init.ndim > 1 and self.shared_rows is None:
+            state, error = batches.solve(problem, state, *limits)
+        elif is_short and (packing := short.Packing.of(problem, self.shared_rows)):
+            state, error = short.solve(problem, packing, state, *limits)
+        else:
             return self._decomposed(problem, state, budget)
-        state, error = self._short(problem, packing, state, budget)
         if init.ndim == 1:
             return self._finished(problem, state, error, budget)
         found = state.solution(problem)
@@ -100,24 +103,19 @@ class HostDriver:
             found = found._replace(weights=np.transpose(weights))
         for k in np.flatnonzero(found.status != Status.CONVERGED):
             arrays = problem.with_rows(None, None), state, error, budget[:2]
-            own, *ending, limits = jax.tree.map(itemgetter((..., k)), arrays)
+            own, *ending, its_budget = jax.tree.map(itemgetter((..., k)), arrays)
             alone = self._finished(
-                own.with_rows(problem.kernel, problem.rows[:, k]), *ending, Budget(*limits)
+                own.with_rows(problem.kernel, problem.rows[:, k]), *ending, Budget(*its_budget)
             )
             for whole, part in zip(*map(jax.tree.leaves, (found, alone)), strict=True):
                 whole[..., k] = part
         return found
 
-    def _short(
-        self, problem: Problem, packing: short.Packing, state: State, budget: Budget
-    ) -> _Ending:
-        """Give SMO about as long as Newton's method would take to finish."""
+    def _for_smo(self, problem: Problem, state: State, budget: Budget) -> Budget:
+        """Give SMO on all variables about as long as Newton's method would take to finish."""
         n_free = problem.rows.width if self.keeps_weights else problem.size // 4
-        steps = min(
-            problem.layout.backend.newton_cost(problem.size, n_free), _SHORT_WORK // problem.size
-        )
-        brief = budget.limited(steps * (state.status == RUNNING))
-        return short.solve(problem, packing, state, brief, self.deadline, self.progress)
+        steps = problem.layout.backend.newton_cost(problem.size, n_free)
+        return budget.limited(min(steps, _SHORT_WORK // problem.size) * (state.status == RUNNING))
 
     def _finished(
         self, problem: Problem, state: State, error: np.ndarray, budget: Budget

@@ -78,7 +78,7 @@ class Move(NamedTuple):
 
 
 class Operations:
-    """The primitives of the SMO step, for XLA. The length of a vector must be a power of two."""
+    """The primitives of the SMO step, for XLA. A vector's length is 2ᵏ or 3 × 2ᵏ."""
 
     xp: ModuleType = jnp
     first_index: Values = np.uint32(0)  # In the dtype that `argmax` gives.

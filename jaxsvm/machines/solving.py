@@ -23,14 +23,18 @@ from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import cast, even_sample, take
 from jaxsvm.machines.fitting import REFINEMENTS, RESOLVED, BuildProblem
 from jaxsvm.machines.machine import Machine
+from jaxsvm.machines.padding import padded_length
 from jaxsvm.machines.pairs import OneAgainstOne, Pair, class_pairs
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.mesh.sharing import keeps_busy
 from jaxsvm.runtime import hardware, workers
+from jaxsvm.runtime.arrays import pieces
 
 M = TypeVar("M", bound=Machine)
 
 _BATCH_VARIABLES = 2**17  # The most in one batch of pairs, with their padding.
+# Pairs of more rows than the first repay compiling, if together they have more than the second.
+_LONG_PAIR, _WORTH_COMPILING = 256, 2**14
 
 
 class Task(NamedTuple):
@@ -55,7 +59,8 @@ class _Batch(NamedTuple):
     """Pairs of classes that are solved together, or one pair by itself."""
 
     numbers: np.ndarray | np.intp
-    classes: np.ndarray | None = None  # For a batch, all the classes in its pairs.
+    length: int  # The rows to which each pair is padded.
+    classes: np.ndarray | None = None  # For short pairs, the classes whose rows of K they share.
 
 
 class Solver:
@@ -123,8 +128,7 @@ class Solver:
         last = earlier.as_start_of(machine) if isinstance(earlier, OneAgainstOne) else None
         members, sizes = machine.class_members(), machine.pair_sizes()
         driver = replace(self._driver, keeps_weights=are_few(self._rows.features(), sizes.mean()))
-        is_short = sizes <= driver.most_short_rows(self._rows)
-        long = [_Batch(number) for number in np.flatnonzero(~is_short)]
+        batches, long = _grouped(sizes, members.sizes, driver, self._rows)
         whole = keeps_busy(task.layout, len(long))
         devices = task.layout.device_list if whole and driver.policy.compiles else []
         # While one pair of dense rows waits for a GPU, another can use the host.
@@ -140,19 +144,21 @@ class Solver:
         rows = self._rows.less_constant()
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
-            pair = machine.pair(members, item.numbers, max(sizes[item.numbers].max(), 1))
+            pair = machine.pair(members, item.numbers, item.length)
             built = machine.pair_problem(pair, OnHost(self.kernel), take(rows, pair.rows))
             problem, init = replace(built, layout=HostLayout()), np.zeros(pair.rows.shape)
             if last is not None:
                 before = last.pair_problem(pair, self.kernel, None)
                 init = carry_over(before, last.pair_solution(pair).coef, problem)
-            if item.classes is None:
+            if not item.numbers.shape:
                 return pair, self._presolved(driver, machine_class, problem, init, task.tol)[0]
-            shared = members.order[np.isin(labels[members.order], item.classes)]
-            own = replace(driver, shared_rows=rows[shared if len(shared) else [0]])
+            own = driver
+            if item.classes is not None:
+                shared = members.order[np.isin(labels[members.order], item.classes)]
+                own = replace(driver, shared_rows=rows[shared if len(shared) else [0]])
             return pair, self._refined(own, machine_class, problem, init, task.tol)[0]
 
-        found = list(map(solve, _batches(np.flatnonzero(is_short), members.sizes)))
+        found = list(map(solve, batches))
         if len(long) > 1 and (threads > 1 or devices):
             return machine.with_solutions(
                 found + workers.side_by_side(solve, long, threads, devices=devices)
@@ -217,7 +223,27 @@ class Solver:
         return found._replace(steps=np.asarray(steps), status=status), tols
 
 
-def _batches(numbers: np.ndarray, class_sizes: np.ndarray) -> Iterator[_Batch]:
+def _grouped(
+    sizes: np.ndarray, class_sizes: np.ndarray, driver: HostDriver, rows: HostRows
+) -> tuple[list[_Batch], list[_Batch]]:
+    """Sort pairs of these sizes into batches, and return those and the pairs that go alone."""
+    most, batches = driver.most_short_rows(rows), list[_Batch]()
+    left = np.ones(len(sizes), bool)
+    if most and rows.dense and class_sizes.sum() > MOST_ROWS:
+        # No table holds all classes, so the pairs of each length may get a program of their own.
+        longest = most if driver.keeps_weights else MOST_ROWS
+        lengths = np.vectorize(padded_length)(sizes) * (sizes > _LONG_PAIR) * (sizes <= longest)
+        for length in np.unique(lengths[lengths > 0]):
+            numbers = np.flatnonzero(lengths == length)
+            if sizes[numbers].sum() > _WORTH_COMPILING:
+                parts = np.array_split(numbers, pieces(len(numbers) * length, _BATCH_VARIABLES))
+                batches += [_Batch(part, length) for part in parts]
+                left[numbers] = False
+    batches += _short_batches(np.flatnonzero(left & (sizes <= most)), class_sizes)
+    return batches, [_Batch(k, max(sizes[k], 1)) for k in np.flatnonzero(left & (sizes > most))]
+
+
+def _short_batches(numbers: np.ndarray, class_sizes: np.ndarray) -> Iterator[_Batch]:
     """Halve a set of short pairs until each part fits in one table, and needs little padding."""
     if not len(numbers):
         return
@@ -232,8 +258,8 @@ def _batches(numbers: np.ndarray, class_sizes: np.ndarray) -> Iterator[_Batch]:
             first, second, key=lambda side: class_sizes[np.unique(side)].sum() * (np.ptp(side) > 0)
         )
     else:
-        yield _Batch(numbers, classes)
+        yield _Batch(numbers, max(sizes.max(), 1), classes)
         return
     low = order <= (order.min() + order.max()) // 2
-    yield from _batches(numbers[low], class_sizes)
-    yield from _batches(numbers[~low], class_sizes)
+    yield from _short_batches(numbers[low], class_sizes)
+    yield from _short_batches(numbers[~low], class_sizes)
