@@ -1,9 +1,8 @@
 """Many long pairs of classes in one compiled program, which also computes their rows of K.
 
-This is the method of `short.py`: SMO runs on the variables whose rows are known, and the rows of
-the worst other violators are added next. Most pairs of classes are far apart, and need a tenth of
-their matrix. With hundreds of such pairs, computing those rows in float32 repays compiling a
-program for their kernel and their size.
+Most pairs of classes are far apart, and need a tenth of their matrix. So SMO runs on the variables
+whose rows of K are known, and the rows of the worst other violators are added next, until none is
+left. The rows are in float32, and the program is compiled for the kernel and the pairs' length.
 """
 
 import time

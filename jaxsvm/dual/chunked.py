@@ -2,7 +2,7 @@
 
 XLA compiles a program for fixed shapes, which takes far longer than a small fit. So the arrays of
 this program have one length, and their unused part is never read: each pass over the variables is
-a loop over chunks, whose number is a value. K comes from a `RowTable`, which the host has filled.
+a loop over chunks, whose number is a value. K comes from a table that the host has filled.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,8 +34,7 @@ _OPTIONS = dict(xla_cpu_opt_preset="CPU_OPT_PRESET_FAST_COMPILE", xla_backend_op
 
 class Result(NamedTuple):
     coef: Values
-    negative_gradient: Values
-    k_beta: Values  # Computed from scratch if that was asked for, and otherwise 0.
+    k_beta: Values  # It is computed from scratch.
     steps: Values  # (problems,)
 
 
@@ -118,9 +117,8 @@ def optimise(
     negative_gradient: np.ndarray,
     tol: np.ndarray,
     max_steps: np.ndarray,
-    recomputes: bool,
 ) -> Result:
-    """Run SMO on each problem, on all cores. If `recomputes`, also compute Kβ from scratch.
+    """Run SMO on each problem, on all cores, and then compute its Kβ from scratch.
 
     The vectors have the shape (problems, length). `tol` and `max_steps` have a value for each
     problem. `block.hessian` is a `Hessian`. `block.members` holds a None for each group, since
@@ -139,7 +137,7 @@ def optimise(
         ]
         for room, leaf in zip(staged, leaves, strict=True):
             room[: count * leaf[0].size] = leaf[some].ravel()
-        sizes = np.array([length, count * length, recomputes], np.uint32)
+        sizes = np.array([length, count * length], np.uint32)
         *vectors, steps = map(np.asarray, _program(table, sizes, *structure.unflatten(staged)))
         return Result(*(own[: count * length].reshape(count, -1) for own in vectors), steps[:count])
 
@@ -161,7 +159,7 @@ def _program(
     tol: Array,
     max_steps: Array,
 ) -> Result:
-    (length, end, recomputes), gram = sizes, block.hessian._replace(diagonal=None)
+    (length, end), gram = sizes, block.hessian._replace(diagonal=None)
     if group is not None:
         block = block._replace(members=group == jnp.arange(len(block.members))[:, None])
 
@@ -174,9 +172,9 @@ def _program(
             own = _InChunks(table, gram.column, first, first + length * (iterate.coef[i] != 0))
             return own.after_moves(k_beta, gram, [smo.Move(i, None, -iterate.coef[i])])
 
-        k_beta = _for_each(lax.while_loop, first, first + recomputes * length, 1, add_row, k_beta)
+        k_beta = _for_each(lax.while_loop, first, first + length, 1, add_row, k_beta)
         return iterate, k_beta, steps.at[k].set(taken)
 
     state = start, jnp.zeros_like(start.coef), max_steps
     last, k_beta, steps = _for_each(native_loop, np.uint32(0), end, length, of_problem, state)
-    return Result(last.coef, last.negative_gradient, k_beta, steps)
+    return Result(last.coef, k_beta, steps)

@@ -44,7 +44,6 @@ class Policy(NamedTuple):
 
     compiles: bool = True  # Whether SMO is compiled. Otherwise NumPy takes the same steps.
     short_rows: int = MOST_ROWS  # The most rows of a problem that goes to `short.py`.
-    short_dense_rows: int = 2 * BLOCK  # That limit for dense rows, whose K can be compiled.
     numpy_rows: float = BLOCK  # With more dense rows, the decomposition method compiles K.
 
     @classmethod
@@ -68,13 +67,12 @@ class HostDriver:
     keeps_weights: bool = False  # Whether the solver ends in feature space.
     shared_rows: HostRows | None = None  # All the rows that the problems of a batch have.
 
-    def most_short_rows(self, rows: HostRows) -> int:
+    def short_rows(self, rows: HostRows) -> int:
         """Tell how many such rows a short problem may have.
 
-        With more rows, feature space or a K that is compiled in float32 is the quicker method.
+        With more rows, feature space or a dense K that is compiled in float32 is quicker.
         """
-        quicker = BLOCK if self.keeps_weights else self.policy.short_dense_rows
-        most = quicker if rows.dense or self.keeps_weights else MOST_ROWS
+        most = BLOCK if self.keeps_weights else 2 * BLOCK if rows.dense else MOST_ROWS
         return min(self.policy.short_rows, most) * self.stores
 
     @np.errstate(all="ignore")
@@ -88,7 +86,7 @@ class HostDriver:
         )
         state = start(problem, None, init if moves else None)
         limits = self._for_smo(problem, state, budget), self.deadline, self.progress
-        is_short = len(problem.rows) <= self.most_short_rows(problem.rows)
+        is_short = len(problem.rows) <= self.short_rows(problem.rows)
         if init.ndim > 1 and self.shared_rows is None:
             state, error = batches.solve(problem, state, *limits)
         elif is_short and (packing := short.Packing.of(problem, self.shared_rows)):

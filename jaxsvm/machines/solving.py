@@ -227,7 +227,7 @@ def _grouped(
     sizes: np.ndarray, class_sizes: np.ndarray, driver: HostDriver, rows: HostRows
 ) -> tuple[list[_Batch], list[_Batch]]:
     """Sort pairs of these sizes into batches, and return those and the pairs that go alone."""
-    most, batches = driver.most_short_rows(rows), list[_Batch]()
+    most, batches = driver.short_rows(rows), list[_Batch]()
     left = np.ones(len(sizes), bool)
     if most and rows.dense and class_sizes.sum() > MOST_ROWS:
         # No table holds all classes, so the pairs of each length may get a program of their own.

@@ -85,7 +85,7 @@ def test_one_block(name, policy):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", FORMULATIONS)
-@pytest.mark.parametrize("n", [1900, 5100], ids=["rows on demand", "float32 entries"])
+@pytest.mark.parametrize("n", [1900, 5100], ids=["short", "float32 entries"])
 def test_many_blocks(name, n):
     traced, hosted = both(name, n)
     assert_same(traced, hosted, traced.decision_function(NEW))

@@ -1,6 +1,5 @@
-"""Short problems: one compiled program, with rows of K on demand, beside LIBSVM's solutions."""
+"""Short problems: one compiled program on the whole of K, beside LIBSVM's solutions."""
 
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import jax
@@ -14,18 +13,20 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 from jaxsvm.dual import chunked, host, short
-from jaxsvm.gram.table import CHUNK, MOST_ROWS, RowTable
+from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.gram.table import CHUNK, MOST_ROWS, table_of
+from jaxsvm.kernels import RBF
 
 from reference import all_coefficients, blobs, compilations, optimality_gap
 
-MOST_DENSE = host.Policy().short_dense_rows
+MOST = 2048  # The most dense rows of a short problem.
 
 
 @pytest.fixture
 def tables(monkeypatch):
-    """The tables that fits have used. A fit that needs the decomposition method fails."""
-    used, init = [], RowTable.__init__
-    monkeypatch.setattr(RowTable, "__init__", lambda own, *a: used.append(own) or init(own, *a))
+    """The rows of each table that was used. A fit that needs the decomposition method fails."""
+    used = []
+    monkeypatch.setattr(short, "table_of", lambda *a: used.append(a[0]) or table_of(*a))
     monkeypatch.setattr(host.HostDriver, "_decomposed", Mock(side_effect=AssertionError))
     return used
 
@@ -45,14 +46,14 @@ def assert_like_libsvm(kind, X, y, weights=None, atol=1e-4, **options):
     return model
 
 
-@pytest.mark.parametrize("n", [2, CHUNK - 1, CHUNK, CHUNK + 1, 1001, 1701, MOST_DENSE])
+@pytest.mark.parametrize("n", [2, CHUNK - 1, CHUNK, CHUNK + 1, 1001, 1701, MOST])
 def test_the_gap_holds_at_each_length(n, tables):
     X, y = blobs(n)
     coef = all_coefficients(SVC(gamma=0.5).fit(X, y), n)
     assert len(tables) == 1 and optimality_gap(rbf_kernel(X, gamma=0.5), y, coef, 1.0) <= 1e-3
 
 
-@pytest.mark.parametrize(("form", "most"), [(np.array, MOST_DENSE), (sparse.csr_array, MOST_ROWS)])
+@pytest.mark.parametrize(("form", "most"), [(np.array, MOST), (sparse.csr_array, MOST_ROWS)])
 def test_one_more_row_makes_a_long_problem(form, most, tables):
     X, y = blobs(most + 1, 400)
     with pytest.raises(AssertionError):
@@ -72,7 +73,7 @@ def test_a_fit_runs_at_once_while_the_caller_traces(context, tables):
 
 
 @pytest.mark.parametrize("kind", [SVC, NuSVC, SVR, NuSVR, OneClassSVM])
-@pytest.mark.parametrize("n", [131, 1801], ids=["all rows", "rows on demand"])
+@pytest.mark.parametrize("n", [131, 1801])
 def test_each_formulation_reaches_libsvms_solution(kind, n, tables):
     X, y = classes([n // 2, n - n // 2], distance=1.5)
     y = y + np.sin(X[:, 0]) if kind in (SVR, NuSVR) else y
@@ -85,21 +86,16 @@ def test_a_regression_may_fill_the_table_and_the_program(tables):
     assert_like_libsvm(SVR, rbf_kernel(X), np.sin(X[:, 0]), atol=5e-3, kernel="precomputed")
 
 
-def test_a_fit_computes_few_rows_beyond_its_support_vectors(tables):
-    model = SVC().fit(*classes([1000, 1000], distance=3))
-    assert len(model.support_) <= tables[0].used < 400
-
-
 @pytest.mark.parametrize(
     ("kind", "sizes", "n_tables"),
     [
         (SVC, 40 * [5], 1),
         (SVC, [700, 730, 570, 610], 1),
         (NuSVC, [700, 730, 570, 610], 1),
-        (SVC, 5 * [900], 3),
+        (SVC, 36 * [120], 4),
         (SVC, [1100, *29 * [5]], 2),
     ],
-    ids=["several calls", "rows on demand", "two groups", "too many rows", "uneven"],
+    ids=["several calls", "long pairs", "two groups", "too many rows", "uneven"],
 )
 def test_pairs_of_classes_share_tables(kind, sizes, n_tables, tables):
     X, y = classes(sizes)
@@ -115,7 +111,7 @@ def test_pairs_of_sparse_rows_reach_libsvms_solution(tables):
 
 
 @pytest.mark.parametrize("sizes", [[900, 900], [600, 600, 600]])
-def test_a_warm_start_computes_its_own_rows_and_takes_few_steps(sizes, tables):
+def test_a_warm_start_takes_few_steps(sizes, tables):
     X, y = classes(sizes)
     model = SVC(warm_start=True).fit(X, y)
     cold, expected = model.steps_, model.decision_function(X)
@@ -142,21 +138,16 @@ def test_one_program_serves_all_lengths_widths_kernels_and_numbers_of_classes():
 
 def test_what_a_table_held_before_does_not_matter():
     expected = SVC().fit(*blobs(70)).dual_coef_
-    with RowTable.of(
-        Mock(**{"diagonal.return_value": np.ones(1), "entry_cost": 0}, __len__=lambda _: 1)
-    ) as table:
-        table.entries[: 2**16] = np.nan
+    with table_of(HostRows.of(RBF(), np.zeros((1, 1))), np.inf, np.arange(0)) as (table, _):
+        table[: 2**16] = np.nan
     assert (SVC().fit(*blobs(70)).dual_coef_ == expected).all()
 
 
-def test_no_round_takes_steps_once_time_is_up(monkeypatch):
-    found, optimise = [], chunked.optimise
-    clock = SimpleNamespace(monotonic=lambda: len(found) * 1e99)
-    monkeypatch.setattr(
-        chunked, "optimise", lambda *a, **k: found.append(optimise(*a, **k)) or found[-1]
-    )
-    monkeypatch.setattr(short, "time", clock)
-    monkeypatch.setattr(host, "time", clock)
-    with pytest.warns(ConvergenceWarning):
-        model = SVC(max_time=1e6).fit(*blobs(2001))
-    assert model.steps_ == found[0].steps.sum() > 0
+@pytest.mark.parametrize("kind", [SVC, NuSVC])
+@pytest.mark.parametrize("sizes", [[900, 900], [600, 600, 600]])
+def test_once_time_is_up_only_the_starting_rows_are_computed(kind, sizes, tables, monkeypatch):
+    (X, y), entries, gram = classes(sizes), [], RBF.gram
+    monkeypatch.setattr(RBF, "gram", lambda *a: entries.append((K := gram(*a)).size) or K)
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model = kind(max_time=1e-9, **(dict(nu=0.05) if kind is NuSVC else {})).fit(X, y)
+    assert model.steps_ == 0 and np.isfinite(model.gap_) and sum(entries) < len(X) ** 2 / 8
