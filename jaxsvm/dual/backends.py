@@ -109,8 +109,8 @@ class NumPyBackend(smo.NumPyOperations, JaxBackend):
         n, size = len(given.coef), max(power_of_two(len(given.coef)), _SMALLEST_BLOCK)
         vectors = jax.tree.map(lambda leaf: padded(leaf, size), given[1:-2])
         limits = given.tol, given.max_steps.astype(np.int32)
-        found = _compiled_smo(smo.Subproblem(padded(given.gram, size, size), *vectors, *limits))
-        coef, steps, progressed = map(np.asarray, found)
+        given = smo.Subproblem._make((padded(given.gram, size, size), *vectors, *limits))
+        coef, steps, progressed = map(np.asarray, _compiled_smo(given))
         return coef[:n], steps, progressed
 
 

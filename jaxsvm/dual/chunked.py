@@ -91,7 +91,7 @@ class _InChunks(smo.Operations):
 
     def _read(self, place: Array, size: int, vector: Array | _Row) -> Array:
         if isinstance(vector, _Row):
-            vector, place = self.table, vector.start + self.column[place]
+            return self._read(vector.start + self.column[place], size, self.table)
         return lax.dynamic_slice(vector, (place,), (size,))
 
 
@@ -138,8 +138,9 @@ def optimise(
         for room, leaf in zip(staged, leaves, strict=True):
             room[: count * leaf[0].size] = leaf[some].ravel()
         sizes = np.array([length, count * length], np.uint32)
-        *vectors, steps = map(np.asarray, _program(table, sizes, *structure.unflatten(staged)))
-        return Result(*(own[: count * length].reshape(count, -1) for own in vectors), steps[:count])
+        found = _program(table, sizes, *jax.tree.unflatten(structure, staged))
+        coef, k_beta = (np.asarray(own)[: count * length].reshape(count, -1) for own in found[:2])
+        return Result(coef, k_beta, np.asarray(found.steps)[:count])
 
     def of_share(share: slice) -> list[Result]:
         firsts = range(share.start, share.stop, PLACES // length)
@@ -149,10 +150,10 @@ def optimise(
     return Result._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
-@partial(program, device=cpu, **_OPTIONS)
+@partial(program, device=cpu, options=_OPTIONS)
 def _program(
-    table: Array,
-    sizes: Array,
+    table: Values,
+    sizes: Values,
     block: smo.Block,
     group: Array | None,
     start: smo.Iterate,

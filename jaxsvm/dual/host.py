@@ -101,10 +101,9 @@ class HostDriver:
             found = found._replace(weights=np.transpose(weights))
         for k in np.flatnonzero(found.status != Status.CONVERGED):
             arrays = problem.with_rows(None, None), state, error, budget[:2]
-            own, *ending, its_budget = jax.tree.map(itemgetter((..., k)), arrays)
-            alone = self._finished(
-                own.with_rows(problem.kernel, problem.rows[:, k]), *ending, Budget(*its_budget)
-            )
+            own, ending, bound, (tol, max_steps) = jax.tree.map(itemgetter((..., k)), arrays)
+            own = own.with_rows(problem.kernel, problem.rows[:, k])
+            alone = self._finished(own, ending, bound, Budget(tol, max_steps))
             for whole, part in zip(*map(jax.tree.leaves, (found, alone)), strict=True):
                 whole[..., k] = part
         return found

@@ -178,6 +178,7 @@ def centred(
 def _centred(
     movable: bool, layout: Layout, given: Rounded, weights: Array | None
 ) -> tuple[Rows, Array | None]:
+    sample: Values
     if weights is None:
         rows, sample = given.rows, even_sample(np.ones(count(given.rows)))
     else:

@@ -155,7 +155,7 @@ class Solver:
             own = driver
             if item.classes is not None:
                 shared = members.order[np.isin(labels[members.order], item.classes)]
-                own = replace(driver, shared_rows=rows[shared if len(shared) else [0]])
+                own = replace(driver, shared_rows=rows[shared if len(shared) else slice(1)])
             return pair, self._refined(own, machine_class, problem, init, task.tol)[0]
 
         found = list(map(solve, batches))

@@ -78,13 +78,15 @@ def bounded_jit(function: Callable[P, T], **options: Any) -> Callable[P, T]:
 
 
 def program(
-    function: Callable[P, T], device: Callable[[], jax.Device] = default_device, **options: object
+    function: Callable[P, T],
+    device: Callable[[], jax.Device] = default_device,
+    options: dict[str, Any] | None = None,
 ) -> Callable[P, T]:
     """Compile a function that an estimator calls on NumPy arrays, with these options for XLA.
 
     It runs at once and under `own_settings`, even if the caller is tracing or has disabled `jit`.
     """
-    compiled = bounded_jit(function, compiler_options=_COMPILER_OPTIONS | options)
+    compiled = bounded_jit(function, compiler_options=_COMPILER_OPTIONS | (options or {}))
 
     @wraps(function)
     def called(*args: P.args, **kwargs: P.kwargs) -> T:
