@@ -191,7 +191,6 @@ margin_ : float or ndarray of shape (n_pairs,)
 $shape_fit_ $n_features_in_ $feature_names_in_
 """
 
-# The first two paragraphs are the introduction. Under `python -OO` there are no docstrings.
-ENTRIES = {
-    entry.split()[0]: entry.split(" =\n", 1)[-1] for entry in (__doc__ or "").split("\n\n")[2:]
-}
+from jaxsvm.runtime.docstrings import entries_of
+
+ENTRIES = entries_of(__doc__)

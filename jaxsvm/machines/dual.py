@@ -17,6 +17,7 @@ from jaxsvm.dual.problem import NoSolution, Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, as_array, count, fresh_views, on_host
 from jaxsvm.machines.checks import check_range
+from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, costs_of, fit_checked, tol_for_targets
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.mesh.layouts import fetched, with_inner_type
@@ -113,6 +114,7 @@ class DualMachine(Machine):
         return of_one(self.problem, values)
 
 
+@described
 def fit_dual(
     kernel: Kernel,
     X: Any,
@@ -143,9 +145,7 @@ def fit_dual(
     ----------
     kernel : Kernel
         The kernel, whose Gram matrix on X is K.
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $X
     linear : float or array-like of shape (n_variables,)
         The linear term. For a variable strictly inside its bounds, it is the value that f takes,
         less diagonal · β.
@@ -168,12 +168,7 @@ def fit_dual(
         in the units of `linear`, and is scaled down if that spans less than 1.
     max_steps : int, default=None
         The limit on SMO steps. The default is a million plus 10,000 per variable.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
+    $cache_size $mesh
     init : machine or array-like of shape (n_variables,), default=None
         An earlier machine with as many variables, or its `beta`, to start from. It carries no
         gradient.

@@ -19,6 +19,7 @@ from jaxsvm.kernels.rows import Rounded, Rows, as_array, cast
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines import checks
 from jaxsvm.machines.crammer_singer import fit_crammer_singer
+from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
 from jaxsvm.machines.padding import Resizing, can_pad, padded_length
@@ -31,6 +32,7 @@ from jaxsvm.runtime.settings import standard_numerics
 
 
 @standard_numerics()
+@described
 def fit_multiclass(
     kernel: Kernel,
     X: Any,
@@ -60,11 +62,7 @@ def fit_multiclass(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     y : array-like of shape (n_samples,)
         The labels, in 0 … n_classes − 1. A row without weight may have any other.
     n_classes : int, default=None
@@ -80,15 +78,11 @@ def fit_multiclass(
         The most rows in a class, for "ovo". It is static. By default it is read from y, or is the
         number of rows if y is traced. A class with more rows of nonzero weight makes the fit
         infeasible.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
-    tol : float, default=1e-3
-        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this.
+    $sample_weight $tol
     max_steps : int, default=None
         The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
         has one variable per row. With "crammer_singer" it counts Newton steps, 5,000 by default.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
+    $cache_size
     mesh : jax.sharding.Mesh, default=None
         The devices to use. Their number must divide the number of rows, which `shard_rows`
         arranges. Each binary machine is assigned to one device if there are enough machines and the

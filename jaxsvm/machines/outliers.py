@@ -16,6 +16,7 @@ from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, as_array
+from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import Machine, per_machine, with_new_rows
 from jaxsvm.runtime.arrays import Values, namespace
@@ -271,6 +272,7 @@ def ball_values(
     return 2 * sums - given
 
 
+@described
 def fit_one_class(
     kernel: Kernel,
     X: Any,
@@ -292,31 +294,15 @@ def fit_one_class(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     nu : float, default=0.5
         At most this share of the weight is on outliers, and at least this share is on support
         vectors.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    $sample_weight
     tol : float, default=1e-3
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
         scaled by min(1, nu Σ weight), and further if the kernel hardly varies.
-    max_steps : int, default=None
-        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
-        has one variable per row.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
-    init : machine or array-like of shape (n_samples,), default=None
-        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
-        weights may differ. It carries no gradient.
+    $max_steps $cache_size $mesh $init
 
     Returns
     -------
@@ -346,6 +332,7 @@ def fit_one_class(
     return fit(OneClass, one_class_problem, kernel, X, dict(nu=nu), *options)
 
 
+@described
 def fit_svdd(
     kernel: Kernel,
     X: Any,
@@ -369,31 +356,15 @@ def fit_svdd(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     nu : float, default=0.5
         At most this share of the weight is on outliers, and at least this share is on support
         vectors.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    $sample_weight
     tol : float, default=1e-3
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
         scaled by min(1, nu Σ weight), and further if the kernel hardly varies.
-    max_steps : int, default=None
-        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
-        has one variable per row.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
-    init : machine or array-like of shape (n_samples,), default=None
-        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
-        weights may differ. It carries no gradient.
+    $max_steps $cache_size $mesh $init
 
     Returns
     -------

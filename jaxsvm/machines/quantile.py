@@ -13,6 +13,7 @@ from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rounded, Rows, take
+from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
@@ -122,6 +123,7 @@ def rearranged(values: Values, quantiles: Values) -> Values:
     return namespace(values).sort(values)[:, quantiles.argsort().argsort()]
 
 
+@described
 def fit_quantile(
     kernel: Kernel,
     X: Any,
@@ -145,34 +147,18 @@ def fit_quantile(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     y : array-like of shape (n_samples,)
         The targets.
     quantile : float, default=0.5
         q, strictly between 0 and 1.
     C : float, default=1.0
         The cost of an error.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    $sample_weight
     tol : float, default=1e-3
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
         in the units of y, and is scaled down if the targets span less than 1.
-    max_steps : int, default=None
-        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
-        has one variable per row.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
-    init : machine or array-like of shape (n_samples,), default=None
-        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
-        weights may differ. It carries no gradient.
+    $max_steps $cache_size $mesh $init
 
     Returns
     -------

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
+from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
@@ -101,6 +102,7 @@ def _side(values: Array) -> Array:
     return jnp.where(values > 0, 1, -1)
 
 
+@described
 def fit_svc(
     kernel: Kernel,
     X: Any,
@@ -126,11 +128,7 @@ def fit_svc(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     y : array-like of shape (n_samples,)
         Two labels, such as ±1 or 0 and 1. One is above 0, and marks the positive class.
     C : float, default=1.0
@@ -139,22 +137,7 @@ def fit_svc(
         The loss is max(0, ·) or its square. It is static.
     fit_intercept : bool, default=True
         Whether f has the constant b. It is static.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
-    tol : float, default=1e-3
-        The solver stops once the maximal KKT violation, the machine's `gap`, is at most this.
-    max_steps : int, default=None
-        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
-        has one variable per row.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
-    init : machine or array-like of shape (n_samples,), default=None
-        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
-        weights may differ. It carries no gradient.
+    $sample_weight $tol $max_steps $cache_size $mesh $init
 
     Returns
     -------
@@ -299,6 +282,7 @@ class NuClassifier(Classifier):
         return dual_coef * abs(problem.totals).sum() / jnp.where(size > 0, size, 1)
 
 
+@described
 def fit_nu_svc(
     kernel: Kernel,
     X: Any,
@@ -322,34 +306,18 @@ def fit_nu_svc(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     y : array-like of shape (n_samples,)
         Two labels, such as ±1 or 0 and 1. One is above 0, and marks the positive class.
     nu : float, default=0.5
         At most this share of the weight violates the margin, and at least this share is on support
         vectors. A value above twice the lighter class's share is infeasible. One that is too small
         for the classes' overlap leaves no margin. Either gives the status `INFEASIBLE`.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    $sample_weight
     tol : float, default=1e-3
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. Both
         refer to the solution before the division by ρ, and `tol` is lowered if ρ is small.
-    max_steps : int, default=None
-        The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
-        has one variable per row.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
-    init : machine or array-like of shape (n_samples,), default=None
-        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
-        weights may differ. It carries no gradient.
+    $max_steps $cache_size $mesh $init
 
     Returns
     -------

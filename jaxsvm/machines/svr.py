@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
+from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs, tol_for_targets
 from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
@@ -110,6 +111,7 @@ def _targets(problem: Problem) -> Values:
     return (problem.linear[..., ::2] + problem.linear[..., 1::2]) / 2
 
 
+@described
 def fit_svr(
     kernel: Kernel,
     X: Any,
@@ -136,11 +138,7 @@ def fit_svr(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     y : array-like of shape (n_samples,)
         The targets.
     C : float, default=1.0
@@ -151,23 +149,14 @@ def fit_svr(
         Whether the distance from the tube counts as it is, or squared. It is static.
     fit_intercept : bool, default=True
         Whether f has the constant b. It is static.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    $sample_weight
     tol : float, default=1e-3
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
         in the units of y, and is scaled down if the targets span less than 1.
     max_steps : int, default=None
         The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
         has two variables per row.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
-    init : machine or array-like of shape (n_samples,), default=None
-        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
-        weights may differ. It carries no gradient.
+    $cache_size $mesh $init
 
     Returns
     -------
@@ -205,6 +194,7 @@ def fit_svr(
     return fit(Regressor, build_problem, kernel, X, dict(y=y, C=C, epsilon=epsilon), *options)
 
 
+@described
 def fit_nu_svr(
     kernel: Kernel,
     X: Any,
@@ -228,11 +218,7 @@ def fit_nu_svr(
 
     Parameters
     ----------
-    kernel : Kernel
-        The kernel k(a, b) = φ(a)·φ(b).
-    X : array-like, sparse matrix or pytree of arrays
-        The n_samples training rows. The arrays of a pytree share their leading axis. A SciPy sparse
-        matrix is accepted outside `jit`.
+    $kernel $X
     y : array-like of shape (n_samples,)
         The targets.
     C : float, default=1.0
@@ -240,23 +226,14 @@ def fit_nu_svr(
     nu : float, default=0.5
         At most this share of the weight lies outside the tube, and at least this share is on
         support vectors.
-    sample_weight : array-like of shape (n_samples,), default=None
-        A factor on each row's loss, which is 1 by default. A weight of 0 removes the row.
+    $sample_weight
     tol : float, default=1e-3
         The solver stops once the maximal KKT violation, the machine's `gap`, is at most this. It is
         in the units of y, and is scaled down if the targets span less than 1.
     max_steps : int, default=None
         The limit on SMO steps. The default is a million plus 10,000 per variable of the QP, which
         has two variables per row.
-    cache_size : float, default=1000
-        The working memory in MB. Under `vmap` it applies to each fit of the batch. It is static.
-    mesh : jax.sharding.Mesh, default=None
-        The devices over which to spread the rows. Their number must divide the number of rows,
-        which `shard_rows` arranges. Under `vmap`, each fit of the batch may be assigned to one
-        device instead.
-    init : machine or array-like of shape (n_samples,), default=None
-        An earlier machine, or its `dual_coef`, to start from. Its hyperparameters, kernel and
-        weights may differ. It carries no gradient.
+    $cache_size $mesh $init
 
     Returns
     -------

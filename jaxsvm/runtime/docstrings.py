@@ -15,6 +15,12 @@ T = TypeVar("T")
 _NAMES = re.compile(r"^( *)(\$\w+(?: \$\w+)*)$", re.MULTILINE)
 
 
+def entries_of(docstring: str | None) -> dict[str, str]:
+    """Read the paragraphs after the first two as entries. Under `python -OO` there are none."""
+    paragraphs = (docstring or "").split("\n\n")[2:]
+    return {entry.split()[0]: entry.split(" =\n", 1)[-1] for entry in paragraphs}
+
+
 def fill_docstrings(entries: Mapping[str, str], documented: T) -> T:
     """Fill `entries` into the docstring of a function, or of a class and its methods."""
 
