@@ -109,6 +109,37 @@ assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.slow
+def test_the_functions_refuse_to_hang_in_a_child_that_was_forked_after_a_small_fit():
+    run("""
+import os, signal
+import numpy as np
+from jaxsvm import SVC, fit_multiclass, fit_primal, fit_svc, kernels, tuning
+X, y, kernel = np.random.default_rng(0).normal(size=(60, 4)), np.arange(60) % 2, kernels.RBF()
+model, machine = SVC().fit(X, y), fit_svc(kernel, X, y)
+machine.predict(X)
+for number, call in enumerate([
+    lambda: model.machine_.decision_function(X),
+    lambda: machine.predict(X),
+    lambda: machine.slack,
+    lambda: fit_svc(kernel, X, y),
+    lambda: fit_multiclass(kernel, X, y),
+    lambda: fit_primal(X, y),
+    lambda: kernel(X, X),
+    lambda: tuning.leave_one_out(machine),
+    lambda: tuning.cv_loss(lambda X, y, **k: fit_svc(kernel, X, y, **k), X, y),
+]):
+    if (child := os.fork()) == 0:
+        signal.alarm(10)
+        try:
+            call()
+        except RuntimeError as error:
+            os._exit("forked" not in str(error))
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0, number
+""")
+
+
+@pytest.mark.slow
 def test_a_linear_machine_fits_text_in_the_fork_of_a_process_that_ran_jax():
     run("""
 import os

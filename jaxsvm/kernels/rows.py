@@ -15,6 +15,7 @@ from scipy import sparse
 
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.forks import refuse_if_forked
 
 SAMPLE = 64  # The number of rows from which an origin is chosen.
 _FAR = 64  # The factor by which centring may raise a number's rounding error.
@@ -24,6 +25,7 @@ Rows: TypeAlias = Any  # A type checker has no way to describe a pytree.
 
 def as_array(values: Any, name: str = "X") -> Array:
     """Convert an array, a list (of tracers, too) or a DataFrame to a JAX array."""
+    refuse_if_forked()
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
         return jnp.asarray(values)
     array = on_host(values, name)

@@ -124,10 +124,8 @@ class Inputs:
 
     def init(self, init: Any, machine_class: type[Machine]) -> Init:
         """Convert the user's `init` into a warm start for a machine of this class."""
-        if isinstance(init, Machine):
-            dual_coef = self.per_row("init", init.dual_coef)
-            return self.earlier(init) if type(init) is machine_class else (None, dual_coef)
-        return None, None if init is None else self.per_row("init", init)
+        coef = None if init is None else self.per_row("init", getattr(init, "dual_coef", init))
+        return self.earlier(init) if type(init) is machine_class else (None, coef)
 
     def earlier(self, machine: Machine) -> Init:
         problem = replace(machine.problem.with_rows(None, None), layout=self.layout)

@@ -56,6 +56,7 @@ class Model(Record):
     # A stored model has these in place of its machine: see `restoring`.
     states: np.ndarray | None = None
     unit: np.ndarray | None = None
+    variables: np.ndarray | None = None
     epsilon: float | None = None  # The half-width of a regressor's tube.
 
     # A model that was read from a LIBSVM file has these.

@@ -153,16 +153,19 @@ def fit_multiclass(
     checks.check_classes(y, n_classes, kept)
     kernel, rows = given.for_fit(kept)
     pads = can_pad(given.layout, kernel, rows.rows, labels, cost, weights, start, budget)
+    padded_size = size
     if pads:
         resizing = Resizing.padding(kernel, rows.rows)
         rows, labels = resizing.rows(rows), resizing.per_row(labels, fill=-1)
         weights, start = resizing.per_row(weights), resizing.per_row(start)
-        size = size and (max_class_size or padded_length(size, least=1))
-    run = given.layout.entered(partial(_fit, n_classes, size, cache_size, given.layout))
+        padded_size = size and (max_class_size or padded_length(size, least=1))
+    run = given.layout.entered(partial(_fit, n_classes, padded_size, cache_size, given.layout))
     if strategy == "crammer_singer":
         run = partial(fit_crammer_singer, cache_size)
     machine = run(kernel, rows, labels, cost, weights, start, budget)
-    return machine._resized(resizing.inverse()) if pads else machine
+    machine = machine._resized(resizing.inverse()) if pads else machine
+    # The class size is static, so it must be the one that a traced fit would have.
+    return machine if size is None else replace(machine, class_size=size)
 
 
 @partial(bounded_jit, static_argnames=("n_classes", "size", "cache_size"))

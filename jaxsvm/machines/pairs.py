@@ -6,7 +6,7 @@ The fits, the diagnostics and the search's gradient all take a pair's rows and i
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -107,10 +107,7 @@ class OneAgainstOne(Multiclass):
     @property
     @per_machine
     def dual_coef(self) -> Values:
-        (first, second), by_rival = class_pairs(self.n_classes), self.by_rival
-        xp = namespace(by_rival)
-        of_second = xp.where(self.labels == second[:, None], by_rival[first], 0)
-        return xp.where(self.labels == first[:, None], by_rival[second - 1], of_second)
+        return dense_by_pair(self.by_rival, self.labels)
 
     @property
     @standard_numerics()
@@ -254,23 +251,12 @@ class OneAgainstOne(Multiclass):
         return self._pair_values(prepare_new(self.kernel, X, self.rows, self.origin))
 
     def _pair_values(self, new: Rows) -> Values:
-        """Compute the (rows, pairs) values f(x), with one product for each class's rows."""
+        """Compute the (rows, pairs) values f(x)."""
         if self._primal_coef is not None:
             return super()._raw_scores(new)
-        xp, (first, second) = self.layout.xp, class_pairs(self.n_classes)
-        weights, involved = self.by_rival.T, self.binaries.solution.involved.any(0)
+        involved = self.binaries.solution.involved.any(0)
         old = self.kernel._less_constant(self.kernel.prepare(self.rows), involved)
-        wanted = xp.ones(count(new), bool)
-
-        @jax.checkpoint
-        def of_class(label: Values) -> Values:
-            columns = involved & (self.labels == label)
-            return self.layout.product(
-                self.kernel, new, old, weights, wanted=wanted, columns=columns
-            )
-
-        sums = ONE_DEVICE.map(of_class, xp.arange(self.n_classes))
-        return self._from_sums((sums[first, :, second - 1] + sums[second, :, first]).T)
+        return self._from_sums(pair_sums(self, new, old, self.by_rival, involved))
 
     def _raw_scores(self, new: Rows) -> Values:
         return least_values(self._pair_values(new), self.present)
@@ -313,6 +299,28 @@ def by_pair(by_rival: np.ndarray, labels: np.ndarray) -> Matrix:
     values = np.zeros(shape)
     values[numbers, np.arange(n)] = by_rival
     return values
+
+
+def dense_by_pair(by_rival: Values, labels: Values) -> Values:
+    """Do the same in a form that JAX can trace, which is always dense."""
+    xp, (first, second) = namespace(by_rival, labels), class_pairs(len(by_rival) + 1)
+    zero = np.zeros((), by_rival.dtype)
+    of_second = xp.where(labels == second[:, None], by_rival[first], zero)
+    return xp.where(labels == first[:, None], by_rival[second - 1], of_second)
+
+
+def pair_sums(machine: Any, new: Rows, old: Rows, by_rival: Values, involved: Values) -> Values:
+    """Compute the (new rows, pairs) sums Σ β k, with one product for each class's `old` rows."""
+    layout, k = machine.layout, len(by_rival) + 1
+    wanted, (first, second) = layout.xp.ones(count(new), bool), class_pairs(k)
+
+    @jax.checkpoint
+    def of_class(label: Values) -> Values:
+        columns = involved & (machine.labels == label)
+        return layout.product(machine.kernel, new, old, by_rival.T, wanted=wanted, columns=columns)
+
+    sums = ONE_DEVICE.map(of_class, layout.xp.arange(k))
+    return (sums[first, :, second - 1] + sums[second, :, first]).T
 
 
 def least_values(values: Values, present: Values) -> Values:

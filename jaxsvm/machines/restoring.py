@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsvm.dual.feasible import ranks_in_rows
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
@@ -21,6 +22,7 @@ from jaxsvm.kernels.matrix import dense
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rounded, Rows, as_array, cast, count, take
 from jaxsvm.kernels.vectors import times
+from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.expansion import for_jax
 from jaxsvm.machines.machine import (
     Machine,
@@ -33,7 +35,13 @@ from jaxsvm.machines.machine import (
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.outliers import ball_values
 from jaxsvm.machines.padding import Resizing
-from jaxsvm.machines.pairs import OneAgainstOne, least_values, pair_numbers
+from jaxsvm.machines.pairs import (
+    OneAgainstOne,
+    dense_by_pair,
+    least_values,
+    pair_numbers,
+    pair_sums,
+)
 from jaxsvm.machines.quantile import Quantiles
 from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svr import Regressor
@@ -75,17 +83,24 @@ def with_states(model: Model, machine: Any) -> Model:
     states = states[:, model.support].astype(np.uint8)
     unit = None if np.all(unit == 1) else np.asarray(unit)
     epsilon = float(machine.epsilon) if isinstance(machine, Regressor) else None
-    return replace(model, states=states, unit=unit, epsilon=epsilon)
+    return replace(model, states=states, unit=unit, epsilon=epsilon, variables=_variables(machine))
+
+
+def _variables(machine: Any) -> np.ndarray | None:
+    """List the row, state and value of each nonzero variable, if a user's rows have several."""
+    if not isinstance(machine, DualMachine):
+        return None
+    problem, coef = machine.problem, machine.solution.coef
+    if len(used := np.flatnonzero(coef)) == np.count_nonzero(machine.dual_coef):
+        return None
+    states = ~problem.free(coef) + 2 * ranks_in_rows(problem)
+    return np.array([problem.rows_of(used), states[used], coef[used]])
 
 
 def _ranks(machine: Machine) -> np.ndarray:
     """Find for each row which of its variables is not 0, counting from 0."""
-    ranks, rows = np.zeros(len(machine.dual_coef), int), machine.problem.row_map
-    if rows is not None:
-        order = rows.argsort(kind="stable")
-        places = np.flatnonzero(machine.solution.coef[order])
-        own = rows[order[places]]
-        ranks[own] = places - rows[order].searchsorted(own)
+    ranks, used = np.zeros(len(machine.dual_coef), int), np.flatnonzero(machine.solution.coef)
+    ranks[machine.problem.rows_of(used)] = ranks_in_rows(machine.problem)[used]
     return ranks.clip(max=127)
 
 
@@ -105,12 +120,15 @@ def warm_start(model: Model, kind: Any, n: int) -> Machine | Stack:
         machine = OneAgainstOne.unsolved(kind, *given, n_classes=k, class_size=n)
         return machine.with_coef(coef)
 
-    each = int(model.states.max(initial=0)) // 2 + 1  # variables for a row
+    support, all_states, all_coef = model.support, model.states, model.coef
+    if model.variables is not None:
+        (support,), all_states, all_coef = model.variables[:, None]
+    each = int(all_states.max(initial=0)) // 2 + 1  # The variables for each row.
     rows, row_map, zero, machines = np.zeros((n, 0)), np.arange(n).repeat(each), np.zeros(()), []
-    for own, at_bound, states in zip(model.coef, bounded, model.states, strict=True):
-        places = model.support.astype(int) * each + states // 2
+    for own, states in zip(all_coef, all_states.astype(int), strict=True):
+        places = support.astype(int) * each + states // 2
         coef = _by_row(own * (1 if unit is None else unit), places, n * each)
-        bounds = _by_row(np.where(at_bound, 1, 2), places, n * each) * coef
+        bounds = _by_row(2 - states % 2, places, n * each) * coef
         lower, upper = bounds.clip(max=0), bounds.clip(min=0)
         problem = Problem(model.kernel, rows, coef, lower, upper, np.ones(1), row_map=row_map)
         solution = Solution(coef, np.zeros(1), coef != 0, zero, zero, zero)
@@ -141,7 +159,8 @@ class SupportMachine(Outcome):
     rows: Rows  # The support vectors less the origin.
     origin: Values | None
     index: Values  # (vectors,) The place of each support vector among the training rows.
-    weights: Values  # (vectors,) or (functions, vectors)
+    weights: Values  # (vectors,) or (functions, vectors). With pairs it is (classes − 1, vectors).
+    labels: Values | None  # With pairs, the class of each vector.
     at_bound: Values  # A mask of the weights.
     intercept: Values
     primal: Values | None  # (functions, features) The solver's own w, if it kept that.
@@ -164,13 +183,15 @@ class SupportMachine(Outcome):
         kernel, rows = for_jax(kernel, rows) if rows.shape[0] else (kernel, np.zeros(rows.shape))
         extras |= dict(epsilon=model.epsilon, common_similarity=model.similarity)
         extras["present"] = model.present if model.has_pairs else None
+        functions = slice(None) if model.offset.ndim else 0
         return cls(
             kernel=kernel,
             rows=rows,
             origin=model.origin,
             index=model.support,
-            weights=dense(model.by_function(model.coef)),
-            at_bound=dense(model.by_function(model.states % 2.0)) > 0,
+            weights=model.coef[functions],
+            labels=model.classes if model.has_pairs else None,
+            at_bound=model.states[functions] % 2 == 1,
             intercept=model.intercept.reshape(model.offset.shape),
             primal=None if model.primal is None else dense(model.primal),
             extras={name: np.asarray(value) for name, value in extras.items() if value is not None},
@@ -198,14 +219,16 @@ class SupportMachine(Outcome):
     @property
     def dual_coef(self) -> Values:
         """The signed coefficient β of each training row."""
-        return _by_row(self.weights, self.index, self.n_rows)
+        return _by_row(self._by_function(self.weights), self.index, self.n_rows)
 
     @property
     def coef(self) -> Values:
         """The weights w in f(x) = w·x + b, for the `Linear` kernel."""
         coef = self.primal
         if coef is None:
-            coef = linear_coef(self.kernel, self.rows, jnp.atleast_2d(self.weights))
+            coef = linear_coef(
+                self.kernel, self.rows, jnp.atleast_2d(self._by_function(self.weights))
+            )
         if "common_similarity" in self.extras and self.origin is not None:
             coef = coef + self.origin.ravel()
         return coef.reshape(*self.offset.shape, -1)
@@ -218,7 +241,7 @@ class SupportMachine(Outcome):
     @property
     def bounded(self) -> Values:
         """A mask of the support vectors at their bound."""
-        return _by_row(self.at_bound, self.index, self.n_rows)
+        return _by_row(self._by_function(self.at_bound), self.index, self.n_rows)
 
     @property
     def free(self) -> Values:
@@ -232,12 +255,16 @@ class SupportMachine(Outcome):
             raise DroppedRows.needed_for(name)
         raise AttributeError(f"This machine has no attribute {name!r}.")
 
+    def _by_function(self, values: Values) -> Values:
+        """Rearrange values of the shape of `weights`, to have a row for each function."""
+        return values if self.labels is None else dense_by_pair(values, self.labels)
+
     def _resized(self, resizing: Resizing) -> Self:
         """Pad the support vectors, so that stored models of like size share a compiled program."""
         padded = replace(self, rows=resizing.rows(self.rows))
         if resizing.square:
             return padded
-        own = {name: getattr(self, name) for name in ("index", "weights", "at_bound")}
+        own = {name: getattr(self, name) for name in ("index", "weights", "labels", "at_bound")}
         return replace(padded, n_rows=0, **jax.tree.map(resizing.per_row, own))
 
     @per_machine
@@ -261,11 +288,13 @@ class SupportMachine(Outcome):
         if holds_precomputed(kernel):
             old = take(old, self.index)
         wanted, columns = jnp.ones(count(new), bool), jnp.ones(count(old), bool)
-        if self.primal is None:
-            old = kernel._less_constant(old, columns & self.balanced)
-            sums = self.layout.product(kernel, new, old, weights, wanted=wanted, columns=columns)
-        else:
+        old = kernel._less_constant(old, columns & self.balanced)
+        if self.primal is not None:
             sums = times(kernel._features(new), self.primal.T).reshape(-1, *self.offset.shape)
+        elif self.labels is not None:
+            sums = pair_sums(self, new, old, self.weights, columns)
+        else:
+            sums = self.layout.product(kernel, new, old, weights, wanted=wanted, columns=columns)
         if "common_similarity" in self.extras:
             sums = ball_values(self, sums, lambda: kernel.diagonal(new), diagonal)
         return sums + self.offset

@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.forks import refuse_if_forked
 from jaxsvm.runtime.hardware import default_device
 from jaxsvm.runtime.settings import own_settings
 
@@ -74,7 +75,13 @@ def bounded_jit(function: Callable[P, T], **options: Any) -> Callable[P, T]:
 
     jitted = jax.jit(traced, **options)
     PROGRAMS.functions.add(jitted)
-    return jitted
+
+    @wraps(function)
+    def called(*args: P.args, **kwargs: P.kwargs) -> T:
+        refuse_if_forked()
+        return jitted(*args, **kwargs)
+
+    return called
 
 
 def program(

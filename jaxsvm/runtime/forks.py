@@ -21,6 +21,17 @@ def forked() -> bool:
     return _has_lost_threads(os.getpid())
 
 
+def refuse_if_forked() -> None:
+    """Raise where JAX cannot run. Every way into the package that leads to JAX calls this."""
+    if forked():
+        raise RuntimeError(
+            "This process was forked from one that had already run JAX, whose threads do not "
+            "survive a fork, so this call would hang. Fit or load the model after the fork, or "
+            "start workers with the 'spawn' or 'forkserver' method. With a built-in vector kernel, "
+            "every estimator can still predict here, and SVC and its kin can fit."
+        )
+
+
 @cache
 def _has_lost_threads(process: int) -> bool:
     return _is_fork(process) and _backend_has_started() and not _has_xla_threads()

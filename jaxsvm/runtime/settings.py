@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxsvm.runtime.forks import forked
+from jaxsvm.runtime.forks import refuse_if_forked
 from jaxsvm.runtime.hardware import float64_device
 
 _STANDARD = (
@@ -41,13 +41,7 @@ def own_settings() -> Iterator[None]:
 
     An estimator enters this wherever it runs JAX, and nowhere else.
     """
-    if forked():
-        raise RuntimeError(
-            "This process was forked from one that had already run JAX, whose threads do not "
-            "survive a fork, so this call would hang. Fit or load the model after the fork, or "
-            "start workers with the 'spawn' or 'forkserver' method. With a built-in vector kernel, "
-            "every estimator can still predict here, and SVC and its kin can fit."
-        )
+    refuse_if_forked()
     guards = ((guard, "allow") for guard in _GUARDS if guard.value)
     with _changed(*_STANDARD, *_OWN, *guards, (jax.default_device, float64_device())) as stack:
         # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.

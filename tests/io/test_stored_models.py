@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import svm
-from sklearn.base import clone
+from sklearn.base import RegressorMixin, clone
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics.pairwise import rbf_kernel
@@ -200,6 +200,32 @@ def test_a_stored_model_starts_as_warm_as_the_one_in_memory(model, targets):
     stored, whole = (one.set_params(**warm).fit(X, targets) for one in (pickled(model), model))
     assert stored.steps_ <= 1.2 * whole.steps_ + 2
     assert_allclose(stored._values(X), whole._values(X), atol=1e-2)
+
+
+class Bands(jaxsvm.Formulation):
+    """A regression whose loss is the mean of four tubes, with a variable for each side."""
+
+    def dual(self, X, y, weights):
+        n, widths = len(y), np.linspace(0, 1, 4)
+        upper = np.tile(np.repeat([0.25, 0], 4), n)
+        linear = (y[:, None] - np.r_[widths, -widths]).ravel()
+        return dict(linear=linear, lower=upper - 0.25, upper=upper, rows=np.arange(n).repeat(8))
+
+
+class BandedSVR(RegressorMixin, jaxsvm.FormulationEstimator):
+    formulation = Bands
+
+
+def test_a_stored_formulation_starts_warm_with_several_variables_a_row():
+    model = BandedSVR(tol=1e-6).fit(X, 3 * np.sin(X[:, 0]))
+    warm = pickled(model).set_params(warm_start=True, tol=1e-3).fit(X, 3 * np.sin(X[:, 0]))
+    assert warm.steps_ == 0 < model.steps_
+
+
+def test_a_stored_machine_of_many_classes_is_as_small_as_its_model():
+    model = pickled(SVC().fit(blobs(240)[0], np.arange(240) % 60))
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(model.machine_))
+    assert size < 2 * model.dual_coef_.nbytes
 
 
 @pytest.mark.slow

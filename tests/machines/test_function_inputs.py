@@ -261,3 +261,16 @@ def test_other_values_of_the_same_shapes_compile_nothing():
 def test_cv_loss_names_invalid_input(rows, labels, cause):
     with pytest.raises(ValueError, match=cause):
         jaxsvm.tuning.cv_loss(partial(fit_svc, RBF()), rows, labels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_class_size", [None, 23])
+def test_a_machine_from_outside_jit_can_be_the_carry_of_a_scan(max_class_size):
+    rows, labels = np.random.default_rng(0).normal(size=(66, 3)), np.arange(66) % 3
+    options = dict(strategy="ovo", max_class_size=max_class_size)
+
+    def refit(last, C):
+        return fit_multiclass(RBF(0.5), rows, labels, C=C, init=last, **options), None
+
+    last, _ = jax.lax.scan(refit, refit(None, 1.0)[0], np.array([2.0, 4.0]))
+    assert_allclose(last.pairwise(rows), refit(None, 4.0)[0].pairwise(rows), atol=5e-3)
