@@ -165,7 +165,7 @@ def outputs(model, rows):
 
 def attributes(model):
     """The names in the estimator's state, but those that only storing it adds or drops."""
-    return vars(model).keys() - {"_machine", "_support_columns"}
+    return vars(model).keys() - {"_machine", "_support_columns", "_origin"}
 
 
 def write_pickle(model, rows, path):

@@ -455,9 +455,9 @@ def _optimise(
 
     def by_newton() -> tuple[Values, ...]:
         tol = xp.where(holds_all | crowded, goal / 10, subproblem.tol)
-        coef, steps, solved = newton.optimise(layout.of_one, subproblem._replace(tol=tol))
+        coef, steps, helped = newton.optimise(layout.of_one, subproblem._replace(tol=tol))
         # After a failure, SMO takes as many steps again as it has so far before the next try.
-        return coef, steps, np.True_, xp.where(solved, 0, -state.steps)
+        return coef, steps, np.True_, xp.where(helped, 0, -state.steps)
 
     stalls = finishes and (patience <= 0) & (left > 0)
     outcome = layout.backend.cond(stalls, by_newton, by_smo) if finishes else by_smo()

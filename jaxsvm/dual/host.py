@@ -138,7 +138,8 @@ class HostDriver:
 
         If the gap may then be past 2 × `tol`, Kβ is recomputed and the solver goes on in float64.
         """
-        gram, init = self._gram(problem, np.float32), begun.coef
+        # A problem on which SMO has already stalled is too badly conditioned for float32.
+        gram, init = self._gram(problem, np.float64 if begun.steps else np.float32), begun.coef
         budget = budget._replace(restarts=bool(init[problem.free(init)].any()))
         narrow = gram.rounding > np.finfo(float).eps
         # If float32 stalls the solver, steps must remain for float64.

@@ -197,9 +197,10 @@ class KernelSpace:
 
 
 def optimise(layout: Layout, given: Subproblem) -> tuple[Values, Values, Values]:
-    """Optimise a block. Return its coefficients, the step count, and whether `tol` was reached.
+    """Optimise a block. Return its coefficients, the step count, and whether the method helped.
 
-    Each proximal step lowers the objective, so if one fails, the progress before it is kept.
+    It helped if it reached `tol` or halved the gap. Each proximal step lowers the objective, so if
+    one fails, the progress before it is kept.
     """
     xp, dtype, whole = layout.xp, given.coef.dtype, given
     kept = layout.backend.selected(given.lower < given.upper)
@@ -221,21 +222,22 @@ def optimise(layout: Layout, given: Subproblem) -> tuple[Values, Values, Values]
         return violations(problem, coef, negative_gradient).gap
 
     def advance(state: tuple) -> tuple:
-        centre, ridge, _, old = state
+        centre, ridge, gap, old = state
         own_limit = xp.minimum(old.steps + MOST_STEPS, limit)
         coef, new = proximal_step(problem, space, centre, ridge + least, old, own_limit)
-        return coef, ridge / SHRINKING, gap_of(coef, new.negative_gradient), new
+        gap = xp.where(new.solved, gap_of(coef, new.negative_gradient), gap)
+        return coef, ridge / SHRINKING, gap, new
 
     def going(state: tuple) -> Values:
         return (state[2] > given.tol) & state[3].solved & (state[3].steps < limit)
 
-    gap = gap_of(given.coef, given.negative_gradient)
-    ridge = _CAUTION * first_ridge(problem, given.coef, gap, sizes.mean())
+    first_gap = gap_of(given.coef, given.negative_gradient)
+    ridge = _CAUTION * first_ridge(problem, given.coef, first_gap, sizes.mean())
     numbers = xp.zeros_like(totals), given.negative_gradient, given.coef, np.int32(0), np.True_
-    start = given.coef, ridge, gap, Proximal(given.coef, *numbers)
+    start = given.coef, ridge, first_gap, Proximal(given.coef, *numbers)
     with layout.backend.on_one_thread():
         coef, _, gap, end = layout.backend.while_loop(going, advance, start)
-    return put(whole.coef, kept, coef), end.steps, end.solved & (gap <= given.tol)
+    return put(whole.coef, kept, coef), end.steps, gap <= xp.maximum(given.tol, first_gap / 2)
 
 
 def _about_central_row(gram: Values, live: Values) -> tuple[Values, Values]:
