@@ -5,7 +5,6 @@ python experiments/small_fits.py --data DIR [--C 1] [--only NAME ...] [--rows N 
 
 import argparse
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxsvm
 
-from measure import print_header, print_machine, print_row
+from measure import fit_seconds, print_header, print_machine, print_row
 
 SETS = {
     **dict.fromkeys(("magic", "spambase", "a9a", "ijcnn1", "letter", "pendigits", "usps"), "SVC"),
@@ -29,9 +28,7 @@ def seconds(model: Any, X: np.ndarray, y: np.ndarray) -> float:
     times: list[float] = []
     model.fit(X, y)
     while len(times) < 5 or sum(times) < 1 / 3:
-        began = time.perf_counter()
-        model.fit(X, y)
-        times.append(time.perf_counter() - began)
+        times.append(fit_seconds(model, X, y))
     return statistics.median(times)
 
 

@@ -88,6 +88,12 @@ class State(NamedTuple):
     def negative_gradient(self, problem: Problem) -> Values:
         return problem.negative_gradient(self.coef, self.k_beta, self.multipliers)
 
+    def ended(self, gap: np.ndarray, tol: np.ndarray) -> "State":
+        """End a state of the host at this gap. One that has already ended keeps its status."""
+        status = np.where(gap <= tol, Status.CONVERGED, Status.OUT_OF_STEPS)
+        status = np.where(self.status == RUNNING, status, self.status)
+        return self._replace(status=status.astype(np.int32), gap=gap)
+
     def solution(self, problem: Problem) -> Solution:
         found = solution_of(problem, *self[:5], self.gap)
         return found._replace(weights=self.primal and self.primal.weights)

@@ -17,11 +17,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvm.dual import loops
-from jaxsvm.dual.algorithm import RUNNING, State, working_set
+from jaxsvm.dual.algorithm import State, working_set
 from jaxsvm.dual.certificate import rechecked_batch
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.optimality import violating, violations
-from jaxsvm.dual.problem import Budget, Problem, Status
+from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.dual.smo import Block
 from jaxsvm.gram.accelerated import Accelerated, accelerated
 from jaxsvm.kernels import Kernel
@@ -86,9 +86,7 @@ def solve(
     parts = [part for share in in_shares(of_share, len(budget.tol), np.inf) for part in share]
     found = _Found._make(np.concatenate(leaves).T for leaves in zip(*parts, strict=True))._asdict()
     diagonal = found.pop("diagonal")
-    status = np.where(found["gap"] <= budget.tol, Status.CONVERGED, Status.OUT_OF_STEPS)
-    status = np.where(state.status == RUNNING, status, state.status).astype(np.int32)
-    state = state._replace(status=status, **found)
+    state = state._replace(**found).ended(found["gap"], budget.tol)
     progress(int(state.steps.sum()), state.gap.max())
     return rechecked_batch(problem, state, diagonal, np.finfo(rows.dtype).eps, budget.tol)
 

@@ -32,7 +32,7 @@ from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.workers import one_blas_thread
 
-_SHORT_WORK = 2**29  # The most steps × variables in `short.py`, so that Ctrl-C acts soon.
+_SHORT_WORK = 2**29  # The most steps × variables of SMO in one call, so that Ctrl-C acts soon.
 _RECHECKS = 2
 
 Progress = Callable[[int, float], None]  # It receives the number of new steps and the gap.

@@ -11,10 +11,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxsvm.dual import chunked, smo
-from jaxsvm.dual.algorithm import RUNNING, State
+from jaxsvm.dual.algorithm import State
 from jaxsvm.dual.certificate import rounding_bound, worst_gap
 from jaxsvm.dual.feasible import ranks_in_rows
-from jaxsvm.dual.problem import Budget, Problem, Status
+from jaxsvm.dual.problem import Budget, Problem
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.gram.table import CHUNK, table_of
 from jaxsvm.kernels.distances import cancellation
@@ -112,6 +112,4 @@ def solve(
     state = state._replace(coef=coef, k_beta=k_beta, steps=found.steps.reshape(state.steps.shape))
     gap = worst_gap(problem, state, error)
     progress(int(found.steps.sum()), gap.max())
-    status = np.where(gap <= budget.tol, np.int32(Status.CONVERGED), np.int32(Status.OUT_OF_STEPS))
-    status = np.where(state.status == RUNNING, status, state.status)
-    return state._replace(status=status, gap=gap), error
+    return state.ended(gap, budget.tol), error
