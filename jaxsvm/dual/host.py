@@ -2,8 +2,9 @@
 
 A short problem goes to `short.py`, and a batch of long pairs of classes to `batches.py`. Any other
 problem, and any that those two leave unfinished, goes to the decomposition method of
-`algorithm.py`. Between two compiled calls the driver can show progress, answer Ctrl-C and watch
-the clock. The programs that it calls have a few shapes, whatever the number of rows.
+`algorithm.py`, which `direct.py` may finish if the loss is squared. Between two compiled calls the
+driver can show progress, answer Ctrl-C and watch the clock. The programs that it calls have a few
+shapes, whatever the number of rows.
 """
 
 import time
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsvm.dual import batches, short
+from jaxsvm.dual import batches, direct, short
 from jaxsvm.dual.algorithm import RUNNING, State, iterate, start
 from jaxsvm.dual.certificate import certified, rechecked
 from jaxsvm.dual.gram import BLOCK, Gram, StoredGram
@@ -147,7 +148,14 @@ class HostDriver:
         state = start(problem, gram, init)
         if isinstance(gram, StoredGram):
             state = state._replace(stalled=begun.steps)
-        state = self._run(problem, gram, state, first)
+
+        def is_due(state: State) -> bool:
+            return isinstance(gram, HostGram) and direct.is_due(problem, state, self.cache_size)
+
+        state = self._run(problem, gram, state, first, until=is_due)
+        if state.status == Status.OUT_OF_STEPS and state.steps < budget.max_steps and is_due(state):
+            rows = self._rows(problem, np.float64)
+            state = direct.solve(problem, rows, state, budget.tol, self.deadline)
         if narrow and failed(state.status):
             gram = self._gram(problem, np.float64)
             state = self._run(problem, gram, start(problem, gram, init), budget)
@@ -171,19 +179,29 @@ class HostDriver:
         error = space.noise(state.primal.weights)
         return certified(problem, state, error, budget.tol), error
 
+    def _rows(self, problem: Problem, dtype: DTypeLike) -> HostRows:
+        """Return rows that give K in this dtype if it is compiled, and otherwise in float64."""
+        compiles = len(problem.rows) > self.policy.numpy_rows
+        return accelerated(problem.rows, dtype, self.devices) if compiles else problem.rows
+
     def _gram(self, problem: Problem, dtype: DTypeLike) -> Gram:
-        """Give access to K: in this dtype if it is compiled, and otherwise in float64."""
-        rows = problem.rows
-        if len(rows) > self.policy.numpy_rows:
-            rows = accelerated(rows, dtype, self.devices)
+        """Give access to the K of `_rows`."""
+        rows = self._rows(problem, dtype)
         if problem.size <= BLOCK and self.stores:
             matrix = rows.gram(rows)
             return StoredGram(matrix, matrix.diagonal().copy())
         return HostGram.of(rows, problem.rows.diagonal(), BLOCK, self.cache_size)
 
-    def _run(self, problem: Problem, gram: Gram, state: State, budget: Budget) -> State:
+    def _run(
+        self,
+        problem: Problem,
+        gram: Gram,
+        state: State,
+        budget: Budget,
+        until: Callable[[State], bool] = lambda state: False,
+    ) -> State:
         while state.status == RUNNING:
-            if time.monotonic() > self.deadline:
+            if time.monotonic() > self.deadline or until(state):
                 budget = budget._replace(max_steps=0 * budget.max_steps)
             # Working sets that lack many of the free variables undo each other's progress.
             if isinstance(gram, HostGram) and problem.free(state.coef).sum() > 1.25 * BLOCK:

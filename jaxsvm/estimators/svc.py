@@ -12,7 +12,7 @@ from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import Fitted
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.solving import Solver
-from jaxsvm.machines.svc import Classifier, NuClassifier
+from jaxsvm.machines.svc import Classifier, Loss, NuClassifier, classifier_for
 
 
 def largest_nu(class_totals: np.ndarray) -> float:
@@ -23,7 +23,7 @@ def largest_nu(class_totals: np.ndarray) -> float:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SVC(DualClassifier):
-    """A support vector classifier: min ½‖w‖² + C Σ weight · max(0, 1 − y f(x)).
+    """A support vector classifier: min ½‖w‖² + C Σ weight · loss(1 − y f(x)).
 
     The decision function is f(x) = w·φ(x) + b, and the labels y are ±1. The dual problem is solved
     by sequential minimal optimisation (SMO). More than two classes are fitted in
@@ -33,6 +33,10 @@ class SVC(DualClassifier):
     ----------
     C : float, default=1.0
         The cost of violating the margin. `inf` gives the hard margin.
+    loss : {"hinge", "squared_hinge", "squared"}, default="hinge"
+        The loss is max(0, ·), its square, or the plain square of the least-squares SVM. The hinge
+        aims at the likelier class. The squared losses aim at its probability, and so rank noisy
+        rows better, but they make most or all rows support vectors.
     $classifier_parameters
 
     Attributes
@@ -57,10 +61,10 @@ class SVC(DualClassifier):
     ['yes']
     """
 
-    _kind, _if_infeasible = Classifier, outcome.NOT_SEPARABLE
-    _statement = Classifier.problem_of
+    _if_infeasible = outcome.NOT_SEPARABLE
 
     C: float = 1.0
+    loss: Loss = "hinge"
     kernel: Any = "rbf"
     degree: int = 3
     gamma: Any = "scale"
@@ -78,6 +82,10 @@ class SVC(DualClassifier):
     decision_function_shape: str = "ovr"
     break_ties: bool = True
     random_state: Any = None
+
+    @property
+    def _kind(self) -> type[Classifier]:  # type: ignore[override]
+        return classifier_for(self.loss)
 
     def _setting(self, class_totals: np.ndarray) -> float:
         return inputs.number("C", self.C, inf=True)
@@ -120,7 +128,7 @@ class NuSVC(DualClassifier):
     [1]
     """
 
-    _kind, _statement = NuClassifier, NuClassifier.problem_of
+    _kind = NuClassifier
 
     nu: float = 0.5
     kernel: Any = "rbf"

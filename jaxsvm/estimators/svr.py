@@ -17,7 +17,7 @@ from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles, quantile_problem, rearranged
 from jaxsvm.machines.solving import Solver
-from jaxsvm.machines.svr import Regressor, nu_svr_problem, svr_problem
+from jaxsvm.machines.svr import Loss, Regressor, nu_svr_problem, svr_problem_for
 
 
 class DualRegressor(RegressorMixin, DualEstimator):
@@ -66,12 +66,12 @@ class DualRegressor(RegressorMixin, DualEstimator):
         raise NotImplementedError
 
     def _solve(self, solver: Solver, **arguments: Any) -> Fitted:
-        return solver.single(Regressor, type(self)._statement, self._earlier(), **arguments)
+        return solver.single(Regressor, self._statement, self._earlier(), **arguments)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SVR(DualRegressor):
-    """A support vector regressor: min ½‖w‖² + C Σ weight · max(0, |y − f(x)| − epsilon).
+    """A support vector regressor: min ½‖w‖² + C Σ weight · loss(max(0, |y − f(x)| − epsilon)).
 
     The prediction is f(x) = w·φ(x) + b. The dual problem is solved by sequential minimal
     optimisation (SMO).
@@ -82,6 +82,10 @@ class SVR(DualRegressor):
         The cost of a target outside the tube.
     epsilon : float, default=0.1
         The half-width of the tube in which an error costs nothing.
+    loss : {"absolute", "squared"}, default="absolute"
+        Whether the distance from the tube counts as it is, which aims at the median, or squared,
+        which aims at the mean. With `epsilon=0` the squared loss gives the least-squares SVM, in
+        which every row is a support vector.
     $kernel $degree $gamma $coef0 $tol
         It is in the units of y, and is scaled down if the targets span less than 1.
     $shrinking $cache_size $verbose $max_iter $max_time $warm_start $mesh
@@ -110,10 +114,9 @@ class SVR(DualRegressor):
     [4.5]
     """
 
-    _statement = svr_problem
-
     C: float = 1.0
     epsilon: float = 0.1
+    loss: Loss = "absolute"
     kernel: Any = "rbf"
     degree: int = 3
     gamma: Any = "scale"
@@ -126,6 +129,10 @@ class SVR(DualRegressor):
     max_time: float | None = None
     warm_start: bool = False
     mesh: Mesh | None = None
+
+    @property
+    def _statement(self) -> Callable[..., Problem]:  # type: ignore[override]
+        return svr_problem_for(self.loss)
 
     def _arguments(self) -> dict[str, float]:
         C = inputs.number("C", self.C, inf=True)
@@ -170,7 +177,7 @@ class NuSVR(DualRegressor):
     [6.0]
     """
 
-    _statement = nu_svr_problem
+    _statement = staticmethod(nu_svr_problem)
 
     nu: float = 0.5
     C: float = 1.0
@@ -246,7 +253,7 @@ class QuantileSVR(DualRegressor):
     [[1.0, 2.0, 9.0]]
     """
 
-    _kind, _statement = QuantileRegressor, quantile_problem
+    _kind, _statement = QuantileRegressor, staticmethod(quantile_problem)
 
     quantile: Any = 0.5
     C: float = 1.0

@@ -47,7 +47,12 @@ from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
-from jaxsvm.machines.svc import Classifier, NuClassifier
+from jaxsvm.machines.svc import (
+    Classifier,
+    LeastSquaresClassifier,
+    NuClassifier,
+    SquaredHingeClassifier,
+)
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.sgd.scaling import Moments, Weights
 from jaxsvm.sgd.stream import Survey
@@ -67,7 +72,7 @@ _RECORDS = (
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
-    *(Model, IteratedCalibration),
+    *(Model, IteratedCalibration, SquaredHingeClassifier, LeastSquaresClassifier),
 )
 _SPLITTERS = [
     getattr(model_selection, name)

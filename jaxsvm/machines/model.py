@@ -27,6 +27,7 @@ from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.outliers import Ball
 from jaxsvm.machines.pairs import OneAgainstOne, by_pair
 from jaxsvm.machines.stack import Stack
+from jaxsvm.machines.svc import Classifier
 
 _FEW_FUNCTIONS = 64  # Up to this many, an identity matrix is dense, which is quicker.
 
@@ -71,10 +72,11 @@ class Model(Record):
         """
         if isinstance(machine, OneAgainstOne):
             coef, classes, k = machine.by_rival, machine.labels, machine.n_classes
+        elif isinstance(machine, Classifier):
+            coef, classes, k = machine.dual_coef[None], 1 * machine._positive, 2
         else:
             coef = np.atleast_2d(machine.dual_coef)
-            k = 2 if getattr(machine, "separates_two_classes", False) else 1
-            classes = (coef[0] > 0) * (k - 1)
+            classes, k = np.zeros(coef.shape[1], int), 1
         support = np.flatnonzero(coef.any(0))
         support = support[classes[support].argsort(kind="stable")]
         if _is_plain_matrix(kernel):

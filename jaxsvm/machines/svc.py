@@ -18,7 +18,7 @@ from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
 
-Loss = Literal["hinge", "squared_hinge"]
+Loss = Literal["hinge", "squared_hinge", "squared"]
 
 
 @pytree
@@ -79,9 +79,7 @@ class Classifier(Machine):
     @per_machine
     def slack(self) -> Values:
         """The slack ξ = max(0, 1 − y f(x)) of each training row, or 0 if it has no weight."""
-        live, xp = self.problem.live, self.layout.xp
-        shortfall = 1 - xp.where(self.problem.upper > 0, 1, -1) * (self._k_beta(live) + self.offset)
-        return xp.where(live, xp.maximum(shortfall, 0), 0)
+        return self.layout.xp.maximum(self._shortfall(), 0)
 
     @property
     @per_machine
@@ -96,6 +94,65 @@ class Classifier(Machine):
         return (
             self._squared_norm() / 2 + self.problem.losses(self.problem.linear * self.slack).sum()
         )
+
+    @property
+    def _positive(self) -> Values:
+        """A mask of the training rows that have weight and are in the positive class."""
+        return self.problem.upper > 0
+
+    def _shortfall(self) -> Values:
+        """Compute 1 − y f(x) for each training row, or 0 if it has no weight."""
+        live, xp = self.problem.live, self.layout.xp
+        values = self._k_beta(live) + self.offset
+        return xp.where(live, 1 - xp.where(self._positive, values, -values), 0)
+
+
+@pytree
+@dataclass(frozen=True, eq=False, repr=False)
+class SquaredHingeClassifier(Classifier):
+    """The `Classifier` whose loss is max(0, 1 − y f(x))²."""
+
+    @staticmethod
+    def problem_of(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
+        """Build the QP, in which a diagonal of 1 / (2 C · weight) replaces the bound C · weight."""
+        limits, diagonal = squared_costs(C, weights)
+        one = namespace(limits).ones_like(C)
+        return replace(svc_problem(kernel, rows, y, one, limits), diagonal=diagonal)
+
+
+@pytree
+@dataclass(frozen=True, eq=False, repr=False)
+class LeastSquaresClassifier(Classifier):
+    """The `Classifier` whose loss is (1 − y f(x))², so that β may have either sign."""
+
+    @staticmethod
+    def problem_of(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
+        """Build the squared hinge's QP without its constraints on the signs."""
+        problem = SquaredHingeClassifier.problem_of(kernel, rows, y, C, weights)
+        limits = problem.upper - problem.lower
+        return replace(problem, lower=-limits, upper=limits)
+
+    @property
+    @per_machine
+    def slack(self) -> Values:
+        """The slack ξ = 1 − y f(x) of each training row, which is negative beyond the margin."""
+        return self._shortfall()
+
+    @property
+    def _positive(self) -> Values:
+        return self.problem.live & (self.problem.linear > 0)
+
+
+_CLASSIFIERS = dict(
+    hinge=Classifier, squared_hinge=SquaredHingeClassifier, squared=LeastSquaresClassifier
+)
+
+
+def classifier_for(loss: Loss) -> type[Classifier]:
+    """Return the class of the machines that have this loss."""
+    if not isinstance(loss, str) or loss not in _CLASSIFIERS:
+        raise ValueError(f"loss must be 'hinge', 'squared_hinge' or 'squared', got {loss!r}.")
+    return _CLASSIFIERS[loss]
 
 
 def _side(values: Array) -> Array:
@@ -133,8 +190,9 @@ def fit_svc(
         Two labels, such as ±1 or 0 and 1. One is above 0, and marks the positive class.
     C : float, default=1.0
         The cost of violating the margin. `inf` gives the hard margin.
-    loss : {"hinge", "squared_hinge"}, default="hinge"
-        The loss is max(0, ·) or its square. It is static.
+    loss : {"hinge", "squared_hinge", "squared"}, default="hinge"
+        The loss is max(0, ·), its square, or the plain square of the least-squares SVM. It is
+        static.
     fit_intercept : bool, default=True
         Whether f has the constant b. It is static.
     $sample_weight $tol $max_steps $cache_size $mesh $init
@@ -159,6 +217,8 @@ def fit_svc(
     - Cortes and Vapnik (1995). Support-vector networks. Machine Learning 20(3), 273-297.
     - Fan, Chen and Lin (2005). Working set selection using second order information for training
       support vector machines. Journal of Machine Learning Research 6, 1889-1918.
+    - Suykens and Vandewalle (1999). Least squares support vector machine classifiers. Neural
+      Processing Letters 9(3), 293-300.
 
     Examples
     --------
@@ -167,11 +227,9 @@ def fit_svc(
     >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.margin), 3)
     ([-1, 1], 2.0)
     """
-    if loss not in ("hinge", "squared_hinge"):
-        raise ValueError(f"loss must be 'hinge' or 'squared_hinge', got {loss!r}.")
-    build_problem = svc_problem if loss == "hinge" else squared_hinge_problem
+    kind = classifier_for(loss)
     options = sample_weight, tol, max_steps, cache_size, mesh, init, fit_intercept
-    return fit(Classifier, build_problem, kernel, X, dict(y=y, C=C), *options)
+    return fit(kind, kind.problem_of, kernel, X, dict(y=y, C=C), *options)
 
 
 def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values) -> Problem:
@@ -181,15 +239,6 @@ def svc_problem(kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Value
     limits = costs_of(C, weights)
     lower, upper = xp.where(signs > 0, 0, -limits), xp.where(signs > 0, limits, 0)
     return Problem(kernel, rows, signs, lower, upper, np.zeros((1, *signs.shape[1:]), signs.dtype))
-
-
-def squared_hinge_problem(
-    kernel: Kernel, rows: Rows, y: Values, C: Values, weights: Values
-) -> Problem:
-    """Build the squared hinge's QP, where a diagonal of 1 / (2 C · weight) replaces C · weight."""
-    limits, diagonal = squared_costs(C, weights)
-    one = namespace(limits).ones_like(C)
-    return replace(svc_problem(kernel, rows, y, one, limits), diagonal=diagonal)
 
 
 @pytree

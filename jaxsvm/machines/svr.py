@@ -19,6 +19,8 @@ from jaxsvm.machines.machine import Machine, per_machine
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
 
+Loss = Literal["absolute", "squared"]
+
 
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,7 +121,7 @@ def fit_svr(
     *,
     C: ArrayLike = 1.0,
     epsilon: Any = 0.1,
-    loss: Literal["absolute", "squared"] = "absolute",
+    loss: Loss = "absolute",
     fit_intercept: bool = True,
     sample_weight: Any = None,
     tol: ArrayLike = 1e-3,
@@ -187,9 +189,7 @@ def fit_svr(
     >>> machine.predict([[0], [4]]).round(3).tolist()
     [0.5, 4.5]
     """
-    if loss not in ("absolute", "squared"):
-        raise ValueError(f"loss must be 'absolute' or 'squared', got {loss!r}.")
-    build_problem = svr_problem if loss == "absolute" else squared_svr_problem
+    build_problem = svr_problem_for(loss)
     options = sample_weight, tol, max_steps, cache_size, mesh, init, fit_intercept
     return fit(Regressor, build_problem, kernel, X, dict(y=y, C=C, epsilon=epsilon), *options)
 
@@ -263,6 +263,13 @@ def fit_nu_svr(
     """
     options = sample_weight, tol, max_steps, cache_size, mesh, init
     return fit(Regressor, nu_svr_problem, kernel, X, dict(y=y, C=C, nu=nu), *options)
+
+
+def svr_problem_for(loss: Loss) -> Callable[..., Problem]:
+    """Return the function that builds the QP of this loss."""
+    if loss not in ("absolute", "squared"):
+        raise ValueError(f"loss must be 'absolute' or 'squared', got {loss!r}.")
+    return svr_problem if loss == "absolute" else squared_svr_problem
 
 
 def svr_problem(

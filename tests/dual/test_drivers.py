@@ -26,7 +26,7 @@ FORMULATIONS = {
         lambda *data, **options: jaxsvm.fit_svc(*data, loss="squared_hinge", **options),
         dict(C=0.1),
         svc.Classifier,
-        svc.squared_hinge_problem,
+        svc.SquaredHingeClassifier.problem_of,
     ),
     "nu svc": (jaxsvm.fit_nu_svc, dict(nu=0.7), svc.NuClassifier, svc.nu_svc_problem),
     "svr": (jaxsvm.fit_svr, dict(C=0.5, epsilon=0.2), svr.Regressor, svr.svr_problem),

@@ -13,6 +13,8 @@ from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.search.space import Parameter
 from jaxsvm.estimators.search.tunable import Data, kernel_and_rows, numbers, weighs_classes
+from jaxsvm.estimators.svc import SVC
+from jaxsvm.estimators.svr import SVR
 from jaxsvm.kernels import (
     RBF,
     Kernel,
@@ -61,6 +63,8 @@ class Survey:
             live, size = np.flatnonzero(data.weights), _COSTLY_SAMPLE if self.is_costly else _SAMPLE
             index = live[np.linspace(0, len(live) - 1, size).astype(int)]
             self._sample = some_rows(self.kernel, self._rows, index)
+        # The C of a squared loss does not depend on the units of y.
+        self._is_squared = isinstance(model, SVC | SVR) and "squared" in model.loss
         self._unit = 1.0  # The standard deviation of a regressor's targets.
         if is_regressor(model):
             moments = Moments.of(clip_outliers(data.y)[:, None], data.weights)
@@ -107,7 +111,8 @@ class Survey:
                 values[field.path] = min(value, field.highest) if field.highest else value
                 kernel = parameters.replace(kernel, field.path, values[field.path])
         found = {p.name: values[p.path] for p in tuned if p.path in values}
-        cost = c_factor * self._unit / self.spread(kernel) / self._mean_weight()
+        unit = 1 if self._is_squared else self._unit
+        cost = c_factor * unit / self.spread(kernel) / self._mean_weight()
         nu = 0.5 if is_regressor(self._model) else 0.5 / math.sqrt(c_factor)
         return found | dict(C=cost, epsilon=_TUBE * self._unit, nu=nu)
 
@@ -116,7 +121,8 @@ class Survey:
         C, epsilon = like_least_squares(ridge, rms)
         # The squared error of labels is near the share of the rows that are within the margins.
         nu = 0.5 if is_regressor(self._model) else np.clip(rms**2, _LEAST_NU, 0.5)
-        return dict(C=C * self._unit / self._mean_weight(), epsilon=epsilon * self._unit, nu=nu)
+        C = 0.5 / ridge if self._is_squared else C * self._unit
+        return dict(C=C / self._mean_weight(), epsilon=epsilon * self._unit, nu=nu)
 
     def examples(self) -> Examples | None:
         """Give the rows that have weight to a `Learner`, if the model has a kernel and targets."""

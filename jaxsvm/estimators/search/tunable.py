@@ -77,11 +77,11 @@ class KernelFit:
         elif isinstance(model, DualClassifier):
             codes = np.searchsorted(model.classes_, y)
             by_row = dict(y=2 * codes - 1, weights=weights * model.class_weight_[codes])
-            found = adjoint.in_arguments(type(model)._statement, **values, **by_row)
+            found = adjoint.in_arguments(model._kind.problem_of, **values, **by_row)
             found["class_weight"] = _by_label(model, np.bincount(codes, found["weights"] * weights))
         else:
             by_row = dict(weights=weights) | ({} if is_outlier_detector(model) else dict(y=y))
-            found = adjoint.in_arguments(type(model)._statement, **values, **by_row)
+            found = adjoint.in_arguments(model._statement, **values, **by_row)
         return Gradient(found, adjoint.by_gram)
 
     def in_kernel(self, X: Any, by_gram: GramGradient) -> dict[str, Any]:
