@@ -11,6 +11,7 @@ nav:
   - differences.md
   - Guides:
       - estimators.md
+      - tables.md
       - tuning.md
       - kernels.md
       - text.md

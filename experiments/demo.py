@@ -18,17 +18,21 @@ def main() -> None:
     parser.add_argument("picture", nargs="?", default="kernel.png")
     picture = parser.parse_args().picture
 
-    patients = load_diabetes(scaled=False)
-    X, y = patients.data, patients.target
+    X, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
     print(f"How far does diabetes advance in a year? {len(X)} patients, {X.shape[1]} raw columns.")
     model = AutoSVR(verbose=1).fit(X, y)
+    print(model.columns_)
+    (prediction,), ((low, high),) = model.predict(X[:1]), model.predict_interval(X[:1])
+    print(f"The first patient: {prediction:.0f}, and with 90% coverage {low:.0f} to {high:.0f}.")
     print("R² on held-out patients, in five folds:")
     for rival in SVR(), HistGradientBoostingRegressor(), AutoSVR():
         print(f"{cross_val_score(rival, X, y).mean():8.3f}  {rival}")
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    print("docs/performance.md compares AutoSVC and AutoSVR with CatBoost on 14 raw tables.")
+    figure = Figure(figsize=(12, 3.4), layout="constrained")
+    left, middle, right = figure.subplots(1, 3)
     plot.convergence(model, ax=left)
-    plot.relevances(model, names=patients.feature_names, ax=right)
+    plot.relevances(model, ax=middle)
+    plot.explanation(model, X, ax=right)
     figure.savefig(picture, dpi=90)
     print(f"Saved {picture}")
 

@@ -1,4 +1,4 @@
-"""`AutoSVC` and `AutoSVR` on raw tables, beside boosted trees at their defaults.
+"""`AutoSVC` and `AutoSVR` on tables of numbers, beside boosted trees at their defaults.
 
 python experiments/tables.py --data DIR [--only NAME ...] [--beside catboost unlearned grid]
 """
@@ -14,7 +14,7 @@ from sklearn import ensemble, svm
 from sklearn.preprocessing import scale
 
 from jaxsvm import AutoSVC, AutoSVR
-from jaxsvm.tuning import learner
+from jaxsvm.tuning import table as kernel
 
 from measure import fit_seconds, grid_seconds, print_header, print_machine, print_row
 
@@ -54,7 +54,7 @@ def measured(name: str, regression: bool, *parts: np.ndarray) -> tuple[float, fl
     if name == "grid":
         # It has no error here, and a time of 100 s is a lower bound.
         return np.nan, grid_seconds(svm.SVR() if regression else svm.SVC(), scale(X), y, 20)[0]
-    with patch.object(learner, "STEPS", 0 if name == "unlearned" else learner.STEPS):
+    with patch.object(kernel, "STEPS", 0 if name == "unlearned" else kernel.STEPS):
         seconds = fit_seconds(model, X, y)
     found = model.predict(X_test).ravel()
     return np.mean((found - y_test) ** 2) ** 0.5 if regression else np.mean(

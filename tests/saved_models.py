@@ -29,6 +29,13 @@ UNEVEN = np.array([3, 0, 3, 2, 3, 1, 3, 0, 2, 3, 1, 2])
 WIDE = sparse.hstack([sparse.csr_array(X), sparse.csr_array((12, 2000))], "csr")
 WORDS = [k * "ab" + name for k, name in enumerate(NAMES.tolist())]
 TABLE = np.c_[np.where(X > 2, np.nan, X).astype(object), NAMES[::-1], y]
+ORDERS = np.array(
+    [
+        [f"{13 + k}/0{1 + k % 9}/2020 0{k % 7}:00", f"${k}.50", f"{NAMES[k]} no{k}"]
+        for k in range(12)
+    ],
+    object,
+)
 MIXED = 2.0 * kernels.RBF(0.5) + kernels.Normalized(kernels.Polynomial(2)) * kernels.Matern()
 SPLITTER = RepeatedStratifiedKFold(n_splits=2, n_repeats=1, random_state=0)
 # Its labels are out of order, and it has probabilities for more than two classes.
@@ -110,6 +117,7 @@ MODELS = {
     ),
     "AutoSVC": (jaxsvm.AutoSVC(probability=True), TABLE, NAMES),
     "AutoSVR": (jaxsvm.AutoSVR(), X, X[:, 0]),
+    "AutoSVC_orders": (jaxsvm.AutoSVC(scoring="balanced_accuracy"), ORDERS, np.arange(12) % 4 == 0),
     "SVC_powered": (jaxsvm.SVC(kernel=kernels.PoweredExponential(0.5, 1.5, X[:3, :2])), X, y),
     "QuantileSVR": (jaxsvm.QuantileSVR(quantile=[0.7, 0.2]), X, X[:, 0]),
     "Ridge": (Ridge(ridge=0.5), X, X[:, 0]),

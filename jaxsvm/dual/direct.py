@@ -37,9 +37,12 @@ def is_due(problem: Problem, state: State, megabytes: float) -> bool:
     m = np.count_nonzero(problem.by_row(_support(problem, _residuals(problem, state))))
     # Unless every row is in the support, the steps that settle it take several factorisations.
     steps = 1 if m > 0.95 * len(problem.rows) else 8
-    cost = steps * (_PRODUCT * m**3 / 6 + problem.rows.entry_cost * m**2) / 2
+    matrix = problem.rows.entry_cost * m**2
+    cost = steps * (_PRODUCT * m**3 / 6 + matrix) / 2
+    # SMO computes the support's K once for its steps, and again to check its result.
+    rival = 3 * _STEP * float(state.steps) + 2 * matrix
     # A support that fits in a working set gets Newton's method there.
-    if 3 * _STEP * float(state.steps) < cost or m <= BLOCK or 8 * m**2 > megabytes * 2**20:
+    if rival < cost or m <= BLOCK or 8 * m**2 > megabytes * 2**20:
         return False
     bounds = np.r_[problem.lower, problem.upper]
     return bool((problem.diagonal > 0).all() and np.isinf(bounds[bounds != 0]).all())
@@ -87,7 +90,7 @@ def _residuals(problem: Problem, state: State) -> np.ndarray:
 
 def _support(problem: Problem, residuals: np.ndarray) -> np.ndarray:
     """Mark the variables that these residuals move away from 0."""
-    return np.where(residuals >= 0, problem.upper, problem.lower) != 0
+    return np.not_equal(np.where(residuals >= 0, problem.upper, problem.lower), 0)
 
 
 def _solved(factor: np.ndarray, targets: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, ...]:

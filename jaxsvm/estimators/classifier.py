@@ -35,6 +35,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
 
     _kind: type[Classifier]
     _places: np.ndarray | None = None  # Where each class was listed, if read from a LIBSVM file.
+    _thresholds: np.ndarray | None = None  # The logarithms of those that an `AutoSVC` has set.
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -55,6 +56,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         weights = inputs.row_weights(sample_weight, len(y))
         self.classes_, self.class_weight_, costs = self._weigh(y, weights)
         self.__dict__.pop("_places", None)
+        self.__dict__.pop("_thresholds", None)
         codes = np.searchsorted(self.classes_, y)
         inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
         calibrates = inputs.choice("probability", self.probability, (True, *_OFF)) not in _OFF
@@ -84,12 +86,12 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         """
         rows = self._new_rows(X)
         if len(self.classes_) > 2 and self.decision_function_shape == "ovr":
-            return self._values(rows, then=self._class_scores)
+            return self._values(rows, then=self._class_scores) - self._handicaps()
         values = _by_pair(self._values(rows))
         if self._sigmoids is not None:
             pairs = self._present_pairs()
             values[:, pairs] = self._sigmoids.log_odds(values[:, pairs])
-        return values if len(self.classes_) > 2 else -values[:, 0]
+        return values if len(self.classes_) > 2 else -values[:, 0] - np.diff(self._handicaps())
 
     def predict(self, X: Any) -> np.ndarray:
         """Predict the class of each row.
@@ -205,12 +207,16 @@ class DualClassifier(ClassifierMixin, DualEstimator):
     def _labels(self, values: np.ndarray) -> np.ndarray:
         """Predict the labels from the values of the model's functions."""
         if self.break_ties or self._sigmoids is not None:
-            scores = self._class_scores(values)
+            scores = self._class_scores(values) - self._handicaps()
         else:
             values = np.where(values == 0, self._values_for_zero(), values)
             scores = self._class_scores(values).round()
         order = self._tie_order()
         return self.classes_[order[scores[:, order].argmax(1)]]
+
+    def _handicaps(self) -> np.ndarray:
+        """Give what is taken from each class's log-probability before the highest is chosen."""
+        return np.zeros(len(self.classes_)) if self._thresholds is None else self._thresholds
 
     def _listed_places(self) -> np.ndarray:
         """Give each class's place in LIBSVM's list of labels, by which whole votes are counted.

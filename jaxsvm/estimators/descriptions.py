@@ -189,6 +189,51 @@ dual_objective_ : float or ndarray of shape (n_pairs,)
 margin_ : float or ndarray of shape (n_pairs,)
     The width of the margin in the kernel's feature space, 2 / ‖w‖.
 $shape_fit_ $n_features_in_ $feature_names_in_
+
+X_table =
+X : table of shape (n_queries, n_features)
+    The raw table. Columns with names are found by them, and any others are ignored.
+
+auto_max_time =
+max_time : float, default=None
+    The seconds that `fit` may take. Learning and validation are cut short to leave 30% of
+    them for the last fit, which gets at least one second, and warns if that is too little.
+
+auto_cv =
+cv : int, splitter or iterable, default=None
+    The folds of the validation, as in `GradientSearchCV`. The default is five, of which a
+    long table uses as many as it takes to hold out 3,000 rows. For rows in time order, pass
+    a `TimeSeriesSplit`.
+
+auto_random_state =
+random_state : int or RandomState instance, default=0
+    The seed of the batches and the folds.
+
+auto_verbose =
+verbose : int, default=0
+    Any value but 0 shows progress bars.
+
+columns_ : DataFrame
+    For each column, as what it was read or why it was dropped, and its number of features.
+
+auto_best_score_ =
+best_score_ : float
+    The score on held-out rows, by kernels that were learned without them. It is NaN if there
+    were too few rows or too little time.
+
+auto_attributes =
+feature_relevances_ : ndarray of shape (n_features_in_,)
+    Each column's share of the squared change in the SVM's values when columns are shuffled.
+baseline_ : float or ndarray of shape (n_classes,)
+    The value to which the contributions of `explain` are added.
+best_estimator_ : Pipeline
+    The step that turns columns into features, and the fitted SVM.
+kernel_ : Kernel
+    The learned sum of kernels, on the features that `best_estimator_[0].transform(X)` gives.
+history_ : list of dict
+    The `stage` and the `loss` of each step. A step of the learning also has the kernel's mean
+    `power`, and `relevances`: each column's share of the squared distances. The last stage,
+    "validation", has `C` and the `score`.
 """
 
 from jaxsvm.runtime.docstrings import entries_of

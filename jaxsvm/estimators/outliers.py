@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from jax.sharding import Mesh
@@ -20,7 +20,7 @@ from jaxsvm.machines.outliers import Ball, OneClass, one_class_problem, svdd_pro
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Detector(OutlierMixin, DualEstimator):
-    _statement: Callable[..., Problem]
+    _statement: ClassVar[Callable[..., Problem]]
 
     nu: float = 0.5
     kernel: Any = "rbf"
@@ -52,7 +52,7 @@ class _Detector(OutlierMixin, DualEstimator):
         weights = inputs.row_weights(sample_weight, inputs.shape_of(X)[0])
         nu = inputs.share("nu", self.nu)
         with self._solver(X, weights) as solver:
-            statement, earlier = self._statement, self._earlier()
+            statement, earlier = type(self)._statement, self._earlier()
             machine = solver.single(self._kind, statement, earlier, nu=nu, weights=weights)
             self._adopt(machine, solver, X, weights)
         self.offset_ = self._offset()

@@ -24,6 +24,7 @@ class DualRegressor(RegressorMixin, DualEstimator):
     _kind: type[Machine] = Regressor
     _statement: Callable[..., Problem]
     _if_infeasible = "No function of this kernel keeps every target in the tube. Use a finite C."
+    _floor = -np.inf  # The lowest prediction, which an `AutoSVR` may raise.
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -43,6 +44,7 @@ class DualRegressor(RegressorMixin, DualEstimator):
         X, y = self._training_data(X, y)
         weights = inputs.row_weights(sample_weight, len(y))
         arguments = dict(self._arguments(), y=y, weights=weights)
+        self.__dict__.pop("_floor", None)
         with self._solver(X, weights) as solver:
             self._adopt(self._solve(solver, **arguments), solver, X, weights)
         return self
@@ -59,7 +61,7 @@ class DualRegressor(RegressorMixin, DualEstimator):
         values : ndarray of shape (n_queries,)
             The value f(x) of each row.
         """
-        return self._values(self._new_rows(X))
+        return np.maximum(self._values(self._new_rows(X)), self._floor)
 
     def _arguments(self) -> dict[str, float]:
         """Check the parameters that `_statement` takes, and return them by name."""

@@ -91,14 +91,17 @@ def kernel_gradient(
             A, B = _Polar.pair(A, B)
         return jax.device_get(_tile_gradient(kernel, A, B, padded(weights, count(A), count(B))))
 
-    leaves, structure = jax.tree.flatten(kernel)
-    zeros = [np.zeros(np.shape(leaf)) for leaf in leaves]
+    zeros = [np.zeros(np.shape(leaf)) for leaf in jax.tree.leaves(kernel)]
 
     def of_tile_row(k: int) -> list[np.ndarray]:
         return _total(zeros, *(of_tiles((tiles[k], other)) for other in tiles[: k + 1]))
 
-    total = _total(zeros, *on_all_cores(of_tile_row, range(len(tiles))))
-    gradient = jax.tree.unflatten(structure, total)
+    return by_path(kernel, _total(zeros, *on_all_cores(of_tile_row, range(len(tiles)))))
+
+
+def by_path(kernel: Kernel, leaves: list[np.ndarray]) -> dict[str, Any]:
+    """Key a gradient in the kernel's leaves by the paths of its fields."""
+    gradient = jax.tree.unflatten(jax.tree.structure(kernel), leaves)
     while type(gradient) in (Densified, _Unprepared):
         gradient = gradient.kernel
     return {field.path: field.value for field in parameters.fields(gradient)}
@@ -157,9 +160,14 @@ def _tiles(
 
 @program
 def _tile_gradient(kernel: Kernel, A: Rows, B: Rows, by_gram: Values) -> list[Values]:
-    """Differentiate Σ by_gram · K(A, B) in each leaf of the kernel. Integer leaves get 0."""
+    """Differentiate Σ by_gram · K(A, B) in each leaf of the kernel."""
     found = jax.grad(lambda own: jnp.vdot(by_gram, own.gram(A, B)), allow_int=True)(kernel)
+    return float_leaves(found)
+
+
+def float_leaves(gradient: Any) -> list[Values]:
+    """List the leaves of a gradient, with 0 for those of integers."""
     return [
         jnp.zeros(leaf.shape) if leaf.dtype == jax.dtypes.float0 else leaf
-        for leaf in jax.tree.leaves(found)
+        for leaf in jax.tree.leaves(gradient)
     ]

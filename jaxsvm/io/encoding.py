@@ -25,7 +25,11 @@ from jaxsvm import kernels
 from jaxsvm.dual.problem import Problem, Solution, Status
 from jaxsvm.estimators import linear, outliers, primal, search, svc, svr
 from jaxsvm.estimators.auto import AutoSVC, AutoSVR
-from jaxsvm.estimators.auto.columns import Categories, Columns, Curve, Numbers
+from jaxsvm.estimators.auto.categories import Categories, Text
+from jaxsvm.estimators.auto.columns import Columns
+from jaxsvm.estimators.auto.dates import Dates
+from jaxsvm.estimators.auto.intervals import Spread
+from jaxsvm.estimators.auto.numbers import Curve, Numbers
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
 from jaxsvm.estimators.svr import QuantileSVR
@@ -73,6 +77,7 @@ _RECORDS = (
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
     *(Model, IteratedCalibration, SquaredHingeClassifier, LeastSquaresClassifier),
+    *(Text, Dates, Spread),
 )
 _SPLITTERS = [
     getattr(model_selection, name)

@@ -22,6 +22,7 @@ State = dict[str, Any]
 # A pickle names the module of each of its classes, and these have moved since.
 MOVED_MODULES = {
     "dual.joint.solver": "dual.joint_solver",
+    "estimators.auto.estimator": "estimators.auto",
     "estimators.libsvm.coupling": "machines.calibration",
     "estimators.quantile": "estimators.svr",
     "estimators.unsupervised.cca": "estimators.unsupervised.pca",
@@ -40,6 +41,7 @@ MOVED_MODULES = {
 # These classes have another name or module than the rest of their former module. If that module
 # still exists, it needs the line `__getattr__ = legacy.former_classes(__name__)`.
 RENAMED_CLASSES = {
+    "estimators.auto.columns.Curve": "estimators.auto.numbers.Curve",
     "machines.ensembles.OneAgainstOne": "machines.pairs.OneAgainstOne",
     "machines.predictor.Remainder": "io.legacy.Remainder",
 }
@@ -230,6 +232,22 @@ def _explicit_model(state: State) -> State:
     }
 
 
+def _unvalidated(state: State) -> State:
+    """Note that an Auto estimator has no held-out results, and give it rows to explain against."""
+    if not state.keys() >= {"_columns", "_model"} or "_background" in state:
+        return state
+    import numpy as np
+
+    from jaxsvm.estimators.auto.explaining import background
+
+    vectors = np.asarray(state["_model"].support_vectors_)
+    state["_background"] = background(vectors, vectors.sum(0) / max(len(vectors), 1))
+    classes = state.get("classes_")
+    shape = state["_model"].shape_fit_[:1] + (() if classes is None else classes.shape)
+    state |= {"best_score_": np.nan, "validation_predictions_": np.full(shape, np.nan)}
+    return state | ({"_spread": None} if classes is None else {})
+
+
 # Each function, after the first format that no longer needs it.
 _UPGRADES = (
     (4, _private_machine),
@@ -241,4 +259,5 @@ _UPGRADES = (
     (8, _splitter_arguments),
     (8, _member_rows),
     (8, _explicit_model),
+    (8, _unvalidated),
 )

@@ -22,7 +22,7 @@ from jaxsvm.kernels.matrix import narrowed, row_sums
 from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.vectors import dots, scaled, squares, times, vectors, width_of
+from jaxsvm.kernels.vectors import as_gammas, dots, scaled, squares, times, vectors, width_of
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.compiling import bounded_jit
 
@@ -68,12 +68,12 @@ class _Radial(Kernel):
 
     def pair(self, a: Array, b: Array) -> Array:
         difference = self._projected(jnp.ravel(a - b)[None])[0]
-        gammas = _gammas(self.gamma, len(difference), difference)
+        gammas = as_gammas(self.gamma, len(difference), difference)
         return self._profile(jnp.sum(gammas * difference**2))
 
     def prepare(self, X: Rows) -> Normed:
         flat = self._projected(vectors(X))
-        return Normed.of(flat, _gammas(self.gamma, width_of(flat), flat))
+        return Normed.of(flat, as_gammas(self.gamma, width_of(flat), flat))
 
     def gram(self, A: Normed, B: Normed) -> Values:
         squared = self._squared(A, B)
@@ -195,7 +195,7 @@ class Matern(_Radial):
 class PoweredExponential(_Radial):
     """The kernel exp(−d^power) of the distance d² = Σ gamma ((a − b) @ projection)².
 
-    It is the kernel that `AutoSVC` and `AutoSVR` learn. A power of 2 gives `RBF`, and a lower one
+    `AutoSVC` and `AutoSVR` learn a sum of these. A power of 2 gives `RBF`, and a lower one
     gives rougher functions. Its cusp is rounded off, so that rounding a row hardly changes a value:
     in place of d^power stands (d² + δ)^(power / 2) − δ^(power / 2), with δ = 10⁻⁴.
 
@@ -269,7 +269,7 @@ class Laplacian(Kernel):
         difference = jnp.ravel(a - b)
         # Unlike `abs`, this has a slope of 0 at 0, which treats a and b alike.
         distances = jnp.sign(difference) * difference
-        return jnp.exp(-jnp.sum(_gammas(self.gamma, len(difference), difference) * distances))
+        return jnp.exp(-jnp.sum(as_gammas(self.gamma, len(difference), difference) * distances))
 
     def prepare(self, X: Rows) -> Rows:
         return vectors(X)
@@ -277,7 +277,7 @@ class Laplacian(Kernel):
     def gram(self, A: Rows, B: Rows) -> Values:
         if namespace(self.gamma, A, B) is jnp:
             return super().gram(A, B)
-        gammas = _gammas(self.gamma, width_of(A), A)
+        gammas = as_gammas(self.gamma, width_of(A), A)
         return np.exp(-_manhattan(scaled(A, gammas), scaled(B, gammas)))
 
     def diagonal(self, A: Rows) -> Values:
@@ -392,12 +392,3 @@ def _manhattan(A: Rows, B: Rows) -> np.ndarray:
     met = (a.toarray().ravel()[B.indices] for a in A)
     corrections = [row_sums(B, abs(entries - B.data) - abs(entries)) for entries in met]
     return row_sums(A, abs(A.data))[:, None] + corrections
-
-
-def _gammas(gamma: ArrayLike, features: int, rows: Rows) -> Values:
-    """Return gamma as a vector. A negative entry becomes NaN, which clipping cannot hide."""
-    xp = namespace(*jax.tree.leaves((gamma, rows)))
-    gammas = xp.asarray(gamma).ravel()
-    if len(gammas) not in (1, features):
-        raise ValueError(f"gamma has {len(gammas)} entries for {features} features.")
-    return xp.where(gammas < 0, np.nan, gammas)

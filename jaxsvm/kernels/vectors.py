@@ -6,6 +6,7 @@ Sparse vectors are a SciPy CSR array on the host, and `SparseRows` in compiled c
 import math
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -52,6 +53,15 @@ def squares(A: Rows, by_column: Values | None = None) -> Values:
     return (weighted.values * A.values if isinstance(A, SparseRows) else weighted * A).sum(1)
 
 
+def as_gammas(gamma: ArrayLike, features: int, rows: Rows) -> Values:
+    """Return gamma as a vector. A negative entry becomes NaN, which clipping cannot hide."""
+    xp = namespace(*jax.tree.leaves((gamma, rows)))
+    gammas = xp.asarray(gamma).ravel()
+    if len(gammas) not in (1, features):
+        raise ValueError(f"gamma has {len(gammas)} entries for {features} features.")
+    return xp.where(gammas < 0, np.nan, gammas)
+
+
 def dots(A: Rows, B: Rows) -> Values:
     """Compute the dot product of each row of A with each row of B."""
     if width_of(A) != width_of(B):
@@ -79,17 +89,26 @@ class _DotProduct(Kernel):
     def _profile(self, products: Values) -> Values:
         raise NotImplementedError
 
+    def _weighted(self, A: Rows) -> Rows:
+        """Apply a gamma that has an entry for each feature. `_profile` applies a single one."""
+        if not np.ndim(gamma := getattr(self, "gamma", 1)):
+            return A
+        return scaled(A, as_gammas(gamma, width_of(A), A))
+
     def pair(self, a: Array, b: Array) -> Array:
-        return self._profile(jnp.vdot(a, b, precision="highest"))
+        return self._profile(jnp.vdot(self._weighted(jnp.ravel(a)[None]), b, precision="highest"))
 
     def prepare(self, X: Rows) -> Rows:
         return vectors(X)
 
     def gram(self, A: Rows, B: Rows) -> Values:
-        return self._profile(dots(A, B))
+        return self._profile(dots(self._weighted(A), B))
 
     def diagonal(self, A: Rows) -> Values:
-        return self._profile(squares(A))
+        gamma = getattr(self, "gamma", 1)
+        return self._profile(
+            squares(A, as_gammas(gamma, width_of(A), A) if np.ndim(gamma) else None)
+        )
 
 
 class Linear(_DotProduct):
@@ -115,8 +134,8 @@ class Polynomial(_DotProduct):
     ----------
     degree : int, default=3
         The degree of the polynomial. It is static.
-    gamma : float, default=1.0
-        The positive factor on the dot product. It is one number for all features.
+    gamma : float or array-like of shape (n_features,), default=1.0
+        The positive factor on the products, as one number or one per feature.
     coef0 : float, default=0.0
         The constant that is added to the scaled dot product.
 
@@ -146,8 +165,8 @@ class Sigmoid(_DotProduct):
 
     Parameters
     ----------
-    gamma : float, default=1.0
-        The positive factor on the dot product. It is one number for all features.
+    gamma : float or array-like of shape (n_features,), default=1.0
+        The positive factor on the products, as one number or one per feature.
     coef0 : float, default=0.0
         The constant that is added to the scaled dot product.
 
@@ -171,6 +190,4 @@ class Sigmoid(_DotProduct):
 
 
 def _single(gamma: ArrayLike) -> ArrayLike:
-    if np.ndim(gamma):
-        raise ValueError("Only kernels of distances take one gamma per feature; give one number.")
-    return gamma
+    return 1 if np.ndim(gamma) else gamma

@@ -15,6 +15,9 @@ from jaxsvm.machines.pairs import class_pairs
 
 _PRIOR = 0.5  # The weight, in rows, of the prior that a slope or a sharpness is near 1.
 SUREST = 1e-9  # The least probability that a pair gives a class.
+_KNOTS = 0.1, 0.3, 0.5, 0.7, 0.9  # The quantiles of the values at which a sigmoid may bend.
+_SLOPE, _STIFFNESS = 3, 4  # Its likeliest slope, and the precision of a change in the log slope.
+_POOLED = 2**15  # The most values that it is fitted to.
 _SLAB = 2**22  # The most numbers in the linear systems that are solved at once.
 
 # LIBSVM's constants: the least probability of a pair, the residual times the number of classes at
@@ -35,6 +38,8 @@ class Calibration(NamedTuple):
     # training rows, and overconfident on others. The share is saved, so a new default leaves old
     # models alone.
     trust: float = 1 / 3
+    # A row of values at which every sigmoid's slope changes, and a row of those changes.
+    bends: np.ndarray | None = None
 
     @classmethod
     def fitted(cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Self:
@@ -51,17 +56,40 @@ class Calibration(NamedTuple):
         plain = cls(slopes, shifts, 1.0)
         if len(sigmoids) == 1:
             return plain
-        logs = plain.log_probabilities(values)
+        return cls(slopes, shifts, _sharpness(plain.log_probabilities(values), codes, weights))
 
-        def loss(sharpness: float) -> float:
-            own = log_softmax(sharpness * logs, 1)[np.arange(len(codes)), codes]
-            return -weights @ own + 10 * _PRIOR * (sharpness - np.log(sharpness))
+    @classmethod
+    def pooled(
+        cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray
+    ) -> tuple[Self, np.ndarray]:
+        """Fit one bent sigmoid for all pairs, and give the rows' log-probabilities with it.
 
-        return cls(slopes, shifts, float(minimize_scalar(loss, bounds=(0.1, 10)).x))
+        It suits a squared loss, whose values estimate 2p − 1 in every pair. There may be no rows.
+        """
+        n_pairs = values.shape[1]
+        first, second = class_pairs(round((2 * n_pairs) ** 0.5 + 0.5))
+        rows, pairs = np.nonzero((codes[:, None] == first) | (codes[:, None] == second))
+        given = (
+            values[rows, pairs],
+            codes[rows] == first[pairs],
+            weights[rows] * len(codes) / max(len(rows), 1),
+        )
+        if n_pairs > 1:  # It is then chance which class of a pair is the first.
+            given = np.r_[given[0], -given[0]], np.r_[given[1], ~given[1]], np.tile(given[2], 2) / 2
+        slope, shift, bends = _bent_sigmoid(*given)
+        found = cls(np.full(n_pairs, slope), np.full(n_pairs, shift), 1.0, 0.9, bends)
+        logs = found.log_probabilities(values)
+        if n_pairs > 1:
+            found = found._replace(sharpness=_sharpness(logs, codes, weights))
+            logs = found._sharpened(logs)
+        return found, logs
 
-    def log_odds(self, values: np.ndarray) -> np.ndarray:
+    def log_odds(self, values: Any) -> Any:
         """Compute the (rows, pairs) log-odds of each pair's first class."""
-        return self.slopes * values + self.shifts
+        odds = self.slopes * values + self.shifts
+        for knot, change in () if self.bends is None else self.bends.T:
+            odds = odds + change * (values - knot).clip(0, np.inf)
+        return odds
 
     def log_probabilities(self, values: np.ndarray) -> np.ndarray:
         """Compute the (rows, classes) log-probabilities."""
@@ -70,9 +98,56 @@ class Calibration(NamedTuple):
             return log_expit(np.c_[odds, -odds])
         parts = np.array_split(odds, 4 * odds.size // _SLAB + 1)
         coupled = np.concatenate([_coupled(part) for part in parts])
-        logs = log_softmax(np.log(coupled.clip(min=SUREST**2)), 1)
+        return self._sharpened(log_softmax(np.log(coupled.clip(min=SUREST**2)), 1))
+
+    def _sharpened(self, logs: np.ndarray) -> np.ndarray:
         sharpened = log_softmax(self.sharpness * logs, 1)
         return np.logaddexp(sharpened + np.log(self.trust), logs + np.log(1 - self.trust))
+
+
+def _sharpness(logs: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> float:
+    def loss(sharpness: float) -> float:
+        own = log_softmax(sharpness * logs, 1)[np.arange(len(codes)), codes]
+        return -weights @ own + 10 * _PRIOR * (sharpness - np.log(sharpness))
+
+    return float(minimize_scalar(loss, bounds=(0.1, 10)).x)
+
+
+def _bent_sigmoid(
+    values: np.ndarray, positive: np.ndarray, weights: np.ndarray
+) -> tuple[float, float, np.ndarray]:
+    """Fit rising, piecewise linear log-odds. Give their first slope, their shift and their bends.
+
+    A prior holds neighbouring slopes together, and with few rows leaves the curve near expit(3f).
+    """
+    some = np.s_[:: len(values) // _POOLED + 1]
+    scale, (values, positive, weights) = (
+        weights.sum(),
+        (a[some] for a in (values, positive, weights)),
+    )
+    weights = weights * scale / (weights.sum() or 1)
+    knots = np.unique(np.quantile(values, _KNOTS)) if len(values) else np.zeros(0)
+    low, high = np.r_[-np.inf, knots], np.r_[knots, np.inf]
+    lengths = values[:, None].clip(low, high) - np.clip(0, low, high)
+    # Platt's labels, softened by one row.
+    targets = np.where(positive, 1 - 1 / (weights @ positive + 2), 1 / (weights @ ~positive + 2))
+    steps = np.diff(np.eye(len(low)), axis=0)
+    prior = _STIFFNESS * steps.T @ steps + 4 * _PRIOR / len(low) * np.eye(len(low))
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        shift, logs, slopes = point[0], point[1:], _SLOPE * np.exp(point[1:])
+        odds = lengths @ slopes + shift
+        errors = weights * (expit(odds) - targets)
+        value = (
+            -weights @ (log_expit(-odds) + targets * odds) + (logs @ prior @ logs + shift**2) / 2
+        )
+        gradient = np.r_[errors.sum() + shift, errors @ lengths * slopes + prior @ logs]
+        return value / (scale + 1), gradient / (scale + 1)
+
+    start, bounds = np.zeros(len(low) + 1), [(-50, 50)] + [(-6, 6)] * len(low)
+    shift, *logs = minimize(loss, start, jac=True, bounds=bounds, tol=1e-12).x
+    changes = np.diff(slopes := _SLOPE * np.exp(logs))
+    return slopes[0], shift - changes @ (-knots).clip(min=0), np.array([knots, changes])
 
 
 def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
@@ -132,7 +207,7 @@ class IteratedCalibration(NamedTuple):
     shifts: np.ndarray
     order: np.ndarray  # The classes as the file lists them, which is how each sweep takes them.
 
-    def log_odds(self, values: np.ndarray) -> np.ndarray:
+    def log_odds(self, values: Any) -> Any:
         return self.slopes * values + self.shifts
 
     def log_probabilities(self, values: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ Each function draws on `ax`, or on a new figure, and returns the axes. They need
 the `plot` extra installs.
 """
 
-from jaxsvm.plot.diagnostics import convergence, relevances, surface
+from jaxsvm.plot.diagnostics import convergence, explanation, relevances, surface
 from jaxsvm.plot.predictions import boundary, overlay, tube
 
-__all__ = ["boundary", "convergence", "overlay", "relevances", "surface", "tube"]
+__all__ = ["boundary", "convergence", "explanation", "overlay", "relevances", "surface", "tube"]

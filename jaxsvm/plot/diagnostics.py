@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from sklearn.base import clone
+from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.dual.problem import Budget
 from jaxsvm.dual.traced import solve
 from jaxsvm.estimators import inputs, outcome
-from jaxsvm.estimators.auto.estimator import AutoEstimator
+from jaxsvm.estimators.auto.base import AutoEstimator
+from jaxsvm.estimators.auto.cells import as_table
+from jaxsvm.estimators.auto.columns import names_of, read
 from jaxsvm.estimators.search import GradientSearchCV, scorers
 from jaxsvm.kernels.parameters import fields
 from jaxsvm.machines.crammer_singer import CrammerSinger
@@ -29,6 +32,7 @@ from jaxsvm.plot.subject import Model
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.tuning.descent import Descent
+from jaxsvm.tuning.learning import LearnedKernel
 
 _BEYOND = 4  # The factor by which a surface reaches past the evaluations.
 _STOPS = 32  # The number of points at which a solver's gap is read.
@@ -118,13 +122,14 @@ def surface(
 def relevances(
     model: Any, *, names: Sequence[Any] | None = None, top: int = 20, ax: "Axes | None" = None
 ) -> Axes:
-    """Draw each feature's share of Σ gamma · variance, largest first.
+    """Draw how much each feature matters, largest first.
 
     Parameters
     ----------
     model : estimator or machine
-        A search with `ard=True`, or a fitted estimator, Pipeline or machine whose kernel has one
-        gamma per feature.
+        For an `AutoSVC` or `AutoSVR`, the bars are its `feature_relevances_`. They are shares of
+        Σ gamma · variance for a search with `ard=True`, and for a fitted estimator, Pipeline or
+        machine whose kernel has one gamma per feature.
     names : sequence, default=None
         A name for each feature. The default is the model's own name for it, or else its position.
     top : int, default=20
@@ -147,7 +152,66 @@ def relevances(
     ax.barh(places, shares[order], color=style.BLUE)
     ax.set_yticks(places, [style.literal(names[j]) for j in order])
     shown = "" if len(order) == len(shares) else f" (top {len(order)} of {len(shares)})"
-    ax.set(xlabel="Relevance: share of gamma × variance", ylabel=f"Feature{shown}")
+    of = "the change when shuffled" if isinstance(model, AutoEstimator) else "gamma × variance"
+    ax.set(xlabel=f"Relevance: share of {of}", ylabel=f"Feature{shown}")
+    return ax
+
+
+def explanation(
+    model: Any, X: Any, *, row: int = 0, of: Any = None, top: int = 12, ax: "Axes | None" = None
+) -> Axes:
+    """Draw how each column moves one row's value away from the baseline, largest first.
+
+    Parameters
+    ----------
+    model : AutoSVC or AutoSVR
+        The fitted estimator, whose `explain` gives the bars.
+    X : table of shape (n_queries, n_features)
+        The raw table.
+    row : int, default=0
+        The position of the row in X.
+    of : label, default=None
+        With more than two classes, the class to explain. The default is the predicted one.
+    top : int, default=12
+        The most columns to show. One more bar holds the sum of the others.
+    ax : matplotlib.axes.Axes, default=None
+        The axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    ax : matplotlib.axes.Axes
+        The axes that were drawn on.
+    """
+    if not isinstance(model, AutoEstimator):
+        raise TypeError(
+            f"plot.explanation takes an AutoSVC or AutoSVR, got {type(model).__name__}."
+        )
+    X = _safe_indexing(as_table(X), [row])
+    parts, baseline, name = model.explain(X)[0], model.baseline_, "Prediction"
+    if classes := getattr(model, "classes_", np.zeros(0)).tolist():
+        k = 1
+        if len(classes) > 2:
+            k = classes.index(
+                inputs.choice("of", model.predict(X)[0] if of is None else of, (*classes,))
+            )
+            parts, baseline = parts[:, k], baseline[k]
+        name = style.literal(f"Decision value for {classes[k]}")
+    values = [cells.array[0] for cells in read(model, X, reset=False)]
+    texts = [f"{v:.6g}" if isinstance(v, float | np.floating) else str(v)[:30] for v in values]
+    shown, rest = np.split(np.argsort(-abs(parts), kind="stable"), [inputs.count("top", top)])
+    names = [f"{names_of(model)[j]} = {texts[j]}" for j in shown] + [f"{len(rest)} others"] * bool(
+        len(rest)
+    )
+    bars = np.r_[parts[shown], parts[rest].sum()][: len(names)]
+
+    ax, places = style.axes(ax), -np.arange(len(bars))
+    colours = [style.VERMILION if bar > 0 else style.BLUE for bar in bars]
+    ax.barh(places, bars, color=colours)
+    ax.axvline(0, color="black", linewidth=0.8)
+    ax.set_yticks(places, map(style.literal, names))
+    ax.set(
+        xlabel="Contribution", title=f"{name}: {baseline + parts.sum():.4g}, from {baseline:.4g}"
+    )
     return ax
 
 
@@ -158,9 +222,11 @@ def convergence(model: Any, *, label: str | None = None, ax: "Axes | None" = Non
     ----------
     model : estimator, machine or Descent
         For a `GradientSearchCV` or a result of `tuning.descend`, the curve is the loss by
-        evaluation. For a Primal estimator or a result of `fit_primal`, it is the objective by
-        epoch. For a kernel estimator or machine, it is the gap (the maximal KKT violation) by SMO
-        step. That comes from solving again from a cold start, at the cost of a few fits.
+        evaluation. For an Auto estimator or a result of `tuning.learn_kernel`, it is the loss by
+        step, with the stages marked. For a Primal estimator or a result of `fit_primal`, it is the
+        objective by epoch. For a kernel estimator or machine, it is the gap (the maximal KKT
+        violation) by SMO step. That comes from solving again from a cold start, at the cost of a
+        few fits.
     label : str, default=None
         The curve's name in a legend.
     ax : matplotlib.axes.Axes, default=None
@@ -177,6 +243,12 @@ def convergence(model: Any, *, label: str | None = None, ax: "Axes | None" = Non
     look: dict[str, Any] = dict(color=style.colour(k), linestyle=style.dash(k), markersize=3)
     lines = ax.plot(x, y, marker=style.marker(k) if len(x) <= 100 else "", **look)
     ax.set(**names)
+    # The stages of a second curve would write over those of the first.
+    stages = [step["stage"] for step in _learning_steps(model)] * (k == 0)
+    for stage in dict.fromkeys(stages):
+        ax.axvline(start := stages.index(stage) + 0.5, color=style.colour(0), linewidth=0.5)
+        look = dict(rotation=90, va="top", fontsize="small", transform=ax.get_xaxis_transform())
+        ax.text(start, 0.98, f"\n{stage}", linespacing=0.3, **look)
     if "xscale" not in names:
         ax.locator_params(axis="x", integer=True)
     if label is not None:
@@ -258,6 +330,12 @@ def _feature_names(model: Any, count: int) -> list[Any]:
     return list(given if len(given) == count else range(count))
 
 
+def _learning_steps(given: Any) -> list[dict[str, Any]]:
+    history = getattr(given, "history_", []) if isinstance(given, AutoEstimator) else []
+    history = given.history if isinstance(given, LearnedKernel) else history
+    return [step for step in history if step["stage"] not in ("validation", "result")]
+
+
 def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     if isinstance(given, Descent):
         losses = np.asarray(given.history)[: int(given.n_evaluations)]
@@ -265,8 +343,8 @@ def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
     if isinstance(given, GradientSearchCV) and hasattr(given, "history_"):
         losses = np.array([row["loss"] if row["converged"] else np.nan for row in given.history_])
         return _counted(losses, xlabel="Evaluation", ylabel="Cross-validated loss")
-    if isinstance(given, AutoEstimator) and hasattr(given, "history_"):
-        losses = np.array([row["loss"] for row in given.history_ if row["stage"] != "validation"])
+    if steps_taken := _learning_steps(given):
+        losses = np.array([step["loss"] for step in steps_taken])
         return _counted(losses, xlabel="Step", ylabel="Leave-one-out loss")
     model = Model(given)
     history = getattr(model.last, "history" if model.functional else "history_", None)

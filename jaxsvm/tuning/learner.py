@@ -1,185 +1,59 @@
-"""Learning a kernel's parameters by descending the leave-one-out loss on samples of the rows.
+"""Learning a kernel's parameters by descending the leave-one-out loss of batches of rows.
 
 A few parameters are fitted to one sample. Many would fit its noise, so they are learned in stages
-by two learners, each on fresh samples from half of the rows. A stage is kept only as far as it
-helps each learner on the other's half, and the result is the mean of the two. Stages that help in
-full then go on with all the rows.
+by two learners, each on fresh batches from half of the rows. A stage goes on while it helps each
+learner on the other's half, and is kept only if it clearly does. The mean of the two learners then
+goes on with all the rows.
 
-A point holds the kernel's parameters and then the logarithm of the ridge.
-
-The loss is the leave-one-out error of a least-squares SVM, which has a closed form [1]_. It is
-smooth, costs one inverse, and nearly agrees with an SVM on which kernel is good.
-
-References
-----------
-.. [1] Cawley (2006). Leave-one-out cross-validation based model selection criteria for weighted
-   LS-SVMs. International Joint Conference on Neural Networks, 1661-1668.
+Every other batch is one row's nearest neighbours, since random rows never show the fine structure
+of a long table. A *point* holds the kernel's parameters and then the logarithm of the ridge.
 """
 
-import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
-from operator import add
-from typing import Any, NamedTuple, Protocol, Self
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import blas, lapack
 
-from jaxsvm.gram.evaluation import HostRows
-from jaxsvm.gram.gradients import kernel_gradient
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.kernels.rows import cast
+from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.workers import on_all_cores
-from jaxsvm.tuning.descent import Directions, Limits, adam, default_optimizer
+from jaxsvm.tuning import left_out
+from jaxsvm.tuning.descent import Directions, Optimizer, adam, default_optimizer
+from jaxsvm.tuning.examples import Examples
+from jaxsvm.tuning.left_out import LeftOut
+from jaxsvm.tuning.space import Family
 
-SAMPLE = 512  # Rows. The time of an inverse grows with their cube.
-_TAIL = 0.005  # The share of the values at each end that may be outliers.
-_FEWEST = 16  # The rows that a sample takes from a rare class, if there is room.
-_PERFECT = 1e-6  # A mean squared error that is as good as 0, for targets of about 1.
-
-
-def clip_outliers(values: np.ndarray) -> np.ndarray:
-    """Clip the values as far past their bulk as that is wide, so that outliers set no scale."""
-    tail = min(math.ceil(_TAIL * len(values)), (len(values) - 1) // 2)
-    low, high = np.sort(values)[[tail, -1 - tail]]
-    reach = high - low or np.inf
-    return values.clip(low - reach, high + reach)
-
-
-def some_rows(kernel: Kernel, X: Matrix, index: np.ndarray) -> Matrix:
-    """Select rows of X. Those of a precomputed kernel keep only their own columns."""
-    return X[index][:, index] if holds_precomputed(kernel) else X[index]
-
-
-def gram_matrix(kernel: Kernel, X: Matrix) -> np.ndarray:
-    """Compute K(X, X) in float64."""
-    return HostRows.of(cast(kernel, np.float64), X).symmetric_gram()
-
-
-class Examples(NamedTuple):
-    """Rows with a column of standardised targets, or a column of ±1 for each class."""
-
-    rows: Matrix
-    targets: np.ndarray
-    weights: np.ndarray
-    codes: np.ndarray | None  # Each row's class, if there are classes.
-
-    @classmethod
-    def of(cls, rows: Matrix, y: np.ndarray, weights: np.ndarray, labelled: bool) -> Self:
-        if not labelled:
-            y = clip_outliers(y)
-            return cls(rows, ((y - y.mean()) / (y.std() or 1))[:, None], weights, None)
-        codes = np.unique(y, return_inverse=True)[1]
-        classes = np.arange(codes.max() + 1) if codes.max() > 1 else np.ones(1)
-        return cls(rows, np.where(codes[:, None] == classes, 1.0, -1.0), weights, codes)
-
-    def take(self, index: np.ndarray, kernel: Kernel) -> Self:
-        """Select some of the examples, for this kernel."""
-        rows = some_rows(kernel, self.rows, index)
-        codes = None if self.codes is None else self.codes[index]
-        return type(self)(rows, self.targets[index], self.weights[index], codes)
-
-    def sample(self, among: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-        """The positions of some random rows, with a few of every class."""
-        order = random.permutation(among)
-        if self.codes is None or len(order) <= size:
-            return order[:size]
-        codes = self.codes[order]
-        by_class, sizes = codes.argsort(kind="stable"), np.bincount(codes)
-        ranks = np.empty(len(order), int)
-        ranks[by_class] = np.arange(len(order)) - (sizes.cumsum() - sizes).repeat(sizes)
-        return order[np.minimum(ranks, _FEWEST).argsort(kind="stable")[:size]]
-
-    def constant_error(self) -> float:
-        """The mean squared error of the best constant."""
-        errors = self.targets - np.average(self.targets, 0, self.weights)
-        return np.average((errors**2).sum(1), weights=self.weights)
-
-
-class LeftOut(NamedTuple):
-    errors: np.ndarray  # Each row's squared error had it been left out.
-    rms: float  # The root of their weighted mean. It is NaN if K is indefinite.
-    share: float  # That mean, over the best constant's.
-    # It computes the gradient of the share in the kernel's fields, and in the ridge's logarithm.
-    gradient: Callable[[], tuple[dict[str, Any], float]]
-
-
-def left_out(kernel: Kernel, ridge: float, examples: Examples) -> LeftOut:
-    """For the f that minimises ridge · ‖w‖² + Σ weight · (target − f(x))², with an intercept.
-
-    With P the inverse of K + ridge / weight on the vectors that add up to 0, the coefficients are
-    P · targets, and a row's residual is its coefficient over its entry on the diagonal of P.
-    """
-    rows, targets, weights, codes = examples
-    ridges, shares = ridge * weights.mean() / weights, weights / weights.sum()
-    inverse = _constrained_inverse(gram_matrix(kernel, rows), ridges)
-    diagonal = inverse.diagonal()[:, None]
-    residuals = (coef := inverse @ targets) / diagonal
-    # A value beyond its class's margin is no error.
-    felt = residuals if codes is None else residuals * (residuals * targets > 0)
-    errors = (felt**2).sum(1)
-    mean, unit = shares @ errors + _PERFECT, examples.constant_error() + _PERFECT
-
-    def gradient() -> tuple[dict[str, Any], float]:
-        by_coef = 2 * shares[:, None] * felt / (unit * diagonal)
-        scaled = inverse * np.sqrt((by_coef * felt).sum(1))
-        by_gram = scaled @ scaled.T
-        by_gram -= (inverse @ by_coef) @ coef.T
-        by_path = kernel_gradient(kernel, rows, lambda a, b: by_gram[a][:, b], np.arange(len(coef)))
-        return by_path, by_gram.diagonal() @ ridges
-
-    return LeftOut(errors, mean**0.5, mean / unit, gradient)
-
-
-def like_least_squares(ridge: float, rms: float) -> tuple[float, float]:
-    """C and epsilon for an SVM like the least-squares one, whose coefficients are error / ridge."""
-    return rms / ridge, rms / 2
-
-
-def _constrained_inverse(matrix: np.ndarray, ridges: np.ndarray) -> np.ndarray:
-    """Invert matrix + diag(ridges) on the vectors that add up to 0. The matrix is overwritten."""
-    matrix.flat[:: len(matrix) + 1] += ridges
-    factor, failure = lapack.dpotrf(matrix.T, overwrite_a=True)
-    if failure:
-        return np.full_like(matrix, np.nan)
-    half = lapack.dpotri(factor, overwrite_c=True)[0]
-    inverse = half + half.T
-    inverse.flat[:: len(matrix) + 1] /= 2
-    sums = inverse.sum(0)
-    return blas.dger(-1 / sums.sum(), sums, sums, a=inverse.T, overwrite_a=True).T
-
-
-STEPS = 30  # In a stage.
-LEVEL = 6  # The factor in gamma from one bandwidth level to the next.
+BATCH = 512  # Rows. The time of an inverse grows with their cube.
 RIDGE = 0.3  # At the start, beside the rows' variance in the kernel's space.
-GAMMA_PRIOR = 2  # The standard deviation of a feature's log gamma, which is 1 for its log scale.
+PRIOR = 2  # The standard deviation of a feature's log gamma, which is 1 for its log scale.
 _LEVELS, _FLAT = 4, 0.03  # The most that are climbed, and a rise in the loss that may be chance.
-_RATE = 0.25  # In standard deviations of the prior. It falls to 0 over a stage's second half.
+_RATE = 0.1  # In standard deviations of the prior. It falls to 0 over a stage's second half.
+_RETREAT = 0.9  # The share of its shifts that a learner keeps if K is indefinite.
 _EVALUATIONS = 25  # The most for a few parameters.
 _FEWEST = 16  # The rows in each half, below which no stage is tried.
-_SHARES = 0, 0.5, 1  # Of a stage's move, among which the held-out rows choose.
+_CHECKS, _CHECKED = (
+    3,
+    4,
+)  # The times that a stage is tried on held-out rows, and on how many batches.
+_CENTRES = 8  # The neighbourhoods that are found at a time.
 _RIDGES = 1e-3, 1e2  # The lowest and the highest, beside the rows' variance in the kernel's space.
-
-
-class Family(Protocol):
-    """Kernels, as a function of one vector."""
-
-    @property
-    def limits(self) -> Limits: ...
-
-    def kernel(self, x: np.ndarray) -> Kernel: ...
-
-    def gradient(self, x: np.ndarray, by_path: dict[str, Any]) -> np.ndarray:
-        """Chain a gradient in the kernel's fields to x."""
+_ASTRAY = 1.3  # A loss so many times an earlier one is no chance.
+_PERFECT = 1e-4  # A mean squared error that is as good as 0, for targets of about 1.
 
 
 class Stage(NamedTuple):
     name: str
-    directions: Directions
+    moving: np.ndarray  # A mask of the directions that it takes.
+    steps: int
+
+
+class Learned(NamedTuple):
+    point: np.ndarray
+    of_halves: np.ndarray  # The points of the two learners. Neither has seen the other's half.
 
 
 @dataclass
@@ -190,27 +64,40 @@ class Learner:
     random: np.random.Generator
     deadline: float  # On the clock of `time.monotonic`.
     report: Callable[[str, np.ndarray, float], None] = lambda stage, point, loss: None
+    compiles: bool = False  # Whether a step is one compiled program, which needs dense rows.
+    optimizer: Optimizer | None = None
 
     def __post_init__(self) -> None:
         ends = zip(self.family.limits, np.log(_RIDGES) + np.log(self.variance), strict=True)
-        self._limits = tuple(np.append(end, ridge) for end, ridge in ends)
-        self._rows = np.arange(len(self.examples.weights))
-        self._sample = self.examples.sample(self._rows, SAMPLE, self.random)
+        self.limits = tuple(np.append(end, ridge) for end, ridge in ends)
+        self._rows = np.arange(n := len(self.examples.weights))
+        self._unit = self.examples.constant_error() + _PERFECT
+        self.batch_size = BATCH
+        self._evaluate: Callable[[Kernel, float, Examples], LeftOut] = left_out.on_host
+        if self.compiles:
+            # One program serves the halves and the whole, and there are few sizes of it.
+            rows = max(min(n, BATCH // 2), n // 2)
+            self.batch_size = min(
+                BATCH, 64 * pieces(rows, 64) if n <= 256 else 128 * pieces(rows, 128)
+            )
+            self._evaluate = partial(left_out.compiled, self.batch_size)
+        sample = self.examples.shuffled(self._rows, self.random)
+        self._sample = [sample[: self.batch_size]]
+        if self.compiles and n > self.batch_size:  # A second core takes a second batch.
+            self._sample.append(sample[: 2 * self.batch_size][-self.batch_size :])
 
-    def left_out(self, point: np.ndarray, rows: np.ndarray | None = None) -> LeftOut:
-        """On these rows, or on the one sample."""
-        kernel = self.family.kernel(point[:-1])
-        examples = self.examples.take(self._sample if rows is None else rows, kernel)
-        return left_out(kernel, np.exp(point[-1]), examples)
+    def loss(self, point: np.ndarray) -> float:
+        """The mean squared error on the one sample, over the best constant's, or else NaN."""
+        return self._on_sample(point)[0]
 
     def best_of(self, ladders: Iterable[Callable[[int], np.ndarray]]) -> np.ndarray | None:
         """The best start at any bandwidth level, or None if K is indefinite at all of them."""
         losses: dict[bytes, float] = {}
 
         def loss(level: int, ladder: Callable[[int], np.ndarray]) -> float:
-            point = ladder(level).clip(*self._limits)
-            if point.tobytes() not in losses and (not losses or time.monotonic() < self.deadline):
-                losses[point.tobytes()] = self.left_out(point).share
+            point = ladder(level).clip(*self.limits)
+            if point.tobytes() not in losses and (not losses or self.has_time()):
+                losses[point.tobytes()] = self.loss(point)
             return losses.get(point.tobytes(), np.nan)
 
         for ladder in ladders:
@@ -218,103 +105,177 @@ class Learner:
         usable = {point: loss for point, loss in losses.items() if np.isfinite(loss)}
         return np.frombuffer(min(usable, key=usable.__getitem__)) if usable else None
 
-    def fitted(self, start: np.ndarray, stage: Stage) -> np.ndarray:
-        """The optimum of a few parameters on the one sample."""
+    def fitted(
+        self, start: np.ndarray, stage: str, directions: Directions, reach: float = np.inf
+    ) -> np.ndarray:
+        """The optimum of a few parameters on the one sample, within this factor of the start."""
         count = 0
 
         def objective(point: np.ndarray) -> tuple[float, Callable[[], np.ndarray]]:
             nonlocal count
-            count, found = count + 1, self._objective(point)
-            self.report(stage.name, point, found[0])
+            count, found = count + 1, self._on_sample(point)
+            self.report(stage, point, found[0])
             return found
 
         def allowed() -> bool:
-            return count < _EVALUATIONS and time.monotonic() < self.deadline
+            return count < _EVALUATIONS and self.has_time()
 
-        origin, optimizer = start.clip(*self._limits), default_optimizer()
-        return stage.directions.descend(objective, origin, self._limits, optimizer, allowed)
-
-    def refined(self, start: np.ndarray, stages: Iterable[Stage]) -> np.ndarray:
-        """The point after those stages that help on held-out rows."""
-        order = self.random.permutation(self._rows)
-        if self.examples.codes is not None:
-            order = order[self.examples.codes[order].argsort(kind="stable")]
-        halves, points = (order[::2], order[1::2]), np.array([start, start])
-        clear: list[tuple[Directions, np.ndarray]] = []  # With the learners' mean shifts.
-        for stage in stages if len(order) >= 2 * _FEWEST else ():
-            shifts = self._descended(points, np.zeros((2, len(stage.directions))), halves, stage)
-            moves = (points + shifts @ stage.directions.matrix.T).clip(*self._limits) - points
-            share = self._useful_share(points, moves, halves[::-1]) if moves.any() else 0
-            points = points + share * moves
-            if share == 1:
-                clear.append((stage.directions, shifts.mean(0)))
-        return self._on_all_rows(points.mean(0), clear) if clear else points.mean(0)
-
-    def _on_all_rows(
-        self, point: np.ndarray, stages: list[tuple[Directions, np.ndarray]]
-    ) -> np.ndarray:
-        """Go on with these stages from their shifts, which undoes what only one half supported."""
-        directions = reduce(add, [directions for directions, _ in stages])
-        shifts = np.concatenate([shifts for _, shifts in stages])
-        origin = point - directions.matrix @ shifts
-        twice = np.array([origin, origin]), np.array([shifts, shifts]), (self._rows, self._rows)
-        shifts = self._descended(*twice, Stage("all rows", directions)).mean(0)
-        return (origin + directions.matrix @ shifts).clip(*self._limits)
-
-    def _descended(
-        self, origins: np.ndarray, shifts: np.ndarray, halves: tuple[np.ndarray, ...], stage: Stage
-    ) -> np.ndarray:
-        """Each learner's shifts after a stage. Both take their steps side by side."""
-        directions = stage.directions
-        optimizer = adam(lambda k: _RATE * min(1, 2 - 2 * k / STEPS), b1=0.7, b2=0.95, eps=1e-3)
-        state = optimizer.init(shifts)
-        reach = np.stack([directions.limits(origin, self._limits) for origin in origins], 1)
-
-        def evaluated(job: tuple[np.ndarray, np.ndarray]) -> tuple[float, np.ndarray]:
-            loss, gradient = self._objective(*job)
-            # The logarithm of a mean squared error is 2 / rows times a negative log-likelihood.
-            return loss, np.nan_to_num(gradient() / loss) @ directions.matrix
-
-        for _ in range(STEPS):
-            if time.monotonic() > self.deadline:
-                break
-            points = (origins + shifts @ directions.matrix.T).clip(*self._limits)
-            samples = [self.examples.sample(half, SAMPLE, self.random) for half in halves]
-            found = on_all_cores(evaluated, list(zip(points, samples, strict=True)))
-            losses, gradients = map(np.array, zip(*found, strict=True))
-            self.report(stage.name, points.mean(0), losses.mean())
-            gradients += 2 / len(halves[0]) * directions.penalised * _prior_gradient(shifts)
-            moves, state = optimizer.update(gradients, state)
-            shifts = (shifts + moves).clip(*reach)
-        return shifts
-
-    def _useful_share(
-        self, points: np.ndarray, moves: np.ndarray, held_out: tuple[np.ndarray, ...]
-    ) -> float:
-        """The best share of the moves, or 0 unless its gain is more than one standard error."""
-        samples = [self.examples.sample(half, 2 * SAMPLE, self.random) for half in held_out]
-
-        def weighted_errors(share: float, k: int) -> np.ndarray:
-            errors = self.left_out(points[k] + share * moves[k], samples[k]).errors
-            return errors * self.examples.weights[samples[k]]
-
-        errors = np.array(
-            [np.concatenate(on_all_cores(partial(weighted_errors, s), range(2))) for s in _SHARES]
+        origin = start.clip(*self.limits)
+        room = np.append(np.full(len(origin) - 1, np.log(reach)), np.inf)
+        limits = (
+            np.maximum(self.limits[0], origin - room),
+            np.minimum(self.limits[1], origin + room),
         )
-        gains = np.nan_to_num(errors[0] - errors, nan=-1)
-        best = gains.mean(1).argmax()
-        return _SHARES[best] * (gains[best].mean() > gains[best].std() / gains.shape[1] ** 0.5)
+        return directions.descend(objective, origin, limits, default_optimizer(), allowed)
 
-    def _objective(
-        self, point: np.ndarray, rows: np.ndarray | None = None
-    ) -> tuple[float, Callable[[], np.ndarray]]:
-        found = self.left_out(point, rows)
+    def refined(
+        self,
+        origin: np.ndarray,
+        directions: Directions,
+        stages: list[Stage],
+        first_half: np.ndarray | None = None,
+    ) -> Learned:
+        """Take those stages that help on held-out rows. `first_half` is a mask of the rows."""
+        first_half = self.examples.halves(self.random) if first_half is None else first_half
+        halves = [self._rows[first_half], self._rows[~first_half]]
+        descent = _Descent(self, origin, directions)
+        shifts, kept = np.zeros((2, len(directions))), None
+        usable = all(
+            len(half) >= _FEWEST and self.examples.can_be_left_out(half) for half in halves
+        )
+        for stage in stages if usable else ():
+            if (found := descent.as_far_as_helps(shifts, stage, halves)) is not None:
+                shifts, kept = found, stage
+        mean = shifts.mean(0)
+        if kept is not None:
+            last = Stage("all rows", kept.moving, max(stage.steps for stage in stages))
+            *_, both = descent.steps(np.array([mean, mean]), last, [self._rows] * 2)
+            # No held-out row checks these steps, so a fall back guards against their going astray.
+            ends = [both.mean(0), mean, *shifts, 0 * mean]
+            losses = np.nan_to_num([self.loss(descent.points(end)) for end in ends], nan=np.inf)
+            mean = ends[np.argmax(losses <= _ASTRAY * losses.min())]
+        return Learned(descent.points(mean), descent.points(shifts))
+
+    def batches(self, among: np.ndarray, kernel: Callable[[], Kernel]) -> Iterator[np.ndarray]:
+        """Yield batches of these rows without end. `kernel` gives the present one."""
+        while True:
+            near: list[np.ndarray | None] = [None] * _CENTRES
+            if len(among) > self.batch_size:
+                centres = self.random.choice(among, _CENTRES)
+                near = [*self.examples.neighbourhoods(kernel(), among, centres, self.batch_size)]
+            for batch in near:
+                yield self.examples.shuffled(among, self.random)[: self.batch_size]
+                if batch is not None and self.examples.can_be_left_out(batch):
+                    yield batch
+
+    def on_batch(self, point: np.ndarray, batch: np.ndarray) -> tuple[np.ndarray, Callable]:
+        """Give the errors over the best constant's, and a function for their sum's gradient."""
+        kernel = self.family.kernel(point[:-1])
+        found = self._evaluate(kernel, np.exp(point[-1]), self.examples.take(batch, kernel))
 
         def gradient() -> np.ndarray:
             by_path, by_ridge = found.gradient()
-            return np.append(self.family.gradient(point[:-1], by_path), by_ridge)
+            return np.append(self.family.gradient(point[:-1], by_path), by_ridge) / self._unit
 
-        return found.share, gradient
+        return found.errors / self._unit, gradient
+
+    def _on_sample(self, point: np.ndarray) -> tuple[float, Callable[[], np.ndarray]]:
+        found = on_all_cores(partial(self.on_batch, point), self._sample)
+        total = sum(self.examples.weights[batch].sum() for batch in self._sample)
+        loss = sum(errors.sum() for errors, _ in found) / total + _PERFECT
+        return loss, lambda: np.sum([gradient() for _, gradient in found], 0) / total
+
+    def has_time(self) -> bool:
+        return time.monotonic() < self.deadline
+
+
+@dataclass
+class _Descent:
+    """Two learners that move away from one origin, each by a row of shifts along the directions."""
+
+    learner: Learner
+    origin: np.ndarray
+    directions: Directions
+
+    def points(self, shifts: np.ndarray) -> np.ndarray:
+        return (self.origin + (self.directions.matrix @ shifts.T).T).clip(*self.learner.limits)
+
+    def as_far_as_helps(
+        self, start: np.ndarray, stage: Stage, halves: list[np.ndarray]
+    ) -> np.ndarray | None:
+        """Give the best shifts for held-out rows, or None if they gain under a standard error."""
+        if not (stage.steps and self.learner.has_time()):
+            return None
+        held_out = [
+            (k, batch)
+            for k, half in enumerate(halves[::-1])
+            for batch in islice(
+                self._batches(half, start[k]),
+                min(_CHECKED, pieces(len(half), self.learner.batch_size)),
+            )
+        ]
+
+        def errors_at(shifts: np.ndarray) -> np.ndarray:
+            points = self.points(shifts)
+            found = on_all_cores(
+                lambda job: self.learner.on_batch(points[job[0]], job[1]), held_out
+            )
+            return np.nan_to_num(np.concatenate([errors for errors, _ in found]), nan=np.inf)
+
+        before, best, least = errors_at(start), start, np.array(np.inf)
+        for shifts in self.steps(start, stage, halves):
+            if _is_clear(gains := (errors := errors_at(shifts)) - least):
+                break
+            if gains.mean() < 0:
+                best, least = shifts, errors
+        if (errors := errors_at(halfway := (start + best) / 2)).mean() < least.mean():
+            best, least = halfway, errors
+        return best if _is_clear(before - least) else None
+
+    def steps(
+        self, shifts: np.ndarray, stage: Stage, rows: list[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """Take a stage's steps side by side, and yield the shifts a few times on the way."""
+        learner, directions = self.learner, self.directions
+        optimizer = learner.optimizer or adam(
+            lambda k: _RATE * min(1, 2 - 2 * k / stage.steps), b1=0.8, b2=0.97, eps=1e-4
+        )
+        states = [optimizer.init(own) for own in shifts]
+        reach = directions.limits(self.origin, learner.limits)
+        raises_ridge = np.eye(1, len(directions), len(directions) - 1)[0] / 4
+        shifts = shifts.copy()
+        streams = [self._batches(rows[k], shifts[k]) for k in range(2)]
+
+        def evaluated(job: tuple[np.ndarray, np.ndarray]) -> tuple[float, np.ndarray]:
+            errors, gradient = learner.on_batch(*job)
+            total = learner.examples.weights[job[1]].sum()
+            loss = errors.sum() / total
+            # The logarithm of a mean squared error is 2 / rows times a negative log-likelihood.
+            slopes = gradient() / total / (loss + 10 * _PERFECT)
+            return loss, slopes @ directions.matrix
+
+        for step in range(1, stage.steps + 1):
+            if not learner.has_time():
+                break
+            points = self.points(shifts)
+            found = on_all_cores(evaluated, list(zip(points, map(next, streams), strict=True)))
+            learner.report(stage.name, points.mean(0), (found[0][0] + found[1][0]) / 2)
+            for k, (_, gradient) in enumerate(found):
+                if not np.isfinite(gradient).all():
+                    # Rounding has left K indefinite, so go back a little, and raise the ridge.
+                    shifts[k] = (_RETREAT * shifts[k] + raises_ridge).clip(*reach)
+                    continue
+                gradient += 2 / len(rows[k]) * directions.penalised * _prior_gradient(shifts[k])
+                moves, states[k] = optimizer.update(stage.moving * gradient, states[k], shifts[k])
+                shifts[k] = (shifts[k] + stage.moving * np.asarray(moves)).clip(*reach)
+            if step < stage.steps and step % pieces(stage.steps, _CHECKS) == 0:
+                yield shifts.copy()
+        yield shifts
+
+    def _batches(self, rows: np.ndarray, shifts: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield batches for one learner, whose `shifts` may change in place meanwhile."""
+        kernel_at = self.learner.family.kernel
+        return self.learner.batches(rows, lambda: kernel_at(self.points(shifts)[:-1]))
 
 
 def climb(loss_at: Callable[[int], float]) -> None:
@@ -327,6 +288,11 @@ def climb(loss_at: Callable[[int], float]) -> None:
         if not (loss := loss_at(level)) < best + _FLAT * abs(best):
             return
         best = min(best, loss)
+
+
+def _is_clear(gains: np.ndarray) -> bool:
+    """Tell whether the mean gain is more than its standard error."""
+    return bool(gains.mean() > gains.std() / gains.size**0.5)
 
 
 def _prior_gradient(shifts: np.ndarray) -> np.ndarray:

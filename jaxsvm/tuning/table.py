@@ -1,170 +1,168 @@
-"""The kernel of a table, learned in stages from few parameters to many."""
+"""The kernel of a table: a sum of radial terms with their own scales, and an additive term.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+A column has several features, such as ramps between its quantiles. A scale for each therefore
+warps the column, and a linear kernel of them all is an additive model.
+"""
+
+from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsvm.kernels import PoweredExponential
-from jaxsvm.runtime.workers import one_blas_thread
-from jaxsvm.tuning.descent import STILL, Directions, Limits
-from jaxsvm.tuning.learner import (
-    GAMMA_PRIOR,
-    LEVEL,
-    RIDGE,
-    Examples,
-    Learner,
-    Stage,
-    like_least_squares,
-)
+from jaxsvm.kernels import Kernel, Polynomial, PoweredExponential, positive
+from jaxsvm.kernels.distances import Normed
+from jaxsvm.kernels.rows import Rows
+from jaxsvm.runtime.arrays import Values, namespace, padded, pieces
+from jaxsvm.tuning.learning import Course
+from jaxsvm.tuning.widths import LEVEL
 
-_MIXED = 128  # The most features that a full map mixes. It has their square in parameters.
-_POWERS = 0.75, 2  # Lower ones make nearly every row a support vector.
-_POWER, _POWER_PACE = 1.5, 0.25  # At the start; a step in its logarithm, beside one in gamma's.
-_REACH = 1e6  # The factor by which a gamma may differ from its start.
-
-
-class Learned(NamedTuple):
-    """A kernel, and for targets of about 1, the C and the epsilon that suit it."""
-
-    kernel: PoweredExponential
-    C: float
-    epsilon: float
-    flexible: bool  # Whether more than one gamma was learned, which also fits some noise.
+STEPS = 60  # Of the scales, on a long table. The map gets half as many.
+_TERMS, _ADDITIVE = 3, 0.1  # The radial terms, and the additive term's share of gamma at the start.
+# The factor by which the first stage may move a field. Nearly flat terms would mimic an additive
+# model, and the later stages would not find their way back.
+_REACH = 4
+_MIXING = 2.4  # The pace of the map beside that of the scales.
+_KINDS = 16  # Room for the kinds of features.
+_MIXED = 128  # The most features that the map mixes. It has their square in parameters.
+_POWERS = 0.8, 2  # Lower ones leave K indefinite in float32.
+_ROOM = 32  # Features and columns are padded to multiples of this, so that few programs serve all.
 
 
-@dataclass(frozen=True)
-class TableKernels:
-    """A `learner.Family` of `PoweredExponential` kernels.
+class Features(NamedTuple):
+    """What the kernel needs to know of each feature."""
 
-    Its vector holds each feature's log gamma, the log power, and for few features a square matrix
-    A. The projection is then diag(√gamma) (I + A).
+    columns: np.ndarray  # The column that it comes from, counting from 0.
+    kinds: np.ndarray  # The way in which it does, such as by ranks, counting from 0.
+    is_value: np.ndarray  # Whether it is a number as such, so that its sums with others make sense.
+
+
+class TableKernel(Kernel):
+    """The table's kernel as it is learned. `plain` states it in the library's own kernels.
+
+    A feature's gamma in a term is a product of factors, most of which it shares with others. So
+    the learning can move a whole column at once. Each array's last row is the additive term's.
     """
 
-    X: np.ndarray
-    columns: np.ndarray  # For each feature, the column of the table that it comes from.
-    kinds: np.ndarray  # And the way in which it does, such as by ranks.
+    columns: np.ndarray
+    kinds: np.ndarray
+    mixed: np.ndarray  # The features that the map mixes, padded with −1.
 
-    @cached_property
-    def limits(self) -> Limits:
-        gammas = np.log(self._usual_gamma * np.array([1 / _REACH, _REACH]))
-        return tuple(map(self._vector, gammas, np.log(_POWERS), (-np.inf, np.inf)))
+    gamma: Any = positive()
+    additive: Any = positive()  # It stands for gamma in the additive term.
+    by_term: Any = positive()
+    by_column: Any = positive()
+    by_feature: Any = positive()
+    by_term_and_column: Any = positive()
+    by_term_and_kind: Any = positive()
+    by_term_and_feature: Any = positive()
+    heights: Any = positive()
+    smoothness: Any = positive()  # For each radial term, from 0 at the lowest power to infinity.
+    mixing: Any  # The map is the identity plus a multiple of this matrix.
 
-    def kernel(self, x: np.ndarray) -> PoweredExponential:
-        gammas, power, mixing = self._parts(x)
-        if not mixing.size:
-            return PoweredExponential(gammas, power)
-        return PoweredExponential(
-            1.0, power, gammas[:, None] ** 0.5 * (np.eye(len(mixing)) + mixing)
+    _runs_in_numpy = True
+
+    def prepare(self, X: Rows) -> Rows:
+        *radial, additive = (X * scales for scales in self._gammas() ** 0.5)
+        mapped = map(self._mapped, radial)
+        return [Normed(rows, (rows**2).sum(1)) for rows in mapped], additive
+
+    def gram(self, A: Rows, B: Rows) -> Values:
+        terms = zip(self._shares(), self._powers(), A[0], B[0], strict=True)
+        one = np.ones(1, A[1].dtype)
+        radial = (share * PoweredExponential(one, power).gram(a, b) for share, power, a, b in terms)
+        return sum(radial, A[1] @ B[1].T)
+
+    def diagonal(self, A: Rows) -> Values:
+        return 1 + (A[1] ** 2).sum(1)
+
+    def plain(self, width: int) -> Kernel:
+        """State the same kernel in the library's own, for the first `width` features."""
+        *radial, additive = self._gammas()
+
+        def term(share: float, power: float, gammas: np.ndarray) -> Kernel:
+            if not self.mixing.any():
+                return float(share) * PoweredExponential(gammas[:width], float(power))
+            projection = self._mapped(np.diag(gammas**0.5))[:width, :width]
+            return float(share) * PoweredExponential(1.0, float(power), projection)
+
+        terms = map(term, self._shares(), self._powers(), radial)
+        return reduce(add, terms) + Polynomial(1, additive[:width])
+
+    def mean_power(self) -> float:
+        return float(self._shares() @ self._powers())
+
+    def mean_gammas(self) -> np.ndarray:
+        return np.append(self._shares(), 1) @ self._gammas()
+
+    def _gammas(self) -> Values:
+        """Compute the (terms, features) gammas."""
+        of_column = (self.by_column * self.by_term_and_column)[:, self.columns]
+        own = (self.by_feature * self.by_term_and_feature) ** 0.5
+        of_kind = self.by_term_and_kind[:, self.kinds]
+        radial = np.arange(len(of_kind)) < len(self.heights)
+        return (
+            ((self.gamma * radial + self.additive * ~radial) * self.by_term)[:, None]
+            * of_column
+            * of_kind
+            * own
         )
 
-    def simplest(self, x: np.ndarray) -> PoweredExponential:
-        """The same kernel, without a projection unless that mixes the features."""
-        gammas, power, mixing = self._parts(x)
-        return self.kernel(x) if mixing.any() else PoweredExponential(gammas, power)
+    def _mapped(self, rows: Values) -> Values:
+        if not len(self.mixed):
+            return rows
+        xp = namespace(rows, self.mixed)
+        chosen = (xp.arange(rows.shape[1])[:, None] == self.mixed).astype(rows.dtype)
+        return rows + rows @ chosen @ (_MIXING * self.mixing / chosen.sum() ** 0.5) @ chosen.T
 
-    def gradient(self, x: np.ndarray, by_path: dict[str, Any]) -> np.ndarray:
-        gammas, power, mixing = self._parts(x)
-        if not mixing.size:
-            return np.append(gammas * by_path["gamma"], power * by_path["power"])
-        by_mixing = gammas[:, None] ** 0.5 * by_path["projection"]
-        by_gammas = (by_mixing * (np.eye(len(mixing)) + mixing)).sum(1) / 2
-        return np.r_[by_gammas, power * by_path["power"], by_mixing.ravel()]
+    def _shares(self) -> Values:
+        return self.heights / self.heights.sum()
 
-    def relevances(self, kernel: PoweredExponential, n_columns: int) -> np.ndarray:
-        """Each column's share of the squared distances, were the columns independent."""
-        if kernel.projection is None:
-            by_feature = kernel.gamma * self._variances
-        else:
-            projection = np.asarray(kernel.projection)
-            by_feature = (self._covariances @ projection * projection).sum(1)
-        found = np.bincount(self.columns, by_feature, n_columns).clip(min=0)
-        return found / (found.sum() or 1)
-
-    def start(self, level: int) -> np.ndarray:
-        """A point with one gamma, at this bandwidth level."""
-        gamma = self._usual_gamma * float(LEVEL) ** level
-        return np.append(self._vector(np.log(gamma), np.log(_POWER), 0), np.log(RIDGE / 2))
-
-    def stages(self) -> Iterator[Stage]:
-        """The first has few parameters. Each later one moves those too."""
-        features = np.arange(len(self.columns))
-        few = self._moving(gammas=0 * features) + self._moving(ridge=0)
-        few += self._moving(power=0, pace=_POWER_PACE)
-        yield Stage("one gamma", few)
-        scales = few
-        # A feature's scale is the product of its kind's, its column's and its own.
-        for groups in self.kinds, self.columns, features:
-            scales += self._moving(gammas=groups, pace=GAMMA_PRIOR / 2**0.5, penalised=True)
-        yield Stage("scales", scales)
-        if self._n_mixing:
-            pace = len(features) ** -0.5
-            yield Stage(
-                "map",
-                few + self._moving(mixing=np.arange(self._n_mixing), pace=pace, penalised=True),
-            )
-
-    def _moving(
-        self,
-        gammas: np.ndarray | int = STILL,
-        power: int = STILL,
-        mixing: np.ndarray | int = STILL,
-        ridge: int = STILL,
-        pace: float = 1,
-        penalised: bool = False,
-    ) -> Directions:
-        """From the groups of each part of a point."""
-        return Directions.of(np.append(self._vector(gammas, power, mixing), ridge), pace, penalised)
-
-    def _vector(
-        self, gammas: np.ndarray | float, power: float, mixing: np.ndarray | float
-    ) -> np.ndarray:
-        return np.r_[np.full(len(self.columns), gammas), power, np.full(self._n_mixing, mixing)]
-
-    def _parts(self, x: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:
-        n = len(self.columns)
-        return np.exp(x[:n]), min(float(np.exp(x[n])), 2.0), x[n + 1 :].reshape(-1, n)
-
-    @property
-    def _n_mixing(self) -> int:
-        return len(self.columns) ** 2 * (1 < len(self.columns) <= _MIXED)
-
-    @cached_property
-    def _variances(self) -> np.ndarray:
-        return self.X.var(0)
-
-    @cached_property
-    def _covariances(self) -> np.ndarray:
-        """Those between features of one column."""
-        return np.cov(self.X.T, bias=True) * (self.columns[:, None] == self.columns)
-
-    @property
-    def _usual_gamma(self) -> float:
-        """It puts two typical rows at a distance of 1."""
-        return 1 / (2 * self._variances.sum() or 1)
+    def _powers(self) -> Values:
+        low, high = _POWERS
+        return high - (high - low) / (1 + self.smoothness)
 
 
-def learn(
-    family: TableKernels,
-    examples: Examples,
-    random: np.random.Generator,
-    deadline: float,
-    report: Callable[[str, PoweredExponential, float], None],
-) -> Learned:
-    """`report` is told each step's stage, kernel and loss."""
+def start_for(rows: np.ndarray, features: Features) -> tuple[TableKernel, np.ndarray]:
+    """Return the kernel to start from, and the rows centred, padded and in float32."""
 
-    def on_step(stage: str, point: np.ndarray, loss: float) -> None:
-        report(stage, family.simplest(point[:-1]), loss)
+    def room(count: int) -> int:
+        step = _ROOM * 2 ** int(np.log2(count / _ROOM / 4).clip(min=0))
+        return step * pieces(count, step)
 
-    learner = Learner(family, examples, 1 / 2, random, deadline, on_step)
-    first, *later = family.stages()
-    with one_blas_thread():
-        start = learner.best_of([family.start])
-        assert start is not None, "These kernels are positive definite."
-        plain = learner.fitted(start, first)
-        point = learner.refined(plain, later)
-        rms = learner.left_out(point).rms
-    C, epsilon = like_least_squares(np.exp(point[-1]), rms)
-    return Learned(family.simplest(point[:-1]), C, epsilon, not np.array_equal(point, plain))
+    width, terms = room(rows.shape[1]), _TERMS + 1
+    mixed = np.flatnonzero(features.is_value)
+    size = min(room(len(mixed)), width) if 1 < len(mixed) <= _MIXED else 0
+    ones = np.ones
+    kernel = TableKernel(
+        padded(features.columns, width),
+        padded(features.kinds, width),
+        padded(mixed[:size] + 1, size) - 1,
+        gamma=(gamma := 1 / (2 * rows.var(0).sum() or 1)),
+        by_term=np.append(np.exp(np.linspace(-1, 1, terms - 1)), 1),
+        additive=_ADDITIVE * gamma,
+        by_column=ones(width),
+        by_feature=ones(width),
+        by_term_and_column=ones((terms, width)),
+        by_term_and_kind=ones((terms, _KINDS)),
+        by_term_and_feature=ones((terms, width)),
+        heights=ones(terms - 1),
+        smoothness=ones(terms - 1),
+        mixing=np.zeros((size, size)),
+    )
+    return kernel, padded(rows - rows.mean(0), width, dtype=np.float32)
+
+
+def course_for(kernel: TableKernel, n_rows: int) -> Course:
+    """Plan the learning. Each stage moves the fields of the earlier ones too."""
+    few = ["gamma", "additive", "smoothness"]
+    scales = [*few, "heights", *(name for name in vars(kernel) if name.startswith("by_"))]
+    steps = int(STEPS * np.clip(n_rows / 4096, 0.25, 1) ** 0.5)
+    stages = [("scales", scales, steps)]
+    stages += [("map", [*scales, "mixing"], steps // 2)] * bool(kernel.mixing.size)
+
+    def at_level(level: int) -> Kernel:
+        return replace(kernel, gamma=kernel.gamma * float(LEVEL) ** max(level, 0))
+
+    return Course(kernel, [at_level], ("one gamma", few), stages, lambda _: 1 / 2, _REACH)

@@ -88,7 +88,7 @@ def test_values_and_attributes_match_scikit_learn(name, n_classes, kernel):
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
 def test_the_parameters_are_scikit_learns_but_for_the_listed_ones(name):
     ours, peer = getattr(jaxsvm, name)().get_params(), getattr(svm, name)().get_params()
-    assert ours.keys() - peer.keys() <= {"max_time", "mesh", "warm_start", "probability"}
+    assert ours.keys() - peer.keys() <= {"loss", "max_time", "mesh", "warm_start", "probability"}
     assert {key for key in peer if ours[key] != peer[key]} <= {
         "cache_size",
         "break_ties",

@@ -71,6 +71,9 @@ def run(estimator, rows, dtype="float32"):
     return {output.name: values for output, values in zip(model.graph.output, found, strict=True)}
 
 
+NOTES = pd.DataFrame({"note": [f"a {pet} of {k} years" for k, pet in enumerate(FOUR)]})
+
+
 def check(estimator, rows=NEW, dtype="float32"):
     """The rows are rounded to `dtype` and widened again, or a scaler would compute in float32."""
     rows = rows.astype(dtype).astype(float)
@@ -98,6 +101,7 @@ def reloaded(estimator, folder):
         Linear(),
         Polynomial(3, 0.3, -0.1),
         Polynomial(0) + RBF(),
+        Polynomial(2, GAMMAS),
         Sigmoid(0.01, 0.1),
         RBF(GAMMAS),
         Laplacian(0.3),
@@ -271,8 +275,33 @@ def test_the_features_of_a_table():
     model = make_pipeline(Columns(), SVR(gamma=0.1))
     check(model.fit(rows, y), np.r_[rows, new], "float64")
     assert np.isnan(run(model, np.r_[new[:1, :5].ravel(), np.inf][None], "float64")["prediction"])
-    assert set(model[0].kinds_) == {"value", "rank", "category", "missing"}
+    assert set(model[0].kinds_) == {"value", "rank", "ramp", "missing"}
     check(model.fit(rows[:, 3:5], y), new[:, 3:5])
+
+
+@pytest.mark.parametrize("kind", [jaxsvm.AutoSVC, jaxsvm.AutoSVR])
+def test_a_table_with_categories_has_an_input_for_each_column(kind):
+    random = np.random.default_rng(0)
+    seconds = 1.6e9 + 1800.0 * random.integers(40_000, size=400)
+    seconds[::17] = np.nan
+    feed = {
+        "shop": random.choice([*(f"s{k}" for k in range(45)), ""], 400).astype(object),
+        "when": seconds,
+        "floor area": np.float32(random.normal(size=400)),
+        "id": np.arange(400).astype(str).astype(object) + "-x",
+        "rooms": random.choice(["1", "2", "3"], 400).astype(object),
+    }
+    feed["shop"][-1] = "unknown"
+    when = pd.to_datetime(seconds, unit="s", utc=True).tz_convert("Europe/London")
+    table = pd.DataFrame(feed).assign(when=when, shop=[name or None for name in feed["shop"]])
+    table["rooms"] = table.rooms.astype(int).astype("category")
+    target = (feed["floor area"] + (when.hour > 11) + (table.rooms == 2) - 1.5).clip(lower=0)
+    model = jaxsvm.AutoSVR() if kind is jaxsvm.AutoSVR else kind(scoring="balanced_accuracy")
+    model.fit(table[:200], target[:200] if kind is jaxsvm.AutoSVR else target[:200] > 0)
+    session = onnxruntime.InferenceSession(to_onnx(model).SerializeToString())
+    assert [one.name for one in session.get_inputs()] == list(table)
+    for output, found in zip(session.get_outputs(), session.run(None, feed), strict=True):
+        assert_allclose(found, getattr(model, METHODS[output.name])(table), atol=1e-6)
 
 
 @pytest.mark.slow
@@ -452,7 +481,7 @@ class Rounded(MedianSVR):
         (SVC(kernel=Linear() + 2 * Wider()), X, ValueError, "Wider"),
         (SVC(kernel=Spectrum(2)), list(FOUR), ValueError, "Spectrum"),
         (SVC(kernel=RBF()), X[..., None], ValueError, "flat rows"),
-        (make_pipeline(Columns(), SVC()), pd.DataFrame({"pet": FOUR}), ValueError, "'pet'"),
+        (make_pipeline(Columns(), SVC()), NOTES, ValueError, "'note', which holds free text"),
         (GridSearchCV(SVC(), {"C": [1]}, cv=2, refit=False), X, ValueError, "refit=False"),
         (Rounded(), X, TypeError, "Rounded, which has its own predict"),
         (make_pipeline(PCA(), SVC()), X, TypeError, "PCA"),

@@ -123,7 +123,7 @@ def test_a_new_pair_replaces_the_parents_shortcuts():
     [
         (lambda: -1 * RBF(), "0 or more"),
         (lambda: RBF(np.ones(2))(A), "2 entries for 3 features"),
-        (lambda: Polynomial(2, GAMMAS)(A[:3]), "one number"),
+        (lambda: Polynomial(2, np.ones(2))(A), "2 entries for 3 features"),
         (lambda: Linear()(A, B[:, :2]), "3 and of 2 features"),
     ],
 )

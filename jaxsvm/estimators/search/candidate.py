@@ -13,12 +13,12 @@ from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.search.folds import Fold, Metadata, of_present_classes, seen_by_last
 from jaxsvm.estimators.search.results import Record
 from jaxsvm.estimators.search.scoring import Scoring
-from jaxsvm.estimators.search.space import REACH, Parameter, Space, bounded
 from jaxsvm.estimators.search.survey import Survey
 from jaxsvm.estimators.search.tunable import Data, checked_data
 from jaxsvm.estimators.steps import Steps
 from jaxsvm.estimators.svc import NuSVC, largest_nu
 from jaxsvm.kernels import Kernel
+from jaxsvm.tuning.space import REACH, Parameter, Space, bounded
 
 _ROOM = 0.99  # The share of the largest feasible nu that is allowed. At 1, no row would be free.
 

@@ -26,7 +26,7 @@ from jaxsvm.estimators.search.candidate import Candidate, Shared
 from jaxsvm.estimators.search.folds import Metadata, for_scorer, router_of, splitter_of
 from jaxsvm.estimators.search.results import Record, RefittedMixin, if_refitted
 from jaxsvm.estimators.search.scoring import Scoring
-from jaxsvm.estimators.search.strategy import FEW_ROWS, Start, Strategy
+from jaxsvm.estimators.search.strategy import FEW_ROWS, Strategy
 from jaxsvm.estimators.search.trials import Trials
 from jaxsvm.estimators.search.tunable import check_tunable
 from jaxsvm.estimators.steps import Steps
@@ -186,7 +186,9 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         self : object
             The fitted search.
         """
-        return self._fit_from(None, X, y, groups=groups, sample_weight=sample_weight, **params)
+        if self._search_and_refit(X, y, dict(params, groups=groups, sample_weight=sample_weight)):
+            raise KeyboardInterrupt
+        return self
 
     @if_refitted("predict")
     def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
@@ -242,14 +244,8 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
     def __sklearn_tags__(self) -> Tags:
         return deepcopy(get_tags(self.estimator))
 
-    def _fit_from(self, start: Start | None, X: Any, y: Any, /, **params: Any) -> Self:
-        """Do the work of `fit`. A `start` takes the place of the one that would be learned."""
-        if self._search_and_refit(start, X, y, params):
-            raise KeyboardInterrupt
-        return self
-
     @inputs.fit_method
-    def _search_and_refit(self, start: Start | None, X: Any, y: Any, params: dict) -> bool:
+    def _search_and_refit(self, X: Any, y: Any, params: dict) -> bool:
         """Return whether the search was interrupted, and yet has a result."""
         seconds = np.inf if self.max_time is None else self.max_time
         deadline = time.monotonic() + inputs.number("max_time", seconds, inf=True)
@@ -258,7 +254,7 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         shared = self._shared(X, y, params)
         try:
             with settings_for(len(shared.y)):
-                self._search(grid, shared, start, deadline)
+                self._search(grid, shared, deadline)
                 best = self._adopt(shared)
                 if self.refit:
                     began = time.perf_counter()
@@ -272,9 +268,7 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
             return True
         return False
 
-    def _search(
-        self, grid: list[tuple[dict, Any]], shared: Shared, start: Start | None, deadline: float
-    ) -> None:
+    def _search(self, grid: list[tuple[dict, Any]], shared: Shared, deadline: float) -> None:
         """Tune each estimator of the grid, with an even share of the budget that is left."""
         records, key = shared.records, shared.scoring.key
         names = {name for _, one in grid for name in one.get_params()} if len(grid) > 1 else ()
@@ -295,7 +289,7 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
                     break
                 share = (self.max_evaluations - len(records)) // left, now + (deadline - now) / left
                 trials = Trials(Candidate(estimator, chosen, shared, names), *share, note)
-                Strategy(trials, optimizer).run(start)
+                Strategy(trials, optimizer).run()
             bar.total = bar.n
 
     def _estimator_with(self, chosen: dict[str, Any]) -> Any:

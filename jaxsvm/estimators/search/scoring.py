@@ -77,6 +77,11 @@ class Scoring:
         return self._classes is not None and not self._own_loss and self._nearest[0].thresholded
 
     @property
+    def absolute(self) -> bool:
+        """Whether the score is one of absolute errors."""
+        return not self._own_loss and self._nearest[0].surrogate is losses.absolute_error
+
+    @property
     def only_predicts(self) -> bool:
         """Whether the scorers do nothing with the estimator and X but predict."""
         return bool(self._own_loss) or not any(map(scorers.is_function, self._several.values()))

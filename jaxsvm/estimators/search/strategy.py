@@ -1,19 +1,17 @@
 """The order of a search: a few starts, a descent from the best, and then the class weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsvm.estimators.search.candidate import Candidate
-from jaxsvm.estimators.search.space import Parameter, Space
 from jaxsvm.estimators.search.trials import Trial, Trials
-from jaxsvm.kernels import Kernel, parameters
 from jaxsvm.runtime.workers import one_blas_thread
-from jaxsvm.tuning.descent import STILL, Directions, Limits, Optimizer
-from jaxsvm.tuning.learner import GAMMA_PRIOR, RIDGE, Learner, Stage, climb
+from jaxsvm.tuning.descent import STILL, Directions, Optimizer
+from jaxsvm.tuning.learner import PRIOR, RIDGE, Learner, Stage, climb
+from jaxsvm.tuning.space import Family, Parameter, Space
 
 _STARTS, _CLASS_WEIGHTS = 1 / 3, 1 / 4  # The shares of the evaluations that are kept for these.
 _CLEAR = 0.02  # A fall in the loss that matters, even if the score has yet to follow.
@@ -23,6 +21,8 @@ _PATIENCE, _WITH_FEW_ROWS = (2, 8), (4, 8)
 _DISTINCT = 0.1  # In log units, the least difference between two starts that are both evaluated.
 _LARGER_C = 20  # The factor in C of a start that trusts the labels.
 _INFORMATIVE = 0.9  # A leave-one-out loss above this share of a constant's says little.
+_STEPS = 40  # Those in which one gamma per feature is learned.
+_APART = 0.1  # The pace at which those gammas then move apart, on the real folds.
 FEW_ROWS = 1024  # Up to here an evaluation is cheap, and its score is noisy.
 
 
@@ -30,8 +30,7 @@ class Start(NamedTuple):
     """Values that are expected to be near the optimum."""
 
     values: dict[str, Any]
-    trusted: bool = True  # If not, other starts are tried too.
-    pace: float = 0.1  # That at which the features' values move apart. At 0 they only move as one.
+    trusted: bool  # If not, other starts are tried too.
 
 
 class Strategy:
@@ -45,15 +44,15 @@ class Strategy:
         self._top: Trial | None = None  # The trial with the highest score.
         self._last: Trial | None = None  # The latest step of the descent.
 
-    def run(self, start: Start | None) -> None:
-        """Search until nothing more is gained, or allowed. Without a `start`, learn one."""
+    def run(self) -> None:
+        """Search until nothing more is gained, or allowed."""
         candidate = self._trials.candidate
-        start = start or _learned_start(candidate, self._space.tuned, self._trials.deadline)
+        start = _learned_start(candidate, self._space.tuned, self._trials.deadline)
         self._try_starts(candidate.users_start(self._space), start)
         weighs = not all(p.descends for p in self._space.tuned)
         directions = Directions.of(self._space.groups(tied=start is not None))
-        if start is not None and start.pace:
-            directions += Directions.of(self._space.features(), start.pace)
+        if start is not None:
+            directions += Directions.of(self._space.features(), _APART)
         self._descend(1 - _CLASS_WEIGHTS * weighs, directions)
         self._weigh_classes()
 
@@ -137,39 +136,19 @@ class Strategy:
         return trial
 
 
-@dataclass(frozen=True)
-class _Widths:
-    """The kernel as a function of its positive tuned fields, which is a `learner.Family`."""
-
-    base: Kernel
-    space: Space
-
-    @property
-    def limits(self) -> Limits:
-        return self.space.limits
-
-    def kernel(self, x: np.ndarray) -> Kernel:
-        kernel, values = self.base, self.space.params(x)
-        for p in self.space.tuned:
-            kernel = parameters.replace(kernel, str(p.path), values[p.name])
-        return kernel
-
-    def gradient(self, x: np.ndarray, by_path: dict[str, Any]) -> np.ndarray:
-        return self.space.gradient(x, by_path=by_path)
-
-
 def _learned_start(candidate: Candidate, tuned: list[Parameter], deadline: float) -> Start | None:
     """Minimise the leave-one-out loss of a least-squares SVM on samples of the rows.
 
     The result is None for a model without a kernel or targets, and for an indefinite kernel.
     """
     survey, space = candidate.survey, Space([p for p in tuned if p.path and p.positive])
-    if (examples := survey.examples()) is None or survey.kernel is None or not tuned:
+    groups = candidate.shared.metadata.split.get("groups")
+    if (examples := survey.examples(groups)) is None or survey.kernel is None or not tuned:
         return None
     # On few rows of a costly kernel, one of these steps would cost as much as an evaluation.
     if survey.is_costly and len(examples.weights) <= FEW_ROWS and not candidate.per_feature:
         return None
-    family = _Widths(survey.kernel, space)
+    family = Family(survey.kernel, space)
     learner = Learner(family, examples, survey.spread(), np.random.default_rng(0), deadline)
 
     def at_level(level: int, standardises: bool = False) -> np.ndarray:
@@ -187,11 +166,13 @@ def _learned_start(candidate: Candidate, tuned: list[Parameter], deadline: float
     with one_blas_thread():
         if (point := learner.best_of(ladders)) is None:
             return None
-        point = learner.fitted(point, Stage("widths", tied))
+        point = learner.fitted(point, "widths", tied)
         if candidate.per_feature:
-            each = Directions.of(np.r_[space.features(), STILL], GAMMA_PRIOR, penalised=True)
-            point = learner.refined(point, [Stage("features", tied + each)])
-        found = learner.left_out(point)
-    values = space.params(point[:-1]) | survey.like_least_squares(np.exp(point[-1]), found.rms)
-    # A row that is left out still has the rest of its group, which flatters local kernels.
-    return Start(values, found.share < _INFORMATIVE and not candidate.shared.metadata.split)
+            each = tied + Directions.of(np.r_[space.features(), STILL], PRIOR, penalised=True)
+            stage = Stage("features", np.ones(len(each), bool), _STEPS)
+            point = learner.refined(point, each, [stage]).point
+        loss = learner.loss(point)
+    rms = (loss * examples.constant_error()) ** 0.5
+    values = space.params(point[:-1]) | survey.like_least_squares(np.exp(point[-1]), rms)
+    # A splitter may keep together more than groups, which leaving rows out would not notice.
+    return Start(values, loss < _INFORMATIVE and not candidate.shared.metadata.split)

@@ -2,16 +2,13 @@
 
 import math
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
-import jax
 import numpy as np
 from sklearn.base import is_classifier, is_outlier_detector, is_regressor
 
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.dual import DualEstimator
-from jaxsvm.estimators.search.space import Parameter
 from jaxsvm.estimators.search.tunable import Data, kernel_and_rows, numbers, weighs_classes
 from jaxsvm.estimators.svc import SVC
 from jaxsvm.estimators.svr import SVR
@@ -20,33 +17,20 @@ from jaxsvm.kernels import (
     Kernel,
     Laplacian,
     Matern,
-    Polynomial,
     PoweredExponential,
     Transformed,
     parameters,
 )
-from jaxsvm.kernels.base import Scaled
-from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.sgd.scaling import Moments
-from jaxsvm.tuning.learner import (
-    LEVEL,
-    Examples,
-    clip_outliers,
-    gram_matrix,
-    like_least_squares,
-    some_rows,
-)
+from jaxsvm.tuning import widths
+from jaxsvm.tuning.copies import with_copies
+from jaxsvm.tuning.examples import Examples, clip_outliers, some_rows
+from jaxsvm.tuning.left_out import like_least_squares
+from jaxsvm.tuning.space import Parameter, kernel_parameters
 
-_SAMPLE, _COSTLY_SAMPLE = 128, 32  # The rows on which a kernel is tried out.
 _TUBE = 0.1  # The first epsilon, in standard deviations of y.
 _LEAST_NU = 0.02  # The lowest first nu, since a margin that is nearly hard is slow to fit.
 _CONSTANT = 1e-20  # A variance below this share of the largest is only rounding.
-_FACTORS = 10 ** np.arange(-14, 14.1, 0.5)  # Those by which a positive field is multiplied.
-_COARSE = 4  # A first pass tries only every fourth of those factors.
-_SHARES = 2 ** np.arange(-5, 0.1, 0.5)  # Those of its highest value, for a field that has one.
-_ROUNDING = 1e-9  # The share of a matrix below which its centred part is not trusted.
-_INERT = 1e-9  # A change of shape that counts as none.
 
 
 class Survey:
@@ -59,10 +43,8 @@ class Survey:
         self._directions: dict[str, int] = {}
         if isinstance(model, DualEstimator):
             self.kernel, self._rows = kernel_and_rows(model, data)
-            self.is_costly = not (self.kernel._runs_in_numpy or holds_precomputed(self.kernel))
-            live, size = np.flatnonzero(data.weights), _COSTLY_SAMPLE if self.is_costly else _SAMPLE
-            index = live[np.linspace(0, len(live) - 1, size).astype(int)]
-            self._sample = some_rows(self.kernel, self._rows, index)
+            self.is_costly = widths.is_costly(self.kernel)
+            self._sample = widths.sample_of(self.kernel, self._rows, np.flatnonzero(data.weights))
         # The C of a squared loss does not depend on the units of y.
         self._is_squared = isinstance(model, SVC | SVR) and "squared" in model.loss
         self._unit = 1.0  # The standard deviation of a regressor's targets.
@@ -77,17 +59,9 @@ class Survey:
             value = inputs.number(name, getattr(model, name), strict=name != "epsilon", inf=True)
             found.append(Parameter(name, value, high=1.0 if name == "nu" else None))
         prefix = "kernel__" if isinstance(getattr(model, "kernel", None), Kernel) else ""
-        for field in parameters.fields(self.kernel) if self.kernel else ():
-            holds_kernels = any(map(_is_kernel, jax.tree.leaves(field.value, is_leaf=_is_kernel)))
-            name = prefix + field.path
-            parameter = Parameter(name, field.value, field.positive, field.path, high=field.highest)
-            if field.static or holds_kernels or not len(parameter.flat(field.value)):
-                continue
-            if type(field.owner) is Polynomial and not field.positive:
-                # Below 0 the kernel is indefinite.
-                parameter = replace(parameter, low=min(float(field.value), 0))
-            vector = self._takes_vector(field) and np.ndim(field.value) > 0
-            found.append(replace(parameter, per_feature=vector))
+        vectors = self._may_be_vectors()
+        for p in kernel_parameters(self.kernel, prefix) if self.kernel else ():
+            found.append(replace(p, per_feature=p.path in vectors and np.ndim(p.value) > 0))
         if weighs_classes(model):
             found.append(Parameter("class_weight", self._class_weights(model.class_weight)))
         return found
@@ -96,21 +70,18 @@ class Survey:
         """Move the parameters to the first guess. If `strict`, `ard` must find a gamma."""
         if self.kernel:
             paths = [p.path for p in tuned if p.path and p.positive]
-            self.kernel, self._directions = _responsive(self.kernel, paths, self._sample)
+            self.kernel, self._directions = widths.responsive(self.kernel, paths, self._sample)
         guess = self.guess(tuned)
         tuned = [replace(p, value=guess.get(p.name, p.value)) for p in tuned]
         return self._spread_out(tuned, strict) if ard else tuned
 
     def guess(self, tuned: list[Parameter], level: int = 0, c_factor: float = 1) -> dict[str, Any]:
         """Guess a start. A higher `level` narrows the kernel, and `c_factor` multiplies C."""
-        kernel, values = self.kernel, {}
-        for field in parameters.fields(kernel) if kernel else ():
-            if field.path in self._directions:
-                direction = 0 if type(field.owner) is Scaled else self._directions[field.path]
-                value = field.value * float(LEVEL) ** (level * direction)
-                values[field.path] = min(value, field.highest) if field.highest else value
-                kernel = parameters.replace(kernel, field.path, values[field.path])
-        found = {p.name: values[p.path] for p in tuned if p.path in values}
+        kernel = self.kernel and widths.at_level(self.kernel, self._directions, level)
+        values = {
+            field.path: field.value for field in (parameters.fields(kernel) if kernel else ())
+        }
+        found = {p.name: values[p.path] for p in tuned if p.path in self._directions}
         unit = 1 if self._is_squared else self._unit
         cost = c_factor * unit / self.spread(kernel) / self._mean_weight()
         nu = 0.5 if is_regressor(self._model) else 0.5 / math.sqrt(c_factor)
@@ -124,7 +95,7 @@ class Survey:
         C = 0.5 / ridge if self._is_squared else C * self._unit
         return dict(C=C / self._mean_weight(), epsilon=epsilon * self._unit, nu=nu)
 
-    def examples(self) -> Examples | None:
+    def examples(self, groups: Any = None) -> Examples | None:
         """Give the rows that have weight to a `Learner`, if the model has a kernel and targets."""
         if self.kernel is None or is_outlier_detector(self._model):
             return None
@@ -135,15 +106,14 @@ class Survey:
             weights = weights * labels.class_weights(stated, classes, codes, weights)[codes]
         live = np.flatnonzero(weights)
         rows = self._rows if weights.all() else some_rows(self.kernel, self._rows, live)
-        return Examples.of(rows, y[live], weights[live], is_classifier(self._model))
+        groups = with_copies(rows, None if groups is None else np.asarray(groups)[live])
+        return Examples.of(rows, y[live], weights[live], is_classifier(self._model), groups)
 
     def spread(self, kernel: Kernel | None = None) -> float:
         """Compute the rows' variance in a kernel's feature space. C matters only times that."""
         if kernel := kernel or self.kernel:
-            gram = gram_matrix(kernel, self._sample)
-            variance = abs(gram.diagonal().mean() - gram.mean())
-        else:
-            variance = self.variances().sum()
+            return widths.variance(kernel, self._sample)
+        variance = self.variances().sum()
         return variance if 0 < variance < np.inf else 1.0
 
     def balanced(self, power: float) -> dict[str, Any]:
@@ -182,8 +152,7 @@ class Survey:
 
     def _spread_out(self, tuned: list[Parameter], strict: bool) -> list[Parameter]:
         """Replace each gamma that may be a vector by one with an entry for each feature."""
-        fields = parameters.fields(self.kernel) if self.kernel else ()
-        paths = {field.path for field in fields if self._takes_vector(field)}
+        paths = self._may_be_vectors()
         if strict and not any(p.path in paths for p in tuned):
             raise ValueError(
                 "ard=True needs the gamma of a kernel of distances, such as RBF, on X itself among "
@@ -194,6 +163,10 @@ class Survey:
             replace(p, value=ones * np.ravel(p.value), per_feature=True) if p.path in paths else p
             for p in tuned
         ]
+
+    def _may_be_vectors(self) -> set[str]:
+        fields = parameters.fields(self.kernel) if self.kernel else ()
+        return {field.path for field in fields if self._takes_vector(field)}
 
     def _takes_vector(self, field: parameters.Field) -> bool:
         """Tell whether a field is the gamma of a kernel of distances between rows of X."""
@@ -213,51 +186,3 @@ class Survey:
         classes, codes = np.unique(self.data.y, return_inverse=True)
         by_class = labels.class_weights(class_weight, classes, codes, self.data.weights)
         return dict(zip(classes.tolist(), by_class.tolist(), strict=True))
-
-
-def _is_kernel(value: Any) -> bool:
-    return isinstance(value, Kernel)
-
-
-def _responsive(kernel: Kernel, paths: list[str], rows: Matrix) -> tuple[Kernel, dict[str, int]]:
-    """Put each of these positive fields where it changes the shape of the Gram matrix the most.
-
-    Far from there the loss is flat: a width gives a matrix that is constant or diagonal, and a
-    weight lets one term of a sum hide the other. The rule needs to know nothing of the kernel.
-
-    The dict tells whether raising each field makes the kernel more local (1), less local (−1), or
-    changes only its scale (0).
-    """
-    directions = dict.fromkeys(paths, 0)
-    # One field may hide another's effect until it has been moved.
-    for path in paths * min(len(paths), 2):
-        kernel, direction = _steepest(kernel, path, rows)
-        directions[path] = direction or directions[path]
-    return kernel, directions
-
-
-def _steepest(kernel: Kernel, path: str, rows: Matrix) -> tuple[Kernel, int]:
-    """Do the work of `_responsive` for one field, on a coarse grid and then on a fine one."""
-    field = next(field for field in parameters.fields(kernel) if field.path == path)
-    factors, base = (_SHARES, field.highest) if field.highest else (_FACTORS, field.value)
-    trials = [parameters.replace(kernel, path, factor * base) for factor in factors]
-    shape = cache(lambda k: _shape(trials[k], rows))
-    low, high = 0, len(trials) - 1
-    for step in (1,) if field.highest else (_COARSE, 1):
-        centres = range(max(low, step), min(high, len(trials) - 1 - step) + 1, step)
-        changes = np.nan_to_num(
-            [np.linalg.norm(shape(k + step) - shape(k - step)) for k in centres]
-        )
-        if not changes.max() > _INERT:
-            return kernel, 0
-        peak = centres[changes.argmax()]
-        low, high = peak - step, peak + step
-    return trials[peak], 1 if shape(high).trace() > shape(low).trace() else -1
-
-
-def _shape(kernel: Kernel, rows: Matrix) -> np.ndarray:
-    """Compute K without its mean and its scale, which the intercept and C make up for."""
-    gram = gram_matrix(kernel, rows)
-    centred = gram - gram.mean(0) - gram.mean(1, keepdims=True) + gram.mean()
-    size = np.linalg.norm(centred)
-    return centred / (size if size > _ROUNDING * np.linalg.norm(gram) else np.nan)

@@ -27,7 +27,7 @@ from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.machines.expansion import like_own_rows
 from jaxsvm.machines.formulation import USUALLY_TUNED, Formulation
 from jaxsvm.tuning.adjoint import Adjoint
-from jaxsvm.tuning.learner import gram_matrix
+from jaxsvm.tuning.examples import gram_matrix
 
 
 class Data(NamedTuple):

@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import outcome
-from jaxsvm.estimators.auto.estimator import AutoEstimator
+from jaxsvm.estimators.auto.base import AutoEstimator
 from jaxsvm.estimators.inputs import choice, dense_if_narrow
 from jaxsvm.estimators.method import is_precomputed
 from jaxsvm.estimators.outliers import SVDD, OneClassSVM

@@ -25,15 +25,16 @@ def to_onnx(estimator: Any, *, dtype: Any = "float32") -> "ModelProto":
         A fitted classifier, regressor or outlier detector of this package, whole or compact, or a
         search over one. In a `Pipeline`, the earlier steps may be `StandardScaler`, `MinMaxScaler`,
         `MaxAbsScaler` and `RobustScaler`. The kernel must be made of the built-in kernels on
-        vectors, and the columns of an `AutoSVC` or `AutoSVR` must hold numbers.
+        vectors, and no column of an `AutoSVC` or `AutoSVR` may hold free text.
     dtype : {"float32", "float64"}, default="float32"
-        The type of the model's input. float32 keeps about seven digits, which is too few for a
+        The type of the numeric inputs. float32 keeps about seven digits, which is too few for a
         column such as 1e6 ± 1, or for times in seconds since 1970.
 
     Returns
     -------
     model : onnx.ModelProto
-        Its input "X" has the shape (n, n_features). Its outputs are "prediction", "decision" and
+        Its input "X" has the shape (n, n_features). A table with categories has instead an input of
+        shape (n,) for each column, named after it. Its outputs are "prediction", "decision" and
         "probabilities", which are what `predict`, `decision_function` and `predict_proba` give. It
         has those that the estimator has.
 
@@ -52,8 +53,11 @@ def to_onnx(estimator: Any, *, dtype: Any = "float32") -> "ModelProto":
     have no value to spare, so the run fails.
 
     Dates and durations, which `AutoSVC` and `AutoSVR` take, must be given in seconds, and dates
-    since 1970. A kernel model holds a few float64 matrices of shape (n, n_support_vectors) while it
-    runs, so give it many rows in batches.
+    since 1970. A category is given as a string, with "" for a missing one, and a date that has an
+    input of its own is always float64.
+
+    A kernel model holds a few float64 matrices of shape (n, n_support_vectors) while it runs, so
+    give it many rows in batches.
 
     An estimator from `read_libsvm` gives a model that takes rows of any width, as it does itself.
 

@@ -7,11 +7,19 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
 
 from jaxsvm.kernels.matrix import Matrix, dense
 
-_OPSET, _IR_VERSION = 15, 8  # Those of ONNX 1.10, from 2021.
+_OPSETS, _IR_VERSION = {"": 15, "ai.onnx.ml": 2}, 8  # Those of ONNX 1.10, from 2021.
 _MAX_BYTES = 2**31 - 2**26  # A protocol buffer holds 2 GB, and the nodes need some of that.
 
 # A tensor's kind of number, and its axes if they are known.
@@ -71,6 +79,11 @@ class Tensor:
     def as_index(self) -> "Tensor":
         return self.op("Cast", to=TensorProto.INT64)
 
+    def looked_up(self, places: dict[str, int]) -> "Tensor":
+        """Replace each string by its integer, or by −1."""
+        table = dict(keys_strings=list(places), values_int64s=list(places.values()))
+        return self.op("LabelEncoder", domain="ai.onnx.ml", default_int64=-1, **table)
+
     def clip(self, low: float, high: float) -> "Tensor":
         """Limit the values, and keep NaN as NaN, which the operator Clip does not promise."""
         return where(self < low, low, where(self > high, high, self))
@@ -85,15 +98,21 @@ class Output(NamedTuple):
 
 
 class Graph:
-    """The nodes and constants of a graph so far. `rows` is its input, widened to float64."""
+    """The inputs, nodes and constants of a graph so far."""
 
-    def __init__(self, width: int | None, dtype: np.dtype) -> None:
+    def __init__(self) -> None:
+        self._inputs: dict[str, ValueInfoProto] = {}
         self._nodes: list[NodeProto] = []
         self._constants: dict[object, TensorProto] = {}
-        self._names, self._bytes = (f"t{number}" for number in count()), 0
+        self._names, self._bytes = (f"jaxsvm/{number}" for number in count()), 0
+
+    def input(self, name: str, dtype: np.dtype, *shape: int | None) -> Tensor:
+        """Add an input, of which each row has this shape."""
+        if name in ("", "prediction", "decision", "probabilities") or name.startswith("jaxsvm/"):
+            raise ValueError(f"An ONNX input cannot be called {name!r}. Rename the column.")
         kind = helper.np_dtype_to_tensor_dtype(dtype)
-        self._input = helper.make_tensor_value_info("X", kind, ["n", width])
-        self.rows = Tensor(self, "X").as_float()
+        self._inputs[name] = helper.make_tensor_value_info(name, kind, ["n", *shape])
+        return Tensor(self, name)
 
     def node(self, kind: str, *inputs: Any, results: int = 1, **attributes: Any) -> Tensor:
         """Add a node, and give its first result. Inputs that are no tensors become constants."""
@@ -149,9 +168,10 @@ class Graph:
         for key, (tensor, shape, kind) in outputs.items():
             self._nodes.append(helper.make_node("Identity", [tensor.name], [key]))
             results.append(helper.make_tensor_value_info(key, kind, ["n", *shape]))
+        domains = sorted({node.domain for node in self._nodes})
         model = helper.make_model(
-            helper.make_graph(self._nodes, name, [self._input], results),
-            opset_imports=[helper.make_opsetid("", _OPSET)],
+            helper.make_graph(self._nodes, name, [*self._inputs.values()], results),
+            opset_imports=[helper.make_opsetid(domain, _OPSETS[domain]) for domain in domains],
             ir_version=_IR_VERSION,
             producer_name="jaxsvm",
         )

@@ -68,7 +68,9 @@ def _from_values(svm: Any, values: Tensor) -> dict[str, Any]:
         return dict(prediction=_Choice(svm.classes_, (f > 0).as_index()), decision=Output(f))
     if is_outlier_detector(svm):
         return dict(prediction=_Choice(np.array([-1, 1]), (f >= 0).as_index()), decision=Output(f))
-    return dict(prediction=Output(f)) | ({} if is_regressor(svm) else dict(decision=Output(f)))
+    if is_regressor(svm):
+        return dict(prediction=Output(f.clip(getattr(svm, "_floor", -np.inf), np.inf)))
+    return dict(prediction=Output(f), decision=Output(f))
 
 
 def _by_pairs(svm: DualClassifier, values: Tensor) -> dict[str, Any]:
@@ -80,7 +82,7 @@ def _by_pairs(svm: DualClassifier, values: Tensor) -> dict[str, Any]:
     if calibration is not None:
         slopes, shifts = np.ones(len(live)), np.zeros(len(live))
         slopes[live], shifts[live] = calibration.slopes, calibration.shifts
-        values = values * slopes + shifts
+        values = calibration._replace(slopes=slopes, shifts=shifts).log_odds(values)
     among = values if live.all() else values.take(np.flatnonzero(live))
     if calibration is None:
         wins, fractions = votes(among, n_present)
@@ -95,14 +97,14 @@ def _by_pairs(svm: DualClassifier, values: Tensor) -> dict[str, Any]:
     if n_present < k:
         scores = beside(absent, scores).take(np.where(present, present.cumsum(), 0))
 
-    order = svm._tie_order()
+    handicaps, order = svm._handicaps(), svm._tie_order()
     order = order[present[order]]
-    best = _best(ranked.take((present.cumsum() - 1)[order]))
+    best = _best((ranked - handicaps[present]).take((present.cumsum() - 1)[order]))
     found: dict[str, Any] = dict(prediction=_Choice(svm.classes_[order], best))
     if k == 2:
-        found["decision"] = Output(-values.take(0))
+        found["decision"] = Output(-values.take(0) - np.diff(handicaps))
     elif svm.decision_function_shape == "ovr":
-        found["decision"] = Output(scores, (k,))
+        found["decision"] = Output(scores - handicaps, (k,))
     else:
         found["decision"] = Output(values, (len(live),))
     if calibration is not None:

@@ -7,9 +7,11 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from jaxsvm.estimators.auto.columns import Columns
+from jaxsvm.estimators.auto.dates import Dates
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.training import PrimalEstimator
 from jaxsvm.features import Fourier
+from jaxsvm.io.onnx.columns import has_categories
 from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import dense
 from jaxsvm.machines.model import to_width
@@ -26,7 +28,13 @@ def check_float32(earlier: list[Any], svm: Any) -> None:
         # Its features cannot be inverted, so each curve is judged by its own knots.
         scalers, columns = earlier[: kinds.index(Columns)], earlier[kinds.index(Columns)]
         for j, encoding in enumerate(columns.encodings_):
-            for curve in encoding.curves:
+            if isinstance(encoding, Dates):
+                if has_categories(columns):  # The input of a date is then float64.
+                    continue
+                if "hour" in encoding.parts or encoding.zone:
+                    raise _refusal(first, j)
+                encoding = encoding.parts.get("trend")
+            for curve in getattr(encoding, "curves", [])[:2]:
                 rows = curve.knots[:, None].repeat(len(columns.encodings_), 1)
                 if abs(_errors(rows, scalers)[:, j]).max() > _TOLERANCE * np.ptp(curve.knots):
                     raise _refusal(first, j)

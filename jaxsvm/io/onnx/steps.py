@@ -13,8 +13,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsvm.estimators.auto.columns import Columns, Numbers
-from jaxsvm.estimators.auto.estimator import AutoEstimator
+from jaxsvm.estimators.auto.base import AutoEstimator
+from jaxsvm.estimators.auto.columns import Columns
 from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
@@ -24,7 +24,8 @@ from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.estimators.steps import check_predicts_as_usual
 from jaxsvm.estimators.svr import DualRegressor
 from jaxsvm.estimators.training import PrimalEstimator
-from jaxsvm.io.onnx.graph import Graph, Tensor, repeated, where
+from jaxsvm.io.onnx.columns import features, has_categories, named_inputs
+from jaxsvm.io.onnx.graph import Graph, Tensor, where
 from jaxsvm.io.onnx.outputs import outputs_of
 from jaxsvm.io.onnx.rounding import check_float32
 from jaxsvm.io.onnx.values import checked_kernel
@@ -52,13 +53,16 @@ def model_of(estimator: Any, dtype: np.dtype) -> ModelProto:
                 f"{type(step).__name__} gives {given} columns, but {type(following).__name__} "
                 f"takes {_width(following)}."
             )
-    graph = Graph(_width(steps[0]), dtype)
-    x = graph.rows
+    graph, first = Graph(), steps[0]
+    if type(first) is Columns and has_categories(first):
+        rows = named_inputs(first, graph, dtype)
+    else:
+        rows = graph.input("X", dtype, _width(first)).as_float()
+    x = rows
     for step in earlier:
         x = transformed(step, x)
     # To `Columns`, NaN is a missing value.
-    takes_nan = Columns in map(type, earlier)
-    checked = where(graph.rows.equals(graph.rows), graph.rows, 0) if takes_nan else graph.rows
+    checked = where(rows.equals(rows), rows, 0) if Columns in map(type, earlier) else rows
     outputs = outputs_of(svm, x, checked)
     if dtype == np.float32:
         check_float32(earlier, svm)
@@ -122,47 +126,4 @@ def transformed(step: Any, x: Tensor) -> Tensor:
         case MaxAbsScaler():
             x = x / step.scale_
             return x.clip(-1, 1) if step.clip else x
-    return _features(step, x)
-
-
-def _features(columns: Columns, x: Tensor) -> Tensor:
-    """`Columns.transform`, whose features are piecewise linear curves of the columns.
-
-    A curve is its first height, plus the share of each segment's rise that lies before x.
-    The knots stay float64. Rounded as the rows are, they would move, and close ones would meet.
-    """
-
-    def add(total: Tensor, knot: Tensor, width: Tensor, rise: Tensor) -> Tensor:
-        return total + rise * ((filled - knot) / width).clip(0, 1)
-
-    encodings = _numbers(columns)
-    # A feature that flags missing values has None for its curve.
-    curves = [curve for one in encodings for curve in [*one.curves, *[None] * one.flags_missing]]
-    shape = max((len(one.knots) - 1 for one in curves if one), default=1), len(columns.columns_)
-    knots, widths, rises = np.zeros(shape), np.ones(shape), np.zeros(shape)
-    firsts, if_missing = np.zeros((2, shape[1]))
-    for j, curve in enumerate(curves):
-        if curve is None:
-            if_missing[j] = 2
-        else:
-            own = np.s_[: len(curve.knots) - 1, j]
-            knots[own], widths[own] = curve.knots[:-1], np.diff(curve.knots)
-            firsts[j], rises[own] = curve.heights[0], np.diff(curve.heights)
-    x = x.take(columns.columns_)
-    known = x.equals(x)
-    filled = where(known, x, [encodings[j].median for j in columns.columns_])
-    start = repeated(firsts, filled) + where(known, 0, if_missing)
-    return x.graph.scan(add, start, knots, widths, rises)
-
-
-def _numbers(columns: Columns) -> list[Any]:
-    """Return the encodings of the columns, which must all hold numbers."""
-    names = getattr(columns, "feature_names_in_", None)
-    for j, encoding in enumerate(columns.encodings_):
-        name = f"x{j}" if names is None else names[j]
-        if not isinstance(encoding, Numbers):
-            raise ValueError(
-                f"to_onnx takes only columns of numbers, and {name!r} holds categories. Encode it "
-                "as numbers before fitting."
-            )
-    return columns.encodings_
+    return features(step, x)

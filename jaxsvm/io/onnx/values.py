@@ -67,7 +67,7 @@ def gram(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool = False) -> Te
             return (-_differences(x, rows, np.asarray(kernel.gamma), 1)).op("Exp")
         case RBF() | Matern() | PoweredExponential():
             return _radial(kernel, x, rows, balanced)
-    return _of_products(kernel, x @ rows.T)
+    return _of_products(kernel, (x * getattr(kernel, "gamma", 1)) @ rows.T)
 
 
 def diagonal(kernel: Any, x: Tensor) -> Tensor:
@@ -82,15 +82,15 @@ def diagonal(kernel: Any, x: Tensor) -> Tensor:
         case Normalized():
             return (diagonal(kernel.kernel, x) > 0).as_float()
         case Linear() | Polynomial() | Sigmoid():
-            return _of_products(kernel, (x * x).sum())
+            return _of_products(kernel, (x * x * getattr(kernel, "gamma", 1)).sum())
     return repeated(np.ones(1), x)
 
 
 def _of_products(kernel: Any, products: Tensor) -> Tensor:
-    """Apply a kernel of dot products to these `products`."""
+    """Apply a kernel of dot products to these `products`, which include its gamma."""
     if type(kernel) is Linear:
         return products
-    affine = products * kernel.gamma + kernel.coef0
+    affine = products + kernel.coef0
     return affine.op("Tanh") if type(kernel) is Sigmoid else affine**kernel.degree
 
 

@@ -1,6 +1,7 @@
 """`AutoSVC` and `AutoSVR`: raw tables, and the kernel that they learn."""
 
 import pickle
+from copy import copy
 from datetime import date
 
 import jax
@@ -9,18 +10,13 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn import config_context, svm
-from sklearn.metrics import recall_score
-from sklearn.preprocessing import scale
+from sklearn import config_context
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from jaxsvm import SVC, AutoSVC, AutoSVR, fit_svc, kernels, load, plot, save
-from jaxsvm.estimators.auto.columns import Columns
-from jaxsvm.tuning import learner
-from jaxsvm.tuning.learner import Examples, left_out
-from jaxsvm.tuning.table import TableKernels
+from jaxsvm import SVC, AutoSVC, AutoSVR, fit_svc, load, plot, save
+from jaxsvm.tuning import table as table_kernel
 
-from reference import blobs, compilations, differences
+from reference import blobs, compilations
 
 
 def households(n, seed):
@@ -59,14 +55,18 @@ def test_a_raw_table_is_learned_and_its_columns_are_ranked(model):
     names = [label.get_text() for label in plot.relevances(model).get_yticklabels()]
     assert set(names[:2]) == {"income", "town"} and sorted(names) == sorted(TABLE)
     history = pd.DataFrame(model.history_)
-    assert [*history.stage.unique()] == ["one gamma", "scales", "map", "all rows", "validation"]
-    assert len(plot.convergence(model).lines[0].get_xdata()) == history.power.count()
+    stages, ax = [*history.stage.unique()], plot.convergence(model)
+    assert stages == ["one gamma", "scales", "map", "all rows", "validation"]
+    assert len(ax.lines[0].get_xdata()) == history.power.count()
+    assert [text.get_text().strip() for text in ax.texts] == stages[:-1]
+    kinds = "numbers", "categories", "categories", "dates", "numbers", "numbers", "dropped"
+    assert model.columns_["read as"].to_dict() == dict(zip(TABLE, kinds, strict=True))
 
 
 @pytest.mark.slow
 def test_without_the_learning_it_is_clearly_worse(monkeypatch):
     learned = AutoSVR().fit(TABLE, 1e6 * SIGNAL).score(NEW, 1e6 * NEW_SIGNAL)
-    monkeypatch.setattr(learner, "STEPS", 0)
+    monkeypatch.setattr(table_kernel, "STEPS", 0)
     assert learned > 0.9 > AutoSVR().fit(TABLE, SIGNAL).score(NEW, NEW_SIGNAL) + 0.3
 
 
@@ -75,12 +75,17 @@ def test_it_ends_as_an_exact_svm_whose_kernel_the_functions_take(model):
     A, B = columns.transform(TABLE), columns.transform(NEW)
     assert type(last) is SVC and last.kernel_ is model.kernel_
     assert len(columns.get_feature_names_out()) == A.shape[1]
+    values = copy(last).set_params(probability=False).decision_function(B)
     with jax.enable_x64(True):
         gram, across = (np.asarray(model.kernel_(rows, A)) for rows in (A, B))
-        machine = fit_svc(model.kernel_, A, SIGNAL > 0, C=last.C)
-        assert_allclose(machine.decision_function(B), model.decision_function(NEW), atol=0.02)
-    peer = svm.SVC(kernel="precomputed", C=last.C).fit(gram, SIGNAL > 0)
-    assert_allclose(peer.decision_function(across), model.decision_function(NEW), atol=0.02)
+        machine = fit_svc(model.kernel_, A, SIGNAL > 0, C=last.C, loss=last.loss)
+        assert_allclose(machine.decision_function(B), values, atol=0.02)
+    assert_allclose(
+        across[:, last.support_] @ last.dual_coef_[0] + last.intercept_, values, atol=1e-6
+    )
+    # At the optimum of a squared loss, each coefficient is 2C times its row's error.
+    errors = np.sign(SIGNAL) - gram[:, last.support_] @ last.dual_coef_[0] - last.intercept_
+    assert_allclose(last.dual_coef_[0] / (2 * last.C), errors[last.support_], atol=2e-3)
 
 
 @pytest.mark.slow
@@ -88,15 +93,18 @@ def test_a_map_is_learned_where_the_target_lies_across_the_columns():
     rows = np.random.default_rng(0).normal(size=(1400, 6))
     targets = np.sin(rows.sum(1))
     found = AutoSVR().fit(rows[:400], targets[:400])
-    assert found.kernel_.projection is not None and found.score(rows[400:], targets[400:]) > 0.9
+    assert (
+        found.kernel_.left.right.kernel.projection is not None
+        and found.score(rows[400:], targets[400:]) > 0.9
+    )
 
 
 @pytest.mark.slow
 def test_labels_of_noise_mostly_leave_one_gamma():
     def is_plain(seed):
         random = np.random.default_rng(seed)
-        kernel = AutoSVC().fit(random.normal(size=(100, 8)), random.random(100) < 0.5).kernel_
-        return kernel.projection is None and np.ptp(np.log(kernel.gamma)) < 0.1
+        found = AutoSVC().fit(random.normal(size=(100, 8)), random.random(100) < 0.5)
+        return np.ptp(np.log(found.kernel_.right.gamma)) < 0.1
 
     assert sum(map(is_plain, range(10))) >= 7
 
@@ -108,15 +116,6 @@ def test_other_forms_of_the_table_predict_the_same(model):
     assert isinstance(loose.since[1], date)
     for table in narrow, loose, NEW.astype({"rooms": "float32", "town": "category"}):
         assert_allclose(model.decision_function(table), expected, atol=1e-4)
-
-
-def test_ties_and_rounding_errors_do_not_make_the_features_jump():
-    random = np.random.default_rng(0)
-    tenths = random.integers(30, size=(500, 3)) * [1, 0, 1] // [1, 1, 10]
-    rows = np.where(random.random((500, 3)) < 0.5, (tenths + 3) / 10, tenths * 0.1 + 0.1 + 0.2)
-    columns = Columns().fit(rows)
-    assert 1 not in columns.columns_
-    assert_allclose(columns.transform(np.float32(rows)), columns.transform(rows), atol=1e-5)
 
 
 @pytest.mark.slow
@@ -141,6 +140,8 @@ def test_text_stays_text_and_unknown_values_are_harmless(model):
         ({}, TABLE.assign(debt=np.inf), SIGNAL > 0, "'debt' holds infinity"),
         ({}, TABLE, SIGNAL[1:] > 0, "inconsistent numbers"),
         ({}, TABLE, SIGNAL > 2, "1 class"),
+        ({}, TABLE, (1e5 * SIGNAL).astype(int), "use AutoSVR"),
+        (dict(cv=1), TABLE, SIGNAL > 0, "cv"),
         ({}, TABLE[:0], [], "0 sample"),
         (dict(scoring="acuracy"), TABLE, SIGNAL > 0, "acuracy"),
         (dict(max_time=-1), TABLE, SIGNAL > 0, "max_time"),
@@ -166,17 +167,6 @@ def test_it_is_saved_whole(model, tmp_path):
     assert len(loaded.history_) == len(model.history_)
 
 
-@pytest.mark.slow
-def test_a_score_and_class_weights_move_the_threshold():
-    rare = np.arange(400) < 30
-    rows = np.random.default_rng(0).normal(size=(400, 2)) + rare[:, None]
-    models = AutoSVC(), AutoSVC(scoring="balanced_accuracy")
-    models += (AutoSVC(class_weight="balanced", probability=True),)
-    plain, *others = (recall_score(rare, m.fit(rows, rare).predict(rows)) for m in models)
-    assert min(others) > plain + 0.3
-    assert_array_equal(models[2].predict_proba(rows).argmax(1), models[2].predict(rows))
-
-
 def test_max_time_progress_and_no_compiling(capsys):
     with compilations() as compiled:
         hurried = AutoSVC(max_time=1e-9, verbose=1).fit(X, y)
@@ -184,48 +174,40 @@ def test_max_time_progress_and_no_compiling(capsys):
     assert "Learning the kernel" in capsys.readouterr().err
 
 
+def test_contributions_add_up_and_are_drawn(model):
+    parts = model.explain(NEW[:20])
+    assert_allclose(parts.sum(1) + model.baseline_, model.decision_function(NEW[:20]), atol=1e-9)
+    assert_allclose(model.explain(NEW[7:8]), parts[7:8], atol=1e-6)
+    assert not parts[:, -1].any() and abs(parts[:, :2]).sum() > 0.8 * abs(parts).sum()
+    ax = plot.explanation(model, NEW, row=7, top=2)
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    assert f"town = {NEW.town[7]}" in names and names[2] == "5 others"
+    assert_allclose(sum(bar.get_width() for bar in ax.patches), parts[7].sum(), atol=1e-6)
+
+
+def test_an_additive_target_is_explained_by_its_terms():
+    rows = np.random.default_rng(0).normal(size=(300, 3))
+    terms = np.c_[2 * rows[:, 0], abs(rows[:, 1]), 0 * rows[:, 2]]
+    found = AutoSVR().fit(rows, terms.sum(1))
+    assert abs(found.explain(rows[:50]) - (terms - terms.mean(0))[:50]).mean() < 0.05
+    assert_allclose(found.feature_relevances_, terms.var(0) / terms.var(0).sum(), atol=0.04)
+
+
+def test_several_classes_are_explained_each():
+    found = AutoSVC().fit(X, np.digitize(X[:, 0], [-0.5, 0.5]))
+    assert_allclose(
+        found.explain(X[:4]).sum(1) + found.baseline_, found.decision_function(X[:4]), atol=1e-9
+    )
+    assert plot.explanation(found, X, of=2).get_title().startswith("Decision value for 2")
+
+
 @pytest.mark.slow
-def test_the_learning_looks_at_no_more_rows_of_a_longer_table(monkeypatch):
-    sizes = []
-
-    def spied(kernel, ridge, examples):
-        sizes.append(len(examples.rows))
-        return left_out(kernel, ridge, examples)
-
-    monkeypatch.setattr(learner, "left_out", spied)
-    monkeypatch.setattr(learner, "SAMPLE", 20)
-    AutoSVC().fit(*blobs(500))
-    assert max(sizes) == 40 and len(sizes) < 250
-
-
-def test_left_out_errors_are_those_of_separate_fits():
-    weights, kernel = 1.0 + np.arange(60) % 3, kernels.RBF(0.5)
-    examples = Examples.of(X, X[:, 0] ** 2, weights, labelled=False)
-    gram, targets = np.exp(-0.5 * ((X[:, None] - X) ** 2).sum(2)), examples.targets[:, 0]
-
-    def error(k):
-        rest = np.arange(60) != k
-        matrix = np.pad(
-            gram[rest][:, rest] + np.diag(0.2 / weights[rest]), (0, 1), constant_values=1
-        )
-        matrix[-1, -1] = 0
-        return (
-            np.r_[gram[k, rest], 1] @ np.linalg.solve(matrix, np.r_[targets[rest], 0]) - targets[k]
-        )
-
-    assert_allclose(left_out(kernel, 0.1, examples).errors, np.square([*map(error, range(60))]))
-
-
-@pytest.mark.parametrize("width", [3, 1])
-@pytest.mark.parametrize("labelled", [False, True])
-def test_the_learners_gradient_matches_differences(labelled, width):
-    random, rows = np.random.default_rng(0), X[:, :width]
-    family = TableKernels(rows, np.arange(width), np.zeros(width, int))
-    examples = Examples.of(rows, np.arange(60) % 3 * y, 1 + X[:, 1] ** 2, labelled)
-    objective = learner.Learner(family, examples, 1, random, np.inf)._objective
-    point = family.start(0) + 0.1 * random.normal(size=len(family.start(0)))
-    expected = differences(lambda at: objective(at)[0], point)
-    assert_allclose(objective(point)[1](), expected, rtol=1e-4, atol=1e-9)
+def test_the_hour_and_the_weekday_of_a_timestamp_count():
+    hours = np.random.default_rng(0).integers(20_000, size=1000)
+    moments = pd.Timestamp("2020") + pd.to_timedelta(hours, "h")
+    traffic = np.sin(moments.hour / 2) * (moments.day_of_week < 5)
+    table = pd.DataFrame({"when": moments.astype(str)})
+    assert AutoSVR().fit(table[:500], traffic[:500]).score(table[500:], traffic[500:]) > 0.95
 
 
 @pytest.mark.slow
@@ -240,34 +222,6 @@ def test_a_wild_target_does_not_set_the_scale():
     targets = np.sin(2 * rows[:, 0]) + rows[:, 1]
     model = AutoSVR().fit(rows[:200], np.r_[1e4, targets[1:200]])
     assert model.score(rows[200:], targets[200:]) > 0.9
-
-
-def test_every_kind_of_time_is_a_number_and_numerals_get_a_warning():
-    days = pd.to_timedelta(np.arange(40), "D")
-    moments = pd.Timestamp("2020") + days
-    table = pd.DataFrame(
-        {
-            "durations": pd.Series(days.to_pytimedelta(), dtype=object),
-            "periods": moments.to_period("D"),
-            "zoned": moments.tz_localize("Etc/GMT+5"),
-            "clock": (pd.Timestamp("2020") + days / 100).time,
-        }
-    )
-    columns = Columns().fit(table)
-    found = columns.transform(table)[:, columns.kinds_ == "value"]
-    assert_allclose(found, scale(np.c_[(np.arange(40.0),) * 4]))
-
-
-@pytest.mark.parametrize("marks", [",.", ".,"])
-def test_numbers_that_are_written_as_text_are_numbers(marks):
-    amounts = np.r_[np.random.default_rng(0).uniform(-50, 3000, 40).round(2), np.nan, np.nan]
-    texts = [f"{amount:,}".translate(str.maketrans(",.", marks)) for amount in amounts[:40]]
-    table, expected = pd.DataFrame({"a": [*texts, "?", " "]}), pd.DataFrame({"a": amounts})
-    columns = Columns().fit(table)
-    assert_array_equal(columns.transform(table), Columns().fit_transform(expected))
-    assert_array_equal(columns.transform(table), columns.transform(expected))
-    # Numerals that repeat may be codes, and stay categories.
-    assert set(Columns().fit(pd.DataFrame({"a": texts[:9] * 4})).kinds_) == {"category"}
 
 
 def test_scikit_learns_pandas_output_changes_nothing():

@@ -1,4 +1,4 @@
-"""The parameters that a search tunes, as one vector whose entries all move at about one pace."""
+"""The parameters that are tuned, as one vector whose entries all move at about one pace."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsvm.tuning.descent import STILL
+from jaxsvm.kernels import Kernel, Polynomial, parameters
+from jaxsvm.tuning.descent import STILL, Limits
 
 REACH = 1e4  # The factor by which a positive parameter without bounds may move from its start.
 
@@ -105,6 +106,9 @@ class Space:
         # For an entry that is one feature's value, its parameter's place from 1, and otherwise 0.
         self.families = np.repeat([(k + 1) * p.per_feature for k, p in enumerate(tuned)], sizes)
         self._descends = np.repeat([p.descends for p in tuned], sizes)
+        self.owners = np.repeat(
+            np.arange(len(tuned)), sizes
+        )  # The place of each entry's parameter.
 
     def groups(self, tied: bool) -> np.ndarray:
         """Group the entries for `Directions.of`. If `tied`, all features' values move as one."""
@@ -133,6 +137,48 @@ class Space:
 
     def _parts(self, x: np.ndarray) -> zip:
         return zip(self.tuned, np.split(x, self._ends)[1:-1], strict=True)
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kernel as a function of the point x of a space of its fields."""
+
+    base: Kernel
+    space: Space
+
+    @property
+    def limits(self) -> Limits:
+        return self.space.limits
+
+    def kernel(self, x: np.ndarray) -> Kernel:
+        kernel, values = self.base, self.space.params(x)
+        for p in self.space.tuned:
+            kernel = parameters.replace(kernel, str(p.path), values[p.name])
+        return kernel
+
+    def gradient(self, x: np.ndarray, by_path: dict[str, Any]) -> np.ndarray:
+        """Chain a gradient in the kernel's fields to x."""
+        return self.space.gradient(x, by_path=by_path)
+
+
+def kernel_parameters(kernel: Kernel, prefix: str = "") -> list[Parameter]:
+    """List the kernel's continuous fields. Each is named by the prefix and its path."""
+    found = []
+    for field in parameters.fields(kernel):
+        holds_kernels = any(map(_is_kernel, jax.tree.leaves(field.value, is_leaf=_is_kernel)))
+        name = prefix + field.path
+        parameter = Parameter(name, field.value, field.positive, field.path, high=field.highest)
+        if field.static or holds_kernels or not len(parameter.flat(field.value)):
+            continue
+        if type(field.owner) is Polynomial and not field.positive:
+            # Below 0 the kernel is indefinite.
+            parameter = replace(parameter, low=min(float(field.value), 0))
+        found.append(parameter)
+    return found
+
+
+def _is_kernel(value: Any) -> bool:
+    return isinstance(value, Kernel)
 
 
 def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:

@@ -1,0 +1,315 @@
+"""What `AutoSVC` and `AutoSVR` share: learn a kernel, validate it, and fit an SVM with it."""
+
+import time
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.utils import Tags, _safe_indexing, check_consistent_length, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+from tqdm.auto import tqdm
+
+from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators.auto import explaining
+from jaxsvm.estimators.auto.cells import as_table
+from jaxsvm.estimators.auto.columns import Columns, read, reading_tables
+from jaxsvm.estimators.auto.training import Fold, Training
+from jaxsvm.estimators.base import Estimator
+from jaxsvm.estimators.search.scoring import Scoring
+from jaxsvm.tuning import copies, table
+from jaxsvm.tuning.examples import Examples
+from jaxsvm.tuning.learning import Result
+
+_LEARNING, _VALIDATION = 0.4, 0.7  # The shares of `max_time` by which these have ended.
+_LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
+_FOLD_ROWS = 8000  # The most rows that a fold's SVM is fitted to.
+_ENOUGH = 3000  # No further fold is begun once so many rows are validated, unless `cv` is given.
+_VALUES = 2**22  # The most values of pairs of classes that the validation holds.
+_SHUFFLED, _SHUFFLING = (8, 512), 2**25  # The rows for relevances, and the entries of K they take.
+
+
+class Validated(NamedTuple):
+    """A fold's SVM, and its values on the fold's held-out rows."""
+
+    svm: Any
+    rows: np.ndarray
+    values: np.ndarray
+
+
+class Judge(NamedTuple):
+    """Scores the outputs for some of the training rows, by the estimator's `scoring`."""
+
+    scoring: Scoring
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray
+
+    def take(self, rows: np.ndarray, weights: np.ndarray) -> "Judge":
+        X = np.zeros((len(rows), 1)) if self.scoring.only_predicts else _safe_indexing(self.X, rows)
+        return Judge(self.scoring, X, self.y[rows], weights)
+
+    def score(self, replay: Any, svm: Any, values: np.ndarray) -> float:
+        """`replay` is an estimator that answers with the held-out outputs, whatever it is given."""
+        scoring, weighted = self.scoring, np.ptp(self.weights) > 0
+        if scoring.scorers[scoring.main] is None:
+            return -scoring.loss(svm, values, self.y, self.weights).value
+        params = {scoring.main: dict(sample_weight=self.weights) if weighted else {}}
+        return float(scoring.scores(replay, self.X, self.y, params, np.nan)[scoring.key])
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class AutoEstimator(Estimator):
+    max_time: float | None = None
+    scoring: Any = None
+    cv: Any = None
+    random_state: Any = 0
+    verbose: int = 0
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Learn a kernel for the table, validate it, and fit an SVM with it to all rows.
+
+        Parameters
+        ----------
+        X : table of shape (n_samples, n_features)
+            A DataFrame of pandas or polars, an Arrow table, a list of dicts, an array or a sparse
+            matrix. A column may hold numbers, dates, categories or text, and missing values.
+        y : array-like of shape (n_samples,)
+            The class labels or regression targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row, in the learning, the score and the fit. Only the ratios count.
+        groups : array-like of shape (n_samples,), default=None
+            The group of each row, such as its customer. A group is always held out as a whole, so
+            that the model and `best_score_` are those for new groups.
+
+        Returns
+        -------
+        $self
+        """
+        began = time.monotonic()
+        limit = (
+            np.inf if self.max_time is None else inputs.number("max_time", self.max_time, inf=True)
+        )
+        y, X = validate_data(self, y=y), as_table(X)
+        cells, self._columns = read(self, X, reset=True), Columns()
+        read(self._columns, X, reset=True)
+        check_consistent_length(cells[0], y)
+        y, targets, weights, factors = self._targets(y, inputs.row_weights(sample_weight, len(y)))
+        if np.count_nonzero(weights * factors) < 2:
+            raise ValueError("Learning a kernel needs 2 rows or more with weight, got 1 sample.")
+        scoring = Scoring(self.scoring, False, self, getattr(self, "classes_", None))
+
+        data = Training.of(self._columns, cells, targets, weights * factors, groups)
+        random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
+        folds = data.folds(self.cv, (X, y, groups), is_classifier(self), random)
+        self.history_: list[dict[str, Any]] = []
+        learned = self._learned(data, folds, random, began + _LEARNING * limit)
+        judge = Judge(scoring, X, y, data.weights / factors[data.firsts])
+        checks = self._validated(learned, data, folds, scoring, random, began + _VALIDATION * limit)
+
+        left = max(began + limit - time.monotonic(), _LAST_FIT)
+        svm = self._svm(learned, data, checks[0].svm.loss if checks else self._losses(scoring)[0])
+        self._model = self._last_fit(svm.set_params(max_time=left, verbose=self.verbose), data, y)
+        self._model.set_params(max_time=None, verbose=False)
+        self.kernel_ = self._model.kernel_
+        self._conclude(data, checks, judge)
+        mean = np.average(data.features, 0, data.weights)
+        self._background = explaining.background(self._model.support_vectors_, mean)
+        self.feature_relevances_ = self._relevances(data, checks, random, began + limit)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the class or the target of each row.
+
+        Parameters
+        ----------
+        $X_table
+
+        Returns
+        -------
+        predictions : ndarray of shape (n_queries,)
+            The predicted labels or targets.
+        """
+        features = self._features(X)
+        return self._model.predict(features)
+
+    def explain(self, X: Any) -> np.ndarray:
+        """Split each row's prediction, or a classifier's decision value, among the columns.
+
+        The contributions estimate Shapley values, against 16 rows that stand for the training
+        table. A row takes as long as 16 predictions for each column.
+
+        Parameters
+        ----------
+        $X_table
+
+        Returns
+        -------
+        contributions : ndarray of shape (n_queries, n_features_in_)
+            With `baseline_`, a row's contributions add up to its value. For more than two classes
+            there is a last axis of classes. The columns are in the order that `fit` saw.
+        """
+        features, columns = self._features(X), self._columns.columns_
+        given = features, self._background, columns, self.n_features_in_
+        return explaining.contributions(self._explained, *given)
+
+    @property
+    def baseline_(self) -> Any:
+        """The mean value of the rows against which `explain` compares."""
+        check_is_fitted(self)
+        return self._explained(self._background).mean(0)
+
+    @property
+    def columns_(self) -> pd.DataFrame:
+        """How each column was read, or why it was dropped."""
+        check_is_fitted(self)
+        return self._columns.summary()
+
+    @property
+    def best_estimator_(self) -> Pipeline:
+        """The fitted Pipeline of the step that makes features, and the SVM."""
+        check_is_fitted(self)
+        return Pipeline([("columns", self._columns), ("svm", self._model)])
+
+    def __sklearn_tags__(self) -> Tags:
+        return reading_tables(super().__sklearn_tags__())
+
+    def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return y checked, y as numbers, the weights, and each row's factor on its weight."""
+        raise NotImplementedError
+
+    def _losses(self, scoring: Scoring) -> tuple[str, ...]:
+        """List the losses that may suit the score, with the likeliest first."""
+        raise NotImplementedError
+
+    def _svm(self, learned: Result, data: Training, loss: str) -> Any:
+        """Make the SVM for a learned kernel, and for weights whose mean is 1."""
+        raise NotImplementedError
+
+    def _fitted(self, svm: Any, data: Training, rows: np.ndarray) -> Any:
+        """Fit an SVM to some of the distinct rows."""
+        raise NotImplementedError
+
+    def _held_out_loss(self, data: Training, check: Validated) -> float:
+        """Judge a fold's values, if there are several losses to choose among."""
+        raise NotImplementedError
+
+    def _conclude(self, data: Training, checks: list[Validated], judge: Judge) -> None:
+        """Finish the model from the held-out values, and set the attributes that report them."""
+        raise NotImplementedError
+
+    def _explained(self, features: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _features(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self._columns.features(read(self, X, reset=False))
+
+    def _compact(self) -> None:
+        self.__dict__.pop("validation_predictions_", None)
+
+    def _learned(
+        self, data: Training, folds: list[Fold], random: np.random.Generator, deadline: float
+    ) -> Result:
+        """Learn the kernel. The even folds' rows are one half, and the odd folds' the other."""
+        held_in = data.dealt(2, is_classifier(self), random)
+        for k, fold in enumerate(folds):
+            held_in[fold.held_out] = 2 + k
+        groups = data.groups
+        if not isinstance(self.cv, Integral | None) and len(folds) >= 4:
+            # The user's own folds, such as spans of time, say how new rows will differ.
+            blocks = copies.joined(groups, np.where(held_in > 1, held_in, -1 - groups))
+            groups = blocks if blocks.max() >= 3 else groups
+        start, rows = table.start_for(data.features, self._columns.for_kernel())
+        examples = Examples.of(rows, data.y, data.weights, is_classifier(self), groups)
+        width, variances = data.features.shape[1], data.features.var(0)
+
+        def report(stage: str, kernel: table.TableKernel, loss: float, ridge: float) -> None:
+            shares = kernel.mean_gammas()[:width] * variances
+            shares = np.bincount(self._columns.columns_, shares, self.n_features_in_)
+            step = dict(stage=stage, loss=loss, power=kernel.mean_power())
+            self.history_.append(step | dict(relevances=shares / (shares.sum() or 1)))
+            bar.set_postfix(stage=stage, loss=f"{loss:.4f}", refresh=False)
+            bar.update()
+
+        course = table.course_for(start, len(rows))
+        with tqdm(desc="Learning the kernel", unit=" steps", disable=not self.verbose) as bar:
+            found = course.run(examples, random, deadline, report, first_half=held_in % 2 == 0)
+        halves = tuple(half._replace(kernel=half.kernel.plain(width)) for half in found.of_halves)
+        return found._replace(kernel=found.kernel.plain(width), of_halves=halves)
+
+    def _validated(
+        self,
+        learned: Result,
+        data: Training,
+        folds: list[Fold],
+        scoring: Scoring,
+        random: np.random.Generator,
+        deadline: float,
+    ) -> list[Validated]:
+        """Choose the loss on the first fold, and fit each fold with a kernel that never saw it."""
+        n_pairs = len(getattr(self, "classes_", ())) ** 2 // 2 + 1
+        losses, checks = self._losses(scoring), list[Validated]()
+        for k, fold in enumerate(tqdm(folds, "Validating", unit="fold", disable=not self.verbose)):
+            done = sum(len(check.rows) for check in checks)
+            if done >= _VALUES // n_pairs or (self.cv is None and done >= _ENOUGH):
+                break
+            train = np.sort(random.permutation(fold.train)[:_FOLD_ROWS])
+            rows = np.sort(random.permutation(fold.held_out)[: _VALUES // n_pairs])
+            tried = []
+            for loss in losses:
+                if (seconds := deadline - time.monotonic()) <= 0:
+                    break
+                svm = self._svm(learned.of_halves[1 - k % 2], data, loss)
+                with outcome.silence():
+                    svm = self._fitted(svm.set_params(max_time=seconds), data, train)
+                if svm.converged_ or time.monotonic() < deadline:
+                    tried.append(Validated(svm, rows, svm._values(data.features[rows])))
+                    svm._drop_rows()
+            if not tried:
+                break
+            if len(tried) > 1:
+                tried.sort(key=lambda check: self._held_out_loss(data, check))
+            checks.append(tried[0])
+            losses = (tried[0].svm.loss,)
+        return checks
+
+    def _last_fit(self, svm: Any, data: Training, y: np.ndarray) -> Any:
+        """Fit to rows in the order of X, so that `support_` points into it."""
+        weights = np.zeros(len(y))
+        weights[data.firsts] = data.weights / data.weights.mean()
+        return svm.fit(data.features[data.places], y, weights)
+
+    def _report(
+        self, data: Training, rows: np.ndarray, outputs: np.ndarray, loss: float, score: float
+    ) -> None:
+        """Set the attributes of the validation, from the outputs for these held-out rows."""
+        by_row = np.full((len(data.y) + 1, *outputs.shape[1:]), np.nan)
+        by_row[rows] = outputs
+        self.validation_predictions_, self.best_score_ = by_row[data.places], score
+        if len(rows):
+            step = dict(stage="validation", loss=float(loss), C=self._model.C, score=score)
+            self.history_.append(step)
+
+    def _relevances(
+        self, data: Training, checks: list[Validated], random: np.random.Generator, deadline: float
+    ) -> np.ndarray:
+        """Use a fold's SVM if there is one, since a kernel model also remembers its own rows."""
+        svm, rows = checks[0][:2] if checks else (self._model, np.arange(len(data.y)))
+        columns = self._columns.columns_
+        cost = len(np.unique(columns)) * max(svm.n_support_.sum(), 1) * len(svm.n_support_)
+        count = np.clip(_SHUFFLING // cost * (time.monotonic() < deadline), *_SHUFFLED)
+        count = min(count, max(len(data.y), 128))
+        rows = np.resize(random.permutation(rows), count)
+        donors = random.choice(len(data.y), count, p=data.weights / data.weights.sum())
+        given = data.features[rows], data.features[donors], columns, self.n_features_in_
+        return explaining.relevances(svm._values, *given)
+
+
+def held_out(checks: list[Validated]) -> np.ndarray:
+    """List the rows that these folds have validated, in their order."""
+    return np.concatenate([np.zeros(0, int), *(check.rows for check in checks)])
