@@ -34,6 +34,7 @@ from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.workers import one_blas_thread
 
 _SHORT_WORK = 2**29  # The most steps × variables of SMO in one call, so that Ctrl-C acts soon.
+_FEW_UNSOLVED = 64  # Past the deadline, more problems of a batch than this stay as they are.
 _RECHECKS = 2
 
 Progress = Callable[[int, float], None]  # It receives the number of new steps and the gap.
@@ -100,7 +101,9 @@ class HostDriver:
         if self.keeps_weights:
             weights = [own @ problem.rows[:, k].features() for k, own in enumerate(found.coef.T)]
             found = found._replace(weights=np.transpose(weights))
-        for k in np.flatnonzero(found.status != Status.CONVERGED):
+        for k in (unsolved := np.flatnonzero(found.status != Status.CONVERGED)):
+            if len(unsolved) > _FEW_UNSOLVED and time.monotonic() > self.deadline:
+                break
             arrays = problem.with_rows(None, None), state, error, budget[:2]
             own, ending, bound, (tol, max_steps) = jax.tree.map(itemgetter((..., k)), arrays)
             own = own.with_rows(problem.kernel, problem.rows[:, k])

@@ -145,7 +145,7 @@ def _bent_sigmoid(
         return value / (scale + 1), gradient / (scale + 1)
 
     start, bounds = np.zeros(len(low) + 1), [(-50, 50)] + [(-6, 6)] * len(low)
-    shift, *logs = minimize(loss, start, jac=True, bounds=bounds, tol=1e-12).x
+    shift, *logs = minimize(loss, start, jac=True, bounds=bounds, tol=1e-10).x
     changes = np.diff(slopes := _SLOPE * np.exp(logs))
     return slopes[0], shift - changes @ (-knots).clip(min=0), np.array([knots, changes])
 

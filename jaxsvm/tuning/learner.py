@@ -76,10 +76,7 @@ class Learner:
         self._evaluate: Callable[[Kernel, float, Examples], LeftOut] = left_out.on_host
         if self.compiles:
             # One program serves the halves and the whole, and there are few sizes of it.
-            rows = max(min(n, BATCH // 2), n // 2)
-            self.batch_size = min(
-                BATCH, 64 * pieces(rows, 64) if n <= 256 else 128 * pieces(rows, 128)
-            )
+            self.batch_size = min(BATCH, 64 if n <= 64 else 128 * pieces(n, 128))
             self._evaluate = partial(left_out.compiled, self.batch_size)
         sample = self.examples.shuffled(self._rows, self.random)
         self._sample = [sample[: self.batch_size]]

@@ -26,6 +26,7 @@ from jaxsvm.tuning.learning import Result
 
 _LEARNING, _VALIDATION = 0.4, 0.7  # The shares of `max_time` by which these have ended.
 _LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
+_PAIR = 5e-5  # The further seconds that are kept for it, for each pair of classes.
 _FOLD_ROWS = 8000  # The most rows that a fold's SVM is fitted to.
 _ENOUGH = 3000  # No further fold is begun once so many rows are validated, unless `cv` is given.
 _VALUES = 2**22  # The most values of pairs of classes that the validation holds.
@@ -103,15 +104,18 @@ class AutoEstimator(Estimator):
             raise ValueError("Learning a kernel needs 2 rows or more with weight, got 1 sample.")
         scoring = Scoring(self.scoring, False, self, getattr(self, "classes_", None))
 
+        n_pairs = len(getattr(self, "classes_", ())) ** 2 // 2 + 1
+        spare = max(limit - _PAIR * n_pairs, 0)
+
         data = Training.of(self._columns, cells, targets, weights * factors, groups)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
         folds = data.folds(self.cv, (X, y, groups), is_classifier(self), random)
         self.history_: list[dict[str, Any]] = []
-        learned = self._learned(data, folds, random, began + _LEARNING * limit)
+        learned = self._learned(data, folds, random, began + _LEARNING * spare)
         judge = Judge(scoring, X, y, data.weights / factors[data.firsts])
-        checks = self._validated(learned, data, folds, scoring, random, began + _VALIDATION * limit)
+        checks = self._validated(learned, data, folds, scoring, random, began + _VALIDATION * spare)
 
-        left = max(began + limit - time.monotonic(), _LAST_FIT)
+        left = max(began + limit - time.monotonic(), _LAST_FIT + _PAIR * n_pairs)
         svm = self._svm(learned, data, checks[0].svm.loss if checks else self._losses(scoring)[0])
         self._model = self._last_fit(svm.set_params(max_time=left, verbose=self.verbose), data, y)
         self._model.set_params(max_time=None, verbose=False)

@@ -167,6 +167,13 @@ def test_it_is_saved_whole(model, tmp_path):
     assert len(loaded.history_) == len(model.history_)
 
 
+@pytest.mark.slow
+def test_hundreds_of_tiny_classes_are_fitted_however_short_the_time():
+    random, labels = np.random.default_rng(0), np.repeat(np.arange(150), 4)
+    rows, new = random.normal(size=(150, 10))[labels] + 0.2 * random.normal(size=(2, 600, 10))
+    assert AutoSVC(max_time=1e-9).fit(rows, labels).score(new[::4], labels[::4]) > 0.9
+
+
 def test_max_time_progress_and_no_compiling(capsys):
     with compilations() as compiled:
         hurried = AutoSVC(max_time=1e-9, verbose=1).fit(X, y)
