@@ -35,8 +35,9 @@ def is_due(problem: Problem, state: State, megabytes: float) -> bool:
     if problem.diagonal is None or problem.group is not None:
         return False
     m = np.count_nonzero(problem.by_row(_support(problem, _residuals(problem, state))))
-    # Unless every row is in the support, the steps that settle it take several factorisations.
-    steps = 1 if m > 0.95 * len(problem.rows) else 8
+    # Unless every row stays in the support, the steps that settle it take several factorisations.
+    two_sided = problem.by_row(1.0 * (problem.lower < 0) + (problem.upper > 0)) > 1
+    steps = 1 if two_sided.all() and m > 0.95 * len(problem.rows) else 8
     matrix = problem.rows.entry_cost * m**2
     cost = steps * (_PRODUCT * m**3 / 6 + matrix) / 2
     # SMO computes the support's K once for its steps, and again to check its result.

@@ -27,6 +27,8 @@ from jaxsvm.tuning.learning import Result
 _LEARNING, _VALIDATION = 0.4, 0.7  # The shares of `max_time` by which these have ended.
 _LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
 _PAIR = 5e-5  # The further seconds that are kept for it, for each pair of classes.
+_COARSER = 20  # The factor on `tol` in a fold, whose SVM is only scored.
+_ALIKE = 0.9  # With this share of support vectors, the squared losses give nearly one model.
 _FOLD_ROWS = 8000  # The most rows that a fold's SVM is fitted to.
 _ENOUGH = 3000  # No further fold is begun once so many rows are validated, unless `cv` is given.
 _VALUES = 2**22  # The most values of pairs of classes that the validation holds.
@@ -270,10 +272,13 @@ class AutoEstimator(Estimator):
                     break
                 svm = self._svm(learned.of_halves[1 - k % 2], data, loss)
                 with outcome.silence():
-                    svm = self._fitted(svm.set_params(max_time=seconds), data, train)
+                    svm.set_params(max_time=seconds, tol=_COARSER * svm.tol)
+                    svm = self._fitted(svm, data, train)
                 if svm.converged_ or time.monotonic() < deadline:
                     tried.append(Validated(svm, rows, svm._values(data.features[rows])))
                     svm._drop_rows()
+                if svm.n_support_.sum() > _ALIKE * len(train):
+                    break
             if not tried:
                 break
             if len(tried) > 1:
