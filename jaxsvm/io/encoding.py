@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+import pandas as pd
 from scipy import sparse
 from sklearn import config_context, model_selection
 from sklearn.base import BaseEstimator
@@ -277,9 +278,7 @@ class Decoder:
                 shape, items, dtype = map(self.decode, content)
                 return np.fromiter(items, object, len(items)).reshape(shape).astype(dtype)
             case "frame":
-                import pandas  # which the user has, having fitted on a DataFrame
-
-                return pandas.DataFrame(self.decode(content))
+                return pd.DataFrame(self.decode(content))
             case "sparse":
                 name, parts, shape = map(self.decode, content)
                 return _checked(_SPARSE[name](parts, shape))

@@ -87,14 +87,19 @@ class Learner:
         """The mean squared error on the one sample, over the best constant's, or else NaN."""
         return self._on_sample(point)[0]
 
-    def best_of(self, ladders: Iterable[Callable[[int], np.ndarray]]) -> np.ndarray | None:
-        """The best start at any bandwidth level, or None if K is indefinite at all of them."""
+    def best_of(
+        self, ladders: Iterable[Callable[[int], np.ndarray]], caution: float = 0
+    ) -> np.ndarray | None:
+        """The best start at any bandwidth level, or None if K is indefinite at all of them.
+
+        Each narrower level must lower the loss by the share `caution`.
+        """
         losses: dict[bytes, float] = {}
 
         def loss(level: int, ladder: Callable[[int], np.ndarray]) -> float:
             point = ladder(level).clip(*self.limits)
             if point.tobytes() not in losses and (not losses or self.has_time()):
-                losses[point.tobytes()] = self.loss(point)
+                losses[point.tobytes()] = self.loss(point) * (1 + caution * max(level, 0))
             return losses.get(point.tobytes(), np.nan)
 
         for ladder in ladders:

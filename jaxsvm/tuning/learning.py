@@ -28,6 +28,8 @@ from jaxsvm.tuning.examples import Examples, some_rows
 from jaxsvm.tuning.learner import PRIOR, RIDGE, Learner, Stage
 from jaxsvm.tuning.space import Family, Space, kernel_parameters
 
+# A kernel so narrow that K is diagonal has no gradient, so chance must not choose it as the start.
+_CAUTION = 0.02
 _FEW_ROWS = 1024  # Up to here, an accelerator would only wait for the host.
 
 
@@ -172,6 +174,7 @@ class Course:
     stages: list[tuple[str, list[str], int]]  # The name, the fields and the steps of each.
     variance: Callable[[Kernel], float]  # That of the rows, in the space of a kernel.
     reach: float = np.inf  # The factor by which the first stage may move a field.
+    ridge: float = RIDGE  # At the start, over that variance.
 
     def run(
         self,
@@ -197,7 +200,7 @@ class Course:
             def point(level: int) -> np.ndarray:
                 values = {field.path: field.value for field in parameters.fields(ladder(level))}
                 x = space.point(values).clip(*space.limits)
-                return np.append(x, np.log(RIDGE * self.variance(family.kernel(x))))
+                return np.append(x, np.log(self.ridge * self.variance(family.kernel(x))))
 
             return point
 
@@ -218,7 +221,7 @@ class Course:
         with own_settings(), on_cpu, one_blas_thread(), np.errstate(all="ignore"):
             given = family, examples, self.variance(self.kernel), random, deadline, on_step
             learner = Learner(*given, compiles and time.monotonic() < deadline, optimizer)
-            if (point := learner.best_of(map(start, self.ladders))) is None:
+            if (point := learner.best_of(map(start, self.ladders), _CAUTION)) is None:
                 raise ValueError("The kernel is indefinite on these rows, or gives NaN.")
             point = learner.fitted(point, self.first[0], tied, self.reach)
             point, of_halves = learner.refined(point, each, stages, first_half)

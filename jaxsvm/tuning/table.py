@@ -23,6 +23,7 @@ _TERMS, _ADDITIVE = 3, 0.1  # The radial terms, and the additive term's share of
 # The factor by which the first stage may move a field. Nearly flat terms would mimic an additive
 # model, and the later stages would not find their way back.
 _REACH = 4
+_RIDGE = 2  # At a lower start, terms that are too narrow would win by standing in for the ridge.
 _MIXING = 2.4  # The pace of the map beside that of the scales.
 _KINDS = 16  # Room for the kinds of features.
 _MIXED = 128  # The most features that the map mixes. It has their square in parameters.
@@ -165,4 +166,4 @@ def course_for(kernel: TableKernel, n_rows: int) -> Course:
     def at_level(level: int) -> Kernel:
         return replace(kernel, gamma=kernel.gamma * float(LEVEL) ** max(level, 0))
 
-    return Course(kernel, [at_level], ("one gamma", few), stages, lambda _: 1 / 2, _REACH)
+    return Course(kernel, [at_level], ("one gamma", few), stages, lambda _: 1 / 2, _REACH, _RIDGE)

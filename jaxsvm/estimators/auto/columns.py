@@ -60,12 +60,11 @@ class Columns(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
     def features(self, table: list[Cells]) -> np.ndarray:
         shape = len(table[0]), len(self.columns_)
         inputs.check_dense_size(shape, "Use fewer rows at a time, or fewer columns.")
-        found, ends = np.zeros(shape), np.bincount(self.columns_, minlength=len(table)).cumsum()
-        for encoding, cells, start, end in zip(
-            self.encodings_, table, [0, *ends], ends, strict=False
-        ):
-            if start < end and (start or encoding.labels()):
-                found[:, start:end] = encoding.features(cells)
+        found, start = np.zeros(shape), 0
+        for encoding, cells in zip(self.encodings_, table, strict=True):
+            if width := len(encoding.labels()):
+                found[:, start : start + width] = encoding.features(cells)
+                start += width
         return found
 
     def for_kernel(self) -> Features:

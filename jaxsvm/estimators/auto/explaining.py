@@ -38,13 +38,12 @@ def contributions(
     used, random = np.unique(columns), np.random.default_rng(0)
     at_rows, at_starts = f(rows), f(starts)
     total = np.zeros((len(rows), n_columns, *at_rows.shape[1:]))
+    orders = [random.permutation(used) for _ in starts]
     for k, start in enumerate(starts):
-        order: np.ndarray = random.permutation(used) if k % 2 == 0 else order[::-1]  # noqa: F821
+        order = orders[k - 1][::-1] if k % 2 else orders[k]
         turns = order.argsort()[used.searchsorted(columns)]
         taken = turns < np.arange(1, len(used))[:, None]
-        for part in np.array_split(
-            np.arange(len(rows)), min(len(rows) * taken.size // _ENTRIES + 1, len(rows))
-        ):
+        for part in _in_parts(np.arange(len(rows)), taken.size):
             path = np.empty((len(part), len(used) + 1, *at_rows.shape[1:]))
             path[:, 0], path[:, -1] = at_starts[k], at_rows[part]
             if len(taken):
@@ -62,11 +61,13 @@ def relevances(
     Where f is the conditional mean, that change is what shuffling the column adds to the error.
     """
     before, changes = f(rows), np.zeros(n_columns)
-    used = np.unique(columns)
-    for part in np.array_split(
-        used, min(len(used) * max(rows.size, before.size) // _ENTRIES + 1, len(used))
-    ):
+    for part in _in_parts(np.unique(columns), max(rows.size, before.size)):
         mixed = np.where((columns == part[:, None])[:, None], donors, rows)
         after = f(mixed.reshape(-1, len(columns))).reshape(len(part), -1)
         changes[part] = ((after - before.ravel()) ** 2).mean(1)
     return changes / (changes.sum() or 1)
+
+
+def _in_parts(items: np.ndarray, entries: int) -> list[np.ndarray]:
+    """Split items that each need so many entries, so that a part needs little memory."""
+    return np.array_split(items, min(len(items) * entries // _ENTRIES + 1, len(items)))

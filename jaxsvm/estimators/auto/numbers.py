@@ -131,10 +131,9 @@ def _curves(ordered: np.ndarray, ramps: int) -> list[Curve]:
     ends = ordered[[0, -1]]
     curves = [_standardised(Curve("value", "", *_extended(ends, np.arange(2.0), 1)), ordered)]
     if ramps >= 0 and len(knots := _quantiles(ordered, _RANKS)) > 2:
-        ranks = (
-            ordered.searchsorted(knots - (tie := np.diff(knots).min() / 2))
-            + ordered.searchsorted(knots + tie)
-        ) / 2
+        # Tied values get their mean rank, without the jump that `QuantileTransformer` has there.
+        tie = np.diff(knots).min() / 2
+        ranks = (ordered.searchsorted(knots - tie) + ordered.searchsorted(knots + tie)) / 2
         rank = Curve("rank", " (rank)", *_extended(knots, ranks, len(knots) - 1))
         curves.append(_standardised(rank, ordered))
     if ramps > 0 and len(knots := _quantiles(ordered, ramps)) > 2:

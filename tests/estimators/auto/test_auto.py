@@ -109,6 +109,15 @@ def test_labels_of_noise_mostly_leave_one_gamma():
     assert sum(map(is_plain, range(10))) >= 7
 
 
+@pytest.mark.slow
+def test_noise_does_not_narrow_the_terms_until_they_are_only_a_ridge():
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(500, 12))
+    found = AutoSVC().fit(rows, rows[:, 0] + 2 * random.normal(size=500) > 0)
+    features = found.best_estimator_[0].transform(rows)
+    assert np.mean(found.kernel_.left(features[:50], features[50:])) > 0.01
+
+
 def test_other_forms_of_the_table_predict_the_same(model):
     expected = model.decision_function(NEW)
     narrow = NEW.astype({"income": "float32", "debt": "float32", "pets": "float32"})
