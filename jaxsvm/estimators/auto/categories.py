@@ -14,13 +14,12 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.estimators import outcome
-from jaxsvm.estimators.auto.cells import Cells, quantity
+from jaxsvm.estimators.auto.cells import TELLING, Cells, quantity
 
 ONE_HOT = 2**0.5
 _FEW, _COMMON, _WORDS = 32, 8, 48  # Those with a feature: all of a few, or the commonest of many.
 _SIGNS = 24  # The length of a code.
 _LONE = 0.05  # Text is free if this share of the rows has a value that no other row has.
-_TELLING = 10  # So many rows without one known category are no accident.
 
 
 class Categories(NamedTuple):
@@ -76,13 +75,13 @@ class Categories(NamedTuple):
 
     def features(self, cells: Cells) -> np.ndarray:
         places = self.places(cells)
-        if len(cells) >= _TELLING and cells.distinct and (places[cells.codes >= 0] < 0).all():
+        if len(cells) >= TELLING and cells.distinct and (places[cells.codes >= 0] < 0).all():
             reason = (
                 f"has none of the values that fit saw, but others such as {cells.distinct[0]!r}."
             )
             if self.complete and len(cells.distinct) > 1:
                 raise cells.refusal(reason)
-            if self.complete or len(cells.distinct) >= _TELLING > len(self.levels) / 100:
+            if self.complete or len(cells.distinct) >= TELLING > len(self.levels) / 100:
                 outcome.warn(str(cells.refusal(reason)), UserWarning)
         return self.rows(places)
 
@@ -133,7 +132,7 @@ class Text(NamedTuple):
         """Encode a column in which many cells are phrases of their own, or else give None."""
         lone = [value for value, n in zip(cells.distinct, cells.counts, strict=True) if n == 1]
         phrases = sum(isinstance(value, str) and " " in value.strip() for value in lone)
-        if phrases < max(_LONE * len(cells), _TELLING):
+        if phrases < max(_LONE * len(cells), TELLING):
             return None
         words = [*map(_words, cells.distinct), []]
         pairs = ((w, group) for k, group in zip(cells.codes, groups, strict=True) for w in words[k])

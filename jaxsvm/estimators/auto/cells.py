@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
-from jaxsvm.estimators import inputs
+from jaxsvm.estimators import inputs, outcome
 
 _EPOCH = date(1970, 1, 1)
 _SWAPPED = str.maketrans(".,", ",.")
@@ -25,6 +25,7 @@ _QUANTITY = re.compile(
 )
 _PLACEHOLDER = re.compile(r"\W*(na|n/a|nan|nat|null|none|missing|unknown)?\W*", re.IGNORECASE)
 
+TELLING = 10  # So many rows without one known value are no accident.
 SECONDS = "seconds"  # The unit of dates, durations and times of day.
 
 
@@ -66,6 +67,15 @@ class Cells:
 
     def refusal(self, reason: str) -> ValueError:
         return ValueError(f"The column {self.name!r} {reason}")
+
+    def warn_if_unread(self, found: np.ndarray) -> None:
+        """Warn if many cells are written, and `found` has NaN for all of them."""
+        if len(self) >= TELLING and np.isnan(found).all():
+            written = [str(value) for value in self.distinct if not is_placeholder(value)]
+            # One word, such as "never", may well fill a batch.
+            if len(written) > 1 or re.search(r"\d", "".join(written)):
+                reason = f"holds nothing that reads as in fit, but values such as {written[0]!r}."
+                outcome.warn(str(self.refusal(reason)), UserWarning)
 
     @cached_property
     def _factors(self) -> tuple[np.ndarray, list[Any]]:
@@ -151,5 +161,6 @@ def _written_quantity(text: str, decimal_mark: str) -> tuple[float, str | None]:
         found := _QUANTITY.fullmatch(text if decimal_mark == "." else text.translate(_SWAPPED))
     ):
         return np.nan, None
+    unit = re.sub(r"(?<=[a-z]{3})s$", "", found["unit"] or "")  # "days" and "day" are one unit.
     number = float(found["numeral"].replace(",", ""))
-    return -number if found["sign"] == "-" else number, found["currency"] + (found["unit"] or "")
+    return -number if found["sign"] == "-" else number, found["currency"] + unit

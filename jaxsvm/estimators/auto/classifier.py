@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.ndimage import uniform_filter1d
 from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -149,6 +150,7 @@ class AutoSVC(ClassifierMixin, AutoEstimator):
 
     def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         inputs.choice("probability", self.probability, (True, False))
+        y = pd.Series(y, dtype=object).infer_objects().to_numpy() if y.dtype == object else y
         k = len(set(y.tolist()))
         if k > _MOST_CLASSES or (y.dtype.kind in "iuf" and k > max(len(y) / 3, 50)):
             raise ValueError(

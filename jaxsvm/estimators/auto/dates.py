@@ -17,7 +17,8 @@ _DAY, _ISO = 86400, "ISO8601"
 _CYCLES = {"hour": 1, "weekday": 7, "day of month": 30, "day of year": 365}  # In days.
 _REPEATS = 1.5  # A part counts if the dates span so many of its cycles.
 _TRIED = 16  # The cells from which formats are guessed.
-_SHORT_YEAR = re.compile(r"^(\d\d?/\d\d?/)(\d\d)\b")
+_SHORT_YEAR = re.compile(r"^(\d\d?/\d\d?/|\d\d\.\d\d\.|\d\d?[- ][A-Za-z]{3}[- ])(\d\d)\b")
+_TWELVE_HOURS = re.compile(r"\b\d\d?(:\d\d(?::\d\d)? ?)[AP]M", re.IGNORECASE)
 
 
 class Dates(NamedTuple):
@@ -63,6 +64,7 @@ class Dates(NamedTuple):
 
     def features(self, cells: Cells) -> np.ndarray:
         seconds, local = self.seconds(cells)
+        cells.warn_if_unread(seconds)
         values = calendar(local, np.floor) | {"trend": seconds}
         return np.hstack([part.features_of(values[name]) for name, part in self.parts.items()])
 
@@ -94,6 +96,10 @@ class Dates(NamedTuple):
                 )
         texts = any(isinstance(value, str) for value in values)
         moments = _parsed(values, (self.format or _format_of(cells) or _ISO) if texts else None)
+        if "%B" in (self.format or "") and moments.hasnans:  # "May" is short as well as long.
+            moments = moments.where(
+                moments.notna(), _parsed(values, str(self.format).replace("%B", "%b"))
+            )
         if texts and moments.isna().all():
             moments = _parsed(values, _ISO)
         for value, failed in zip(values, moments.isna(), strict=True):
@@ -134,6 +140,11 @@ def _format_of(cells: Cells) -> str | None:
     ):
         return None
     best, *others = (form for form in failures if failures[form] == least)
+    if "%y" in best and readings[best].min().year < 1980 and readings[best].max().year >= 2058:
+        raise cells.refusal(
+            f"holds dates such as {texts[0]!r}, whose century cannot be told. Write the years in "
+            "full, or convert it with pandas.to_datetime and correct them."
+        )
     for other in others:
         if not readings[other].equals(readings[best]):
             raise cells.refusal(
@@ -145,10 +156,12 @@ def _format_of(cells: Cells) -> str | None:
 
 def _guesses(text: str) -> list[str]:
     """List the formats that a cell may have. A plain number is no date."""
-    if re.match(r"\d{4}-\d\d-\d\d", text):
+    if re.match(r"\d{4}-\d\d-\d\d", text) and _parsed([text], _ISO).notna().all():
         return [_ISO]
     if len(text) > 40 or not re.search(r"\d", text) or re.fullmatch(r"[-+]?\d*[.,]?\d*", text):
         return []
+    # pandas guesses no format for a year of two digits, or for an hour after noon.
+    text = _TWELVE_HOURS.sub(r"11\1AM", text)
     whole = _SHORT_YEAR.sub(r"\g<1>20\2", text)
     with warnings.catch_warnings(action="ignore"):  # pandas warns if it overrules `dayfirst`.
         forms = [guess_datetime_format(whole, dayfirst=first) or "" for first in (False, True)]

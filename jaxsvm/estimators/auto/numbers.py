@@ -48,11 +48,15 @@ class Numbers(NamedTuple):
         written = [
             p for p in zip(cells.distinct, cells.counts, strict=True) if not is_placeholder(p[0])
         ]
+        if len(texts) > 1 and not written:  # Symbols, such as "+" and "-", may be categories.
+            return None
         units: dict[str, Counter[str | None]] = {".": Counter(), ",": Counter()}
         for mark, counts in units.items():
             for value, count in written:
                 counts[quantity(value, mark)[1]] += count
         mark = min(units, key=lambda mark: units[mark][None])
+        if units["."] == units[","] and "€" in units["."] and any("." in text for text in texts):
+            mark = ","  # Three digits follow every point, and no price in euros has three decimals.
         total, unread = units[mark].total(), units[mark].pop(None, 0)
         unit, count = max(units[mark].items(), key=lambda p: (p[1], p[0]), default=("", 0))
         # The flag for a missing value can stand for one word, such as "never".
@@ -116,6 +120,7 @@ class Numbers(NamedTuple):
 
         plain = cells.array.dtype.kind in "biuf"
         found = _floats(cells) if plain else cells.each(read, np.nan)
+        cells.warn_if_unread(found)
         if np.isinf(found).any():
             raise cells.refusal("holds infinity. Mark such cells with NaN.")
         return found

@@ -242,7 +242,7 @@ def test_a_wild_target_does_not_set_the_scale():
 
 def test_scikit_learns_pandas_output_changes_nothing():
     table = pd.DataFrame({"size": X[:, 0], "colour": np.array(["red", "blue"])[y]})
-    expected = AutoSVC().fit(table, y).decision_function(table)
+    expected = AutoSVC().fit(table, pd.Series(y > 0, dtype=object)).decision_function(table)
     with config_context(transform_output="pandas"):
         model = AutoSVC().fit(table, y)
         assert_array_equal(model.decision_function(table), expected)

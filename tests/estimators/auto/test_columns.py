@@ -41,6 +41,10 @@ def read_as(values):
         "%d.%m.%Y %H:%M",
         "%d/%m/%y %H:%M",
         "%d %b %Y %H:%M",
+        "%d-%b-%y %H:%M",
+        "%d.%m.%y %H:%M",
+        "%m/%d/%Y %I:%M %p",
+        "%Y-%m-%d %I:%M %p",
     ],
 )
 def test_dates_in_text_are_read_as_when_parsed(form):
@@ -224,3 +228,29 @@ def test_ties_and_rounding_errors_do_not_make_the_features_jump():
     columns = Columns().fit(rows)
     assert 1 not in columns.columns_
     assert_allclose(columns.transform(np.float32(rows)), columns.transform(rows), atol=1e-5)
+
+
+def test_symbols_are_categories_and_a_zone_may_be_named():
+    assert read_as(["$", "$$", "$$$"] * 3) == read_as(["+", "-"] * 3) == "categories"
+    assert_array_equal(features(MOMENTS.strftime("%Y-%m-%d %H:%M:%S UTC")), features(MOMENTS))
+
+
+def test_plural_units_and_thousands_of_euros():
+    assert_array_equal(features(["1 day", "2 days", "9 days"]), features([1, 2, 9]))
+    assert_array_equal(features(["900 €", "1.250 €", "7.842 €"]), features([900, 1250, 7842]))
+
+
+def test_a_stray_cell_in_fit_does_not_hide_a_changed_column():
+    for seen in [f"{a} kg" for a in AMOUNTS], MOMENTS.strftime("%m/%d/%Y"):
+        columns = Columns().fit(one([*seen, "tbd"]))
+        columns.transform(one(["tbd"] * 12))
+        with pytest.warns(UserWarning, match="'a' holds nothing that reads as in fit"):
+            columns.transform(one(["5 lb"] * 12))
+
+
+def test_may_is_followed_by_jun_and_no_century_is_guessed():
+    columns = Columns().fit(one(pd.date_range("2024-05-01", periods=31).strftime("%d %b %Y")))
+    expected = columns.transform(one([pd.Timestamp("2024-06-03")]))
+    assert_array_equal(columns.transform(one(["03 Jun 2024"])), expected)
+    with pytest.raises(ValueError, match="century"):
+        features([f"06/15/{year}" for year in range(45, 99)])
