@@ -95,16 +95,20 @@ class Learner:
         Each narrower level must lower the loss by the share `caution`.
         """
         losses: dict[bytes, float] = {}
+        factors: dict[bytes, float] = {}
 
         def loss(level: int, ladder: Callable[[int], np.ndarray]) -> float:
             point = ladder(level).clip(*self.limits)
             if point.tobytes() not in losses and (not losses or self.has_time()):
-                losses[point.tobytes()] = self.loss(point) * (1 + caution * max(level, 0))
+                losses[point.tobytes()] = self.loss(point)
+                factors[point.tobytes()] = 1 + caution * max(level, 0)
             return losses.get(point.tobytes(), np.nan)
 
         for ladder in ladders:
             climb(partial(loss, ladder=ladder))
-        usable = {point: loss for point, loss in losses.items() if np.isfinite(loss)}
+        usable = {
+            point: loss * factors[point] for point, loss in losses.items() if np.isfinite(loss)
+        }
         return np.frombuffer(min(usable, key=usable.__getitem__)) if usable else None
 
     def fitted(
