@@ -25,9 +25,8 @@ _LONE = 0.05  # Text is free if this share of the rows has a value that no other
 class Categories(NamedTuple):
     """A category that only one row had is not kept, and counts as unknown."""
 
-    levels: list[
-        str
-    ]  # Each is "=" and its text, or "" for a missing value. The commonest is first.
+    # Each is "=" and its text, or "" for a missing value. The commonest is first.
+    levels: list[str]
     n_common: int | None = None  # So many have a feature of their own. None means all.
     # The (levels + 1, features) table of any other features, whose last row is for an unknown one.
     others: np.ndarray | None = None
@@ -59,7 +58,7 @@ class Categories(NamedTuple):
         codes = np.random.default_rng(0).choice([-1.0, 1.0], (len(levels) + 1, _SIGNS))
         codes[:common] = codes[-1] = 0
         logs = np.log([*(counts[name] for name in levels), 1])
-        spread = np.cov(logs, aweights=np.exp(logs)) ** 0.5
+        spread = float(np.cov(logs, aweights=np.exp(logs))) ** 0.5
         found = cls(levels, common)._with("code", codes * ONE_HOT / _SIGNS**0.5)
         return found._with("count", logs / max(spread, 1))
 

@@ -17,7 +17,10 @@ from jaxsvm.estimators import inputs, outcome
 
 _EPOCH = date(1970, 1, 1)
 _SWAPPED = str.maketrans(".,", ",.")
-_CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?::([0-5]\d))?")
+_CLOCK = re.compile(
+    r"(?:(?P<days>-?\d+) days?,? \+?)?(?P<first>\d{1,3}):(?P<second>[0-5]\d)"
+    r"(?::(?P<third>[0-5]\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
+)
 _QUANTITY = re.compile(
     r"(?P<sign>[-+]?)(?P<currency>[$€£¥₹₩₽]?) ?"
     r"(?P<numeral>[-+]?(?:(?:\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d{1,2})?)"
@@ -135,10 +138,29 @@ def is_date(value: Any) -> bool:
     return isinstance(value, date | np.datetime64 | pd.Period)
 
 
-def quantity(value: Any, decimal_mark: str = ".") -> tuple[float, str | None]:
+def counts_minutes(cells: Cells, texts: list[str]) -> bool:
+    """Tell whether a column's "12:30" is minutes and seconds, since "59:30" is no time of day."""
+    clocks = [found for text in texts if (found := _CLOCK.fullmatch(text.strip()))]
+    short = [found for found in clocks if not found["third"]]
+    if any(int(found["first"]) > 24 for found in short):
+        return True
+    if 0 < len(short) < len(clocks):
+        raise cells.refusal(
+            f"holds times of three parts, and others such as {short[0].string!r}, which may be "
+            "hours and minutes or minutes and seconds. Write all three parts."
+        )
+    return False
+
+
+def quantity(
+    value: Any, decimal_mark: str = ".", in_minutes: bool = False
+) -> tuple[float, str | None]:
     """Read a cell's number and its unit, which may be "". Other text gives NaN and None."""
     if isinstance(value, str):
-        return _written_quantity(value.strip().lower(), decimal_mark)
+        text = value.strip().lower()
+        if clock := _CLOCK.fullmatch(text):
+            return _seconds(clock, in_minutes), SECONDS
+        return _written_quantity(text, decimal_mark)
     if isinstance(value, np.timedelta64 | timedelta):
         return pd.Timedelta(value).total_seconds(), SECONDS
     if isinstance(value, Number | np.bool_):
@@ -151,15 +173,21 @@ def quantity(value: Any, decimal_mark: str = ".") -> tuple[float, str | None]:
     return (moment - datetime.combine(_EPOCH, time(), moment.tz and UTC)).total_seconds(), SECONDS
 
 
+def _seconds(clock: re.Match[str], in_minutes: bool) -> float:
+    days, hours, minutes, seconds = (float(part or 0) for part in clock.groups()[:4])
+    if clock["half"]:
+        hours = hours % 12 + 12 * (clock["half"] == "pm")
+    elif in_minutes and not clock["third"]:
+        hours, minutes, seconds = 0, hours, minutes
+    return ((24 * days + hours) * 60 + minutes) * 60 + seconds
+
+
 def _written_quantity(text: str, decimal_mark: str) -> tuple[float, str | None]:
     """The mark that is not the decimal one separates thousands."""
     if text in ("true", "false"):
         return float(text == "true"), ""
-    if clock := _CLOCK.fullmatch(text):
-        return float(np.dot([*map(int, clock.groups(0))], [3600, 60, 1])), SECONDS
-    if not (
-        found := _QUANTITY.fullmatch(text if decimal_mark == "." else text.translate(_SWAPPED))
-    ):
+    text = text if decimal_mark == "." else text.translate(_SWAPPED)
+    if not (found := _QUANTITY.fullmatch(text)):
         return np.nan, None
     unit = re.sub(r"(?<=[a-z]{3})s$", "", found["unit"] or "")  # "days" and "day" are one unit.
     number = float(found["numeral"].replace(",", ""))

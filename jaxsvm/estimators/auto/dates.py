@@ -17,7 +17,7 @@ _DAY, _ISO = 86400, "ISO8601"
 _CYCLES = {"hour": 1, "weekday": 7, "day of month": 30, "day of year": 365}  # In days.
 _REPEATS = 1.5  # A part counts if the dates span so many of its cycles.
 _TRIED = 16  # The cells from which formats are guessed.
-_SHORT_YEAR = re.compile(r"^(\d\d?/\d\d?/|\d\d\.\d\d\.|\d\d?[- ][A-Za-z]{3}[- ])(\d\d)\b")
+_SHORT_YEAR = re.compile(r"^(\d\d?/\d\d?/|\d\d[-.]\d\d[-.]|\d\d?[- ][A-Za-z]{3}[- ])(\d\d)\b")
 _TWELVE_HOURS = re.compile(r"\b\d\d?(:\d\d(?::\d\d)? ?)[AP]M", re.IGNORECASE)
 
 
@@ -148,8 +148,8 @@ def _format_of(cells: Cells) -> str | None:
     for other in others:
         if not readings[other].equals(readings[best]):
             raise cells.refusal(
-                f"holds dates such as {texts[0]!r}, whose day and month cannot be told apart. "
-                f"Convert it with pandas.to_datetime, with format={best!r} or format={other!r}."
+                f"holds dates such as {texts[0]!r}, whose day, month and year cannot be told "
+                f"apart. Convert it with pandas.to_datetime, with the format {best!r} or {other!r}."
             )
     return best
 
@@ -168,7 +168,11 @@ def _guesses(text: str) -> list[str]:
     forms = [
         f for f in forms if "%Y" in f and re.search("%[mbB]", f) and not re.match(r"%Y\W?%d", f)
     ]
-    return [form if whole == text else form.replace("%Y", "%y") for form in forms]
+    if whole == text:
+        return forms
+    # With dashes, the year may also come first.
+    forms += [form.replace("%d-%m-%Y", "%Y-%m-%d") for form in forms]
+    return [form.replace("%Y", "%y") for form in forms]
 
 
 def _parsed(values: list[Any], form: str | None) -> pd.DatetimeIndex:

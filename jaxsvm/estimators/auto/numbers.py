@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxsvm.estimators.auto.cells import SECONDS, Cells, is_placeholder, quantity
+from jaxsvm.estimators.auto.cells import SECONDS, Cells, counts_minutes, is_placeholder, quantity
 from jaxsvm.tuning.examples import clip_outliers
 
 RAMPS = 8
@@ -36,6 +36,7 @@ class Numbers(NamedTuple):
     decimal_mark: str | None = None  # It is set if the numbers are written as text.
     unit: str | None = None  # None means that it is not known.
     lenient: bool = False  # Whether `fit` saw unreadable cells, which then count as missing.
+    in_minutes: bool = False  # Whether "12:30" is minutes and seconds, and not hours and minutes.
 
     @classmethod
     def found_in(cls, cells: Cells, ramps: int) -> Self | None:
@@ -66,8 +67,10 @@ class Numbers(NamedTuple):
             return None
         if count < (1 - _OTHER_UNITS) * (total - unread):
             return None
-        reader = cls([], 0, False, mark if texts else None, unit, bool(count < total))
-        return cls(*cls.of(reader.values(cells), ramps)[:3], *reader[3:])
+        in_minutes = counts_minutes(cells, texts)
+        reader = cls([], 0, False, mark if texts else None, unit, bool(count < total), in_minutes)
+        curves, median, flags_missing, *_ = cls.of(reader.values(cells), ramps)
+        return reader._replace(curves=curves, median=median, flags_missing=flags_missing)
 
     @classmethod
     def of(cls, values: np.ndarray, ramps: int = RAMPS) -> Self:
@@ -94,6 +97,7 @@ class Numbers(NamedTuple):
             return "dropped", "It has one value, or none."
         notes = [f"in {self.unit}"] * bool(self.unit) + ["from text"] * bool(self.decimal_mark)
         notes += ["with a decimal comma"] * (self.decimal_mark == ",")
+        notes += ["as minutes:seconds"] * self.in_minutes
         return "numbers", ", ".join(notes + ["unreadable cells count as missing"] * self.lenient)
 
     def features(self, cells: Cells) -> np.ndarray:
@@ -110,7 +114,7 @@ class Numbers(NamedTuple):
         """Read the numbers, with NaN where one is missing."""
 
         def read(value: object) -> float:
-            number, unit = quantity(value, self.decimal_mark or ".")
+            number, unit = quantity(value, self.decimal_mark or ".", self.in_minutes)
             if unit in ("", self.unit) or (unit == SECONDS and self.unit is None):
                 return number
             if is_placeholder(value) or self.lenient or (self.decimal_mark and self.unit is None):
@@ -123,7 +127,17 @@ class Numbers(NamedTuple):
         cells.warn_if_unread(found)
         if np.isinf(found).any():
             raise cells.refusal("holds infinity. Mark such cells with NaN.")
+        if self.decimal_mark == "," and cells.array.dtype.kind == "f" and self._has_thousands():
+            known = found[~np.isnan(found)]
+            if len(known) and abs(known).max() < 1000:
+                raise cells.refusal(
+                    f"held text with decimal commas in fit, and now holds {known[0]:.3f}, whose "
+                    "point may have separated thousands. Read the column as text."
+                )
         return found
+
+    def _has_thousands(self) -> bool:
+        return any(abs(curve.knots).max() >= 1000 for curve in self.curves)
 
 
 def _floats(cells: Cells) -> np.ndarray:

@@ -43,6 +43,7 @@ def read_as(values):
         "%d %b %Y %H:%M",
         "%d-%b-%y %H:%M",
         "%d.%m.%y %H:%M",
+        "%m-%d-%y %H:%M",
         "%m/%d/%Y %I:%M %p",
         "%Y-%m-%d %I:%M %p",
     ],
@@ -254,3 +255,28 @@ def test_may_is_followed_by_jun_and_no_century_is_guessed():
     assert_array_equal(columns.transform(one(["03 Jun 2024"])), expected)
     with pytest.raises(ValueError, match="century"):
         features([f"06/15/{year}" for year in range(45, 99)])
+
+
+@pytest.mark.parametrize(
+    ("texts", "seconds"),
+    [
+        (["59:30", "1:00:30", "12:00", "2:10:00"], [3570, 3630, 720, 7800]),
+        (["12:05 AM", "10:29 am", "12:00 PM", "1:30:10 PM"], [300, 37740, 43200, 48610]),
+        (["0 days 12:45:15", "2 days 00:00:00.5", "-1 days +23:00:00"], [45915, 172800.5, -3600]),
+    ],
+)
+def test_clocks_and_durations_in_text_are_seconds(texts, seconds):
+    columns = Columns().fit(one(texts * 3))
+    assert_allclose(columns.transform(one(texts * 3)), features(seconds * 3))
+    assert_allclose(columns.transform(one(texts[-2:-1])), columns.transform(one(seconds[-2:-1])))
+
+
+def test_text_that_reads_in_two_ways_is_refused():
+    with pytest.raises(ValueError, match="'12:30', which may be hours and minutes or minutes"):
+        features(["12:30", "1:00:30", "3:10"] * 3)
+    with pytest.raises(ValueError, match="day, month and year cannot be told apart"):
+        features(MOMENTS.strftime("%y-%m-%d"))
+    columns = Columns().fit(one(["1.250", "980,5", "2.300,75", "12"] * 3))
+    with pytest.raises(ValueError, match=r"1\.250, whose point may have separated thousands"):
+        columns.transform(pd.read_csv(io.StringIO("a\n1.250")))
+    assert_array_equal(columns.transform(one([1250.0])), columns.transform(one(["1.250"])))
