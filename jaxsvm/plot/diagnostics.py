@@ -245,10 +245,12 @@ def convergence(model: Any, *, label: str | None = None, ax: "Axes | None" = Non
     ax.set(**names)
     # The stages of a second curve would write over those of the first.
     stages = [step["stage"] for step in _learning_steps(model)] * (k == 0)
-    for stage in dict.fromkeys(stages):
-        ax.axvline(start := stages.index(stage) + 0.5, color=style.colour(0), linewidth=0.5)
-        look = dict(rotation=90, va="top", fontsize="small", transform=ax.get_xaxis_transform())
-        ax.text(start, 0.98, f"\n{stage}", linespacing=0.3, **look)
+    starts = {stage: stages.index(stage) + 0.5 for stage in stages}
+    for start in starts.values():
+        ax.axvline(start, color=style.colour(0), linewidth=0.5)
+    if starts:
+        top = ax.secondary_xaxis("top")
+        top.set_ticks([*starts.values()], [*starts], fontsize="small", rotation=45, ha="left")
     if "xscale" not in names:
         ax.locator_params(axis="x", integer=True)
     if label is not None:

@@ -18,7 +18,7 @@ from jaxsvm.runtime.arrays import Values, namespace, padded, pieces
 from jaxsvm.tuning.learning import Course
 from jaxsvm.tuning.widths import LEVEL
 
-STEPS = 60  # Of the scales, on a long table. The map gets half as many.
+STEPS = 50  # Of the scales, on a long table. The other stages get about half as many.
 _TERMS, _ADDITIVE = 3, 0.1  # The radial terms, and the additive term's share of gamma at the start.
 # The factor by which the first stage may move a field. Nearly flat terms would mimic an additive
 # model, and the later stages would not find their way back.
@@ -158,10 +158,11 @@ def start_for(rows: np.ndarray, features: Features) -> tuple[TableKernel, np.nda
 def course_for(kernel: TableKernel, n_rows: int) -> Course:
     """Plan the learning. Each stage moves the fields of the earlier ones too."""
     few = ["gamma", "additive", "smoothness"]
-    scales = [*few, "heights", *(name for name in vars(kernel) if name.startswith("by_"))]
+    columns = [*few, "heights", "by_term", "by_column", "by_term_and_kind"]
+    scales = [*columns, "by_feature", "by_term_and_column", "by_term_and_feature"]
     steps = int(STEPS * np.clip(n_rows / 4096, 0.25, 1) ** 0.5)
-    stages = [("scales", scales, steps)]
-    stages += [("map", [*scales, "mixing"], steps // 2)] * bool(kernel.mixing.size)
+    stages = [("columns", columns, steps // 2), ("scales", scales, steps)]
+    stages += [("map", [*scales, "mixing"], steps * 3 // 5)] * bool(kernel.mixing.size)
 
     def at_level(level: int) -> Kernel:
         return replace(kernel, gamma=kernel.gamma * float(LEVEL) ** max(level, 0))

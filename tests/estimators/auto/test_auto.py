@@ -56,9 +56,9 @@ def test_a_raw_table_is_learned_and_its_columns_are_ranked(model):
     assert set(names[:2]) == {"income", "town"} and sorted(names) == sorted(TABLE)
     history = pd.DataFrame(model.history_)
     stages, ax = [*history.stage.unique()], plot.convergence(model)
-    assert stages == ["one gamma", "scales", "map", "all rows", "validation"]
+    assert stages == ["one gamma", "columns", "scales", "map", "all rows", "validation"]
     assert len(ax.lines[0].get_xdata()) == history.power.count()
-    assert [text.get_text().strip() for text in ax.texts] == stages[:-1]
+    assert [text.get_text() for text in ax.child_axes[0].get_xticklabels()] == stages[:-1]
     kinds = "numbers", "categories", "categories", "dates", "numbers", "numbers", "dropped"
     assert model.columns_["read as"].to_dict() == dict(zip(TABLE, kinds, strict=True))
 
