@@ -71,6 +71,13 @@ def _violation(model, part, values, weights):
     name, coef, size = type(model).__name__, part.coef, abs(part.coef).sum()
     residuals = (name != "OneClassSVM") * part.targets - values
     cost, total = getattr(model, "C", 1.0), 0.0
+    if (loss := getattr(model, "loss", "")).startswith("squared"):
+        # A squared loss has no upper bound, and lets each row miss by its coefficient over 2C.
+        residuals = residuals - coef / (2 * cost * np.where(weights > 0, weights, 1))
+        if loss == "squared" and name == "SVC":
+            assert abs(coef.sum()) <= 1e-8 * max(size, 1), "the coefficients have the wrong sum"
+            return abs(residuals[weights > 0]).max()
+        cost, weights = 1.0, np.where(weights > 0, np.inf, 0)
     if name == "OneClassSVM":
         sides, cost, total = np.ones(len(coef)), 1.0, model.nu * weights.sum()
     elif name.endswith("SVC"):

@@ -44,6 +44,7 @@ SHARES = {
     "KernelPCA": 4,
     "GradientSearchCV": 6,
     "Auto": 2,
+    "Squared": 12,
 }
 MOST_ROWS = {"KernelPCA": 2048, "GradientSearchCV": 2048, "Auto": 512}
 MOST_WORK = 3e9  # Rows² × width, which bounds scikit-learn's time.
@@ -248,6 +249,17 @@ def check_kernel_machine(draw):
         assert_array_equal(model.predict(X_test)[sure], peer.predict(X_test)[sure])
 
 
+def check_squared_loss(draw):
+    """scikit-learn has no such kernel machine, so the optimality conditions are the only check."""
+    draw.name, loss = draw.pick(("SVC", "squared_hinge"), ("SVC", "squared"), ("SVR", "squared"))
+    X, y, weights, *_ = data = draw_data(draw, draw.name == "SVC")
+    settings = draw_settings(draw, data) | dict(loss=loss, cache_size=draw.pick(1000, 1000, 20))
+    settings["kernel"] = settings["kernel"].replace("sigmoid", "rbf")
+    model = draw.fit(getattr(jaxsvm, draw.name)(**settings), X, y, sample_weight=weights)
+    found = conditions.violation(model, X, y, data.all_weights)
+    assert found <= 2 * model.tol, f"the optimality conditions are violated by {found:.3g}"
+
+
 def start_warm(draw, model, data):
     """Leave the model fitted with another gamma, on the same rows or without the last ones."""
     n, gamma = len(data.y), model.gamma
@@ -365,6 +377,7 @@ CHECKS = {
     "KernelPCA": check_components,
     "GradientSearchCV": check_search,
     "Auto": check_auto,
+    "Squared": check_squared_loss,
 }
 
 

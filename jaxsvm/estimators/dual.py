@@ -117,10 +117,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
 
     def _task(self, X: Any, weights: np.ndarray) -> Task:
         """Check the solver's parameters, and build the kernel and the rows that it will get."""
-        limit = (
-            np.inf if self.max_time is None else inputs.number("max_time", self.max_time, inf=True)
-        )
-        deadline = time.monotonic() + limit
+        deadline = time.monotonic() + inputs.time_limit(self.max_time)
         tol = inputs.number("tol", self.tol)
         cache_size = inputs.number("cache_size", self.cache_size)
         max_iter = inputs.count("max_iter", self.max_iter, minimum=-1)

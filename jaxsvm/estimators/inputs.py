@@ -67,6 +67,11 @@ def number(
     return float(value)
 
 
+def time_limit(max_time: Any) -> float:
+    """Check `max_time`, and return it in seconds, which are infinite for None."""
+    return np.inf if max_time is None else number("max_time", max_time, inf=True)
+
+
 def count(name: str, value: Any, *, minimum: int = 1) -> int:
     """Check that a parameter is an integer of at least `minimum`, and return it."""
     return int(check_scalar(value, name, Integral, min_val=minimum))

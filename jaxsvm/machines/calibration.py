@@ -67,7 +67,7 @@ class Calibration(NamedTuple):
         It suits a squared loss, whose values estimate 2p − 1 in every pair. There may be no rows.
         """
         n_pairs = values.shape[1]
-        first, second = class_pairs(round((2 * n_pairs) ** 0.5 + 0.5))
+        first, second = class_pairs(_n_classes(n_pairs))
         rows, pairs = np.nonzero((codes[:, None] == first) | (codes[:, None] == second))
         given = (
             values[rows, pairs],
@@ -121,16 +121,12 @@ def _bent_sigmoid(
     A prior holds neighbouring slopes together, and with few rows leaves the curve near expit(3f).
     """
     some = np.s_[:: len(values) // _POOLED + 1]
-    scale, (values, positive, weights) = (
-        weights.sum(),
-        (a[some] for a in (values, positive, weights)),
-    )
+    scale, values, positive, weights = weights.sum(), values[some], positive[some], weights[some]
     weights = weights * scale / (weights.sum() or 1)
     knots = np.unique(np.quantile(values, _KNOTS)) if len(values) else np.zeros(0)
     low, high = np.r_[-np.inf, knots], np.r_[knots, np.inf]
     lengths = values[:, None].clip(low, high) - np.clip(0, low, high)
-    # Platt's labels, softened by one row.
-    targets = np.where(positive, 1 - 1 / (weights @ positive + 2), 1 / (weights @ ~positive + 2))
+    targets = _soft_labels(positive, weights)
     steps = np.diff(np.eye(len(low)), axis=0)
     prior = _STIFFNESS * steps.T @ steps + 4 * _PRIOR / len(low) * np.eye(len(low))
 
@@ -151,9 +147,8 @@ def _bent_sigmoid(
 
 
 def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """Fit the slope and shift of the log-odds, with Platt's labels, softened by one row."""
-    ups, downs = weights @ positive, weights @ ~positive
-    targets = np.where(positive, (ups + 1) / (ups + 2), 1 / (downs + 2))
+    """Fit the slope and shift of the log-odds."""
+    targets = _soft_labels(positive, weights)
     mean = np.average(values, weights=weights)
     spread = np.average((values - mean) ** 2, weights=weights) ** 0.5
     spread = spread if spread > 1e-12 else 1
@@ -167,10 +162,19 @@ def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tup
         gradient = slope * errors @ scores + _PRIOR * point[0], errors.sum()
         return value / total, np.array(gradient) / total
 
-    start = 0, np.log((ups + 1) / (downs + 1))
+    start = 0, np.log((weights @ positive + 1) / (weights @ ~positive + 1))
     bounds = (-10, 10), (None, None)
     log_slope, shift = minimize(loss, start, jac=True, bounds=bounds, tol=1e-12).x
     return np.exp(log_slope) / spread, shift - np.exp(log_slope) * mean / spread
+
+
+def _soft_labels(positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Give Platt's labels, which are 1 and 0 softened by one row of the other class."""
+    return np.where(positive, 1 - 1 / (weights @ positive + 2), 1 / (weights @ ~positive + 2))
+
+
+def _n_classes(n_pairs: int) -> int:
+    return round((2 * n_pairs) ** 0.5 + 0.5)
 
 
 def _quadratic_form(odds: np.ndarray, least: float) -> np.ndarray:
@@ -178,7 +182,7 @@ def _quadratic_form(odds: np.ndarray, least: float) -> np.ndarray:
 
     Let r_ij be the probability of class i against j. Then pᵀQp = Σ_{i<j} (r_ji p_i − r_ij p_j)².
     """
-    k = round((2 * odds.shape[1]) ** 0.5 + 0.5)
+    k = _n_classes(odds.shape[1])
     (first, second), own = class_pairs(k), np.arange(k)
     chances = np.zeros((len(odds), k, k))
     chances[:, first, second] = expit(odds).clip(least, 1 - least)

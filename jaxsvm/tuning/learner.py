@@ -35,10 +35,8 @@ _RATE = 0.1  # In standard deviations of the prior. It falls to 0 over a stage's
 _RETREAT = 0.9  # The share of its shifts that a learner keeps if K is indefinite.
 _EVALUATIONS = 25  # The most for a few parameters.
 _FEWEST = 16  # The rows in each half, below which no stage is tried.
-_CHECKS, _CHECKED = (
-    3,
-    4,
-)  # The times that a stage is tried on held-out rows, and on how many batches.
+_CHECKS = 3  # The times that a stage is tried on held-out rows.
+_CHECKED = 4  # The most batches of them for each learner.
 _CENTRES = 8  # The neighbourhoods that are found at a time.
 _RIDGES = 1e-3, 1e2  # The lowest and the highest, beside the rows' variance in the kernel's space.
 _ASTRAY = 1.3  # A loss so many times an earlier one is no chance.

@@ -106,9 +106,8 @@ class Space:
         # For an entry that is one feature's value, its parameter's place from 1, and otherwise 0.
         self.families = np.repeat([(k + 1) * p.per_feature for k, p in enumerate(tuned)], sizes)
         self._descends = np.repeat([p.descends for p in tuned], sizes)
-        self.owners = np.repeat(
-            np.arange(len(tuned)), sizes
-        )  # The place of each entry's parameter.
+        # The place of each entry's parameter.
+        self.owners = np.repeat(np.arange(len(tuned)), sizes)
 
     def groups(self, tied: bool) -> np.ndarray:
         """Group the entries for `Directions.of`. If `tied`, all features' values move as one."""

@@ -3,21 +3,22 @@
 import time
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
-from sklearn.utils import Tags, _safe_indexing, check_consistent_length, check_random_state
+from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
-from jaxsvm.estimators import inputs, outcome
+from jaxsvm.estimators import inputs
 from jaxsvm.estimators.auto import explaining
 from jaxsvm.estimators.auto.cells import as_table
 from jaxsvm.estimators.auto.columns import Columns, read, reading_tables
 from jaxsvm.estimators.auto.training import Fold, Training
+from jaxsvm.estimators.auto.validation import Judge, Validated, validate
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.tuning import copies, table
@@ -27,41 +28,7 @@ from jaxsvm.tuning.learning import Result
 _LEARNING, _VALIDATION = 0.4, 0.7  # The shares of `max_time` by which these have ended.
 _LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
 _PAIR = 5e-5  # The further seconds that are kept for it, for each pair of classes.
-_COARSER = 20  # The factor on `tol` in a fold, whose SVM is only scored.
-_ALIKE = 0.9  # With this share of support vectors, the squared losses give nearly one model.
-_FOLD_ROWS = 8000  # The most rows that a fold's SVM is fitted to.
-_ENOUGH = 3000  # No further fold is begun once so many rows are validated, unless `cv` is given.
-_VALUES = 2**22  # The most values of pairs of classes that the validation holds.
 _SHUFFLED, _SHUFFLING = (8, 512), 2**25  # The rows for relevances, and the entries of K they take.
-
-
-class Validated(NamedTuple):
-    """A fold's SVM, and its values on the fold's held-out rows."""
-
-    svm: Any
-    rows: np.ndarray
-    values: np.ndarray
-
-
-class Judge(NamedTuple):
-    """Scores the outputs for some of the training rows, by the estimator's `scoring`."""
-
-    scoring: Scoring
-    X: Any
-    y: np.ndarray
-    weights: np.ndarray
-
-    def take(self, rows: np.ndarray, weights: np.ndarray) -> "Judge":
-        X = np.zeros((len(rows), 1)) if self.scoring.only_predicts else _safe_indexing(self.X, rows)
-        return Judge(self.scoring, X, self.y[rows], weights)
-
-    def score(self, replay: Any, svm: Any, values: np.ndarray) -> float:
-        """`replay` is an estimator that answers with the held-out outputs, whatever it is given."""
-        scoring, weighted = self.scoring, np.ptp(self.weights) > 0
-        if scoring.scorers[scoring.main] is None:
-            return -scoring.loss(svm, values, self.y, self.weights).value
-        params = {scoring.main: dict(sample_weight=self.weights) if weighted else {}}
-        return float(scoring.scores(replay, self.X, self.y, params, np.nan)[scoring.key])
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -93,10 +60,7 @@ class AutoEstimator(Estimator):
         -------
         $self
         """
-        began = time.monotonic()
-        limit = (
-            np.inf if self.max_time is None else inputs.number("max_time", self.max_time, inf=True)
-        )
+        began, limit = time.monotonic(), inputs.time_limit(self.max_time)
         y, X = validate_data(self, y=y), as_table(X)
         cells, self._columns = read(self, X, reset=True), Columns()
         read(self._columns, X, reset=True)
@@ -106,8 +70,7 @@ class AutoEstimator(Estimator):
             raise ValueError("Learning a kernel needs 2 rows or more with weight, got 1 sample.")
         scoring = Scoring(self.scoring, False, self, getattr(self, "classes_", None))
 
-        n_pairs = len(getattr(self, "classes_", ())) ** 2 // 2 + 1
-        spare = max(limit - _PAIR * n_pairs, 0)
+        spare = max(limit - _PAIR * self._n_pairs, 0)
 
         data = Training.of(self._columns, cells, targets, weights * factors, groups)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
@@ -115,10 +78,16 @@ class AutoEstimator(Estimator):
         self.history_: list[dict[str, Any]] = []
         learned = self._learned(data, folds, random, began + _LEARNING * spare)
         judge = Judge(scoring, X, y, data.weights / factors[data.firsts])
-        checks = self._validated(learned, data, folds, scoring, random, began + _VALIDATION * spare)
 
-        left = max(began + limit - time.monotonic(), _LAST_FIT + _PAIR * n_pairs)
-        svm = self._svm(learned, data, checks[0].svm.loss if checks else self._losses(scoring)[0])
+        def svm_for(fold: int, loss: str) -> Any:
+            return self._svm(learned.of_halves[1 - fold % 2], data, loss)
+
+        losses, deadline = self._losses(scoring), began + _VALIDATION * spare
+        with tqdm(folds, "Validating", unit="fold", disable=not self.verbose) as bar:
+            checks = validate(self, svm_for, losses, data, bar, random, deadline)
+
+        left = max(began + limit - time.monotonic(), _LAST_FIT + _PAIR * self._n_pairs)
+        svm = self._svm(learned, data, checks[0].svm.loss if checks else losses[0])
         self._model = self._last_fit(svm.set_params(max_time=left, verbose=self.verbose), data, y)
         self._model.set_params(max_time=None, verbose=False)
         self.kernel_ = self._model.kernel_
@@ -184,6 +153,11 @@ class AutoEstimator(Estimator):
     def __sklearn_tags__(self) -> Tags:
         return reading_tables(super().__sklearn_tags__())
 
+    @property
+    def _n_pairs(self) -> int:
+        """About the number of machines: one for each pair of classes."""
+        return len(getattr(self, "classes_", ())) ** 2 // 2 + 1
+
     def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return y checked, y as numbers, the weights, and each row's factor on its weight."""
         raise NotImplementedError
@@ -248,45 +222,6 @@ class AutoEstimator(Estimator):
         halves = tuple(half._replace(kernel=half.kernel.plain(width)) for half in found.of_halves)
         return found._replace(kernel=found.kernel.plain(width), of_halves=halves)
 
-    def _validated(
-        self,
-        learned: Result,
-        data: Training,
-        folds: list[Fold],
-        scoring: Scoring,
-        random: np.random.Generator,
-        deadline: float,
-    ) -> list[Validated]:
-        """Choose the loss on the first fold, and fit each fold with a kernel that never saw it."""
-        n_pairs = len(getattr(self, "classes_", ())) ** 2 // 2 + 1
-        losses, checks = self._losses(scoring), list[Validated]()
-        for k, fold in enumerate(tqdm(folds, "Validating", unit="fold", disable=not self.verbose)):
-            done = sum(len(check.rows) for check in checks)
-            if done >= _VALUES // n_pairs or (self.cv is None and done >= _ENOUGH):
-                break
-            train = np.sort(random.permutation(fold.train)[:_FOLD_ROWS])
-            rows = np.sort(random.permutation(fold.held_out)[: _VALUES // n_pairs])
-            tried = []
-            for loss in losses:
-                if (seconds := deadline - time.monotonic()) <= 0:
-                    break
-                svm = self._svm(learned.of_halves[1 - k % 2], data, loss)
-                with outcome.silence():
-                    svm.set_params(max_time=seconds, tol=_COARSER * svm.tol)
-                    svm = self._fitted(svm, data, train)
-                if svm.converged_ or time.monotonic() < deadline:
-                    tried.append(Validated(svm, rows, svm._values(data.features[rows])))
-                    svm._drop_rows()
-                if svm.n_support_.sum() > _ALIKE * len(train):
-                    break
-            if not tried:
-                break
-            if len(tried) > 1:
-                tried.sort(key=lambda check: self._held_out_loss(data, check))
-            checks.append(tried[0])
-            losses = (tried[0].svm.loss,)
-        return checks
-
     def _last_fit(self, svm: Any, data: Training, y: np.ndarray) -> Any:
         """Fit to rows in the order of X, so that `support_` points into it."""
         weights = np.zeros(len(y))
@@ -317,8 +252,3 @@ class AutoEstimator(Estimator):
         donors = random.choice(len(data.y), count, p=data.weights / data.weights.sum())
         given = data.features[rows], data.features[donors], columns, self.n_features_in_
         return explaining.relevances(svm._values, *given)
-
-
-def held_out(checks: list[Validated]) -> np.ndarray:
-    """List the rows that these folds have validated, in their order."""
-    return np.concatenate([np.zeros(0, int), *(check.rows for check in checks)])

@@ -13,8 +13,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import inputs, labels
-from jaxsvm.estimators.auto.base import AutoEstimator, Judge, Validated, held_out
+from jaxsvm.estimators.auto.base import AutoEstimator
 from jaxsvm.estimators.auto.training import Training
+from jaxsvm.estimators.auto.validation import Judge, Validated, held_out
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.svc import SVC
 from jaxsvm.machines.calibration import Calibration

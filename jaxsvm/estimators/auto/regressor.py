@@ -7,16 +7,17 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.auto.base import AutoEstimator, Judge, Validated, held_out
+from jaxsvm.estimators.auto.base import AutoEstimator
 from jaxsvm.estimators.auto.intervals import Spread, novelty
 from jaxsvm.estimators.auto.training import Training
+from jaxsvm.estimators.auto.validation import Judge, Validated, held_out
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.svr import SVR
 from jaxsvm.tuning.examples import bulk, clip_outliers
 from jaxsvm.tuning.learning import Result
 from jaxsvm.tuning.left_out import like_least_squares
 
-_WILD = 10  # A target is wild if its gap to the others is so many times their range.
+_GAP = 10  # A target is an outlier if its gap to the others is so many times their range.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -85,10 +86,8 @@ class AutoSVR(RegressorMixin, AutoEstimator):
         y = inputs.targets(self, y)
         distinct = np.unique(y[weights > 0])
         low, high = bulk(distinct)
-        tame = (y <= _last_tame(distinct, low, high)) & (
-            -y <= _last_tame(-distinct[::-1], -high, -low)
-        )
-        return y, y, weights, 1.0 * tame
+        lowest = -_last_inlier(-distinct[::-1], -high, -low)
+        return y, y, weights, 1.0 * ((lowest <= y) & (y <= _last_inlier(distinct, low, high)))
 
     def _losses(self, scoring: Scoring) -> tuple[str, ...]:
         return ("absolute",) if scoring.absolute else ("squared",)
@@ -130,7 +129,7 @@ class _Replay(RegressorMixin, BaseEstimator):
         return self.predictions
 
 
-def _last_tame(ordered: np.ndarray, low: float, high: float) -> float:
+def _last_inlier(ordered: np.ndarray, low: float, high: float) -> float:
     """Find the highest target before a gap that only a mistake explains, like 99999 for none."""
-    ends = ordered[:-1][(np.diff(ordered) > _WILD * (ordered[:-1] - low)) & (ordered[:-1] >= high)]
-    return ends[0] if len(ends) and len(ordered) > 2 * _WILD else np.inf
+    ends = ordered[:-1][(np.diff(ordered) > _GAP * (ordered[:-1] - low)) & (ordered[:-1] >= high)]
+    return ends[0] if len(ends) and len(ordered) > 2 * _GAP else np.inf

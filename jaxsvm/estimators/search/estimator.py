@@ -247,8 +247,7 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
     @inputs.fit_method
     def _search_and_refit(self, X: Any, y: Any, params: dict) -> bool:
         """Return whether the search was interrupted, and yet has a result."""
-        seconds = np.inf if self.max_time is None else self.max_time
-        deadline = time.monotonic() + inputs.number("max_time", seconds, inf=True)
+        deadline = time.monotonic() + inputs.time_limit(self.max_time)
         inputs.count("max_evaluations", self.max_evaluations)
         grid = [(one, self._estimator_with(one)) for one in self._grid()]
         shared = self._shared(X, y, params)
