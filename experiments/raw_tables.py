@@ -29,13 +29,13 @@ from measure import print_machine
 TRAIN, TEST, SHUFFLED = 8000, 10_000, 1000  # The most rows for each use.
 
 
-def split(folder: Path, name: str, about: dict[str, Any]) -> tuple[Any, ...]:
+def split(folder: Path, name: str, about: dict[str, Any], most: int = TRAIN) -> tuple[Any, ...]:
     """Shuffle, and train on three quarters, or on all but the test rows if that is more."""
     codes = dict.fromkeys(about["codes"], "category")
     table = pd.read_csv(next(folder.glob(f"{name}.csv*")), parse_dates=about["dates"], dtype=codes)
     table = table.iloc[np.random.default_rng(0).permutation(len(table))]
     y, n = table.pop(about["target"]).to_numpy(), max(3 * len(table) // 4, len(table) - TEST)
-    return table[: min(n, TRAIN)], y[: min(n, TRAIN)], table[n:], y[n:]
+    return table[: min(n, most)], y[: min(n, most)], table[n:], y[n:]
 
 
 def for_catboost(table: pd.DataFrame) -> pd.DataFrame:

@@ -13,6 +13,8 @@ from jaxsvm.estimators.compacting import keep_rows as keep_rows
 from jaxsvm.estimators.formulation import FormulationEstimator as FormulationEstimator
 from jaxsvm.estimators.linear import LinearSVC as LinearSVC
 from jaxsvm.estimators.linear import LinearSVR as LinearSVR
+from jaxsvm.estimators.local import LocalSVC as LocalSVC
+from jaxsvm.estimators.local import LocalSVR as LocalSVR
 from jaxsvm.estimators.outliers import SVDD as SVDD
 from jaxsvm.estimators.outliers import OneClassSVM as OneClassSVM
 from jaxsvm.estimators.primal import PrimalSVC as PrimalSVC

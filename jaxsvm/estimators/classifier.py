@@ -1,5 +1,6 @@
-"""What `SVC` and `NuSVC` share: pairs of classes, their votes and their probabilities."""
+"""What the kernel classifiers share: pairs of classes, their votes and their probabilities."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
+from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.machines.calibration import Calibration, IteratedCalibration, held_out_values
 from jaxsvm.machines.pairs import class_pairs, votes
 from jaxsvm.machines.solving import Solver
@@ -19,56 +21,26 @@ _FOLDS = 5
 _OFF = False, "deprecated"  # The second is scikit-learn's default for `probability`.
 
 
-def _calibrates(classifier: "DualClassifier") -> bool:
+def _has_probabilities(classifier: "PairClassifier") -> bool:
     """Make the methods for probabilities available only with `probability=True`."""
-    if classifier.probability in _OFF:
+    if not classifier._calibrates:
         raise AttributeError("predict_proba is not available when probability=False.")
     return True
 
 
-class DualClassifier(ClassifierMixin, DualEstimator):
+class PairClassifier(ClassifierMixin, KernelMethod):
+    """A classifier that predicts from a value for each pair of classes."""
+
     probability: bool
     class_weight: Any
     decision_function_shape: str
     break_ties: bool
-    random_state: Any
 
-    _kind: type[Classifier]
+    _model: Any
+    _values: Callable[..., np.ndarray]
+    _calibration: Any
     _places: np.ndarray | None = None  # Where each class was listed, if read from a LIBSVM file.
     _thresholds: np.ndarray | None = None  # The logarithms of those that an `AutoSVC` has set.
-
-    @inputs.fit_method
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the classifier.
-
-        Parameters
-        ----------
-        $X_fit
-        y : array-like of shape (n_samples,)
-            The class labels.
-        $sample_weight
-
-        Returns
-        -------
-        $self
-        """
-        X, y = self._training_data(X, y)
-        weights = inputs.row_weights(sample_weight, len(y))
-        self.classes_, self.class_weight_, costs = self._weigh(y, weights)
-        self.__dict__.pop("_places", None)
-        self.__dict__.pop("_thresholds", None)
-        codes = np.searchsorted(self.classes_, y)
-        inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
-        calibrates = inputs.choice("probability", self.probability, (True, *_OFF)) not in _OFF
-        setting = self._setting(np.bincount(codes, costs))
-        with self._solver(X, weights) as solver:
-            machine = self._solve(solver, codes, setting, costs, self._earlier())
-            self._adopt(machine, solver, X, costs)
-            self._calibration = (
-                self._calibrate(solver, codes, setting, costs) if calibrates else None
-            )
-        self.n_iter_ = np.atleast_1d(getattr(machine, "binaries", machine).steps)
-        return self
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Compute the decision values of each row.
@@ -107,7 +79,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         """
         return self._values(self._new_rows(X), then=self._labels)
 
-    @available_if(_calibrates)
+    @available_if(_has_probabilities)
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Compute the logarithm of `predict_proba`. It needs `probability=True`.
 
@@ -127,7 +99,7 @@ class DualClassifier(ClassifierMixin, DualEstimator):
             )
         return np.where(self._present(), self._values(rows, then=self._class_scores), labels.ABSENT)
 
-    @available_if(_calibrates)
+    @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """Estimate the probability of each class. It needs `probability=True`.
 
@@ -142,11 +114,14 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         """
         return np.exp(self.predict_log_proba(X))
 
-    margin_ = diagnostic("margin")
-
-    def _setting(self, class_totals: np.ndarray) -> float:
-        """Check C or nu, which must suit classes of these total weights, and return it."""
-        raise NotImplementedError
+    def _begin(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Forget the last fit's classes, and return each row's class and its factor on C."""
+        self.classes_, self.class_weight_, costs = self._weigh(y, weights)
+        self.__dict__.pop("_places", None)
+        self.__dict__.pop("_thresholds", None)
+        inputs.choice("decision_function_shape", self.decision_function_shape, ("ovr", "ovo"))
+        inputs.choice("probability", self.probability, (True, *_OFF))
+        return np.searchsorted(self.classes_, y), costs
 
     def _weigh(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return the classes, their weights, and each row's weight times that of its class."""
@@ -154,55 +129,19 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         by_class = labels.class_weights(self.class_weight, classes, codes, weights)
         return classes, by_class, weights * by_class[codes]
 
-    def _solve(
-        self, solver: Solver, codes: np.ndarray, setting: float, costs: np.ndarray, earlier: object
-    ) -> Fitted:
-        """Fit one machine for two classes, or one for each pair, starting from `earlier`."""
-        if len(self.classes_) > 2:
-            return solver.pairs(self._kind, codes, costs, setting, earlier)
-        arguments = 2.0 * codes - 1, np.float64(setting), costs
-        return solver.single(self._kind, self._kind.problem_of, earlier, *arguments)
+    @property
+    def _calibrates(self) -> bool:
+        return self.probability not in _OFF
 
-    def _calibrate(
-        self, solver: Solver, codes: np.ndarray, setting: float, costs: np.ndarray
-    ) -> Calibration:
-        """Fit the probabilities to each row's values under the machines that did not see its fold.
-
-        The class weights count here too, or the calibration would undo them.
-        """
-        seed = 0 if self.random_state is None else self.random_state
-        live = check_random_state(seed).permutation(np.flatnonzero(costs))
-        live = live[codes[live].argsort(kind="stable")]
-        # The only row of a class cannot be left out, and is judged by the machines that saw it.
-        alone = np.bincount(codes[live])[codes[live]] == 1
-        folds = np.full(len(costs), -1)
-        folds[live] = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
-
-        machines = {}
-        for fold in np.unique(folds[live[~alone]]):
-            rest = np.where(folds == fold, 0, costs)
-            # The sigmoids will be applied to the machine that saw every row, so a fold's values
-            # must have its scale and its level. At a small C, the scale follows each class's cost.
-            kept = np.bincount(codes, rest)
-            rest *= (np.bincount(codes, costs) / np.where(kept > 0, kept, 1))[codes]
-            machines[fold] = self._solve(solver, codes, setting, rest, self._machine)
-            outcome.raise_if_failed(machines[fold].status, self._if_infeasible)
-        if self.converged_ and not all(machine.converged for machine in machines.values()):
-            outcome.warn(
-                "A fit that calibrates the probabilities did not converge, so they and the "
-                f"predictions may be off. Raise {solver.limit_reached or 'tol'}."
-            )
-        machines[_FOLDS] = self._machine
-        values = held_out_values(machines, folds, codes, solver.task.layout)
-        values = _by_pair(values[live])[:, self._present_pairs()]
-        return Calibration.fitted(
-            values, np.unique(codes[live], return_inverse=True)[1], costs[live]
-        )
+    def _calibrated(self, values: np.ndarray, codes: np.ndarray, costs: np.ndarray) -> Calibration:
+        """Fit the probabilities to held-out values, which include rows of each present class."""
+        values = _by_pair(values)[:, self._present_pairs()]
+        return Calibration.fitted(values, np.unique(codes, return_inverse=True)[1], costs)
 
     @property
     def _sigmoids(self) -> Calibration | IteratedCalibration | None:
         """The calibration, unless `probability` has been switched off since the fit."""
-        return None if self.probability in _OFF else self._calibration
+        return self._calibration if self._calibrates else None
 
     def _labels(self, values: np.ndarray) -> np.ndarray:
         """Predict the labels from the values of the model's functions."""
@@ -262,6 +201,89 @@ class DualClassifier(ClassifierMixin, DualEstimator):
         """Return a mask of the pairs in which both classes had weight."""
         present = self._present()
         return np.outer(present, present)[class_pairs(len(present))]
+
+
+class DualClassifier(PairClassifier, DualEstimator):
+    """A classifier that solves one QP for each pair, on all of the pair's rows."""
+
+    random_state: Any
+    _kind: type[Classifier]
+
+    @inputs.fit_method
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the classifier.
+
+        Parameters
+        ----------
+        $X_fit
+        y : array-like of shape (n_samples,)
+            The class labels.
+        $sample_weight
+
+        Returns
+        -------
+        $self
+        """
+        X, y = self._training_data(X, y)
+        weights = inputs.row_weights(sample_weight, len(y))
+        codes, costs = self._begin(y, weights)
+        setting = self._setting(np.bincount(codes, costs))
+        with self._solver(X, weights) as solver:
+            machine = self._solve(solver, codes, setting, costs, self._earlier())
+            self._adopt(machine, solver, X, costs)
+            self._calibration = (
+                self._calibrate(solver, codes, setting, costs) if self._calibrates else None
+            )
+        self.n_iter_ = np.atleast_1d(getattr(machine, "binaries", machine).steps)
+        return self
+
+    margin_ = diagnostic("margin")
+
+    def _setting(self, class_totals: np.ndarray) -> float:
+        """Check C or nu, which must suit classes of these total weights, and return it."""
+        raise NotImplementedError
+
+    def _solve(
+        self, solver: Solver, codes: np.ndarray, setting: float, costs: np.ndarray, earlier: object
+    ) -> Fitted:
+        """Fit one machine for two classes, or one for each pair, starting from `earlier`."""
+        if len(self.classes_) > 2:
+            return solver.pairs(self._kind, codes, costs, setting, earlier)
+        arguments = 2.0 * codes - 1, np.float64(setting), costs
+        return solver.single(self._kind, self._kind.problem_of, earlier, *arguments)
+
+    def _calibrate(
+        self, solver: Solver, codes: np.ndarray, setting: float, costs: np.ndarray
+    ) -> Calibration:
+        """Fit the probabilities to each row's values under the machines that did not see its fold.
+
+        The class weights count here too, or the calibration would undo them.
+        """
+        seed = 0 if self.random_state is None else self.random_state
+        live = check_random_state(seed).permutation(np.flatnonzero(costs))
+        live = live[codes[live].argsort(kind="stable")]
+        # The only row of a class cannot be left out, and is judged by the machines that saw it.
+        alone = np.bincount(codes[live])[codes[live]] == 1
+        folds = np.full(len(costs), -1)
+        folds[live] = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
+
+        machines = {}
+        for fold in np.unique(folds[live[~alone]]):
+            rest = np.where(folds == fold, 0, costs)
+            # The sigmoids will be applied to the machine that saw every row, so a fold's values
+            # must have its scale and its level. At a small C, the scale follows each class's cost.
+            kept = np.bincount(codes, rest)
+            rest *= (np.bincount(codes, costs) / np.where(kept > 0, kept, 1))[codes]
+            machines[fold] = self._solve(solver, codes, setting, rest, self._machine)
+            outcome.raise_if_failed(machines[fold].status, self._if_infeasible)
+        if self.converged_ and not all(machine.converged for machine in machines.values()):
+            outcome.warn(
+                "A fit that calibrates the probabilities did not converge, so they and the "
+                f"predictions may be off. Raise {solver.limit_reached or 'tol'}."
+            )
+        machines[_FOLDS] = self._machine
+        values = held_out_values(machines, folds, codes, solver.task.layout)
+        return self._calibrated(values[live], codes[live], costs[live])
 
 
 def _by_pair(values: np.ndarray) -> np.ndarray:

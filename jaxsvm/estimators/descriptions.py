@@ -194,10 +194,45 @@ X_table =
 X : table of shape (n_queries, n_features)
     The raw table. Columns with names are found by them, and any others are ignored.
 
+local_parameters =
+kernel : str or Kernel, default="rbf"
+    One of "linear", "poly", "rbf" and "sigmoid", or a `Kernel` on vectors, which overrides `gamma`,
+    `degree` and `coef0`.
+$degree $gamma $coef0 $tol
+cell_size : int, default=4096
+    The distinct rows that each cell's SVM is fitted to. Half are its own, and half lie around it.
+    The low-rank model has a landmark for every four. The time grows about in proportion.
+n_jobs : int, default=None
+    The cells that joblib fits at once. The default is all cores, in threads, unless
+    `joblib.parallel_config` gives another backend. It does not change the model.
+max_time : float, default=None
+    The seconds for the fit, which then uses as many rows, and as large cells, as there is time for.
+random_state : int or RandomState instance, default=0
+    The seed that draws the landmarks, and the rows from which the cuts are found.
+$verbose
+
+local_attributes =
+n_cells_ : int
+    The number of cells.
+n_samples_used_ : int
+    The training rows that the model has seen. Without `max_time` they are all those with weight.
+converged_ : bool
+    Whether every cell that was fitted has met `tol`.
+support_ : ndarray of shape (n_SV,)
+    The indices of the training rows that are support vectors in any cell.
+support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)
+    Those rows.
+$kernel_ $shape_fit_ $n_features_in_ $feature_names_in_
+
 auto_max_time =
 max_time : float, default=None
-    The seconds that `fit` may take. Learning and validation are cut short to leave 30% of
-    them for the last fit, which gets at least one second, and warns if that is too little.
+    The seconds that `fit` may take. It cuts the learning and the validation short, and uses as
+    many rows as there is time for. The last fit gets at least one second.
+
+auto_exact =
+exact : bool, default=False
+    Whether to fit one exact SVM even past 10,000 distinct rows, as `to_onnx` needs. Its time
+    grows as the square of the rows or faster.
 
 auto_cv =
 cv : int, splitter or iterable, default=None
@@ -224,6 +259,8 @@ best_score_ : float
 auto_attributes =
 feature_relevances_ : ndarray of shape (n_features_in_,)
     Each column's share of the squared change in the SVM's values when columns are shuffled.
+n_samples_used_ : int
+    The training rows that the SVM has seen. Without `max_time` they are all those with weight.
 baseline_ : float or ndarray of shape (n_classes,)
     The value to which the contributions of `explain` are added.
 best_estimator_ : Pipeline

@@ -54,6 +54,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
 
     _if_infeasible = "The problem has no solution."
 
+    _quicker: str | None = None  # The approximate estimator for the same task, if there is one.
     _model: Model
     _machine: Any = None
     # Where the support vectors are among the rows that a function kernel has kept, if not all.
@@ -130,7 +131,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
     def _solver(self, X: Any, weights: np.ndarray) -> Iterator[Solver]:
         """Open a solver for these rows, with a progress bar if `verbose` is set."""
         task = self._task(X, weights)
-        with outcome.progress_bar(self.verbose) as progress:
+        with outcome.progress_bar(self.verbose, task.tol) as progress:
             yield Solver(task, progress)
 
     def _earlier(self) -> Fitted | None:
@@ -156,8 +157,8 @@ class DualEstimator(KernelMethod, MeshEstimator):
         if not outcome.known_definite(task.kernel):
             outcome.warn_if_indefinite(solver.sample_gram(weights))
         if not self.converged_:
-            limit, has_C = solver.limit_reached, hasattr(self, "C")
-            outcome.warn_of_gap(self.gap_, task.tol, limit, used=solver.missed_tol, has_C=has_C)
+            hints = dict(used=solver.missed_tol, has_C=hasattr(self, "C"), quicker=self._quicker)
+            outcome.warn_of_gap(self.gap_, task.tol, solver.limit_reached, **hints)  # type: ignore[arg-type]
 
     def _new_rows(self, X: Any) -> Matrix:
         if not (hasattr(self, "_model") and self._model.any_width):

@@ -102,7 +102,7 @@ class _LinearEstimator(Estimator):
         tol = inputs.number("tol", self.tol)
         steps = inputs.count("max_iter", self.max_iter, minimum=0)
         try:
-            with outcome.progress_bar(self.verbose) as bar, np.errstate(over="raise"):
+            with outcome.progress_bar(self.verbose, self.tol) as bar, np.errstate(over="raise"):
                 yield LinearSolver(X, weights, Settings(l1, intercept, tol, steps, bar))
         except FloatingPointError as error:
             raise NoSolution(

@@ -38,7 +38,7 @@ _silent = ContextVar("silent", default=False)
 
 
 @contextmanager
-def progress_bar(verbose: int) -> Iterator[Progress]:
+def progress_bar(verbose: int, tol: float) -> Iterator[Progress]:
     """Yield the function that a solver calls with its new steps and its gap.
 
     That function also raises if the fit is no longer wanted, as after Ctrl-C in a search.
@@ -49,9 +49,15 @@ def progress_bar(verbose: int) -> Iterator[Progress]:
     from tqdm.auto import tqdm  # which is slow to import
 
     with tqdm(desc="Fitting", unit=" steps") as bar:
+        highest = tol
 
         def show(steps: int, gap: float) -> None:
+            nonlocal highest
             stop_if_abandoned()
+            highest = max(highest, gap if np.isfinite(gap) else 0)
+            # The total is an estimate: each halving of the gap takes about as many steps.
+            done = np.log(highest / gap) / np.log(highest / tol) if tol < gap <= highest else 1
+            bar.total = int((bar.n + steps) / max(done, 0.1))
             bar.set_postfix(gap=f"{gap:.2g}", refresh=False)
             bar.update(steps)
 
@@ -91,12 +97,18 @@ def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
 
 
 def warn_of_gap(
-    gap: float, tol: float, limit: str | None, *, used: float | None = None, has_C: bool = True
+    gap: float,
+    tol: float,
+    limit: str | None,
+    *,
+    used: float | None = None,
+    has_C: bool = True,
+    quicker: str | None = None,
 ) -> None:
     """Warn that a fit ended above its tolerance, and suggest remedies.
 
     `limit` names the parameter that stopped the solver, if any did. `used` is `tol` as it was
-    scaled for this problem.
+    scaled for this problem. `quicker` names an estimator to turn to if time ran out.
     """
     goal = f"tol={tol:g}"
     if used not in (None, tol):
@@ -106,6 +118,8 @@ def warn_of_gap(
         f"The solver stopped with a gap of {gap:.3g}, above {goal}: {cause}. "
         f"Try scaling X (for example with StandardScaler), {has_C * 'lower C, '}"
         f"or raise {limit or 'tol'}."
+        + f" On many rows, {quicker} is much quicker, and gives a good model in any time."
+        * (limit == "max_time" and quicker is not None)
     )
 
 

@@ -62,6 +62,7 @@ class SVC(DualClassifier):
     """
 
     _if_infeasible = outcome.NOT_SEPARABLE
+    _quicker = "LocalSVC"
 
     C: float = 1.0
     loss: Loss = "hinge"

@@ -116,6 +116,8 @@ class SVR(DualRegressor):
     [4.5]
     """
 
+    _quicker = "LocalSVR"
+
     C: float = 1.0
     epsilon: float = 0.1
     loss: Loss = "absolute"

@@ -119,6 +119,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         history, ends, change = [], [], math.inf
         with tqdm(desc="Training", unit=" epochs", disable=not self.verbose) as bar:
             for epochs in [max_iter] if tol is None else stream.rounds(batches, max_iter):
+                bar.total = len(history) + epochs  # Whether another round follows is not yet known.
                 for objective in self._run(trainer, data, epochs, annealed_rate):
                     history.append(objective)
                     bar.set_postfix(objective=f"{objective:.6g}", refresh=False)

@@ -33,6 +33,7 @@ from jaxsvm.estimators.auto.intervals import Spread
 from jaxsvm.estimators.auto.numbers import Curve, Numbers
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.formulation import FormulationEstimator, defined_estimators
+from jaxsvm.estimators.local import LocalSVC, LocalSVR
 from jaxsvm.estimators.svr import QuantileSVR
 from jaxsvm.estimators.unsupervised.base import View
 from jaxsvm.estimators.unsupervised.clustering import KernelKMeans, SupportVectorClustering
@@ -47,9 +48,11 @@ from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.machines.calibration import Calibration, IteratedCalibration
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.expansion import Record
+from jaxsvm.machines.local import Cell, LocalModel
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.outliers import Ball, OneClass
 from jaxsvm.machines.pairs import OneAgainstOne
+from jaxsvm.machines.partition import Coordinates, Partition
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import (
@@ -67,7 +70,7 @@ from jaxsvm.unsupervised.base import Sums
 ESTIMATORS = (
     *(svc.SVC, svc.NuSVC, svr.SVR, svr.NuSVR, outliers.OneClassSVM, outliers.SVDD),
     *(linear.LinearSVC, linear.LinearSVR, primal.PrimalSVC, primal.PrimalSVR),
-    *(search.GradientSearchCV, AutoSVC, AutoSVR, QuantileSVR),
+    *(search.GradientSearchCV, AutoSVC, AutoSVR, QuantileSVR, LocalSVC, LocalSVR),
     *(SupportVectorClustering, KernelPCA, KernelKMeans, KernelCCA, KernelICA),
 )
 _KERNELS = [k for k in vars(kernels).values() if isinstance(k, type) and issubclass(k, Kernel)]
@@ -78,7 +81,7 @@ _RECORDS = (
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),
     *(Model, IteratedCalibration, SquaredHingeClassifier, LeastSquaresClassifier),
-    *(Text, Dates, Spread),
+    *(Text, Dates, Spread, LocalModel, Cell, Coordinates, Partition),
 )
 _SPLITTERS = [
     getattr(model_selection, name)

@@ -244,6 +244,7 @@ def _unvalidated(state: State) -> State:
     state["_background"] = background(vectors, vectors.sum(0) / max(len(vectors), 1))
     classes = state.get("classes_")
     shape = state["_model"].shape_fit_[:1] + (() if classes is None else classes.shape)
+    state["n_samples_used_"] = shape[0]
     state |= {"best_score_": np.nan, "validation_predictions_": np.full(shape, np.nan)}
     return state | ({"_spread": None} if classes is None else {})
 

@@ -115,8 +115,11 @@ class Solver:
         weights: np.ndarray,
         setting: float,
         earlier: object,
+        scores: np.ndarray | None = None,
     ) -> OneAgainstOne:
         """Fit a machine for each pair of classes. `setting` is C or nu.
+
+        With (rows, classes) `scores`, a machine is fitted as an addition to its pair's difference.
 
         Short pairs are solved in batches, which share rows of K and the work in Python. On a mesh
         each device takes long pairs of its own, unless they are few.
@@ -147,6 +150,10 @@ class Solver:
             pair = machine.pair(members, item.numbers, item.length)
             built = machine.pair_problem(pair, OnHost(self.kernel), take(rows, pair.rows))
             problem, init = replace(built, layout=HostLayout()), np.zeros(pair.rows.shape)
+            if scores is not None:
+                places = pair.rows.clip(max=len(scores) - 1)
+                first, second = (scores[places, side[pair.number]] for side in class_pairs(k))
+                problem = replace(problem, linear=problem.linear - first + second)
             if last is not None:
                 before = last.pair_problem(pair, self.kernel, None)
                 init = carry_over(before, last.pair_solution(pair).coef, problem)

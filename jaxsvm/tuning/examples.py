@@ -13,6 +13,7 @@ from jaxsvm.kernels.rows import cast
 
 _TAIL = 0.005  # The share of the values at each end that may be outliers.
 _FEWEST = 16  # The rows that a batch takes from a rare class, if there is room.
+_PART = 2**13  # The rows that are compared with the centres of neighbourhoods at a time.
 _TOGETHER = 8  # The rows of one group that a random batch takes at a time.
 
 
@@ -44,6 +45,11 @@ def ranks_within(codes: np.ndarray) -> np.ndarray:
     order, ranks = codes.argsort(kind="stable"), np.empty(len(codes), int)
     ranks[order] = np.arange(len(codes)) - codes[order].searchsorted(codes[order])
     return ranks
+
+
+def classes_first(order: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Move a few rows of every class to the front of an order, so that any sample has them."""
+    return order[np.minimum(ranks_within(codes[order]), _FEWEST).argsort(kind="stable")]
 
 
 class Examples(NamedTuple):
@@ -94,9 +100,7 @@ class Examples(NamedTuple):
             parts = groups + len(self.groups) * (ranks_within(groups) // _TOGETHER)
             names, parts = np.unique(parts, return_inverse=True)
             order = order[random.permutation(len(names))[parts].argsort(kind="stable")]
-        if self.codes is None:
-            return order
-        return order[np.minimum(ranks_within(self.codes[order]), _FEWEST).argsort(kind="stable")]
+        return order if self.codes is None else classes_first(order, self.codes)
 
     def halves(self, random: np.random.Generator) -> np.ndarray:
         """Mark about half of the rows, with whole groups and with half of each class."""
@@ -111,8 +115,14 @@ class Examples(NamedTuple):
         self, kernel: Kernel, among: np.ndarray, centres: np.ndarray, size: int
     ) -> list[np.ndarray]:
         """List for each centre the rows that are nearest to it, in the kernel's own space."""
-        rows = HostRows.of(cast(kernel, np.result_type(self.rows.dtype, np.float32)), self.rows)
-        distances = rows[among].diagonal() - 2 * rows[centres].gram(rows[among])
+        kernel = cast(kernel, np.result_type(self.rows.dtype, np.float32))
+
+        def distances_to(part: np.ndarray) -> np.ndarray:
+            rows = HostRows.of(kernel, some_rows(kernel, self.rows, np.r_[centres, part]))
+            others = rows[len(centres) :]
+            return others.diagonal() - 2 * rows[: len(centres)].gram(others)
+
+        distances = np.hstack([*map(distances_to, np.array_split(among, len(among) // _PART + 1))])
         return list(among[distances.argpartition(size)[:, :size]])
 
     def can_be_left_out(self, batch: np.ndarray) -> bool:

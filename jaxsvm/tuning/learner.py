@@ -33,7 +33,7 @@ PRIOR = 2  # The standard deviation of a feature's log gamma, which is 1 for its
 _LEVELS, _FLAT = 4, 0.03  # The most that are climbed, and a rise in the loss that may be chance.
 _RATE = 0.1  # In standard deviations of the prior. It falls to 0 over a stage's second half.
 _RETREAT = 0.9  # The share of its shifts that a learner keeps if K is indefinite.
-_EVALUATIONS = 25  # The most for a few parameters.
+EVALUATIONS = 25  # The most for a few parameters.
 _FEWEST = 16  # The rows in each half, below which no stage is tried.
 _CHECKS = 3  # The times that a stage is tried on held-out rows.
 _CHECKED = 4  # The most batches of them for each learner.
@@ -122,7 +122,7 @@ class Learner:
             return found
 
         def allowed() -> bool:
-            return count < _EVALUATIONS and self.has_time()
+            return count < EVALUATIONS and self.has_time()
 
         origin = start.clip(*self.limits)
         room = np.append(np.full(len(origin) - 1, np.log(reach)), np.inf)
@@ -165,7 +165,8 @@ class Learner:
         while True:
             near: list[np.ndarray | None] = [None] * _CENTRES
             if len(among) > self.batch_size:
-                centres = self.random.choice(among, _CENTRES)
+                # Each search is a pass over all rows, so a long table finds more at a time.
+                centres = self.random.choice(among, _CENTRES * min(pieces(len(among), 2**15), 4))
                 near = [*self.examples.neighbourhoods(kernel(), among, centres, self.batch_size)]
             for batch in near:
                 yield self.examples.shuffled(among, self.random)[: self.batch_size]

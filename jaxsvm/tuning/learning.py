@@ -25,7 +25,7 @@ from jaxsvm.tuning import widths
 from jaxsvm.tuning.copies import with_copies
 from jaxsvm.tuning.descent import STILL, Directions
 from jaxsvm.tuning.examples import Examples, some_rows
-from jaxsvm.tuning.learner import PRIOR, RIDGE, Learner, Stage
+from jaxsvm.tuning.learner import EVALUATIONS, PRIOR, RIDGE, Learner, Stage
 from jaxsvm.tuning.space import Family, Space, kernel_parameters
 
 # A kernel so narrow that K is diagonal has no gradient, so chance must not choose it as the start.
@@ -175,6 +175,12 @@ class Course:
     variance: Callable[[Kernel], float]  # That of the rows, in the space of a kernel.
     reach: float = np.inf  # The factor by which the first stage may move a field.
     ridge: float = RIDGE  # At the start, over that variance.
+
+    @property
+    def most_steps(self) -> int:
+        """The steps if no stage ends early. The last stage is as long as the longest."""
+        steps = [count for *_, count in self.stages]
+        return EVALUATIONS + sum(steps) + max(steps, default=0)
 
     def run(
         self,

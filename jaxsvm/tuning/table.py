@@ -125,6 +125,11 @@ class TableKernel(Kernel):
         return high - (high - low) / (1 + self.smoothness)
 
 
+def variances(rows: np.ndarray) -> np.ndarray:
+    """Compute each feature's variance, on an even sample of a long table."""
+    return rows[:: len(rows) // 2**14 + 1].var(0, float)
+
+
 def start_for(rows: np.ndarray, features: Features) -> tuple[TableKernel, np.ndarray]:
     """Return the kernel to start from, and the rows centred, padded and in float32."""
 
@@ -140,7 +145,7 @@ def start_for(rows: np.ndarray, features: Features) -> tuple[TableKernel, np.nda
         padded(features.columns, width),
         padded(features.kinds, width),
         padded(mixed[:size] + 1, size) - 1,
-        gamma=(gamma := 1 / (2 * rows.var(0).sum() or 1)),
+        gamma=(gamma := 1 / (2 * variances(rows).sum() or 1)),
         by_term=np.append(np.exp(np.linspace(-1, 1, terms - 1)), 1),
         additive=_ADDITIVE * gamma,
         by_column=ones(width),
@@ -152,7 +157,9 @@ def start_for(rows: np.ndarray, features: Features) -> tuple[TableKernel, np.nda
         smoothness=ones(terms - 1),
         mixing=np.zeros((size, size)),
     )
-    return kernel, padded(rows - rows.mean(0), width, dtype=np.float32)
+    centred = np.zeros((len(rows), width), np.float32)
+    np.subtract(rows, rows.mean(0, float), out=centred[:, : rows.shape[1]], casting="same_kind")
+    return kernel, centred
 
 
 def course_for(kernel: TableKernel, n_rows: int) -> Course:

@@ -1,6 +1,7 @@
 """What `AutoSVC` and `AutoSVR` share: learn a kernel, validate it, and fit an SVM with it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
@@ -17,15 +18,19 @@ from jaxsvm.estimators import inputs
 from jaxsvm.estimators.auto import explaining
 from jaxsvm.estimators.auto.cells import as_table
 from jaxsvm.estimators.auto.columns import Columns, read, reading_tables
+from jaxsvm.estimators.auto.fitting import fit_in_time, in_cells
 from jaxsvm.estimators.auto.training import Fold, Training
 from jaxsvm.estimators.auto.validation import Judge, Validated, validate
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.tuning import copies, table
-from jaxsvm.tuning.examples import Examples
+from jaxsvm.tuning.examples import Examples, classes_first
 from jaxsvm.tuning.learning import Result
 
-_LEARNING, _VALIDATION = 0.4, 0.7  # The shares of `max_time` by which these have ended.
+_LONG = 10_000  # A table with more distinct rows gets cells.
+# The shares of `max_time` by which the stages have ended.
+_LEARNING, _VALIDATION, _VALIDATION_OF_CELLS, _END = 0.4, 0.7, 0.55, 0.97
+_READ, _LEAST_READ = 10**5, 20_000  # The values that are read for each second, and the least rows.
 _LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
 _PAIR = 5e-5  # The further seconds that are kept for it, for each pair of classes.
 _SHUFFLED, _SHUFFLING = (8, 512), 2**25  # The rows for relevances, and the entries of K they take.
@@ -38,6 +43,7 @@ class AutoEstimator(Estimator):
     cv: Any = None
     random_state: Any = 0
     verbose: int = 0
+    exact: bool = False
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -61,6 +67,7 @@ class AutoEstimator(Estimator):
         $self
         """
         began, limit = time.monotonic(), inputs.time_limit(self.max_time)
+        inputs.choice("exact", self.exact, (True, False))
         y, X = validate_data(self, y=y), as_table(X)
         cells, self._columns = read(self, X, reset=True), Columns()
         read(self._columns, X, reset=True)
@@ -72,8 +79,9 @@ class AutoEstimator(Estimator):
 
         spare = max(limit - _PAIR * self._n_pairs, 0)
 
-        data = Training.of(self._columns, cells, targets, weights * factors, groups)
         random = np.random.default_rng(check_random_state(self.random_state).randint(2**31 - 1))
+        costs = self._affordable(weights * factors, targets, limit, random)
+        data = Training.of(self._columns, cells, targets, costs, groups)
         folds = data.folds(self.cv, (X, y, groups), is_classifier(self), random)
         self.history_: list[dict[str, Any]] = []
         learned = self._learned(data, folds, random, began + _LEARNING * spare)
@@ -82,18 +90,22 @@ class AutoEstimator(Estimator):
         def svm_for(fold: int, loss: str) -> Any:
             return self._svm(learned.of_halves[1 - fold % 2], data, loss)
 
-        losses, deadline = self._losses(scoring), began + _VALIDATION * spare
+        losses, in_parts = self._losses(scoring), self._has_cells(data)
+        deadline = began + (_VALIDATION_OF_CELLS if in_parts else _VALIDATION) * spare
         with tqdm(folds, "Validating", unit="fold", disable=not self.verbose) as bar:
-            checks = validate(self, svm_for, losses, data, bar, random, deadline)
+            checks = validate(self, svm_for, losses, data, y, bar, random, deadline)
 
-        left = max(began + limit - time.monotonic(), _LAST_FIT + _PAIR * self._n_pairs)
         svm = self._svm(learned, data, checks[0].svm.loss if checks else losses[0])
-        self._model = self._last_fit(svm.set_params(max_time=left, verbose=self.verbose), data, y)
+        svm = (in_cells(svm) if in_parts else svm).set_params(verbose=self.verbose)
+        least = time.monotonic() + _LAST_FIT + _PAIR * self._n_pairs
+        given = svm, data, y, random.permutation(len(data.y)), max(began + _END * limit, least)
+        self._model, used = fit_in_time(*given, last=True)
         self._model.set_params(max_time=None, verbose=False)
+        self.n_samples_used_ = int(np.isin(data.places, used).sum())
         self.kernel_ = self._model.kernel_
         self._conclude(data, checks, judge)
-        mean = np.average(data.features, 0, data.weights)
-        self._background = explaining.background(self._model.support_vectors_, mean)
+        mean = (data.weights / data.weights.sum()).astype(data.features.dtype) @ data.features
+        self._background = explaining.background(self._model.support_vectors_, mean).astype(float)
         self.feature_relevances_ = self._relevances(data, checks, random, began + limit)
         return self
 
@@ -109,8 +121,7 @@ class AutoEstimator(Estimator):
         predictions : ndarray of shape (n_queries,)
             The predicted labels or targets.
         """
-        features = self._features(X)
-        return self._model.predict(features)
+        return self._by_chunks(X, lambda features: self._model.predict(features))
 
     def explain(self, X: Any) -> np.ndarray:
         """Split each row's prediction, or a classifier's decision value, among the columns.
@@ -128,9 +139,12 @@ class AutoEstimator(Estimator):
             With `baseline_`, a row's contributions add up to its value. For more than two classes
             there is a last axis of classes. The columns are in the order that `fit` saw.
         """
-        features, columns = self._features(X), self._columns.columns_
-        given = features, self._background, columns, self.n_features_in_
-        return explaining.contributions(self._explained, *given)
+
+        def of_chunk(features: np.ndarray) -> np.ndarray:
+            given = self._background, self._columns.columns_, self.n_features_in_
+            return explaining.contributions(self._explained, features, *given)
+
+        return self._by_chunks(X, of_chunk)
 
     @property
     def baseline_(self) -> Any:
@@ -170,10 +184,6 @@ class AutoEstimator(Estimator):
         """Make the SVM for a learned kernel, and for weights whose mean is 1."""
         raise NotImplementedError
 
-    def _fitted(self, svm: Any, data: Training, rows: np.ndarray) -> Any:
-        """Fit an SVM to some of the distinct rows."""
-        raise NotImplementedError
-
     def _held_out_loss(self, data: Training, check: Validated) -> float:
         """Judge a fold's values, if there are several losses to choose among."""
         raise NotImplementedError
@@ -185,9 +195,25 @@ class AutoEstimator(Estimator):
     def _explained(self, features: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def _features(self, X: Any) -> np.ndarray:
+    def _by_chunks(self, X: Any, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Apply a function to the features of new rows, which are made a chunk at a time."""
         check_is_fitted(self)
-        return self._columns.features(read(self, X, reset=False))
+        chunks = self._columns.chunks(read(self, X, reset=False))
+        return np.concatenate([function(features) for features in chunks])
+
+    def _has_cells(self, data: Training) -> bool:
+        return len(data.y) > _LONG and not self.exact
+
+    def _affordable(
+        self, costs: np.ndarray, y: np.ndarray, seconds: float, random: np.random.Generator
+    ) -> np.ndarray:
+        """Take the weight from rows that there is no time even to read."""
+        live = np.flatnonzero(costs)
+        if len(live) <= (most := max(seconds * _READ / self.n_features_in_, _LEAST_READ)):
+            return costs
+        order = random.permutation(live)
+        order = classes_first(order, y) if is_classifier(self) else order
+        return costs * np.isin(np.arange(len(y)), order[: int(most)])
 
     def _compact(self) -> None:
         self.__dict__.pop("validation_predictions_", None)
@@ -206,7 +232,7 @@ class AutoEstimator(Estimator):
             groups = blocks if blocks.max() >= 3 else groups
         start, rows = table.start_for(data.features, self._columns.for_kernel())
         examples = Examples.of(rows, data.y, data.weights, is_classifier(self), groups)
-        width, variances = data.features.shape[1], data.features.var(0)
+        width, variances = data.features.shape[1], table.variances(data.features)
 
         def report(stage: str, kernel: table.TableKernel, loss: float, ridge: float) -> None:
             shares = kernel.mean_gammas()[:width] * variances
@@ -217,16 +243,12 @@ class AutoEstimator(Estimator):
             bar.update()
 
         course = table.course_for(start, len(rows))
-        with tqdm(desc="Learning the kernel", unit=" steps", disable=not self.verbose) as bar:
+        look = dict(total=course.most_steps, unit=" steps", disable=not self.verbose)
+        with tqdm(desc="Learning the kernel", **look) as bar:
             found = course.run(examples, random, deadline, report, first_half=held_in % 2 == 0)
+            bar.total = bar.n
         halves = tuple(half._replace(kernel=half.kernel.plain(width)) for half in found.of_halves)
         return found._replace(kernel=found.kernel.plain(width), of_halves=halves)
-
-    def _last_fit(self, svm: Any, data: Training, y: np.ndarray) -> Any:
-        """Fit to rows in the order of X, so that `support_` points into it."""
-        weights = np.zeros(len(y))
-        weights[data.firsts] = data.weights / data.weights.mean()
-        return svm.fit(data.features[data.places], y, weights)
 
     def _report(
         self, data: Training, rows: np.ndarray, outputs: np.ndarray, loss: float, score: float
@@ -244,11 +266,11 @@ class AutoEstimator(Estimator):
     ) -> np.ndarray:
         """Use a fold's SVM if there is one, since a kernel model also remembers its own rows."""
         svm, rows = checks[0][:2] if checks else (self._model, np.arange(len(data.y)))
-        columns = self._columns.columns_
-        cost = len(np.unique(columns)) * max(svm.n_support_.sum(), 1) * len(svm.n_support_)
+        columns, terms = self._columns.columns_, np.clip(len(svm.support_), 1, _LONG)
+        cost = len(np.unique(columns)) * terms * len(getattr(svm, "classes_", [0]))
         count = np.clip(_SHUFFLING // cost * (time.monotonic() < deadline), *_SHUFFLED)
         count = min(count, max(len(data.y), 128))
         rows = np.resize(random.permutation(rows), count)
         donors = random.choice(len(data.y), count, p=data.weights / data.weights.sum())
-        given = data.features[rows], data.features[donors], columns, self.n_features_in_
+        given = data.rows(rows), data.rows(donors), columns, self.n_features_in_
         return explaining.relevances(svm._values, *given)

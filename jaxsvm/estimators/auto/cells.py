@@ -42,7 +42,7 @@ class Cells:
     def __len__(self) -> int:
         return len(self.array)
 
-    def take(self, index: np.ndarray) -> "Cells":
+    def take(self, index: np.ndarray | slice) -> "Cells":
         return Cells(self.name, self.array[index])
 
     @property

@@ -37,8 +37,8 @@ class AutoSVC(ClassifierMixin, AutoEstimator):
     """A support vector classifier that takes a raw table and learns its own kernel.
 
     It learns a sum of kernels with a scale and a warp for each column, as far as held-out rows
-    support that. It ends as an exact `SVC` with a squared loss, whose probabilities are calibrated
-    by cross-validation.
+    support that. It ends as an exact `SVC` with a squared loss, or on a long table as a `LocalSVC`.
+    Its probabilities are calibrated by cross-validation.
 
     Parameters
     ----------
@@ -46,7 +46,7 @@ class AutoSVC(ClassifierMixin, AutoEstimator):
     scoring : str or callable, default=None
         The score that `best_score_` reports, as in `GradientSearchCV`. The default is accuracy. One
         that gains by it, such as "f1", moves `threshold_`. No score changes the probabilities.
-    $auto_cv $auto_random_state $auto_verbose
+    $auto_cv $auto_random_state $auto_verbose $auto_exact
     class_weight : dict or "balanced", default=None
         Each class's factor on its rows' weights. The probabilities are then those of a table in
         which the classes are so much more common.
@@ -95,7 +95,7 @@ class AutoSVC(ClassifierMixin, AutoEstimator):
             With two classes, the log-odds of the second less those of `threshold_`. With more, each
             class's log-probability, less a constant if the thresholds differ.
         """
-        return self._explained(self._features(X))
+        return self._by_chunks(X, self._explained)
 
     @available_if(_calibrates)
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -125,8 +125,7 @@ class AutoSVC(ClassifierMixin, AutoEstimator):
         log_probabilities : ndarray of shape (n_queries, n_classes)
             The log-probability of each class, in the order of `classes_`.
         """
-        features = self._features(X)
-        return self._model.predict_log_proba(features)
+        return self._by_chunks(X, lambda features: self._model.predict_log_proba(features))
 
     @property
     def threshold_(self) -> Any:
@@ -167,12 +166,6 @@ class AutoSVC(ClassifierMixin, AutoEstimator):
 
     def _svm(self, learned: Result, data: Training, loss: Any) -> SVC:
         return SVC(kernel=learned.kernel, C=0.5 / learned.ridge, loss=loss)
-
-    def _fitted(self, svm: SVC, data: Training, rows: np.ndarray) -> SVC:
-        """Every class with weight keeps its place, by a row without weight if need be."""
-        kept = np.union1d(rows, np.unique(data.y, return_index=True)[1])
-        weights = np.isin(kept, rows) * data.weights[kept] / data.weights.mean()
-        return svm.fit(data.features[kept], self.classes_[data.y[kept]], weights)
 
     def _calibrated(self, data: Training, checks: list[Validated]) -> tuple[Calibration, Any]:
         """Fit the calibration. Give it with the rows' log-probabilities of the present classes."""

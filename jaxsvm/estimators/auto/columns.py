@@ -5,6 +5,7 @@ private state of another package.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,6 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxsvm.estimators import inputs
 from jaxsvm.estimators.auto.categories import Categories, Text
 from jaxsvm.estimators.auto.cells import Cells, as_table, columns_of
 from jaxsvm.estimators.auto.dates import Dates
@@ -26,6 +26,7 @@ __getattr__ = legacy.former_classes(__name__)
 Encoding = Numbers | Dates | Categories | Text
 
 _WIDE = 32  # With more columns, numbers get fewer features.
+_CHUNK = 2**24  # The features that are made at a time.
 
 
 class Columns(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -58,9 +59,26 @@ class Columns(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         return self.features(read(self, X, reset=False))
 
     def features(self, table: list[Cells]) -> np.ndarray:
-        shape = len(table[0]), len(self.columns_)
-        inputs.check_dense_size(shape, "Use fewer rows at a time, or fewer columns.")
-        found, start = np.zeros(shape), 0
+        """Make the features of all rows. Those of a table of several chunks are float32."""
+        if (n := len(table[0])) <= self._chunk_size:
+            return self._features(table)
+        found = np.empty((n, len(self.columns_)), np.float32)
+        for first, chunk in zip(range(0, n, self._chunk_size), self.chunks(table), strict=True):
+            found[first : first + len(chunk)] = chunk
+        return found
+
+    def chunks(self, table: list[Cells]) -> Iterator[np.ndarray]:
+        """Yield the features of some rows at a time."""
+        n, size = len(table[0]), self._chunk_size
+        for rows in (slice(first, first + size) for first in range(0, n, size)):
+            yield self._features([cells.take(rows) for cells in table] if n > size else table)
+
+    @property
+    def _chunk_size(self) -> int:
+        return _CHUNK // len(self.columns_) + 1
+
+    def _features(self, table: list[Cells]) -> np.ndarray:
+        found, start = np.zeros((len(table[0]), len(self.columns_))), 0
         for encoding, cells in zip(self.encodings_, table, strict=True):
             if width := len(encoding.labels()):
                 found[:, start : start + width] = encoding.features(cells)

@@ -58,7 +58,7 @@ def novelty(svm: Any, features: np.ndarray) -> np.ndarray:
     """Measure how far rows are from the nearest support vectors, in the kernel's space."""
     if len(vectors := svm.support_vectors_) < _NEIGHBOURS:
         return np.zeros(len(features))
-    known = HostRows.of(svm.kernel_, vectors[:: len(vectors) // _COMPARED + 1])
+    known = HostRows.of(svm.kernel_, vectors[:: len(vectors) // _COMPARED + 1].astype(float))
 
     def of(part: np.ndarray) -> np.ndarray:
         new = HostRows.of(svm.kernel_, part)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.auto.base import AutoEstimator
@@ -25,7 +26,8 @@ class AutoSVR(RegressorMixin, AutoEstimator):
     """A support vector regressor that takes a raw table and learns its own kernel.
 
     It learns a sum of kernels with a scale and a warp for each column, as far as held-out rows
-    support that, and ends as an exact `SVR`. If no target is negative, no prediction is.
+    support that, and ends as an exact `SVR`, or on a long table as a `LocalSVR`. If no target is
+    negative, no prediction is.
 
     Parameters
     ----------
@@ -34,7 +36,7 @@ class AutoSVR(RegressorMixin, AutoEstimator):
         The score that `best_score_` reports, as in `GradientSearchCV`. The default is R². A score
         of absolute errors gets the absolute loss, which aims at the median. Any other gets the
         squared loss, which aims at the mean.
-    $auto_cv $auto_random_state $auto_verbose
+    $auto_cv $auto_random_state $auto_verbose $auto_exact
 
     Attributes
     ----------
@@ -71,16 +73,20 @@ class AutoSVR(RegressorMixin, AutoEstimator):
         limits : ndarray of shape (n_queries, 2)
             The lower and the upper limit.
         """
-        features, coverage = self._features(X), inputs.share("coverage", coverage)
+        check_is_fitted(self)
+        coverage = inputs.share("coverage", coverage)
         if (spread := self._spread) is None:
             raise ValueError(
                 "Intervals need held-out errors, and this model has none. Fit it again, with a "
                 "longer max_time if it had one."
             )
-        centres = self._model.predict(features)
-        signs = [centres, novelty(self._model, features)]
-        half = spread.half_widths(features, signs, coverage)
-        return np.c_[centres - half, centres + half].clip(min=self._model._floor)
+
+        def of_chunk(features: np.ndarray) -> np.ndarray:
+            centres = self._model.predict(features)
+            half = spread.half_widths(features, [centres, novelty(self._model, features)], coverage)
+            return np.c_[centres - half, centres + half].clip(min=self._model._floor)
+
+        return self._by_chunks(X, of_chunk)
 
     def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         y = inputs.targets(self, y)
@@ -100,17 +106,14 @@ class AutoSVR(RegressorMixin, AutoEstimator):
             epsilon /= 4
         return SVR(kernel=learned.kernel, C=C, epsilon=epsilon, loss=loss, tol=1e-3 * max(unit, 1))
 
-    def _fitted(self, svm: SVR, data: Training, rows: np.ndarray) -> SVR:
-        return svm.fit(data.features[rows], data.y[rows], data.weights[rows] / data.weights.mean())
-
     def _conclude(self, data: Training, checks: list[Validated], judge: Judge) -> None:
         self._model._floor = floor = 0.0 if data.y.min() >= 0 else -np.inf
         rows, self._spread, loss, score = held_out(checks), None, np.nan, np.nan
         found = np.concatenate([np.zeros(0), *(check.values for check in checks)]).clip(min=floor)
         if checks:
             errors, weights = found - data.y[rows], data.weights[rows]
-            novel = np.concatenate([novelty(svm, data.features[own]) for svm, own, _ in checks])
-            self._spread = Spread.fitted(data.features[rows], [found, novel], errors, weights)
+            novel = np.concatenate([novelty(svm, data.rows(own)) for svm, own, _ in checks])
+            self._spread = Spread.fitted(data.rows(rows), [found, novel], errors, weights)
             loss = np.average(errors**2, weights=weights)
             score = judge.take(data.firsts[rows], weights).score(_Replay(found), self._model, found)
         self._report(data, rows, found, loss, score)

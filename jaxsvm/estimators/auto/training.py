@@ -56,6 +56,10 @@ class Training(NamedTuple):
         totals = np.bincount(merged, weights[live])
         return cls(features, y[live[kept]], totals, groups, same[kept], live[kept], places)
 
+    def rows(self, index: np.ndarray) -> np.ndarray:
+        """Give the features of some rows in float64. A long table holds them in float32."""
+        return self.features[index].astype(float, copy=False)
+
     def dealt(self, count: int, stratified: bool, random: np.random.Generator) -> np.ndarray:
         """Deal the groups out in turn to so many parts, and give each row's part."""
         order = random.permutation(np.unique(self.groups, return_index=True)[1])

@@ -8,12 +8,15 @@ import numpy as np
 from sklearn.utils import _safe_indexing
 
 from jaxsvm.estimators import outcome
+from jaxsvm.estimators.auto.fitting import fit_in_time, in_cells
 from jaxsvm.estimators.auto.training import Fold, Training
 from jaxsvm.estimators.search.scoring import Scoring
 
 _COARSER = 20  # The factor on `tol` in a fold, whose SVM is only scored.
 _ALIKE = 0.9  # With this share of support vectors, the squared losses give nearly one model.
-_FOLD_ROWS = 8000  # The most rows that a fold's SVM is fitted to.
+_FOLD_ROWS = 8000  # The most rows that a fold's exact SVM is fitted to.
+_CELL_SIZE = 1024  # That of a fold's local SVM, which sees all of the fold's training rows.
+_HELD_OUT = 2**13  # The most rows that a fold predicts, unless `cv` is given.
 _ENOUGH = 3000  # No further fold is begun once so many rows are validated, unless `cv` is given.
 _VALUES = 2**22  # The most values of pairs of classes that the validation holds.
 
@@ -52,6 +55,7 @@ def validate(
     svm_for: Callable[[int, str], Any],
     losses: Sequence[str],
     data: Training,
+    y: np.ndarray,
     folds: Iterable[Fold],
     random: np.random.Generator,
     deadline: float,
@@ -61,23 +65,25 @@ def validate(
     `svm_for` takes a fold's number and a loss, and gives an SVM whose kernel never saw that fold.
     """
     most, checks = _VALUES // auto._n_pairs, list[Validated]()
+    each = min(most, _HELD_OUT) if auto.cv is None else most
     for k, fold in enumerate(folds):
         done = sum(len(check.rows) for check in checks)
         if done >= most or (auto.cv is None and done >= _ENOUGH):
             break
-        train = np.sort(random.permutation(fold.train)[:_FOLD_ROWS])
-        rows, tried = np.sort(random.permutation(fold.held_out)[:most]), []
+        train = random.permutation(fold.train)[: None if auto._has_cells(data) else _FOLD_ROWS]
+        rows, tried = np.sort(random.permutation(fold.held_out)[:each]), []
         for loss in losses:
-            if (seconds := deadline - time.monotonic()) <= 0:
+            if time.monotonic() >= deadline:
                 break
             svm = svm_for(k, loss)
+            svm.set_params(tol=_COARSER * svm.tol)
+            svm = in_cells(svm, cell_size=_CELL_SIZE) if auto._has_cells(data) else svm
             with outcome.silence():
-                svm.set_params(max_time=seconds, tol=_COARSER * svm.tol)
-                svm = auto._fitted(svm, data, train)
-            if svm.converged_ or time.monotonic() < deadline:
-                tried.append(Validated(svm, rows, svm._values(data.features[rows])))
+                svm, used = fit_in_time(svm, data, y, train, deadline)
+            if svm.converged_ or auto._has_cells(data) or time.monotonic() < deadline:
+                tried.append(Validated(svm, rows, svm._values(data.rows(rows))))
                 svm._drop_rows()
-            if svm.n_support_.sum() > _ALIKE * len(train):
+            if len(svm.support_) > _ALIKE * len(used):
                 break
         if not tried:
             break

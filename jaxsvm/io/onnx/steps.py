@@ -19,6 +19,7 @@ from jaxsvm.estimators.classifier import DualClassifier
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.formulation import FormulationEstimator
 from jaxsvm.estimators.linear import LinearSVC, LinearSVR
+from jaxsvm.estimators.local import LocalSVC, LocalSVR
 from jaxsvm.estimators.outliers import SVDD, OneClassSVM
 from jaxsvm.estimators.search import GradientSearchCV
 from jaxsvm.estimators.steps import check_predicts_as_usual
@@ -94,6 +95,11 @@ def _width(step: Any) -> int | None:
 def _check_svm(svm: Any) -> None:
     if isinstance(svm, type):
         raise TypeError(f"to_onnx takes a fitted estimator, got the class {svm.__name__}.")
+    if isinstance(svm, LocalSVC | LocalSVR):
+        raise ValueError(
+            f"A {type(svm).__name__} is made of cells, which cannot be converted. Fit an SVC or an "
+            "SVR, or give AutoSVC or AutoSVR exact=True, which forbids cells on a long table."
+        )
     if not isinstance(svm, _SVMS):
         raise TypeError(
             f"to_onnx cannot convert {type(svm).__name__} from {type(svm).__module__}. It takes "

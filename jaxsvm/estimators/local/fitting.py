@@ -1,0 +1,145 @@
+"""Fit a `LocalModel`: one pass over the rows, and then a task of joblib for each cell."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from joblib import Parallel, delayed, effective_n_jobs
+from tqdm.auto import tqdm
+
+from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.kernels.capture import as_given
+from jaxsvm.kernels.matrix import Matrix, is_sparse
+from jaxsvm.kernels.rows import cast
+from jaxsvm.machines.local import CHUNK, Cell, LocalModel, Settings, fit_cell
+from jaxsvm.machines.low_rank import LowRank
+from jaxsvm.machines.model import Model
+from jaxsvm.machines.partition import Coordinates, Partition
+from jaxsvm.runtime.workers import cores, one_blas_thread, stop_if_abandoned
+from jaxsvm.tuning.examples import clip_outliers
+
+_LANDMARKS = 4, 2048  # There is one for so many rows of a cell, and at most so many.
+_FIRST_PASS = 0.3  # The share of the time after which the pass takes no further rows.
+_LAST_CELL = 0.95  # The share by which the cells are planned to end.
+_SMALLEST = 128  # The fewest rows to which a lack of time cuts a cell.
+
+
+@dataclass
+class LocalFit:
+    """One fit. `y` holds the targets or the classes' numbers."""
+
+    settings: Settings
+    X: Matrix
+    y: np.ndarray
+    weights: np.ndarray
+    n_classes: int  # It is 0 for a regressor.
+    cell_size: int
+    n_jobs: int | None
+    verbose: bool
+
+    def run(self, order: np.ndarray, seconds: float) -> tuple[LocalModel, np.ndarray]:
+        """Fit to the first of these shuffled rows, as many as time allows, and return those too."""
+        began, deadline = time.monotonic(), time.time() + seconds
+        with one_blas_thread():
+            shared, coordinates, points = self._first_pass(order, began + _FIRST_PASS * seconds)
+            partition, members = Partition.fitted(points, self.cell_size)
+            pace = _Pace(began, began + _LAST_CELL * seconds, len(points) * len(shared.support))
+            used, members = order[: len(points)], [order[own] for own in members]
+            cells = self._cells(shared, members, pace, deadline)
+
+        own = [rows[cell.model.support] if cell.model else rows[:0] for rows, cell in cells]
+        support = np.unique(np.concatenate(own))
+        for k, (_, cell) in enumerate(cells):
+            if cell.model:
+                places = support.searchsorted(own[k]).astype(np.int32)
+                cells[k] = own[k], cell._replace(model=replace(cell.model, support=places))
+        present = np.isin(np.arange(self.n_classes), self.y[used]) if self.n_classes else None
+        fitted = shared, coordinates, partition, [cell for _, cell in cells]
+        return LocalModel(*fitted, self.X[support], support, present), used
+
+    def _first_pass(self, order: np.ndarray, until: float) -> tuple[Model, Coordinates, np.ndarray]:
+        """Fit the low-rank model, and give each row its coordinates."""
+        kernel, origin, loss, C, *_ = self.settings
+        candidates = order[: min(self.cell_size // _LANDMARKS[0] + 1, _LANDMARKS[1])]
+        rows, prepared = self._prepared(candidates)
+        low_rank = LowRank(prepared, self.n_classes or 1)
+        coordinates = Coordinates.fitted(rows, prepared)
+        # Least squares stands in for the loss, so an absolute one gets no outliers.
+        y = self.y.copy()
+        y[order] = clip_outliers(y[order]) if loss == "absolute" else y[order]
+        points = []
+        with self._bar("Low-rank model", len(order), " rows") as bar:
+            for first in range(0, len(order), CHUNK):
+                rows, prepared = self._prepared(index := order[first : first + CHUNK])
+                targets = y[index, None]
+                targets = targets == np.arange(self.n_classes) if self.n_classes else targets
+                low_rank.add(prepared, targets, self.weights[index])
+                points.append(coordinates.of(rows, prepared))
+                bar.update(len(index))
+                if time.monotonic() > until:
+                    break
+        coef, offset = low_rank.solution((y[order].std() if loss == "absolute" else 1) / (2 * C))
+        support = candidates[low_rank.chosen]
+        parts = self.X[support].astype(float), support, coef, np.array([len(support)]), offset
+        shared = Model(as_given(kernel), *parts, origin, dense=not is_sparse(rows), balanced=False)
+        return shared, coordinates, np.concatenate(points)
+
+    def _cells(
+        self, shared: Model, members: list[np.ndarray], pace: "_Pace", deadline: float
+    ) -> list[tuple[np.ndarray, Cell]]:
+        """Fit each cell, and give it with its rows. A task is made only once a worker is free."""
+        scores, taken = np.full((len(self.y), shared.offset.size), np.nan), []
+
+        def tasks() -> Iterator[Any]:
+            for k, index in enumerate(members):
+                index = index[: pace.size(len(index), len(members) - k)]
+                if len(new := index[np.isnan(scores[index, 0])]):
+                    scores[new] = shared.values(self.X[new].astype(float))
+                taken.append(index)
+                given = self._rows(index), self.y[index], self.weights[index], scores[index]
+                # Dask keeps large arguments on one worker, and loses them if that worker dies.
+                yield delayed(partial(fit_cell, self.settings, *given, deadline))()
+
+        n_jobs = self.n_jobs or max(effective_n_jobs(None), cores())
+        options = dict(prefer="threads", batch_size=1, pre_dispatch="n_jobs", max_nbytes=None)
+        cells = []
+        with self._bar("Cells", len(members), " cells") as bar:
+            for k, cell in enumerate(Parallel(n_jobs, return_as="generator", **options)(tasks())):
+                stop_if_abandoned()
+                cells.append((taken[k], cell))
+                pace.entries += len(taken[k]) ** 2
+                bar.update()
+        return cells
+
+    def _rows(self, index: np.ndarray) -> Matrix:
+        rows, origin = self.X[index].astype(float), self.settings.origin
+        return rows if origin is None else rows - origin
+
+    def _prepared(self, index: np.ndarray) -> tuple[Matrix, HostRows]:
+        rows = self._rows(index)
+        return rows, HostRows.of(cast(self.settings.kernel, np.float64), rows)
+
+    def _bar(self, name: str, total: int, unit: str) -> tqdm:
+        return tqdm(desc=name, total=total, unit=unit, disable=not self.verbose)
+
+
+@dataclass
+class _Pace:
+    """Sizes the cells so that all end in time, by the rate at which entries of K have been used."""
+
+    began: float
+    deadline: float
+    entries: int
+
+    def size(self, whole: int, cells_left: int) -> int:
+        """Halve a cell's rows until it is affordable. Other sizes would compile more programs."""
+        now = time.monotonic()
+        if now > self.deadline + (1 - _LAST_CELL) * (self.deadline - self.began):
+            return 0
+        affordable = max(self.entries, 1) / (now - self.began) * (self.deadline - now) / cells_left
+        while whole**2 > affordable and whole >= 2 * _SMALLEST:
+            whole //= 2
+        return whole
