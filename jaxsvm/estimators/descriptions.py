@@ -199,9 +199,9 @@ kernel : str or Kernel, default="rbf"
     One of "linear", "poly", "rbf" and "sigmoid", or a `Kernel` on vectors, which overrides `gamma`,
     `degree` and `coef0`.
 $degree $gamma $coef0 $tol
-cell_size : int, default=4096
+cell_size : int, default=2048
     The distinct rows that each cell's SVM is fitted to. Half are its own, and half lie around it.
-    The low-rank model has a landmark for every four. The time grows about in proportion.
+    The low-rank model has up to as many landmarks. The time grows about in proportion.
 n_jobs : int, default=None
     The cells that joblib fits at once. The default is all cores, in threads, unless
     `joblib.parallel_config` gives another backend. It does not change the model.

@@ -1,8 +1,7 @@
 """Local SVMs: a low-rank model of all rows, and in each cell an exact SVM of what that leaves.
 
 A cell's SVM has the usual objective in g, where f = low-rank model + g. Its QP is therefore the
-usual one, with the low-rank model's values taken from the linear term. See Meister and Steinwart
-(2016), Optimal learning rates for localized SVMs.
+usual one, with the low-rank model's values taken from the linear term.
 """
 
 import time

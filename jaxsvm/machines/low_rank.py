@@ -7,58 +7,59 @@ References
 .. [1] Rasmussen and Williams (2006). Gaussian Processes for Machine Learning, section 8.3.1.
 """
 
-from functools import partial
-
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import lapack
 
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.runtime.workers import in_shares
 
-_RESOLUTION = 1e-7  # A landmark is dropped if the others leave under this share of its k(x, x).
-_LEAST_RIDGE = 1e-8  # Beside the sum of the squared features.
+_RESOLUTION = 1e-4  # A landmark is dropped if the others leave under this share of its k(x, x).
+_ROUNDING = 2e-8  # The error of the normal equations from float32, as a share of their trace.
+_OVERFLOW = "The kernel or y is NaN or too large. Scale them, and check the kernel's parameters."
 
 
 class LowRank:
-    """The normal equations of min ridge · ‖w‖² + Σ weight · (target − f(x))², as rows come in."""
+    """The normal equations of min ridge · ‖w‖² + Σ weight · (target − f(x))², as rows come in.
+
+    The rows are prepared in float32, which is twice as quick. The cells correct its errors too.
+    """
 
     def __init__(self, candidates: HostRows, n_outputs: int) -> None:
-        gram = candidates.symmetric_gram()
-        if not np.isfinite(gram).all():
-            raise NoSolution("The kernel gave NaN or infinity. Scale X, and check its parameters.")
+        if not np.isfinite(gram := candidates.symmetric_gram()).all():
+            raise NoSolution(_OVERFLOW)
         least = _RESOLUTION * np.median(abs(gram.diagonal()))
-        factor, pivots, rank, _ = lapack.dpstrf(gram, tol=least, lower=True)
-        self.chosen = pivots[:rank] - 1  # The landmarks' places among the candidates.
-        self._landmarks, self._factor = candidates[self.chosen], factor[:rank, :rank]
-        self._products = np.zeros((rank + 1 + n_outputs,) * 2)
+        _, pivots, rank, _ = lapack.dpstrf(gram, tol=least)
+        self.chosen = pivots[: max(rank, 1)] - 1  # The landmarks' places among the candidates.
+        self.landmarks = candidates[self.chosen].gathered()
+        self._gram = gram[np.ix_(self.chosen, self.chosen)]
+        # Taking out each feature's rough mean keeps the digits of what varies.
+        self._shift = gram[self.chosen].mean(1).astype(np.float32)
+        self._products = np.zeros((len(self.chosen) + 1 + n_outputs,) * 2)
 
     def add(self, rows: HostRows, targets: np.ndarray, weights: np.ndarray) -> None:
-        """Take in some rows, with a column of targets for each output."""
+        """Take in some rows, with a column of targets of about 1 for each output."""
         rank = len(self.chosen)
-        columns = np.empty((len(rows), len(self._products)))
-        columns[:, rank], columns[:, rank + 1 :] = 1, targets
 
         def of_share(some: slice) -> np.ndarray:
-            own = columns[some]
-            for a, b, block in rows[some].blocks(self._landmarks):
-                own[a, b] = block
-            own *= np.sqrt(weights[some, None])
-            return own.T @ own
+            columns = np.empty((some.stop - some.start, len(self._products)), np.float32)
+            columns[:, rank], columns[:, rank + 1 :] = 1, targets[some]
+            for a, b, block in rows[some].blocks(self.landmarks):
+                columns[a, b] = block - self._shift[b]
+            columns *= np.sqrt(weights[some, None], dtype=np.float32)
+            return columns.T @ columns
 
-        self._products += sum(in_shares(of_share, len(rows), rows.entry_cost * rank))
+        for products in in_shares(of_share, len(rows), rows.entry_cost * rank):
+            self._products += products
 
     def solution(self, ridge: float) -> tuple[np.ndarray, np.ndarray]:
         """Give the (outputs, landmarks) coefficients, and the intercepts."""
+        if not np.isfinite(products := self._products).all():
+            raise NoSolution(_OVERFLOW)
         rank = len(self.chosen)
-        if not np.isfinite(self._products).all():
-            raise NoSolution("The kernel or y gave NaN or infinity. Scale them first.")
-        means = self._products[rank] / self._products[rank, rank]
-        centred = self._products - np.outer(means, self._products[rank])
-        # The features L⁻¹ k(landmarks, x) have the plain penalty ‖w‖².
-        whiten = partial(solve_triangular, self._factor, lower=True)
-        normal = whiten(whiten(centred[:rank, :rank]).T)
-        normal += max(ridge, _LEAST_RIDGE * abs(np.trace(normal)), 1e-300) * np.eye(rank)
-        w = np.linalg.solve(normal, whiten(centred[:rank, rank + 1 :]))
-        coef = whiten(w, trans="T").T
-        return coef, means[rank + 1 :] - coef @ means[:rank]
+        means = products[rank] / products[rank, rank]
+        centred = products[:rank] - np.outer(means[:rank], products[rank])
+        normal = centred[:, :rank] + ridge * self._gram
+        normal.flat[:: rank + 1] += _ROUNDING * products.diagonal()[:rank].sum() + 1e-300
+        coef = np.linalg.solve(normal, centred[:, rank + 1 :]).T
+        return coef, means[rank + 1 :] - coef @ (means[:rank] + self._shift)

@@ -35,10 +35,10 @@ class Coordinates(NamedTuple):
     @classmethod
     def fitted(cls, rows: Matrix, prepared: HostRows) -> Self:
         """Find the axes of these rows, which must be in a random order."""
-        sample = _vectors(rows, prepared)[:_SAMPLE]
+        sample = _vectors(rows, prepared)[:_SAMPLE].astype(float)
         centred = sample if is_sparse(sample) else sample - sample.mean(0)
         values, mixtures = np.linalg.eigh(dense(centred @ centred.T))
-        count = np.clip(np.count_nonzero(values > 1e-12 * values[-1]), 1, _AXES)
+        count = np.clip(np.count_nonzero(values > 1e-10 * values[-1]), 1, _AXES)
         mixtures = mixtures[:, -count:] / np.sqrt(values[-count:].clip(min=1e-300))
         axes = centred.T @ (sparse.csr_array(mixtures) if is_sparse(sample) else mixtures)
         return cls(sparse.csr_array(axes) if is_sparse(axes) else axes, (sample @ axes).mean(0))

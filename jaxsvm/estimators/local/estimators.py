@@ -24,7 +24,7 @@ from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.local import LocalModel, Settings
 from jaxsvm.tuning.examples import classes_first, gram_matrix, ranks_within
 
-CELL_SIZE = 4096
+CELL_SIZE = 2048
 _FOLDS, _HELD_OUT = 5, 2**14  # One row in so many calibrates the probabilities, up to so many.
 
 

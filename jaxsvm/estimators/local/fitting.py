@@ -21,8 +21,8 @@ from jaxsvm.machines.partition import Coordinates, Partition
 from jaxsvm.runtime.workers import cores, one_blas_thread, stop_if_abandoned
 from jaxsvm.tuning.examples import clip_outliers
 
-_LANDMARKS = 4, 2048  # There is one for so many rows of a cell, and at most so many.
-_FIRST_PASS = 0.3  # The share of the time after which the pass takes no further rows.
+_ROWS_PER_LANDMARK, _MOST_LANDMARKS = 16, 4096  # Nor are there more than a cell has rows.
+_FIRST_PASS = 0.45  # The share of the time after which the pass takes no further rows.
 _LAST_CELL = 0.95  # The share by which the cells are planned to end.
 _SMALLEST = 128  # The fewest rows to which a lack of time cuts a cell.
 
@@ -46,7 +46,9 @@ class LocalFit:
         with one_blas_thread():
             shared, coordinates, points = self._first_pass(order, began + _FIRST_PASS * seconds)
             partition, members = Partition.fitted(points, self.cell_size)
-            pace = _Pace(began, began + _LAST_CELL * seconds, len(points) * len(shared.support))
+            # The first pass has also multiplied its entries of K, which takes as long again.
+            entries = 2 * len(points) * len(shared.support)
+            pace = _Pace(began, began + _LAST_CELL * seconds, entries)
             used, members = order[: len(points)], [order[own] for own in members]
             cells = self._cells(shared, members, pace, deadline)
 
@@ -63,28 +65,34 @@ class LocalFit:
     def _first_pass(self, order: np.ndarray, until: float) -> tuple[Model, Coordinates, np.ndarray]:
         """Fit the low-rank model, and give each row its coordinates."""
         kernel, origin, loss, C, *_ = self.settings
-        candidates = order[: min(self.cell_size // _LANDMARKS[0] + 1, _LANDMARKS[1])]
-        rows, prepared = self._prepared(candidates)
+        count = min(self.cell_size, len(order) // _ROWS_PER_LANDMARK + 1, _MOST_LANDMARKS)
+        rows, prepared = self._prepared(candidates := order[: max(count, self.n_classes)])
         low_rank = LowRank(prepared, self.n_classes or 1)
-        coordinates = Coordinates.fitted(rows, prepared)
-        # Least squares stands in for the loss, so an absolute one gets no outliers.
-        y = self.y.copy()
-        y[order] = clip_outliers(y[order]) if loss == "absolute" else y[order]
-        points = []
+        coordinates, points = Coordinates.fitted(rows, prepared), []
+        # Least squares stands in for the loss, so it gets no outliers.
+        y, middle, unit, mean_weight = self.y.copy(), 0.0, 1.0, self.weights[order].mean()
+        if not self.n_classes:
+            y[order] = clip_outliers(y[order])
+            middle, unit = y[order].mean(), y[order].std() or 1
         with self._bar("Low-rank model", len(order), " rows") as bar:
             for first in range(0, len(order), CHUNK):
                 rows, prepared = self._prepared(index := order[first : first + CHUNK])
-                targets = y[index, None]
+                targets = (y[index, None] - middle) / unit
                 targets = targets == np.arange(self.n_classes) if self.n_classes else targets
-                low_rank.add(prepared, targets, self.weights[index])
+                low_rank.add(prepared, targets, self.weights[index] / mean_weight)
                 points.append(coordinates.of(rows, prepared))
                 bar.update(len(index))
                 if time.monotonic() > until:
                     break
-        coef, offset = low_rank.solution((y[order].std() if loss == "absolute" else 1) / (2 * C))
-        support = candidates[low_rank.chosen]
-        parts = self.X[support].astype(float), support, coef, np.array([len(support)]), offset
-        shared = Model(as_given(kernel), *parts, origin, dense=not is_sparse(rows), balanced=False)
+        coef, offset = low_rank.solution(
+            (unit if loss == "absolute" else 1) / (2 * C * mean_weight)
+        )
+        # The hinge aims at the sign of 2p − 1, which is steeper than what least squares aims at.
+        unit *= 2 if loss == "hinge" else 1
+        support, self._landmarks = candidates[low_rank.chosen], low_rank.landmarks
+        given = self.X[support].astype(float), support, unit * coef, np.array([len(support)])
+        form = dict(origin=origin, dense=not is_sparse(rows), balanced=False)
+        shared = Model(as_given(kernel), *given, unit * offset + middle, **form)  # type: ignore[arg-type]
         return shared, coordinates, np.concatenate(points)
 
     def _cells(
@@ -97,7 +105,8 @@ class LocalFit:
             for k, index in enumerate(members):
                 index = index[: pace.size(len(index), len(members) - k)]
                 if len(new := index[np.isnan(scores[index, 0])]):
-                    scores[new] = shared.values(self.X[new].astype(float))
+                    sums = self._prepared(new)[1].sums(self._landmarks, np.float32(shared.coef))
+                    scores[new] = sums + shared.offset
                 taken.append(index)
                 given = self._rows(index), self.y[index], self.weights[index], scores[index]
                 # Dask keeps large arguments on one worker, and loses them if that worker dies.
@@ -119,8 +128,9 @@ class LocalFit:
         return rows if origin is None else rows - origin
 
     def _prepared(self, index: np.ndarray) -> tuple[Matrix, HostRows]:
-        rows = self._rows(index)
-        return rows, HostRows.of(cast(self.settings.kernel, np.float64), rows)
+        """Give some rows as the low-rank model takes them."""
+        rows = self._rows(index).astype(np.float32)
+        return rows, HostRows.of(cast(self.settings.kernel, np.float32), rows)
 
     def _bar(self, name: str, total: int, unit: str) -> tqdm:
         return tqdm(desc=name, total=total, unit=unit, disable=not self.verbose)
