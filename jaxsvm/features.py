@@ -19,10 +19,12 @@ from jaxsvm.kernels.product import whole_gram
 from jaxsvm.kernels.rows import Rows, bulk_origin, even_sample
 from jaxsvm.kernels.vectors import dots, vectors
 from jaxsvm.machines.fitting import Inputs
-from jaxsvm.runtime.arrays import Values, matmul, namespace
+from jaxsvm.runtime.arrays import Values, matmul, namespace, pieces
 from jaxsvm.runtime.settings import standard_numerics
 
 __all__ = ["fourier", "nystroem", "similarity"]
+
+_SIZES = 64  # A map that leaves out axes keeps a multiple of this, so that few programs serve all.
 
 
 @standard_numerics()
@@ -146,18 +148,27 @@ class Nystroem(NamedTuple):
     basis: Array
 
     @classmethod
-    def principal(cls, kernel: Kernel, landmarks: Rows) -> Self:
-        """Use the principal axes, whose features are nearly uncorrelated and so train quickly."""
+    def principal(cls, kernel: Kernel, landmarks: Rows, least: float = 0) -> Self:
+        """Use the principal axes, whose features are nearly uncorrelated and so train quickly.
+
+        Axes along which the landmarks' mean square is under `least` may be left out.
+        """
         gram = np.asarray(whole_gram(kernel, landmarks))
         if not np.isfinite(gram).all():
             raise ValueError("The kernel gave NaN or infinity. Scale X, and check its parameters.")
         values, axes = np.linalg.eigh(gram)
         kept = values > len(values) * np.finfo(values.dtype).eps * abs(values).max()
-        return cls(kernel, landmarks, axes / np.sqrt(np.where(kept, values, np.inf)))
+        needed = int(np.sum(values >= least * len(values))) if least else len(values)
+        size = _SIZES * pieces(needed or 1, _SIZES)
+        return cls(kernel, landmarks, (axes / np.sqrt(np.where(kept, values, np.inf)))[:, -size:])
+
+    def along(self, coef: Values) -> Self:
+        """Make the map whose features are φ · coef."""
+        return self._replace(basis=np.asarray(self.basis) @ np.asarray(coef))
 
     @property
     def size(self) -> int:
-        return len(self.basis)
+        return self.basis.shape[1]
 
     @property
     def runs_in_numpy(self) -> bool:
@@ -172,7 +183,7 @@ class Nystroem(NamedTuple):
 
     def numpy_scores(self, rows: np.ndarray, coef: Values) -> np.ndarray:
         """Compute `scores` without JAX, on rows that are centred as in a call of the kernel."""
-        sample = even_sample(np.ones(self.size))
+        sample = even_sample(np.ones(len(self.basis)))
         origin = bulk_origin(self.landmarks, sample) if self.kernel.shift_invariant else 0
         new, landmarks = (self.kernel.prepare(part - origin) for part in (rows, self.landmarks))
         return self.kernel.gram(new, landmarks) @ (self.basis @ coef)

@@ -118,6 +118,12 @@ MODELS = {
     "AutoSVC": (jaxsvm.AutoSVC(probability=True), TABLE, NAMES),
     "AutoSVR": (jaxsvm.AutoSVR(), X, X[:, 0]),
     "AutoSVC_orders": (jaxsvm.AutoSVC(scoring="balanced_accuracy"), ORDERS, np.arange(12) % 4 == 0),
+    "LocalSVC": (
+        jaxsvm.LocalSVC(cell_size=16, probability=True),
+        np.r_[X, -X],
+        np.r_[NAMES, NAMES],
+    ),
+    "LocalSVR": (jaxsvm.LocalSVR(cell_size=16), np.r_[X, -X], np.r_[X[:, 0], y]),
     "SVC_powered": (jaxsvm.SVC(kernel=kernels.PoweredExponential(0.5, 1.5, X[:3, :2])), X, y),
     "QuantileSVR": (jaxsvm.QuantileSVR(quantile=[0.7, 0.2]), X, X[:, 0]),
     "Ridge": (Ridge(ridge=0.5), X, X[:, 0]),

@@ -41,7 +41,7 @@ from jaxsvm.sgd.trainer import (
 _EPOCHS, _STEPS = 1000, 20_000  # The default `max_iter` allows at least this many of each.
 _FLOOR = 1e-9  # An objective below this share of that at w = 0 is as good as 0.
 _EXACT_TOL = 1e-4  # The duality gap at which the exact solver stops, as in LinearSVC.
-_MAPPED = 2**27  # The most mapped features, in all rows, that the exact solver is given.
+_NEGLIGIBLE = 0.1  # The penalty keeps a feature idle if C Σ weight · feature² is under this.
 _TINY = np.finfo(float).tiny
 _OVERFLOW = "X or y is so large that its squares overflow. Scale it first."
 
@@ -76,14 +76,14 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     def _fit(self, data: Data) -> None:
         """Descend without the outliers, and solve exactly if that has not reached the optimum."""
         data = _weighted_rows(data)
-        self._begin(data)
+        self._begin(data, 1)
         outliers = self._outliers(data)
         trainer, history, warning = self._train(data.without(outliers))
         outliers_matter = self._with_loss(data, outliers).any()
         # With hardly any loss left, the penalty's weak gradient can pass for convergence.
         stalled = np.square(self._state.weights.coef).sum() / 2 > 0.99 * history[-1]
         by_default = self.max_iter is None and self.optimizer is None and self.tol is not None
-        fits = self._map is None or len(data.weights) * self._map.size <= _MAPPED
+        fits = self._map is None or len(data.weights) * self._map.size <= stream.MAPPED
         if fits and (outliers_matter or (by_default and (warning or stalled))):
             history[-1] = self._solve_exactly(trainer, data)
         elif outliers_matter:
@@ -111,12 +111,13 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     def _train(self, data: Data) -> tuple[Trainer, list[float], str | None]:
         """Train in rounds. Return the trainer, each epoch's objective, and any warning to give."""
         tol = self._tol()
-        trainer = self._prepare(data, None)
+        given = self._prepare(data, None)
+        trainer, data = stream.premapped(given, data)
         batches = pieces(len(data.weights), self._batch_size(data))
         max_iter = max(_EPOCHS, pieces(_STEPS, batches)) if self.max_iter is None else self.max_iter
         max_iter = inputs.count("max_iter", max_iter)
         floor = _FLOOR * stream.objective(trainer, self._state.weights, data) + _TINY
-        history, ends, change = [], [], math.inf
+        history, ends, change = list[float](), [], math.inf
         with tqdm(desc="Training", unit=" epochs", disable=not self.verbose) as bar:
             for epochs in [max_iter] if tol is None else stream.rounds(batches, max_iter):
                 bar.total = len(history) + epochs  # Whether another round follows is not yet known.
@@ -127,8 +128,8 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
                 ends.append(history[-1])
                 change = stream.relative_change(ends, floor)
                 if tol is None or change <= tol:
-                    return trainer, history, None
-        return trainer, history, _not_converged(change, max_iter)
+                    return given, history, None
+        return given, history, _not_converged(change, max_iter)
 
     @own_settings()
     def _partial_fit(self, data: Data) -> None:
@@ -138,10 +139,10 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
                 return
             raise ValueError("Every weight of the first batch is zero, so there is nothing to fit.")
         data = _weighted_rows(data)
-        if not fitted:
-            self._begin(data)
-        outliers = self._outliers(data)
         total = None if self.n_samples is None else inputs.number("n_samples", self.n_samples)
+        if not fitted:
+            self._begin(data, (total or np.inf) / len(data.weights))
+        outliers = self._outliers(data)
         regular = data.without(outliers)
         history = list(self._run(self._prepare(regular, total), regular, 1, streaming_rate))
         if self._with_loss(data, outliers).any():
@@ -165,8 +166,8 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         """Return the weights with which the model predicts."""
         return self._state.weights
 
-    def _begin(self, data: Data) -> None:
-        """Forget earlier training, and draw the feature map from these rows."""
+    def _begin(self, data: Data, repeats: float) -> None:
+        """Forget earlier training, and draw a feature map for so many times as many rows."""
         if is_precomputed(self.kernel) or self._is_callable_kernel():
             raise ValueError(
                 "A precomputed kernel or a plain function cannot be applied batch by batch. "
@@ -175,7 +176,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         self.kernel_ = as_given(self._make_kernel(data.X, data.weights))
         regular = data.without(self._outliers(data))
-        self._map = jax.device_get(self._draw_map(regular.X, regular.weights))
+        self._map = jax.device_get(self._draw_map(regular.X, regular.weights, repeats))
         self._state = self._survey = None
         # Fourier features keep no row, so `to_onnx` judges float32 by the rows' mean.
         needs_mean = isinstance(self._map, Fourier) and isinstance(regular.X, np.ndarray)
@@ -194,7 +195,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
             found[rows] = ~(data.targets[rows] * scores >= 1).all(1)
         return found
 
-    def _draw_map(self, X: Matrix, weights: np.ndarray) -> FeatureMap | None:
+    def _draw_map(self, X: Matrix, weights: np.ndarray, repeats: float) -> FeatureMap | None:
         size = inputs.count("n_components", self.n_components)
         kind = inputs.choice("feature_map", self.feature_map, ("nystroem", "fourier"))
         if type(self.kernel_) is Linear:
@@ -207,7 +208,11 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         drawn = np.random.default_rng(self._seed).choice(n, min(size, n), replace=False, p=shares)
         # Repeated landmarks change nothing, and let nearby row counts share a compiled program.
         landmarks = inputs.dense(X[np.resize(drawn, min(size, padded_length(n)))])
-        feature_map = Nystroem.principal(kernel, landmarks)
+        cost = inputs.number("C", self.C) * weights.sum() * repeats
+        # Under an absolute loss the cost also depends on the targets' unit, so all axes stay.
+        feature_map = Nystroem.principal(
+            kernel, landmarks, _NEGLIGIBLE / cost * (not self._regression)
+        )
         if not outcome.known_definite(kernel):
             outcome.warn_if_indefinite(np.asarray(kernel(landmarks[:64])))
         return feature_map

@@ -127,7 +127,7 @@ class LocalModel(Record):
         for (_, index, weights), found in zip(jobs, on_all_cores(of_cell, jobs), strict=True):
             sums[index] += found
             totals[index, 0] += weights
-        if sums.shape[1] > 1:
+        if sums.size > len(sums):
             return sums / totals
         # The one function of two classes is positive for the second.
         return (sums / totals)[:, 0] * (1 if self.present is None else -1)

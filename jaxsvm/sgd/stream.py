@@ -6,6 +6,7 @@ which the learning rate falls to 0.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jax import Array, lax
 from scipy import sparse
 
 from jaxsvm.dual.layout import Layout
-from jaxsvm.features import FeatureMap
+from jaxsvm.features import FeatureMap, Nystroem
 from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.linear.solver import LinearSolver, Settings
 from jaxsvm.runtime.arrays import padded, pieces
@@ -25,6 +26,7 @@ from jaxsvm.runtime.settings import own_settings
 from jaxsvm.sgd.scaling import Moments, Weights, dominated_columns, outlier_rows
 from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer
 
+MAPPED = 2**27  # The most mapped features, in all rows, that are held at once.
 _FIRST_ROUND = 200  # The least steps in the first round of a fit.
 _EXACT_STEPS = 1000  # The most steps of the exact solver.
 _TILE = 256  # The rows that a feature map takes at once.
@@ -92,8 +94,11 @@ def scores(
     feature_map: FeatureMap | None, weights: Weights, X: Matrix, layout: Layout
 ) -> np.ndarray:
     """Compute f(X), with a column for each output."""
+    if isinstance(feature_map, Nystroem):  # The product with the basis is then taken only once.
+        feature_map, coef = feature_map.along(weights.coef), np.eye(weights.coef.shape[1])
+        weights = weights._replace(coef=coef)
     if feature_map is None:
-        products = X @ np.asarray(weights.coef)
+        products = X @ np.asarray(weights.coef, X.dtype)
     elif forked() and feature_map.runs_in_numpy:
         products = _by_tiles(feature_map.numpy_scores, X, weights.coef)
     else:
@@ -112,6 +117,15 @@ def exact_solution(trainer: Trainer, C: float, data: Data, tol: float) -> tuple[
     fits = [solver.margins(loss, column, C * weights, float(epsilon)) for column in targets.T]
     coef, intercept = np.vstack([f.coef for f in fits]).T, np.hstack([f.intercept for f in fits])
     return Weights(coef, intercept), max(fit.gap for fit in fits)
+
+
+def premapped(trainer: Trainer, data: Data) -> tuple[Trainer, Data]:
+    """Apply the feature map once and for all, if there is one and the features fit in memory."""
+    if trainer.feature_map is None or len(data.weights) * trainer.feature_map.size > MAPPED:
+        return trainer, data
+    # Rounding them to float32 halves their memory, and the time that an epoch copies them.
+    features = _mapped(trainer.feature_map, data.X, np.float32)
+    return replace(trainer, feature_map=None), data._replace(X=features)
 
 
 def rounds(batches: int, max_epochs: int) -> Iterator[int]:
@@ -182,16 +196,22 @@ def _train(trainer: Trainer, state: State, chunk: Batch, count: int) -> State:
     return trainer.leave(lax.fori_loop(0, count, step, trainer.enter(state)))
 
 
-def _by_tiles(function: Callable[..., Any], X: Matrix, *arguments: Any) -> np.ndarray:
+def _by_tiles(
+    function: Callable[..., Any], X: Matrix, *arguments: Any, dtype: type = float
+) -> np.ndarray:
     """Apply function(rows, *arguments) to dense tiles of X. The last row pads the last tile."""
-    n = X.shape[0]
-    tiles = (np.arange(first, first + _TILE).clip(max=n - 1) for first in range(0, n, _TILE))
-    return np.concatenate([np.asarray(function(dense(X[tile]), *arguments)) for tile in tiles])[:n]
+    n, found = X.shape[0], np.empty(0)
+    for first in range(0, n, _TILE):
+        tile = np.arange(first, first + _TILE).clip(max=n - 1)
+        values = np.asarray(function(dense(X[tile]), *arguments))
+        found = found if first else np.empty((n, *values.shape[1:]), dtype)
+        found[first : first + _TILE] = values[: n - first]
+    return found
 
 
 @own_settings()
-def _mapped(feature_map: FeatureMap, X: Matrix) -> np.ndarray:
-    return _by_tiles(_features, X, jax.device_put(feature_map))
+def _mapped(feature_map: FeatureMap, X: Matrix, dtype: type = float) -> np.ndarray:
+    return _by_tiles(_features, X, jax.device_put(feature_map), dtype=dtype)
 
 
 @bounded_jit

@@ -15,6 +15,7 @@ from scipy import sparse
 from sklearn import svm
 from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxsvm import SVC, SVR, LocalSVC, LocalSVR, compact, kernels, load, save, to_onnx
 from jaxsvm.estimators.local import fitting
@@ -242,3 +243,16 @@ def test_a_dask_cluster_gives_the_same_model_though_a_worker_is_killed(monkeypat
         assert_array_equal(LocalSVR(**SMALL).fit(X, TARGET).predict(NEW), expected)
         client.wait_for_workers(2)
         assert set(client.run(os.getpid).values()) != before
+
+
+@pytest.mark.slow
+@parametrize_with_checks(
+    [
+        LocalSVC(tol=1e-9),
+        LocalSVR(tol=1e-9),
+        LocalSVC(cell_size=32, tol=1e-9),
+        LocalSVR(cell_size=32, tol=1e-9),
+    ]
+)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)

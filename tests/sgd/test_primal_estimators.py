@@ -266,3 +266,16 @@ def test_an_optimiser_that_carries_a_random_key():
 def test_an_indefinite_kernel_warns():
     with pytest.warns(PositiveSpectrumWarning, match="not positive semi-definite"):
         PrimalSVC(kernel="sigmoid", gamma=0.05, tol=None, max_iter=2).fit(X + 3, y)
+
+
+def test_features_that_are_mapped_once_or_left_out_change_nothing(monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(600, 2))
+    model = PrimalSVC(kernel="rbf", n_components=256, tol=None, max_iter=60)
+    short = clone(model).fit(rows, labels := rows.prod(1) > 0)
+    monkeypatch.setattr("jaxsvm.sgd.stream.MAPPED", 0)
+    streamed = clone(model).fit(rows, labels)
+    monkeypatch.setattr("jaxsvm.estimators.training._NEGLIGIBLE", 0)
+    whole = model.fit(rows, labels)
+    assert (short._map.size, whole._map.size) == (64, 256)
+    assert_allclose(short.history_[-1], streamed.history_[-1], rtol=1e-4)
+    assert_allclose(short.history_[-1], whole.history_[-1], rtol=0.01)

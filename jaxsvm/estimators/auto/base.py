@@ -106,7 +106,7 @@ class AutoEstimator(Estimator):
         self._conclude(data, checks, judge)
         mean = (data.weights / data.weights.sum()).astype(data.features.dtype) @ data.features
         self._background = explaining.background(self._model.support_vectors_, mean).astype(float)
-        self.feature_relevances_ = self._relevances(data, checks, random, began + limit)
+        self.feature_relevances_ = self._relevances(data, random, began + limit)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -262,15 +262,15 @@ class AutoEstimator(Estimator):
             self.history_.append(step)
 
     def _relevances(
-        self, data: Training, checks: list[Validated], random: np.random.Generator, deadline: float
+        self, data: Training, random: np.random.Generator, deadline: float
     ) -> np.ndarray:
-        """Use a fold's SVM if there is one, since a kernel model also remembers its own rows."""
-        svm, rows = checks[0][:2] if checks else (self._model, np.arange(len(data.y)))
+        """Shuffle each column on as many training rows as a fixed amount of work allows."""
+        svm = self._model
         columns, terms = self._columns.columns_, np.clip(len(svm.support_), 1, _LONG)
         cost = len(np.unique(columns)) * terms * len(getattr(svm, "classes_", [0]))
         count = np.clip(_SHUFFLING // cost * (time.monotonic() < deadline), *_SHUFFLED)
         count = min(count, max(len(data.y), 128))
-        rows = np.resize(random.permutation(rows), count)
+        rows = np.resize(random.permutation(len(data.y)), count)
         donors = random.choice(len(data.y), count, p=data.weights / data.weights.sum())
         given = data.rows(rows), data.rows(donors), columns, self.n_features_in_
         return explaining.relevances(svm._values, *given)
