@@ -1,8 +1,8 @@
 """`LocalSVC`, `LocalSVR` and the Auto estimators on long problems.
 
-python experiments/long.py --data DIR [--only exact linear skin tables max_time primal]
+python experiments/long.py --data DIR [--only exact linear skin tables max_time]
 
-DIR has beijing_pm25.npz, skin.npz and cod_rna_scaled.npz, and raw_tables.py's folder tables.
+DIR has beijing_pm25.npz and skin.npz, and raw_tables.py's folder tables.
 """
 
 import argparse
@@ -18,10 +18,9 @@ import raw_tables
 from sklearn.base import is_classifier
 from sklearn.preprocessing import scale
 
-from jaxsvm import SVC, SVR, AutoSVC, AutoSVR, LocalSVC, LocalSVR, PrimalSVC
+from jaxsvm import SVC, SVR, AutoSVC, AutoSVR, LocalSVC, LocalSVR
 
 import measure
-import suite
 
 TEST = 10_000
 TABLES = "bank_marketing", "electricity", "diamonds", "metro_traffic"
@@ -142,16 +141,8 @@ def max_time(folder: Path) -> None:
         measure.print_row(kind.__name__, *cells)
 
 
-def primal(folder: Path) -> None:
-    measure.print_header("cod_rna_scaled", "Error", "Fit")
-    parts = suite.read_split(folder, "cod_rna_scaled")
-    for model in PrimalSVC(kernel="rbf"), LocalSVC(), SVC():
-        error, seconds = measured(model, *parts)
-        measure.print_row(repr(model), f"{error:.4f}", f"{seconds:.1f} s")
-
-
 def main() -> None:
-    parts = {f.__name__: f for f in (exact, linear, skin, tables, max_time, primal)}
+    parts = {f.__name__: f for f in (exact, linear, skin, tables, max_time)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

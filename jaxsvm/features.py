@@ -24,6 +24,7 @@ from jaxsvm.runtime.settings import standard_numerics
 
 __all__ = ["fourier", "nystroem", "similarity"]
 
+_TAIL = 1e-3  # The most that a map leaves out, as a share of its landmarks' squared norms.
 _SIZES = 64  # A map that leaves out axes keeps a multiple of this, so that few programs serve all.
 
 
@@ -151,15 +152,16 @@ class Nystroem(NamedTuple):
     def principal(cls, kernel: Kernel, landmarks: Rows, least: float = 0) -> Self:
         """Use the principal axes, whose features are nearly uncorrelated and so train quickly.
 
-        Axes along which the landmarks' mean square is under `least` may be left out.
+        Axes along which the landmarks' mean square is under `least` may be left out, as long as
+        they are a tiny share of the whole.
         """
         gram = np.asarray(whole_gram(kernel, landmarks))
         if not np.isfinite(gram).all():
             raise ValueError("The kernel gave NaN or infinity. Scale X, and check its parameters.")
         values, axes = np.linalg.eigh(gram)
         kept = values > len(values) * np.finfo(values.dtype).eps * abs(values).max()
-        needed = int(np.sum(values >= least * len(values))) if least else len(values)
-        size = _SIZES * pieces(needed or 1, _SIZES)
+        weak = (abs(values) < least * len(values)) & (values.cumsum() < _TAIL * values.sum())
+        size = _SIZES * pieces(int(np.sum(~weak)) or 1, _SIZES)
         return cls(kernel, landmarks, (axes / np.sqrt(np.where(kept, values, np.inf)))[:, -size:])
 
     def along(self, coef: Values) -> Self:

@@ -217,7 +217,7 @@ n_cells_ : int
 n_samples_used_ : int
     The training rows that the model has seen. Without `max_time` they are all those with weight.
 converged_ : bool
-    Whether every cell that was fitted has met `tol`.
+    Whether every cell has met `tol`. With `max_time`, some may have had no time to.
 support_ : ndarray of shape (n_SV,)
     The indices of the training rows that are support vectors in any cell.
 support_vectors_ : ndarray or sparse matrix of shape (n_SV, n_features)

@@ -168,7 +168,8 @@ def _grams(estimator: Any) -> Iterator[np.ndarray]:
             rows, kernel = getattr(estimator._map, "landmarks", np.zeros(0)), estimator.kernel_
         else:
             svm = getattr(estimator, "svdd_", estimator)
-            sums = (svm._sums if hasattr(svm, "_sums") else svm._model).expansion
+            model = svm._sums if hasattr(svm, "_sums") else svm._model
+            sums = getattr(model, "shared", model).expansion
             rows, kernel = sums.rows, sums.kernel
         if n := rows.shape[0]:
             some = rows[np.linspace(0, n - 1, min(n, _ROWS)).astype(int)]

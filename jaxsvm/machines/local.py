@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsvm.dual.layout import ONE_DEVICE
-from jaxsvm.dual.problem import Problem
+from jaxsvm.dual.problem import Problem, Status
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
@@ -48,7 +48,7 @@ class Cell(NamedTuple):
 
     model: Model | None = None  # There is none if the cell had one class, or no time was left.
     classes: np.ndarray | None = None
-    status: int = 0
+    status: int = Status.OUT_OF_STEPS.value
     gap: float = 0.0
 
 
@@ -69,7 +69,7 @@ def fit_cell(
     if (seconds := deadline - time.time()) <= 0:
         return Cell()
     if classes is not None and len(classes) == 1:
-        return Cell(None, classes)
+        return Cell(None, classes, Status.CONVERGED.value)
     limits = tol, None, CACHE_SIZE, time.monotonic() + seconds
     solver = Solver(Task(kernel, rows, origin, *limits, ONE_DEVICE), lambda steps, gap: None)
     machine: Any

@@ -22,7 +22,7 @@ _OVERFLOW = "The kernel or y is NaN or too large. Scale them, and check the kern
 class LowRank:
     """The normal equations of min ridge · ‖w‖² + Σ weight · (target − f(x))², as rows come in.
 
-    The rows are prepared in float32, which is twice as quick. The cells correct its errors too.
+    Their products are taken in float32, which is twice as quick. The cells correct its errors too.
     """
 
     def __init__(self, candidates: HostRows, n_outputs: int) -> None:

@@ -39,7 +39,9 @@ class Coordinates(NamedTuple):
         centred = sample if is_sparse(sample) else sample - sample.mean(0)
         values, mixtures = np.linalg.eigh(dense(centred @ centred.T))
         count = np.clip(np.count_nonzero(values > 1e-10 * values[-1]), 1, _AXES)
-        mixtures = mixtures[:, -count:] / np.sqrt(values[-count:].clip(min=1e-300))
+        # The axes have one length, which makes the coordinates about 1 in any unit of the rows.
+        lengths = np.sqrt(values[-count:].clip(min=1e-150))
+        mixtures = mixtures[:, -count:] / lengths / lengths[-1]
         axes = centred.T @ (sparse.csr_array(mixtures) if is_sparse(sample) else mixtures)
         return cls(sparse.csr_array(axes) if is_sparse(axes) else axes, (sample @ axes).mean(0))
 

@@ -55,6 +55,12 @@ def near_copies(rows: np.ndarray) -> np.ndarray:
     own = np.arange(len(rows))
     if len(rows) <= 4 * _LARGEST or len(np.unique(first_equal(rows))) < len(rows) / 2:
         return own
+    # Snapshots often agree exactly in most columns, though those have many distinct values.
+    shares = np.array([len(np.unique(column)) for column in rows.T]) / len(rows)
+    if (fixed := (shares >= 1 / _LARGEST) & (shares <= 1 - _MOST / 2)).mean() >= 0.5:
+        firsts = first_copies(rows[:, fixed])
+        if (np.bincount(firsts)[firsts] > 1).mean() > _MOST:
+            return firsts
     rows = (rows - rows.mean(0)).astype(np.float32)
     if (_clusters(rows, own[:: -(-len(rows) // _TRIED)])[1] > 1).mean() < _MOST:
         return own

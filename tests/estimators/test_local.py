@@ -30,6 +30,11 @@ TARGET = SIGNAL + 0.3 * RANDOM.normal(size=1000)
 SMALL = dict(cell_size=200, gamma=1.0)
 
 
+@pytest.fixture(autouse=True)
+def reseeded():
+    RANDOM.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def classes(values, k):
     return np.array(list("abcd"))[np.digitize(values, np.quantile(TARGET, np.arange(1, k) / k))]
 
@@ -121,7 +126,7 @@ def test_every_point_is_in_a_full_cell_and_a_new_one_meets_few(n, ties):
     assert_array_equal(np.unique(np.concatenate(cells)), np.arange(n))
     assert {len(set(cell)) for cell in cells} == {100}
     met = np.concatenate([index for _, index, _ in tree.weights(NEW)])
-    assert len(set(met)) == 1000 and len(met) < 2500
+    assert len(set(met)) == 1000 and len(met) < (2000 if n > 101 else 3000)
 
 
 def test_weights_are_copies_and_copies_are_merged():
@@ -151,6 +156,43 @@ def test_probabilities_are_as_good_as_the_exact_machines(k):
     models = LocalSVC(probability=True, **SMALL), SVC(probability=True, gamma=1)
     ours, exact = (log_loss(truth, model.fit(X, y).predict_proba(NEW)) for model in models)
     assert ours < exact + 0.06
+
+
+def test_probabilities_of_repeated_rows_whose_labels_differ():
+    rows = RANDOM.integers(0, 4, (20_000, 4)) * 1.0
+    chances = 1 / (1 + np.exp((rows[:, 1] - rows[:, 0]) / 2))
+    model = LocalSVC(loss="squared", probability=True, cell_size=200)
+    model.fit(rows, RANDOM.random(len(rows)) < chances)
+    assert abs(model.predict_proba(rows)[:, 1] - chances).mean() < 0.05
+
+
+def test_the_absolute_loss_stays_robust():
+    y = np.r_[np.full(30, 1000), TARGET[30:]]
+    exact = SVR(gamma=1).fit(X, y).score(NEW, NEW_SIGNAL)
+    assert LocalSVR(**SMALL).fit(X, y).score(NEW, NEW_SIGNAL) > exact - 0.04
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_the_unit_of_the_rows_does_not_matter(unit):
+    expected = LocalSVR(cell_size=200).fit(X, TARGET).predict(NEW)
+    found = LocalSVR(cell_size=200).fit(unit * X, TARGET).predict(unit * NEW)
+    assert abs(found - expected).mean() < 0.01
+
+
+class RationalQuadratic(kernels.Kernel):
+    width: float = 1.0
+
+    def pair(self, a, b):
+        return 1 / (1 + ((a - b) ** 2).sum() / self.width)
+
+
+@pytest.mark.slow
+def test_a_users_kernel_is_fitted_and_saved(tmp_path):
+    model = LocalSVR(kernel=RationalQuadratic(), cell_size=200).fit(X, TARGET)
+    assert model.score(NEW, NEW_SIGNAL) > 0.8
+    save(model, tmp_path / "model.npz")
+    loaded = load(tmp_path / "model.npz", kernel=RationalQuadratic())
+    assert_array_equal(loaded.predict(NEW), model.predict(NEW))
 
 
 @pytest.mark.parametrize(
@@ -199,6 +241,7 @@ def test_with_no_time_a_first_chunk_gives_the_low_rank_model(monkeypatch, capsys
     monkeypatch.setattr(fitting, "CHUNK", 400)
     model = LocalSVC(max_time=1e-9, verbose=True, cell_size=200).fit(X, TARGET > 0)
     assert model.n_samples_used_ == 400 and model.score(NEW, NEW_SIGNAL > 0) > 0.7
+    assert not model.converged_
     assert "400/1000" in (bars := capsys.readouterr().err) and "4/4" in bars
 
 

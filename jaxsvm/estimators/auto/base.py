@@ -33,7 +33,7 @@ _LEARNING, _VALIDATION, _VALIDATION_OF_CELLS, _END = 0.4, 0.7, 0.55, 0.97
 _READ, _LEAST_READ = 10**5, 20_000  # The values that are read for each second, and the least rows.
 _LAST_FIT = 1  # The seconds that the last fit may always take, since without it there is no model.
 _PAIR = 5e-5  # The further seconds that are kept for it, for each pair of classes.
-_SHUFFLED, _SHUFFLING = (8, 512), 2**25  # The rows for relevances, and the entries of K they take.
+_SHUFFLED, _SHUFFLING = (8, 512), 2**26  # The rows for relevances, and the entries of K they take.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -16,6 +16,7 @@ from jaxsvm.estimators.local.estimators import LocalEstimator
 from jaxsvm.tuning.examples import classes_first
 
 _PILOT = 1024  # The rows of the first exact fit, by whose time the next is sized.
+_PER_CLASS = 16  # With many classes it gets so many each, since the pairs then set its time.
 _GROWTH = 2.5  # An exact fit's time grows as this power of its rows.
 _MARGIN = 1.5  # It is planned to take so many times less than what is left.
 
@@ -38,7 +39,8 @@ def fit_in_time(
     rows = classes_first(rows, data.y) if is_classifier(svm) else rows
     if isinstance(svm, LocalEstimator):
         return svm, _fit_cells(_limited(svm, deadline), data, y, rows, last)
-    size, best = len(rows) if np.isinf(deadline) else min(len(rows), _PILOT), None
+    pilot = max(_PILOT, _PER_CLASS * len(np.unique(data.y)) if is_classifier(svm) else 0)
+    size, best = len(rows) if np.isinf(deadline) else min(len(rows), pilot), None
     while True:
         began, model = time.monotonic(), _limited(clone(svm), deadline)
         # Only a fit without an earlier one to fall back on warns that time ran out.

@@ -213,12 +213,14 @@ class LocalSVC(PairClassifier, LocalEstimator):
         """Calibrate on a fit without some rows of each class, and then fit to all."""
         self._calibration = None
         if self._calibrates:
-            codes = fit.y[order]
-            held = ranks_within(codes) % _FOLDS == 1
-            held &= held.cumsum() <= _HELD_OUT
+            codes, copies = fit.y[order], first_equal(fit.X)[order]
+            leading = ranks_within(codes) == 0
+            # Rows that differ only in their labels go together, and each class keeps a row.
+            chosen = copies[ranks_within(copies) == 0][::_FOLDS][:_HELD_OUT]
+            held = np.isin(copies, np.setdiff1d(chosen, copies[leading]))
             self._model, _ = fit.run(order[~held], 0.4 * (deadline - time.monotonic()))
-            # The only row of a class cannot be left out, and is judged by a fit that saw it.
-            rows = order[held | (np.bincount(codes)[codes] == 1)]
+            # A class without a held-out row is judged by a fit that saw it.
+            rows = order[held | leading & ~np.isin(codes, codes[held])]
             values = self._values(fit.X[rows])
             self._calibration = self._calibrated(values, fit.y[rows], fit.weights[rows])
         return super()._run(fit, order, deadline)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,12 @@ from tqdm.auto import tqdm
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.capture import as_given
 from jaxsvm.kernels.matrix import Matrix, is_sparse
-from jaxsvm.kernels.rows import cast
+from jaxsvm.kernels.rows import cast, even_sample
 from jaxsvm.machines.local import CHUNK, Cell, LocalModel, Settings, fit_cell
 from jaxsvm.machines.low_rank import LowRank
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.partition import Coordinates, Partition
 from jaxsvm.runtime.workers import cores, one_blas_thread, stop_if_abandoned
-from jaxsvm.tuning.examples import clip_outliers
 
 _ROWS_PER_LANDMARK, _MOST_LANDMARKS = 16, 4096  # Nor are there more than a cell has rows.
 _FIRST_PASS = 0.45  # The share of the time after which the pass takes no further rows.
@@ -69,10 +68,11 @@ class LocalFit:
         rows, prepared = self._prepared(candidates := order[: max(count, self.n_classes)])
         low_rank = LowRank(prepared, self.n_classes or 1)
         coordinates, points = Coordinates.fitted(rows, prepared), []
-        # Least squares stands in for the loss, so it gets no outliers.
-        y, middle, unit, mean_weight = self.y.copy(), 0.0, 1.0, self.weights[order].mean()
+        y, middle, unit, mean_weight = self.y, 0.0, 1.0, self.weights[order].mean()
         if not self.n_classes:
-            y[order] = clip_outliers(y[order])
+            if loss == "absolute":  # Least squares stands in for it, and so must get no outliers.
+                low, high = np.quantile(y[order], [0.1, 0.9])
+                y = y.clip(2 * low - high, 2 * high - low)
             middle, unit = y[order].mean(), y[order].std() or 1
         with self._bar("Low-rank model", len(order), " rows") as bar:
             for first in range(0, len(order), CHUNK):
@@ -112,7 +112,7 @@ class LocalFit:
                 # Dask keeps large arguments on one worker, and loses them if that worker dies.
                 yield delayed(partial(fit_cell, self.settings, *given, deadline))()
 
-        n_jobs = self.n_jobs or max(effective_n_jobs(None), cores())
+        n_jobs = max(effective_n_jobs(None), cores()) if self.n_jobs is None else self.n_jobs
         options = dict(prefer="threads", batch_size=1, pre_dispatch="n_jobs", max_nbytes=None)
         cells = []
         with self._bar("Cells", len(members), " cells") as bar:
@@ -127,10 +127,17 @@ class LocalFit:
         rows, origin = self.X[index].astype(float), self.settings.origin
         return rows if origin is None else rows - origin
 
-    def _prepared(self, index: np.ndarray) -> tuple[Matrix, HostRows]:
+    def _prepared(self, index: np.ndarray, dtype: Any = None) -> tuple[Matrix, HostRows]:
         """Give some rows as the low-rank model takes them."""
-        rows = self._rows(index).astype(np.float32)
-        return rows, HostRows.of(cast(self.settings.kernel, np.float32), rows)
+        rows = self._rows(index).astype(dtype := dtype or self._dtype)
+        return rows, HostRows.of(cast(self.settings.kernel, dtype), rows)
+
+    @cached_property
+    def _dtype(self) -> Any:
+        """Float32 is twice as quick, and is used if it gives K on a sample of the rows."""
+        sample, dtypes = even_sample(self.weights), (np.float32, np.float64)
+        rough, exact = (self._prepared(sample, dtype)[1].symmetric_gram() for dtype in dtypes)
+        return dtypes[not abs(rough - exact).max() <= 1e-3 * np.ptp(exact)]
 
     def _bar(self, name: str, total: int, unit: str) -> tqdm:
         return tqdm(desc=name, total=total, unit=unit, disable=not self.verbose)

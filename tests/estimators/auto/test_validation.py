@@ -92,10 +92,13 @@ def test_copies_count_as_weights():
     )
 
 
-@pytest.mark.parametrize("named", [True, False])
-def test_snapshots_of_customers_do_not_flatter(named):
+@pytest.mark.parametrize(
+    ("named", "moves"),
+    [(True, 0.03), (False, [0.03] * 3 + [0.01] * 2), (False, [0.3, 0, 0.3, 0, 0])],
+)
+def test_snapshots_of_customers_do_not_flatter(named, moves):
     customers = np.repeat(np.arange(100), 5)
-    rows = X[customers] + np.random.default_rng(0).normal(size=(500, 5)) * [0.03, 0, 0.03, 0, 0]
+    rows = X[customers] + np.random.default_rng(0).normal(size=(500, 5)) * moves
     model = AutoSVC(scoring="neg_log_loss").fit(
         rows, y[customers], groups=customers if named else None
     )
