@@ -66,7 +66,7 @@ def fit_cell(
     """
     kernel, origin, loss, C, epsilon, tol = settings
     classes, codes = np.unique(y, return_inverse=True) if epsilon is None else (None, y)
-    if (seconds := deadline - time.time()) <= 0:
+    if (seconds := deadline - time.time()) <= 0 or not len(y):
         return Cell()
     if classes is not None and len(classes) == 1:
         return Cell(None, classes, Status.CONVERGED.value)

@@ -252,6 +252,12 @@ def test_cells_shrink_to_what_the_time_allows():
     assert fitting._Pace(now - 1000, now - 500, 1).size(4096, 1) == 0
 
 
+def test_cells_that_get_no_rows_leave_the_low_rank_model(monkeypatch):
+    monkeypatch.setattr(fitting._Pace, "size", lambda *_: 0)
+    model = LocalSVR(**SMALL).fit(X, TARGET)
+    assert not model.converged_ and model.score(NEW, NEW_SIGNAL) > 0.5
+
+
 def test_an_exact_fit_that_runs_out_of_time_names_the_local_one():
     with pytest.warns(UserWarning, match="LocalSVC is much quicker"):
         SVC(max_time=1e-9).fit(X, TARGET > 0)
