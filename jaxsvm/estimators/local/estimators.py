@@ -107,8 +107,9 @@ class LocalEstimator(KernelMethod):
         self.converged_ = bool((statuses == Status.CONVERGED).all())
         if not outcome.known_definite(kernel):
             outcome.warn_if_indefinite(gram_matrix(kernel, self._model.shared.rows()[:64]))
-        if not self.converged_ and time.monotonic() < deadline:
-            outcome.warn_of_gap(max(cell.gap for cell in self._model.cells), tol, None)
+        gap = max(cell.gap for cell in self._model.cells)
+        if not self.converged_ and gap > tol and time.monotonic() < deadline:
+            outcome.warn_of_gap(gap, tol, None)
         self.n_samples_used_ = len(used := live[np.isin(firsts, used)])
         return used
 
