@@ -20,6 +20,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from jaxsvm import SVC, SVR, LocalSVC, LocalSVR, compact, kernels, load, save, to_onnx
 from jaxsvm.estimators.local import fitting
 from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.machines.local import Cell
 from jaxsvm.machines.low_rank import LowRank
 from jaxsvm.machines.partition import Partition
 
@@ -53,7 +54,7 @@ def test_cells_regress_about_as_the_exact_machine(loss):
     exact = SVR(loss=loss, gamma=1).fit(X, TARGET).score(NEW, NEW_SIGNAL)
     model = LocalSVR(loss=loss, **SMALL).fit(X, TARGET)
     assert model.score(NEW, NEW_SIGNAL) > exact - 0.02
-    alone = replace(model._model, cells=[fitting.Cell()] * model.n_cells_).values(NEW)
+    alone = replace(model._model, cells=[Cell()] * model.n_cells_).values(NEW)
     assert np.var(alone - NEW_SIGNAL) > 1.5 * np.var(model.predict(NEW) - NEW_SIGNAL)
 
 
@@ -70,6 +71,15 @@ def test_the_low_rank_model_sees_a_weak_effect_that_no_cell_can(monkeypatch):
         LowRank, "solution", lambda self, ridge: (np.zeros((1, len(self.chosen))), np.zeros(1))
     )
     assert with_it < error() / 2
+
+
+@pytest.mark.parametrize("kind", [LocalSVC, LocalSVR])
+@pytest.mark.parametrize(("frequency", "noise", "C"), [(0.5, 1, 10 / 8), (6, 0, 10)])
+def test_cells_get_a_lower_c_only_where_they_would_fit_noise(kind, frequency, noise, C):
+    rows = RANDOM.normal(size=(4000, 3))
+    y = np.sin(frequency * rows[:, 0]) + noise * RANDOM.normal(size=4000)
+    model = kind(C=10, cell_size=400, gamma=1).fit(rows, y > 0 if kind is LocalSVC else y)
+    assert max(abs(cell.model.coef).max() for cell in model._model.cells) == C
 
 
 def test_the_low_rank_model_solves_its_least_squares_problem():

@@ -8,21 +8,24 @@ from typing import Any
 
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
+from scipy.special import expit
 from tqdm.auto import tqdm
 
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.capture import as_given
 from jaxsvm.kernels.matrix import Matrix, is_sparse
 from jaxsvm.kernels.rows import cast, even_sample
-from jaxsvm.machines.local import CHUNK, Cell, LocalModel, Settings, fit_cell
+from jaxsvm.machines.local import CHUNK, LocalModel, Settings, fit_cell
 from jaxsvm.machines.low_rank import LowRank
 from jaxsvm.machines.model import Model
+from jaxsvm.machines.pairs import class_pairs
 from jaxsvm.machines.partition import Coordinates, Partition
 from jaxsvm.runtime.workers import cores, one_blas_thread, stop_if_abandoned
 
 _ROWS_PER_LANDMARK, _MOST_LANDMARKS = 16, 4096  # Nor are there more than a cell has rows.
 _FIRST_PASS = 0.45  # The share of the time after which the pass takes no further rows.
 _LAST_CELL = 0.95  # The share by which the cells are planned to end.
+_TRIED, _LOWER = 8, 8  # The cells in which a lower C is tried, and the factor by which it is.
 _SMALLEST = 128  # The fewest rows to which a lack of time cuts a cell.
 
 
@@ -49,17 +52,40 @@ class LocalFit:
             entries = 2 * len(points) * len(shared.support)
             pace = _Pace(began, began + _LAST_CELL * seconds, entries)
             used, members = order[: len(points)], [order[own] for own in members]
-            cells = self._cells(shared, members, pace, deadline)
+            present = np.isin(np.arange(self.n_classes), self.y[used]) if self.n_classes else None
+            bare = LocalModel(shared, coordinates, partition, [], self.X[:0], order[:0], present)
+            self._scores = np.full((len(self.y), shared.offset.size), np.nan)
+            C = self._cost_in_cells(bare, members, pace, deadline)
+            return self._with_cells(bare, members, C, pace, deadline, "Cells"), used
 
-        own = [rows[cell.model.support] if cell.model else rows[:0] for rows, cell in cells]
-        support = np.unique(np.concatenate(own))
-        for k, (_, cell) in enumerate(cells):
-            if cell.model:
-                places = support.searchsorted(own[k]).astype(np.int32)
-                cells[k] = own[k], cell._replace(model=replace(cell.model, support=places))
-        present = np.isin(np.arange(self.n_classes), self.y[used]) if self.n_classes else None
-        fitted = shared, coordinates, partition, [cell for _, cell in cells]
-        return LocalModel(*fitted, self.X[support], support, present), used
+    def _cost_in_cells(
+        self, bare: LocalModel, members: list[np.ndarray], pace: "_Pace", deadline: float
+    ) -> float:
+        """Lower C if that clearly helps a few cells on rows that they have not seen.
+
+        Where the low-rank model leaves little but noise, a cell of few rows would fit that noise.
+        """
+        C, step = self.settings.C, len(members) // _TRIED
+        hurried = pace.size(self.cell_size, len(members) + 2 * _TRIED) < self.cell_size
+        if step < 2 or hurried or np.isinf(C):
+            return C
+        # A cell's own rows come first, in a random order.
+        held = np.concatenate([index[: len(index) // 8] for index in members[::step]])
+        rest = [index[~np.isin(index, held) & (k % step == 0)] for k, index in enumerate(members)]
+        unhurried = replace(pace, deadline=np.inf)
+        models = (self._with_cells(bare, rest, own, unhurried, deadline) for own in (C, C / _LOWER))
+        usual, lower = (self._losses(model.values(self.X[held]), self.y[held]) for model in models)
+        gains = self.weights[held] * (usual - lower)
+        return C / _LOWER if gains.mean() > gains.std() / len(gains) ** 0.5 else C
+
+    def _losses(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Give each row's error, which for a classifier is a smooth count of the pairs it loses."""
+        if not self.n_classes:
+            return abs(values - y) ** (1 if self.settings.loss == "absolute" else 2)
+        first, second = class_pairs(self.n_classes)
+        signs = 1 * (y[:, None] == first) - (y[:, None] == second)
+        margins = signs * (values if values.ndim == 2 else -values[:, None])
+        return expit(-4 * margins / abs(margins[signs != 0]).mean()).sum(1)
 
     def _first_pass(self, order: np.ndarray, until: float) -> tuple[Model, Coordinates, np.ndarray]:
         """Fit the low-rank model, and give each row its coordinates."""
@@ -95,33 +121,51 @@ class LocalFit:
         shared = Model(as_given(kernel), *given, unit * offset + middle, **form)  # type: ignore[arg-type]
         return shared, coordinates, np.concatenate(points)
 
-    def _cells(
-        self, shared: Model, members: list[np.ndarray], pace: "_Pace", deadline: float
-    ) -> list[tuple[np.ndarray, Cell]]:
-        """Fit each cell, and give it with its rows. A task is made only once a worker is free."""
-        scores, taken = np.full((len(self.y), shared.offset.size), np.nan), []
+    def _with_cells(
+        self,
+        bare: LocalModel,
+        members: list[np.ndarray],
+        C: float,
+        pace: "_Pace",
+        deadline: float,
+        name: str | None = None,
+    ) -> LocalModel:
+        """Fit each cell to its members, and complete the model. With a name, there is a bar."""
+        settings, taken = self.settings._replace(C=C), []
 
         def tasks() -> Iterator[Any]:
+            """Make each task only once a worker is free, when its size can suit the time left."""
             for k, index in enumerate(members):
-                index = index[: pace.size(len(index), len(members) - k)]
-                if len(new := index[np.isnan(scores[index, 0])]):
-                    sums = self._prepared(new)[1].sums(self._landmarks, np.float32(shared.coef))
-                    scores[new] = sums + shared.offset
-                taken.append(index)
-                given = self._rows(index), self.y[index], self.weights[index], scores[index]
+                taken.append(index := index[: pace.size(len(index), len(members) - k)])
+                scores = self._scored(bare.shared, index)
+                given = self._rows(index), self.y[index], self.weights[index], scores
                 # Dask keeps large arguments on one worker, and loses them if that worker dies.
-                yield delayed(partial(fit_cell, self.settings, *given, deadline))()
+                yield delayed(partial(fit_cell, settings, *given, deadline))()
 
         n_jobs = max(effective_n_jobs(None), cores()) if self.n_jobs is None else self.n_jobs
         options = dict(prefer="threads", batch_size=1, pre_dispatch="n_jobs", max_nbytes=None)
-        cells = []
-        with self._bar("Cells", len(members), " cells") as bar:
+        cells, rows = [], []
+        with self._bar(name, len(members), " cells") as bar:
             for k, cell in enumerate(Parallel(n_jobs, return_as="generator", **options)(tasks())):
                 stop_if_abandoned()
-                cells.append((taken[k], cell))
+                cells.append(cell)
+                rows.append(taken[k][cell.model.support] if cell.model else taken[k][:0])
                 pace.entries += len(taken[k]) ** 2
                 bar.update()
-        return cells
+
+        support = np.unique(np.concatenate(rows))
+        for k, cell in enumerate(cells):
+            if cell.model:
+                places = support.searchsorted(rows[k]).astype(np.int32)
+                cells[k] = cell._replace(model=replace(cell.model, support=places))
+        return replace(bare, cells=cells, vectors=self.X[support], support=support)
+
+    def _scored(self, shared: Model, index: np.ndarray) -> np.ndarray:
+        """Give the low-rank model's values, each of which is computed once."""
+        if len(new := index[np.isnan(self._scores[index, 0])]):
+            sums = self._prepared(new)[1].sums(self._landmarks, shared.coef.astype(self._dtype))
+            self._scores[new] = sums + shared.offset
+        return self._scores[index]
 
     def _rows(self, index: np.ndarray) -> Matrix:
         rows, origin = self.X[index].astype(float), self.settings.origin
@@ -139,8 +183,8 @@ class LocalFit:
         rough, exact = (self._prepared(sample, dtype)[1].symmetric_gram() for dtype in dtypes)
         return dtypes[not abs(rough - exact).max() <= 1e-3 * np.ptp(exact)]
 
-    def _bar(self, name: str, total: int, unit: str) -> tqdm:
-        return tqdm(desc=name, total=total, unit=unit, disable=not self.verbose)
+    def _bar(self, name: str | None, total: int, unit: str) -> tqdm:
+        return tqdm(desc=name, total=total, unit=unit, disable=not (self.verbose and name))
 
 
 @dataclass
