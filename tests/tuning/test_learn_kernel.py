@@ -80,7 +80,7 @@ def test_a_users_kernel_is_learned_from_any_start():
         > 0.9
         > score(learn_kernel(start, X, target(X), steps=0), X, target) + 0.1
     )
-    stages = [text.get_text().strip() for text in plot.convergence(found).texts]
+    stages = [text.get_text() for text in plot.convergence(found).child_axes[0].get_xticklabels()]
     assert stages == ["widths", "all fields", "all rows"]
 
 
