@@ -13,6 +13,7 @@ from sklearn.metrics import d2_pinball_score
 from jaxsvm.dual.problem import Problem
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.dual import DualEstimator, Fitted
+from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.quantile import QuantileRegressor, Quantiles, quantile_problem, rearranged
@@ -20,11 +21,31 @@ from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svr import Loss, Regressor, nu_svr_problem, svr_problem_for
 
 
-class DualRegressor(RegressorMixin, DualEstimator):
+class KernelRegressor(RegressorMixin, KernelMethod):
+    """A regressor that predicts the values of its model."""
+
+    _values: Callable[..., np.ndarray]
+    _floor = -np.inf  # The lowest prediction, which an `AutoSVR` may raise.
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the target of each row.
+
+        Parameters
+        ----------
+        $X_new
+
+        Returns
+        -------
+        values : ndarray of shape (n_queries,)
+            The value f(x) of each row.
+        """
+        return np.maximum(self._values(self._new_rows(X)), self._floor)
+
+
+class DualRegressor(KernelRegressor, DualEstimator):
     _kind: type[Machine] = Regressor
     _statement: Callable[..., Problem]
     _if_infeasible = "No function of this kernel keeps every target in the tube. Use a finite C."
-    _floor = -np.inf  # The lowest prediction, which an `AutoSVR` may raise.
 
     @inputs.fit_method
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -48,20 +69,6 @@ class DualRegressor(RegressorMixin, DualEstimator):
         with self._solver(X, weights) as solver:
             self._adopt(self._solve(solver, **arguments), solver, X, weights)
         return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the target of each row.
-
-        Parameters
-        ----------
-        $X_new
-
-        Returns
-        -------
-        values : ndarray of shape (n_queries,)
-            The value f(x) of each row.
-        """
-        return np.maximum(self._values(self._new_rows(X)), self._floor)
 
     def _arguments(self) -> dict[str, float]:
         """Check the parameters that `_statement` takes, and return them by name."""

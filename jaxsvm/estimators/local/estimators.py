@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
@@ -16,7 +15,7 @@ from jaxsvm.estimators.classifier import PairClassifier
 from jaxsvm.estimators.local.fitting import LocalFit
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.svc import SVC
-from jaxsvm.estimators.svr import SVR
+from jaxsvm.estimators.svr import SVR, KernelRegressor
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import even_sample
 from jaxsvm.machines import svc, svr
@@ -228,7 +227,7 @@ class LocalSVC(PairClassifier, LocalEstimator):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class LocalSVR(RegressorMixin, LocalEstimator):
+class LocalSVR(KernelRegressor, LocalEstimator):
     """An approximate `SVR` whose time is linear in the rows, and whose predictions' is constant.
 
     It fits a low-rank model to all rows, and corrects that by an exact SVM in each of many
@@ -262,7 +261,6 @@ class LocalSVR(RegressorMixin, LocalEstimator):
     """
 
     _exact = SVR
-    _floor = -np.inf  # The lowest prediction, which an `AutoSVR` may raise.
 
     C: float = 1.0
     epsilon: float = 0.1
@@ -277,20 +275,6 @@ class LocalSVR(RegressorMixin, LocalEstimator):
     max_time: float | None = None
     random_state: Any = 0
     verbose: bool = False
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict the target of each row.
-
-        Parameters
-        ----------
-        $X_new
-
-        Returns
-        -------
-        values : ndarray of shape (n_queries,)
-            The value f(x) of each row.
-        """
-        return np.maximum(self._values(self._new_rows(X)), self._floor)
 
     def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.__dict__.pop("_floor", None)
