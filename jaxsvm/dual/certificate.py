@@ -71,7 +71,7 @@ def rechecked(
     else:
         k_beta, error = _by_sample(problem, gram, state, rounding, tol)
     found = certified(problem, state._replace(k_beta=k_beta), error, tol)
-    if gram.rounding > _EPS or found.status != Status.OUT_OF_STEPS:
+    if gram.rounding > _EPS or found.status != Status.OUT_OF_STEPS or _is_far(state, error, tol):
         return found, error
 
     # The loose bound may be all that prevents convergence, so sum the rows it affects exactly.
@@ -135,9 +135,15 @@ def _by_sample(
         checked |= wanted
         worst = abs(k_beta - state.k_beta).max(where=checked, initial=0)
         error = rounding + np.where(checked, 0, _SAFETY * worst)
-        if certified(problem, state._replace(k_beta=k_beta), error, tol).status == Status.CONVERGED:
+        status = certified(problem, state._replace(k_beta=k_beta), error, tol).status
+        if status == Status.CONVERGED or _is_far(state, error, tol):
             break
     return k_beta, error
+
+
+def _is_far(state: State, error: np.ndarray, tol: np.ndarray) -> bool:
+    """Tell whether a fit has stopped so early that a smaller error would hardly change its gap."""
+    return bool(state.gap > _BAND * max(tol, error.max()))
 
 
 def _exact(

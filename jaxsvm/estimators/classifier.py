@@ -1,5 +1,6 @@
 """What the kernel classifiers share: pairs of classes, their votes and their probabilities."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,11 +14,17 @@ from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.machines.calibration import Calibration, IteratedCalibration, held_out_values
-from jaxsvm.machines.pairs import class_pairs, votes
+from jaxsvm.machines.model import Model
+from jaxsvm.machines.pairs import class_pairs, pair_columns, votes
 from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svc import Classifier
 
 _FOLDS = 5
+_SAMPLE = 2048  # The rows that calibrate the probabilities once `max_time` has passed.
+_UNFINISHED = (
+    "A fit that calibrates the probabilities did not converge, so they and the predictions may be "
+    "off. Raise {}."
+)
 _OFF = False, "deprecated"  # The second is scikit-learn's default for `probability`.
 
 
@@ -59,7 +66,7 @@ class PairClassifier(ClassifierMixin, KernelMethod):
         rows = self._new_rows(X)
         if len(self.classes_) > 2 and self.decision_function_shape == "ovr":
             return self._values(rows, then=self._class_scores) - self._handicaps()
-        values = _by_pair(self._values(rows))
+        values = pair_columns(self._values(rows))
         if self._sigmoids is not None:
             pairs = self._present_pairs()
             values[:, pairs] = self._sigmoids.log_odds(values[:, pairs])
@@ -135,7 +142,7 @@ class PairClassifier(ClassifierMixin, KernelMethod):
 
     def _calibrated(self, values: np.ndarray, codes: np.ndarray, costs: np.ndarray) -> Calibration:
         """Fit the probabilities to held-out values, which include rows of each present class."""
-        values = _by_pair(values)[:, self._present_pairs()]
+        values = pair_columns(values)[:, self._present_pairs()]
         return Calibration.fitted(values, np.unique(codes, return_inverse=True)[1], costs)
 
     @property
@@ -179,7 +186,7 @@ class PairClassifier(ClassifierMixin, KernelMethod):
 
     def _class_scores(self, values: np.ndarray) -> np.ndarray:
         """Compute (rows, classes) votes or log-probabilities. An absent class scores lowest."""
-        present, values = self._present(), _by_pair(values)
+        present, values = self._present(), pair_columns(values)
         if not (complete := present.all()):
             values = values[:, self._present_pairs()]
         if self._sigmoids is None:
@@ -269,6 +276,8 @@ class DualClassifier(PairClassifier, DualEstimator):
 
         machines = {}
         for fold in np.unique(folds[live[~alone]]):
+            if time.monotonic() > solver.task.deadline:
+                return self._calibrate_in_haste(live, codes, costs)
             rest = np.where(folds == fold, 0, costs)
             # The sigmoids will be applied to the machine that saw every row, so a fold's values
             # must have its scale and its level. At a small C, the scale follows each class's cost.
@@ -277,18 +286,18 @@ class DualClassifier(PairClassifier, DualEstimator):
             machines[fold] = self._solve(solver, codes, setting, rest, self._machine)
             outcome.raise_if_failed(machines[fold].status, self._if_infeasible)
         if self.converged_ and not all(machine.converged for machine in machines.values()):
-            outcome.warn(
-                "A fit that calibrates the probabilities did not converge, so they and the "
-                f"predictions may be off. Raise {solver.limit_reached or 'tol'}."
-            )
+            outcome.warn(_UNFINISHED.format(solver.limit_reached or "tol"))
         machines[_FOLDS] = self._machine
         values = held_out_values(machines, folds, codes, solver.task.layout)
         return self._calibrated(values[live], codes[live], costs[live])
 
-
-def _by_pair(values: np.ndarray) -> np.ndarray:
-    """Give the values a column for each pair, which is positive for the pair's first class.
-
-    The single function of two classes is positive for the second, so it changes its sign.
-    """
-    return values if values.ndim == 2 else -values[:, None]
+    def _calibrate_in_haste(
+        self, live: np.ndarray, codes: np.ndarray, costs: np.ndarray
+    ) -> Calibration:
+        """Use a sample of the rows that the machine has seen. `live` is sorted by class."""
+        if self.converged_:
+            outcome.warn(_UNFINISHED.format("max_time"))
+        firsts = live[np.unique(codes[live], return_index=True)[1]]
+        rows = np.union1d(firsts, live[:: len(live) // _SAMPLE + 1])
+        values = Model.of(self._machine, self._machine.kernel).values(self._machine.rows[rows])
+        return self._calibrated(values, codes[rows], costs[rows])

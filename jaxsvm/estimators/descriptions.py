@@ -33,7 +33,8 @@ verbose : bool, default=False
     Whether to show a progress bar.
 
 max_time : float, default=None
-    The seconds after which the fit stops where it is, with a warning.
+    The seconds after which the fit stops where it is, with a warning. A machine with `nu` first
+    evaluates its starting point, which on many rows can take a third of a whole fit.
 
 warm_start : bool, default=False
     Whether to start from the last fit. Rows may have been appended since.

@@ -301,6 +301,14 @@ def by_pair(by_rival: np.ndarray, labels: np.ndarray) -> Matrix:
     return values
 
 
+def pair_columns(values: np.ndarray) -> np.ndarray:
+    """Give the values a column for each pair, which is positive for the pair's first class.
+
+    The single function of two classes is positive for the second, so it changes its sign.
+    """
+    return values if values.ndim == 2 else -values[:, None]
+
+
 def dense_by_pair(by_rival: Values, labels: Values) -> Values:
     """Do the same in a form that JAX can trace, which is always dense."""
     xp, (first, second) = namespace(by_rival, labels), class_pairs(len(by_rival) + 1)

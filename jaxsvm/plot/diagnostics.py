@@ -354,8 +354,8 @@ def _curves(given: Any) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
         return _counted(np.asarray(history), xlabel="Epoch", ylabel="Objective", yscale="log")
     if model.machine is None:
         raise ValueError(
-            f"{type(model.last).__name__} keeps no record of its progress. Draw a search, a kernel "
-            "machine or a Primal estimator."
+            f"{type(model.last).__name__} keeps no record of its progress. Draw a search, an exact "
+            "kernel machine or a Primal estimator."
         )
     require_rows(model.machine, "plot.convergence")
     if isinstance(model.machine, CrammerSinger):

@@ -128,3 +128,8 @@ class Examples(NamedTuple):
     def can_be_left_out(self, batch: np.ndarray) -> bool:
         """Tell whether leaving out any one group leaves a good part of the batch."""
         return self.groups is None or 4 * np.bincount(self.groups[batch]).max() < 3 * len(batch)
+
+
+def is_clear(gains: np.ndarray) -> bool:
+    """Tell whether the mean gain on some examples is more than its standard error."""
+    return bool(gains.mean() > gains.std() / gains.size**0.5)

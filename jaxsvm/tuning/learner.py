@@ -23,7 +23,7 @@ from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.workers import on_all_cores
 from jaxsvm.tuning import left_out
 from jaxsvm.tuning.descent import Directions, Optimizer, adam, default_optimizer
-from jaxsvm.tuning.examples import Examples
+from jaxsvm.tuning.examples import Examples, is_clear
 from jaxsvm.tuning.left_out import LeftOut
 from jaxsvm.tuning.space import Family
 
@@ -229,13 +229,13 @@ class _Descent:
 
         before, best, least = errors_at(start), start, np.array(np.inf)
         for shifts in self.steps(start, stage, halves):
-            if _is_clear(gains := (errors := errors_at(shifts)) - least):
+            if is_clear(gains := (errors := errors_at(shifts)) - least):
                 break
             if gains.mean() < 0:
                 best, least = shifts, errors
         if (errors := errors_at(halfway := (start + best) / 2)).mean() < least.mean():
             best, least = halfway, errors
-        return best if _is_clear(before - least) else None
+        return best if is_clear(before - least) else None
 
     def steps(
         self, shifts: np.ndarray, stage: Stage, rows: list[np.ndarray]
@@ -293,11 +293,6 @@ def climb(loss_at: Callable[[int], float]) -> None:
         if not (loss := loss_at(level)) < best + _FLAT * abs(best):
             return
         best = min(best, loss)
-
-
-def _is_clear(gains: np.ndarray) -> bool:
-    """Tell whether the mean gain is more than its standard error."""
-    return bool(gains.mean() > gains.std() / gains.size**0.5)
 
 
 def _prior_gradient(shifts: np.ndarray) -> np.ndarray:

@@ -18,7 +18,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxsvm import SVC, SVR, LocalSVC, LocalSVR, compact, kernels, load, save, to_onnx
-from jaxsvm.estimators.local import fitting
+from jaxsvm.estimators.local import first_pass, fitting
+from jaxsvm.gram.accelerated import Accelerated
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.machines.local import Cell
 from jaxsvm.machines.low_rank import LowRank
@@ -118,6 +119,25 @@ def test_one_cell_is_the_exact_machine(n):
     found = LocalSVR(tol=1e-6, **SMALL).fit(X[:n], TARGET[:n]).predict(NEW)
     expected = svm.SVR(gamma=1, tol=1e-6).fit(X[:n], TARGET[:n]).predict(NEW)
     assert np.allclose(found, expected, atol=1e-4) == (n == 200)
+
+
+@pytest.mark.parametrize(
+    ("n", "noise", "exact"), [(1599, 0, False), (1600, 0, True), (1600, 1, False)]
+)
+def test_a_long_problem_with_few_support_vectors_is_solved_exactly(n, noise, exact):
+    rows = RANDOM.normal(size=(n, 2)) + 4 * (np.arange(n) % 2)[:, None]
+    y = rows.sum(1) + 10 * noise * RANDOM.normal(size=n) > 4
+    rows, y = np.r_[rows, rows[:99]], np.r_[y, y[:99]]
+    model = LocalSVC(cell_size=100, tol=1e-6).fit(rows, y)
+    expected = svm.SVC(tol=1e-6).fit(rows, y).decision_function(rows)
+    assert np.allclose(model.decision_function(rows), expected, atol=1e-4) == exact
+    assert (model.n_cells_ == 1) == exact and model.n_samples_used_ == n + 99
+
+
+def test_cells_take_over_if_the_pilot_has_misled(monkeypatch):
+    monkeypatch.setattr(fitting.LocalFit, "has_few_support_vectors", lambda *_: True)
+    model = LocalSVR(C=10, cell_size=32).fit(X, TARGET)
+    assert model.n_cells_ > 1 and model.converged_
 
 
 def test_predictions_do_not_jump_at_the_edges_of_cells():
@@ -248,7 +268,7 @@ def test_bad_parameters_are_named(params, message):
 
 
 def test_with_no_time_a_first_chunk_gives_the_low_rank_model(monkeypatch, capsys):
-    monkeypatch.setattr(fitting, "CHUNK", 400)
+    monkeypatch.setattr(first_pass, "CHUNK", 400)
     model = LocalSVC(max_time=1e-9, verbose=True, cell_size=200).fit(X, TARGET > 0)
     assert model.n_samples_used_ == 400 and model.score(NEW, NEW_SIGNAL > 0) > 0.7
     assert not model.converged_
@@ -271,6 +291,27 @@ def test_cells_that_get_no_rows_leave_the_low_rank_model(monkeypatch):
 def test_an_exact_fit_that_runs_out_of_time_names_the_local_one():
     with pytest.warns(UserWarning, match="LocalSVC is much quicker"):
         SVC(max_time=1e-9).fit(X, TARGET > 0)
+
+
+@pytest.mark.parametrize("probability", [False, True])
+def test_an_exact_fit_computes_little_of_k_after_its_time(monkeypatch, probability):
+    """The clock is the count of the entries of K, at the rate that the solver assumes."""
+    rows, clock = RANDOM.normal(size=(40_000, 3)), [0.0]
+    y = rows[:, 0] + RANDOM.normal(size=40_000) > 0
+
+    def timed(sums):
+        def counted(self, columns, weights):
+            clock[0] += 1e-9 * len(self) * len(columns)
+            return sums(self, columns, weights)
+
+        return counted
+
+    for kind in HostRows, Accelerated:
+        monkeypatch.setattr(kind, "sums", timed(kind.sums))
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    with pytest.warns(UserWarning, match="max_time"):
+        SVC(max_time=0.9, probability=probability).fit(rows, y)
+    assert 0.9 < clock[0] < 1
 
 
 def test_the_workers_do_not_change_the_model_and_get_only_their_rows(monkeypatch):

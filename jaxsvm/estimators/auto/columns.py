@@ -27,6 +27,7 @@ Encoding = Numbers | Dates | Categories | Text
 
 _WIDE = 32  # With more columns, numbers get fewer features.
 _CHUNK = 2**24  # The features that are made at a time.
+_MOST = 2**30  # The most that are held, which is 4 GB.
 
 
 class Columns(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -62,6 +63,11 @@ class Columns(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         """Make the features of all rows. Those of a table of several chunks are float32."""
         if (n := len(table[0])) <= self._chunk_size:
             return self._features(table)
+        if n * len(self.columns_) > _MOST:
+            raise ValueError(
+                f"{n:,} rows of {len(self.columns_):,} features are past the limit of {_MOST:,} in "
+                "all. Pass fewer rows or columns."
+            )
         found = np.empty((n, len(self.columns_)), np.float32)
         for first, chunk in zip(range(0, n, self._chunk_size), self.chunks(table), strict=True):
             found[first : first + len(chunk)] = chunk

@@ -24,6 +24,7 @@ from jaxsvm.machines.local import LocalModel, Settings
 from jaxsvm.tuning.examples import classes_first, gram_matrix, ranks_within
 
 CELL_SIZE = 2048
+_STEPS = 16  # An exact fit that replaces the cells has so many steps for each row of a cell.
 _FOLDS, _HELD_OUT = 5, 2**14  # One row in so many calibrates the probabilities, up to so many.
 
 
@@ -85,40 +86,48 @@ class LocalEstimator(KernelMethod):
         # The copies of a row and its target act as one row, with the sum of their weights.
         live = np.flatnonzero(costs)
         firsts = live[first_equal(np.c_[first_equal(X)[live], targets[live]])]
-        merged = np.bincount(firsts, costs[live], len(y))
+        merged, self.n_samples_used_ = np.bincount(firsts, costs[live], len(y)), len(live)
         if np.count_nonzero(merged) <= size:
-            self._fit_exactly(X, y, weights, deadline)
-            self.n_cells_, self.n_samples_used_ = 1, len(live)
+            self._fit_exactly(X, y, weights, max_time=max(deadline - time.monotonic(), 1e-3))
             return live
 
         kernel, n_classes = self._make_kernel(X, weights), len(getattr(self, "classes_", ()))
         origin = origin_of(kernel, X, even_sample(weights))
         C, tol = inputs.number("C", self.C, inf=True), inputs.number("tol", self.tol)
         settings = Settings(kernel, origin, self.loss, C, self._epsilon(), tol)
-        fit = LocalFit(settings, X, targets, merged, n_classes, size, self.n_jobs, self.verbose)
+        fit = LocalFit(settings, X, targets, merged, n_classes, size, self.verbose, self.n_jobs)
         order = check_random_state(self.random_state).permutation(np.flatnonzero(merged))
         order = classes_first(order, targets) if n_classes else order
+        if not outcome.known_definite(kernel):
+            outcome.warn_if_indefinite(gram_matrix(kernel, fit.rows(order[:64])))
+        if np.isinf(deadline) and fit.has_few_support_vectors(order):
+            # A calibration must see the copies, or a row's other labels would count against it.
+            calibrates = getattr(self, "_calibrates", False)
+            own = weights if calibrates else np.bincount(firsts, weights[live], len(y))
+            # The limit on the steps bounds the loss of time if the pilot has misled.
+            with outcome.silence():
+                self._fit_exactly(X, y, own, max_iter=_STEPS * size)
+            if self.converged_:
+                return live
+
         self._remember(kernel, X)
         self._model, used = self._run(fit, order, deadline)
         self.n_cells_ = len(self._model.cells)
         statuses = np.array([cell.status for cell in self._model.cells])
         outcome.raise_if_failed(statuses, self._exact._if_infeasible)
         self.converged_ = bool((statuses == Status.CONVERGED).all())
-        if not outcome.known_definite(kernel):
-            outcome.warn_if_indefinite(gram_matrix(kernel, self._model.shared.rows()[:64]))
         gap = max(cell.gap for cell in self._model.cells)
         if not self.converged_ and gap > tol and time.monotonic() < deadline:
             outcome.warn_of_gap(gap, tol, None)
         self.n_samples_used_ = len(used := live[np.isin(firsts, used)])
         return used
 
-    def _fit_exactly(self, X: Matrix, y: np.ndarray, weights: np.ndarray, deadline: float) -> Any:
+    def _fit_exactly(self, X: Matrix, y: np.ndarray, weights: np.ndarray, **limit: Any) -> Any:
         names = self._exact().get_params().keys() & self.get_params(deep=False).keys()
         params = {name: getattr(self, name) for name in names}
-        params["max_time"] = max(deadline - time.monotonic(), 1e-3)
-        exact = self._exact(**params).fit(X, y, weights)
+        exact = self._exact(**params | limit).fit(X, y, weights)
         self._remember(exact.kernel_, X)
-        self._model, self.converged_ = exact._model, exact.converged_
+        self._model, self.converged_, self.n_cells_ = exact._model, exact.converged_, 1
         return exact
 
     def _run(
@@ -204,8 +213,8 @@ class LocalSVC(PairClassifier, LocalEstimator):
     def _epsilon(self) -> None:
         svc.classifier_for(self.loss)
 
-    def _fit_exactly(self, X: Matrix, y: np.ndarray, weights: np.ndarray, deadline: float) -> None:
-        self._calibration = super()._fit_exactly(X, y, weights, deadline)._calibration
+    def _fit_exactly(self, X: Matrix, y: np.ndarray, weights: np.ndarray, **limit: Any) -> None:
+        self._calibration = super()._fit_exactly(X, y, weights, **limit)._calibration
 
     def _run(
         self, fit: LocalFit, order: np.ndarray, deadline: float

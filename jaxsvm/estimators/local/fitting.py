@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,15 @@ from joblib import Parallel, delayed, effective_n_jobs
 from scipy.special import expit
 from tqdm.auto import tqdm
 
-from jaxsvm.gram.evaluation import HostRows
-from jaxsvm.kernels.capture import as_given
-from jaxsvm.kernels.matrix import Matrix, is_sparse
-from jaxsvm.kernels.rows import cast, even_sample
-from jaxsvm.machines.local import CHUNK, LocalModel, Settings, fit_cell
-from jaxsvm.machines.low_rank import LowRank
-from jaxsvm.machines.model import Model
-from jaxsvm.machines.pairs import class_pairs
-from jaxsvm.machines.partition import Coordinates, Partition
+from jaxsvm.estimators.local.first_pass import FirstPass
+from jaxsvm.machines.local import Cell, LocalModel, fit_cell
+from jaxsvm.machines.pairs import class_pairs, pair_columns
+from jaxsvm.machines.partition import Partition
 from jaxsvm.runtime.workers import cores, one_blas_thread, stop_if_abandoned
+from jaxsvm.tuning.examples import is_clear
 
-_ROWS_PER_LANDMARK, _MOST_LANDMARKS = 16, 4096  # Nor are there more than a cell has rows.
+# The least rows that repay a pilot fit, and the most support vectors that are few, in cell sizes.
+_PILOTED, _FEW = 16, 4
 _FIRST_PASS = 0.45  # The share of the time after which the pass takes no further rows.
 _LAST_CELL = 0.95  # The share by which the cells are planned to end.
 _TRIED, _LOWER = 8, 8  # The cells in which a lower C is tried, and the factor by which it is.
@@ -30,17 +27,21 @@ _SMALLEST = 128  # The fewest rows to which a lack of time cuts a cell.
 
 
 @dataclass
-class LocalFit:
-    """One fit. `y` holds the targets or the classes' numbers."""
-
-    settings: Settings
-    X: Matrix
-    y: np.ndarray
-    weights: np.ndarray
-    n_classes: int  # It is 0 for a regressor.
-    cell_size: int
+class LocalFit(FirstPass):
     n_jobs: int | None
-    verbose: bool
+
+    def has_few_support_vectors(self, order: np.ndarray) -> bool:
+        """Tell from a cell of shuffled rows whether the exact machine would be the quicker.
+
+        The share of support vectors falls as rows are added, so this overestimates their number.
+        """
+        if len(order) < _PILOTED * self.cell_size:
+            return False
+        index = order[: self.cell_size]
+        given = self.y[index], self.weights[index], np.zeros((len(index), self.n_classes or 1))
+        pilot = fit_cell(self.settings, self.rows(index), *given, np.inf).model
+        share = len(pilot.support) / len(index) if pilot else 0
+        return share * len(order) <= _FEW * self.cell_size
 
     def run(self, order: np.ndarray, seconds: float) -> tuple[LocalModel, np.ndarray]:
         """Fit to the first of these shuffled rows, as many as time allows, and return those too."""
@@ -54,9 +55,9 @@ class LocalFit:
             used, members = order[: len(points)], [order[own] for own in members]
             present = np.isin(np.arange(self.n_classes), self.y[used]) if self.n_classes else None
             bare = LocalModel(shared, coordinates, partition, [], self.X[:0], order[:0], present)
-            self._scores = np.full((len(self.y), shared.offset.size), np.nan)
             C = self._cost_in_cells(bare, members, pace, deadline)
-            return self._with_cells(bare, members, C, pace, deadline, "Cells"), used
+            cells = dict(enumerate(members))
+            return self._with_cells(bare, cells, C, pace, deadline, self.verbose), used
 
     def _cost_in_cells(
         self, bare: LocalModel, members: list[np.ndarray], pace: "_Pace", deadline: float
@@ -71,12 +72,11 @@ class LocalFit:
             return C
         # A cell's own rows come first, in a random order.
         held = np.concatenate([index[: len(index) // 8] for index in members[::step]])
-        rest = [index[~np.isin(index, held) & (k % step == 0)] for k, index in enumerate(members)]
+        rest = {k: members[k][~np.isin(members[k], held)] for k in range(0, len(members), step)}
         unhurried = replace(pace, deadline=np.inf)
         models = (self._with_cells(bare, rest, own, unhurried, deadline) for own in (C, C / _LOWER))
         usual, lower = (self._losses(model.values(self.X[held]), self.y[held]) for model in models)
-        gains = self.weights[held] * (usual - lower)
-        return C / _LOWER if gains.mean() > gains.std() / len(gains) ** 0.5 else C
+        return C / _LOWER if is_clear(self.weights[held] * (usual - lower)) else C
 
     def _losses(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Give each row's error, which for a classifier is a smooth count of the pairs it loses."""
@@ -84,107 +84,46 @@ class LocalFit:
             return abs(values - y) ** (1 if self.settings.loss == "absolute" else 2)
         first, second = class_pairs(self.n_classes)
         signs = 1 * (y[:, None] == first) - (y[:, None] == second)
-        margins = signs * (values if values.ndim == 2 else -values[:, None])
+        margins = signs * pair_columns(values)
         return expit(-4 * margins / abs(margins[signs != 0]).mean()).sum(1)
-
-    def _first_pass(self, order: np.ndarray, until: float) -> tuple[Model, Coordinates, np.ndarray]:
-        """Fit the low-rank model, and give each row its coordinates."""
-        kernel, origin, loss, C, *_ = self.settings
-        count = min(self.cell_size, len(order) // _ROWS_PER_LANDMARK + 1, _MOST_LANDMARKS)
-        rows, prepared = self._prepared(candidates := order[: max(count, self.n_classes)])
-        low_rank = LowRank(prepared, self.n_classes or 1)
-        coordinates, points = Coordinates.fitted(rows, prepared), []
-        y, middle, unit, mean_weight = self.y, 0.0, 1.0, self.weights[order].mean()
-        if not self.n_classes:
-            if loss == "absolute":  # Least squares stands in for it, and so must get no outliers.
-                low, high = np.quantile(y[order], [0.1, 0.9])
-                y = y.clip(2 * low - high, 2 * high - low)
-            middle, unit = y[order].mean(), y[order].std() or 1
-        with self._bar("Low-rank model", len(order), " rows") as bar:
-            for first in range(0, len(order), CHUNK):
-                rows, prepared = self._prepared(index := order[first : first + CHUNK])
-                targets = (y[index, None] - middle) / unit
-                targets = targets == np.arange(self.n_classes) if self.n_classes else targets
-                low_rank.add(prepared, targets, self.weights[index] / mean_weight)
-                points.append(coordinates.of(rows, prepared))
-                bar.update(len(index))
-                if time.monotonic() > until:
-                    break
-        coef, offset = low_rank.solution(
-            (unit if loss == "absolute" else 1) / (2 * C * mean_weight)
-        )
-        # The hinge aims at the sign of 2p − 1, which is steeper than what least squares aims at.
-        unit *= 2 if loss == "hinge" else 1
-        support, self._landmarks = candidates[low_rank.chosen], low_rank.landmarks
-        given = self.X[support].astype(float), support, unit * coef, np.array([len(support)])
-        form = dict(origin=origin, dense=not is_sparse(rows), balanced=False)
-        shared = Model(as_given(kernel), *given, unit * offset + middle, **form)  # type: ignore[arg-type]
-        return shared, coordinates, np.concatenate(points)
 
     def _with_cells(
         self,
         bare: LocalModel,
-        members: list[np.ndarray],
+        members: dict[int, np.ndarray],
         C: float,
         pace: "_Pace",
         deadline: float,
-        name: str | None = None,
+        verbose: bool = False,
     ) -> LocalModel:
-        """Fit each cell to its members, and complete the model. With a name, there is a bar."""
+        """Fit the cells of these numbers to their members, and complete the model."""
         settings, taken = self.settings._replace(C=C), []
 
         def tasks() -> Iterator[Any]:
             """Make each task only once a worker is free, when its size can suit the time left."""
-            for k, index in enumerate(members):
+            for k, index in enumerate(members.values()):
                 taken.append(index := index[: pace.size(len(index), len(members) - k)])
                 scores = self._scored(bare.shared, index)
-                given = self._rows(index), self.y[index], self.weights[index], scores
+                given = self.rows(index), self.y[index], self.weights[index], scores
                 # Dask keeps large arguments on one worker, and loses them if that worker dies.
                 yield delayed(partial(fit_cell, settings, *given, deadline))()
 
         n_jobs = max(effective_n_jobs(None), cores()) if self.n_jobs is None else self.n_jobs
         options = dict(prefer="threads", batch_size=1, pre_dispatch="n_jobs", max_nbytes=None)
-        cells, rows = [], []
-        with self._bar(name, len(members), " cells") as bar:
-            for k, cell in enumerate(Parallel(n_jobs, return_as="generator", **options)(tasks())):
-                stop_if_abandoned()
-                cells.append(cell)
-                rows.append(taken[k][cell.model.support] if cell.model else taken[k][:0])
-                pace.entries += len(taken[k]) ** 2
-                bar.update()
+        cells, rows = [Cell()] * len(bare.partition.reaches), {}
+        found = Parallel(n_jobs, return_as="generator", **options)(tasks())
+        bar = tqdm(found, "Cells", len(members), unit=" cells", disable=not verbose)
+        for k, (cell, number) in enumerate(zip(bar, members, strict=True)):
+            stop_if_abandoned()
+            cells[number], rows[number] = cell, taken[k][cell.model.support if cell.model else []]
+            pace.entries += len(taken[k]) ** 2
 
-        support = np.unique(np.concatenate(rows))
-        for k, cell in enumerate(cells):
+        support = np.unique(np.concatenate([*rows.values()]))
+        for number, cell in enumerate(cells):
             if cell.model:
-                places = support.searchsorted(rows[k]).astype(np.int32)
-                cells[k] = cell._replace(model=replace(cell.model, support=places))
+                places = support.searchsorted(rows[number]).astype(np.int32)
+                cells[number] = cell._replace(model=replace(cell.model, support=places))
         return replace(bare, cells=cells, vectors=self.X[support], support=support)
-
-    def _scored(self, shared: Model, index: np.ndarray) -> np.ndarray:
-        """Give the low-rank model's values, each of which is computed once."""
-        if len(new := index[np.isnan(self._scores[index, 0])]):
-            sums = self._prepared(new)[1].sums(self._landmarks, shared.coef.astype(self._dtype))
-            self._scores[new] = sums + shared.offset
-        return self._scores[index]
-
-    def _rows(self, index: np.ndarray) -> Matrix:
-        rows, origin = self.X[index].astype(float), self.settings.origin
-        return rows if origin is None else rows - origin
-
-    def _prepared(self, index: np.ndarray, dtype: Any = None) -> tuple[Matrix, HostRows]:
-        """Give some rows as the low-rank model takes them."""
-        rows = self._rows(index).astype(dtype := dtype or self._dtype)
-        return rows, HostRows.of(cast(self.settings.kernel, dtype), rows)
-
-    @cached_property
-    def _dtype(self) -> Any:
-        """Float32 is twice as quick, and is used if it gives K on a sample of the rows."""
-        sample, dtypes = even_sample(self.weights), (np.float32, np.float64)
-        rough, exact = (self._prepared(sample, dtype)[1].symmetric_gram() for dtype in dtypes)
-        return dtypes[not abs(rough - exact).max() <= 1e-3 * np.ptp(exact)]
-
-    def _bar(self, name: str | None, total: int, unit: str) -> tqdm:
-        return tqdm(desc=name, total=total, unit=unit, disable=not (self.verbose and name))
 
 
 @dataclass

@@ -152,7 +152,7 @@ def check_tunable(model: Any) -> None:
     """Refuse a last step that the search cannot differentiate or score."""
     if not isinstance(model, DualEstimator | LinearSVC | LinearSVR):
         raise TypeError(
-            "estimator must be one of jaxsvm's kernel SVMs, LinearSVC, LinearSVR or a "
+            "estimator must be one of jaxsvm's exact kernel SVMs, LinearSVC, LinearSVR or a "
             "FormulationEstimator, or a Pipeline or TransformedTargetRegressor that ends in one, "
             f"got {type(model).__module__}.{model!r}."
         )

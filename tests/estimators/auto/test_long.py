@@ -28,6 +28,12 @@ def short_is_long(monkeypatch):
     monkeypatch.setattr(table, "STEPS", 0)
 
 
+def test_more_features_than_the_limit_are_refused(monkeypatch):
+    monkeypatch.setattr(columns, "_MOST", 10_000)
+    with pytest.raises(ValueError, match=r"800 rows of \d+ features are past the limit of 10,000"):
+        AutoSVR().fit(X, y)
+
+
 def test_a_long_regression_gets_cells_and_keeps_its_features(tmp_path):
     model = AutoSVR().fit(X, y)
     step, svm = model.best_estimator_
