@@ -23,14 +23,16 @@ from jaxsvm.runtime.arrays import padded, pieces
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.settings import own_settings
+from jaxsvm.runtime.workers import one_blas_thread
 from jaxsvm.sgd.scaling import Moments, Weights, dominated_columns, outlier_rows
-from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer
+from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer, streaming_rate
 
 MAPPED = 2**27  # The most mapped features, in all rows, that are held at once.
 _FIRST_ROUND = 200  # The least steps in the first round of a fit.
 _EXACT_STEPS = 1000  # The most steps of the exact solver.
 _TILE = 256  # The rows that a feature map takes at once.
 _SAMPLE = 2048  # The rows that are enough for the statistics of a feature map.
+_JUDGED = 512  # The rows on which a stream's objective is estimated, if it has a feature map.
 _WORK = 2**21  # About the numbers that a chunk's steps go through.
 _MOST_BATCHES = 32  # In a chunk.
 
@@ -95,8 +97,9 @@ def scores(
 ) -> np.ndarray:
     """Compute f(X), with a column for each output."""
     if isinstance(feature_map, Nystroem):  # The product with the basis is then taken only once.
-        feature_map, coef = feature_map.along(weights.coef), np.eye(weights.coef.shape[1])
-        weights = weights._replace(coef=coef)
+        with one_blas_thread():
+            feature_map = feature_map.along(weights.coef)
+        weights = weights._replace(coef=np.eye(weights.coef.shape[1]))
     if feature_map is None:
         products = X @ np.asarray(weights.coef, X.dtype)
     elif forked() and feature_map.runs_in_numpy:
@@ -173,7 +176,10 @@ def run(
         for chunk, count in chunks(shared, order, rates, batch_size, mapped):
             # Waiting here lets the host cut one chunk ahead, and no more.
             state = _train(trainer, jax.block_until_ready(state), chunk, count)
-        yield state, objective(trainer, state.weights, data)
+        # A feature map is too costly to apply to all rows again, only for the record.
+        estimates = mapped and schedule is streaming_rate and n > _JUDGED
+        sample = Data(*(part[order[:_JUDGED]] for part in data)) if estimates else data
+        yield state, objective(trainer, state.weights, sample)
 
 
 @np.errstate(all="ignore")

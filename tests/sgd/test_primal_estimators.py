@@ -15,6 +15,7 @@ from sklearn.model_selection import cross_val_score
 
 from jaxsvm import LinearSVC, LinearSVR, PrimalSVC, PrimalSVR
 from jaxsvm.kernels import RBF, Linear
+from jaxsvm.sgd import stream
 
 from reference import blobs, compilations, line, primal_objective
 
@@ -279,3 +280,15 @@ def test_features_that_are_mapped_once_or_left_out_change_nothing(monkeypatch):
     assert (short._map.size, whole._map.size) == (64, 256)
     assert_allclose(short.history_[-1], streamed.history_[-1], rtol=1e-4)
     assert_allclose(short.history_[-1], whole.history_[-1], rtol=0.01)
+
+
+@pytest.mark.parametrize("n", [512, 2000])
+def test_a_stream_estimates_its_objective_without_mapping_all_rows_again(n, monkeypatch):
+    rows, counts, scores = np.random.default_rng(0).normal(size=(n, 3)), [], stream.scores
+    monkeypatch.setattr(stream, "scores", lambda *a: counts.append(len(a[2])) or scores(*a))
+    signs = np.sign(rows[:, 0])
+    model = PrimalSVC(kernel="rbf", n_components=32).partial_fit(rows, signs, classes=[-1, 1])
+    assert counts == [512]
+    losses = np.maximum(1 - signs * model.decision_function(rows), 0).sum()
+    expected = losses + np.square(model._state.weights.coef).sum() / 2
+    assert model.history_[-1] == pytest.approx(expected, rel=0.15 if n > 512 else 1e-9)
