@@ -13,6 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
 from jaxsvm.estimators.method import KernelMethod
+from jaxsvm.kernels.matrix import dense
 from jaxsvm.machines.calibration import Calibration, IteratedCalibration, held_out_values
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs, pair_columns, votes
@@ -277,7 +278,7 @@ class DualClassifier(PairClassifier, DualEstimator):
         machines = {}
         for fold in np.unique(folds[live[~alone]]):
             if time.monotonic() > solver.task.deadline:
-                return self._calibrate_in_haste(live, codes, costs)
+                return self._calibrate_in_haste(solver, live, codes, costs)
             rest = np.where(folds == fold, 0, costs)
             # The sigmoids will be applied to the machine that saw every row, so a fold's values
             # must have its scale and its level. At a small C, the scale follows each class's cost.
@@ -292,12 +293,21 @@ class DualClassifier(PairClassifier, DualEstimator):
         return self._calibrated(values[live], codes[live], costs[live])
 
     def _calibrate_in_haste(
-        self, live: np.ndarray, codes: np.ndarray, costs: np.ndarray
+        self, solver: Solver, live: np.ndarray, codes: np.ndarray, costs: np.ndarray
     ) -> Calibration:
-        """Use a sample of the rows that the machine has seen. `live` is sorted by class."""
-        if self.converged_:
-            outcome.warn(_UNFINISHED.format("max_time"))
+        """Use a sample of the rows, which are sorted by class, and estimate leaving each out.
+
+        That takes β S² from a row's value. The distance of a row from the span of a few others
+        stands in for S, and errs toward less certain probabilities.
+        """
+        outcome.warn(_UNFINISHED.format("max_time"))
         firsts = live[np.unique(codes[live], return_index=True)[1]]
         rows = np.union1d(firsts, live[:: len(live) // _SAMPLE + 1])
-        values = Model.of(self._machine, self._machine.kernel).values(self._machine.rows[rows])
+        model, gram = Model.of(self._machine, self._machine.kernel), solver.sample_gram(costs)
+        ridge = 1e-9 * (abs(gram).max() or 1) * np.eye(len(gram))
+        squared_span = np.mean(1 / abs(np.linalg.inv(gram + ridge).diagonal()))
+        values = model.values(self._machine.rows[rows])
+        _, own, vectors = np.intersect1d(rows, model.support, return_indices=True)
+        coef = dense(model.by_function(model.coef)[..., vectors]).T
+        values[own] -= squared_span * coef
         return self._calibrated(values, codes[rows], costs[rows])

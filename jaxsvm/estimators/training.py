@@ -121,7 +121,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         with tqdm(desc="Training", unit=" epochs", disable=not self.verbose) as bar:
             for epochs in [max_iter] if tol is None else stream.rounds(batches, max_iter):
                 bar.total = len(history) + epochs  # Whether another round follows is not yet known.
-                for objective in self._run(trainer, data, epochs, annealed_rate):
+                for objective in self._run(trainer, data, epochs, annealed_rate, data):
                     history.append(objective)
                     bar.set_postfix(objective=f"{objective:.6g}", refresh=False)
                     bar.update()
@@ -144,7 +144,9 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
             self._begin(data, (total or np.inf) / len(data.weights))
         outliers = self._outliers(data)
         regular = data.without(outliers)
-        history = list(self._run(self._prepare(regular, total), regular, 1, streaming_rate))
+        # A feature map is too costly to apply to all rows again, only for the record.
+        judged = regular if self._map is None else stream.sample_of(regular)
+        history = list(self._run(self._prepare(regular, total), regular, 1, streaming_rate, judged))
         if self._with_loss(data, outliers).any():
             raise ValueError(OUTLIERS_WITH_LOSS)
         self._finish(np.r_[self.history_ if fitted else [], history])
@@ -239,12 +241,14 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         return replace(trainer, layout=self._layout())
 
     def _run(
-        self, trainer: Trainer, data: Data, epochs: int, schedule: stream.Schedule
+        self, trainer: Trainer, data: Data, epochs: int, schedule: stream.Schedule, judged: Data
     ) -> Iterator[float]:
         """Train for some epochs, and yield the objective after each. Raise if that diverges."""
         row_weight = self._survey.targets.weight / self._survey.rows
         size, limit = self._batch_size(data), float(trainer.cost) * float(trainer.max_objective)
-        run = stream.run(trainer, self._state, data, row_weight, size, epochs, schedule, self._seed)
+        run = stream.run(
+            trainer, self._state, data, row_weight, size, epochs, schedule, self._seed, judged
+        )
         for self._state, objective in run:
             if self._state.diverged or not objective < limit:
                 raise ValueError(

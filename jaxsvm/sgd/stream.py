@@ -25,7 +25,7 @@ from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.runtime.workers import one_blas_thread
 from jaxsvm.sgd.scaling import Moments, Weights, dominated_columns, outlier_rows
-from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer, streaming_rate
+from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer
 
 MAPPED = 2**27  # The most mapped features, in all rows, that are held at once.
 _FIRST_ROUND = 200  # The least steps in the first round of a fit.
@@ -160,8 +160,9 @@ def run(
     epochs: int,
     schedule: Schedule,
     seed: int,
+    judged: Data,
 ) -> Iterator[tuple[State, float]]:
-    """Train for some epochs, and yield the state and the objective after each.
+    """Train for some epochs, and yield the state and the `judged` rows' objective after each.
 
     `row_weight` is the stream's mean weight. The objective takes these rows to be typical of the
     stream.
@@ -176,10 +177,16 @@ def run(
         for chunk, count in chunks(shared, order, rates, batch_size, mapped):
             # Waiting here lets the host cut one chunk ahead, and no more.
             state = _train(trainer, jax.block_until_ready(state), chunk, count)
-        # A feature map is too costly to apply to all rows again, only for the record.
-        estimates = mapped and schedule is streaming_rate and n > _JUDGED
-        sample = Data(*(part[order[:_JUDGED]] for part in data)) if estimates else data
-        yield state, objective(trainer, state.weights, sample)
+        yield state, objective(trainer, state.weights, judged)
+
+
+def sample_of(data: Data) -> Data:
+    """Draw rows in proportion to their weights, on which the objective can be estimated."""
+    if len(data.weights) <= _JUDGED:
+        return data
+    shares = data.weights / data.weights.sum()
+    index = np.random.default_rng(0).choice(len(shares), _JUDGED, p=shares)
+    return Data(data.X[index], data.targets[index], np.ones(_JUDGED))
 
 
 @np.errstate(all="ignore")

@@ -83,6 +83,13 @@ def test_cells_get_a_lower_c_only_where_they_would_fit_noise(kind, frequency, no
     assert max(abs(cell.model.coef).max() for cell in model._model.cells) == C
 
 
+def test_a_calibration_and_the_last_fit_have_the_same_c(monkeypatch):
+    costs = iter([0.5, 0.25])
+    monkeypatch.setattr(fitting.LocalFit, "_cost_in_cells", lambda *_: next(costs))
+    model = LocalSVC(probability=True, **SMALL).fit(X, TARGET > 0)
+    assert max(abs(cell.model.coef).max() for cell in model._model.cells) == 0.5
+
+
 def test_the_low_rank_model_solves_its_least_squares_problem():
     weights, rows = RANDOM.uniform(0.5, 2, 1000), HostRows.of(kernels.RBF(0.5), X)
     low_rank = LowRank(rows[np.r_[:20, :5]], 1)

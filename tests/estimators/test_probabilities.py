@@ -129,6 +129,18 @@ def test_folds_that_run_out_of_time_warn():
         model.fit(X, y)
 
 
+@pytest.mark.parametrize(("width", "k"), [(20, 2), (2, 2), (20, 3)])
+def test_without_time_for_the_folds_probabilities_are_not_too_sure(width, k):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(3000, width))
+    labels = np.digitize(rows[:, 0] + random.normal(size=3000), [-0.5, 0.5][3 - k :])
+    model = SVC(C=10, warm_start=True, probability=True).fit(rows[:1000], labels[:1000])
+    usual = log_loss(labels[1000:], model.predict_proba(rows[1000:]))
+    with pytest.warns(ConvergenceWarning):
+        model.set_params(max_time=1e-9).fit(rows[:1000], labels[:1000])
+    assert log_loss(labels[1000:], model.predict_proba(rows[1000:])) < usual + 0.1
+
+
 def test_scikit_learns_own_defaults_are_accepted():
     assert not hasattr(SVC(**svm.SVC().get_params()).fit(X, y), "predict_proba")
 

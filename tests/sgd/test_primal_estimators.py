@@ -287,8 +287,9 @@ def test_a_stream_estimates_its_objective_without_mapping_all_rows_again(n, monk
     rows, counts, scores = np.random.default_rng(0).normal(size=(n, 3)), [], stream.scores
     monkeypatch.setattr(stream, "scores", lambda *a: counts.append(len(a[2])) or scores(*a))
     signs = np.sign(rows[:, 0])
-    model = PrimalSVC(kernel="rbf", n_components=32).partial_fit(rows, signs, classes=[-1, 1])
+    weights = np.where(np.arange(n) < 3, n, 1)
+    model = PrimalSVC(kernel="rbf", n_components=32).partial_fit(rows, signs, [-1, 1], weights)
     assert counts == [512]
-    losses = np.maximum(1 - signs * model.decision_function(rows), 0).sum()
+    losses = np.maximum(1 - signs * model.decision_function(rows), 0) @ weights
     expected = losses + np.square(model._state.weights.coef).sum() / 2
     assert model.history_[-1] == pytest.approx(expected, rel=0.15 if n > 512 else 1e-9)

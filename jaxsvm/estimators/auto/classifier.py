@@ -19,7 +19,7 @@ from jaxsvm.estimators.auto.validation import Judge, Validated, held_out
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.svc import SVC
 from jaxsvm.machines.calibration import Calibration
-from jaxsvm.machines.pairs import class_pairs
+from jaxsvm.machines.pairs import class_pairs, pair_columns
 from jaxsvm.tuning.learning import Result
 
 _MOST_CLASSES = 500
@@ -174,7 +174,7 @@ class AutoSVC(ClassifierMixin, AutoEstimator):
         parts = [np.zeros((0, len(first)))]
         for svm, _, values in checks:
             # A class that the fold never saw loses against any that it did.
-            seen, values = svm._present() * 1.0, values if values.ndim == 2 else -values[:, None]
+            seen, values = svm._present() * 1.0, pair_columns(values)
             parts.append(np.where(svm._present_pairs(), values, seen[first] - seen[second]))
         given = np.concatenate(parts), codes[rows], data.weights[rows] / data.weights.mean()
         return Calibration.pooled(*given)

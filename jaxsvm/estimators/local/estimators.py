@@ -38,6 +38,7 @@ class LocalEstimator(KernelMethod):
     random_state: Any
     verbose: bool
 
+    converged_: bool
     _exact: type[SVC | SVR]
     _model: Any  # A `LocalModel`, or the exact machine's `Model` if there is one cell.
 

@@ -29,6 +29,7 @@ _SMALLEST = 128  # The fewest rows to which a lack of time cuts a cell.
 @dataclass
 class LocalFit(FirstPass):
     n_jobs: int | None
+    cell_cost: float | None = None  # The cells' C. A second run, after a calibration, keeps it.
 
     def has_few_support_vectors(self, order: np.ndarray) -> bool:
         """Tell from a cell of shuffled rows whether the exact machine would be the quicker.
@@ -55,7 +56,9 @@ class LocalFit(FirstPass):
             used, members = order[: len(points)], [order[own] for own in members]
             present = np.isin(np.arange(self.n_classes), self.y[used]) if self.n_classes else None
             bare = LocalModel(shared, coordinates, partition, [], self.X[:0], order[:0], present)
-            C = self._cost_in_cells(bare, members, pace, deadline)
+            C = self.cell_cost = self.cell_cost or self._cost_in_cells(
+                bare, members, pace, deadline
+            )
             cells = dict(enumerate(members))
             return self._with_cells(bare, cells, C, pace, deadline, self.verbose), used
 
