@@ -1,9 +1,10 @@
 """Checks on what a user hands to an estimator."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
@@ -15,8 +16,8 @@ from sklearn.utils import check_array, check_consistent_length, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxsvm.kernels.columns import are_dicts
 from jaxsvm.kernels.matrix import Matrix, is_sparse
-from jaxsvm.kernels.text import texts
 
 _MAX_DENSE = 2**28  # The most numbers in a dense array that is made from X, which is 2 GB.
 _NARROW = 32  # Sparse rows are made dense up to this many columns for each stored entry.
@@ -30,6 +31,23 @@ _FOR_TEXTS = (
     "kernels.SubsetTree() for trees, or put a TfidfVectorizer first."
 )
 _FOR_TABLES = "Put a OneHotEncoder first, or use AutoSVC or AutoSVR, which take categories."
+_FOR_DICTS = (
+    "Rows that are dicts need a dual estimator with a kernel that reads them, such as "
+    "kernels.OnColumns. Or put a DictVectorizer first, or use AutoSVC or AutoSVR."
+)
+# The function that does each estimator's work, and that JAX can trace.
+_FUNCTIONS = {
+    **dict.fromkeys(("SVC", "LocalSVC"), "fit_svc or fit_multiclass"),
+    **dict.fromkeys(("SVR", "LocalSVR"), "fit_svr"),
+    **dict.fromkeys(("LinearSVC", "LinearSVR", "PrimalEstimator"), "fit_primal"),
+    "NuSVC": "fit_nu_svc",
+    "NuSVR": "fit_nu_svr",
+    "OneClassSVM": "fit_one_class",
+    "SVDD": "fit_svdd",
+    "QuantileSVR": "fit_quantile",
+    "FormulationEstimator": "fit_dual",
+    "GradientSearchCV": "tuning.cv_loss and tuning.descend",
+}
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -46,9 +64,30 @@ def fit_method(fit: Fit) -> Fit:
                 return fit(self, *args, **kwargs)
         except BaseException:
             self.__dict__ = earlier
+            refuse_tracers(self, args, kwargs, [*earlier.values()])
             raise
 
     return cast(Fit, guarded)
+
+
+def refuse_tracers(estimator: BaseEstimator, *arguments: Any) -> None:
+    """Name the function to use, if an estimator is called under `jit`, `grad` or `vmap`."""
+    if _is_traced(arguments):
+        names = [kind.__name__ for kind in type(estimator).__mro__]
+        function = next((_FUNCTIONS[name] for name in names if name in _FUNCTIONS), None)
+        raise TypeError(
+            f"{names[0]} runs on the host, so it cannot be called under jax.jit, grad or vmap. "
+            + (f"Fit with jaxsvm.{function} instead. " if function else "")
+            + "A fitted kernel SVM's machine_ can be traced."
+        ) from None
+
+
+def _is_traced(value: Any) -> bool:
+    """Look for a tracer in arrays, parameters and kernels. Of a list, only the start is read."""
+    if isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return any(map(_is_traced, islice(parts, 64)))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def number(
@@ -122,7 +161,9 @@ def is_plain(values: Any, ndim: int, kinds: str = "") -> bool:
 
 @contextmanager
 def _explaining_text(X: Any) -> Iterator[None]:
-    """Add a remedy to NumPy's error about strings in X."""
+    """Add a remedy to NumPy's errors about strings and dicts in X."""
+    if are_dicts(X):
+        raise ValueError(_FOR_DICTS)
     try:
         yield
     except ValueError as error:
@@ -143,9 +184,11 @@ def _canonical(X: Any) -> Matrix:
     return X
 
 
-def training_texts(estimator: BaseEstimator, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Check X and y, and return a vector of strings with labels or float64 targets."""
-    X, y = texts(X), validate_data(estimator, y=y)
+def training_objects(
+    estimator: BaseEstimator, X: np.ndarray, y: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Check y against a vector of checked objects, and return those with labels or targets."""
+    y = validate_data(estimator, y=y)
     check_consistent_length(X, y)
     vars(estimator).pop("n_features_in_", None)
     return X, targets(estimator, y)
@@ -175,6 +218,8 @@ def rounding(X: Any) -> float:
 
 def shape_of(X: Any) -> tuple[int, ...]:
     """Return the shape of rows that are not checked yet. Ragged rows have only a length."""
+    if isinstance(X, Mapping):
+        return shape_of(next(iter(X.values()), None))[:1]
     return X.shape if hasattr(X, "shape") else _as_objects(X).shape
 
 
@@ -190,6 +235,7 @@ def new_rows(
 ) -> Matrix:
     """Check rows to predict against the fit, and return them as float64, dense or CSR."""
     check_is_fitted(estimator)
+    refuse_tracers(estimator, X)
     with _explaining_text(X):
         options = dict(reset=False, allow_nd=allow_nd, ensure_all_finite=finite)
         X = validate_data(estimator, X, accept_sparse="csr", dtype=np.float64, **options)

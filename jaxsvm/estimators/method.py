@@ -11,16 +11,20 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxsvm.estimators import inputs
 from jaxsvm.estimators.base import Estimator
 from jaxsvm.estimators.inputs import count, dense, number, shape_of
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import RBF, Kernel, Linear, Polynomial, Precomputed, Sigmoid, parameters
-from jaxsvm.kernels.base import has_encode, reads_text
+from jaxsvm.kernels.base import encodes, has_encode
 from jaxsvm.kernels.capture import as_given, captured_on_host
+from jaxsvm.kernels.columns import OnDicts, are_dicts, dict_rows
+from jaxsvm.kernels.encoded import encode_sparse, objects
 from jaxsvm.kernels.matrix import Matrix, variance
 from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.kernels.rows import even_sample
-from jaxsvm.kernels.text import encode_sparse, texts
+from jaxsvm.kernels.rows import cast, even_sample
 from jaxsvm.kernels.wrappers import is_users
+from jaxsvm.machines import checks
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
+from jaxsvm.tuning.examples import some_rows
 
 _NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
 _WITHOUT_GAMMA = "linear", "precomputed"
@@ -85,7 +89,7 @@ class KernelEstimator(Estimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = is_precomputed(self.kernel)
         tags.input_tags.string = isinstance(self.kernel, Kernel) and has_encode(self.kernel)
-        tags.input_tags.sparse = tags.input_tags.two_d_array = not reads_text(self.kernel)
+        tags.input_tags.sparse = tags.input_tags.two_d_array = not encodes(self.kernel)
         return tags
 
     def _is_callable_kernel(self) -> bool:
@@ -94,7 +98,7 @@ class KernelEstimator(Estimator):
 
     def _is_jax_kernel_on_numbers(self) -> bool:
         kernel = self.kernel
-        return not (is_precomputed(kernel) or reads_text(kernel) or self._is_callable_kernel())
+        return not (is_precomputed(kernel) or encodes(kernel) or self._is_callable_kernel())
 
     def _called_kernel(self, A: Any, B: Any) -> np.ndarray:
         """Call a plain function as the kernel, and check its (len(A), len(B)) result."""
@@ -114,11 +118,14 @@ class KernelEstimator(Estimator):
                 f"{(X.shape[0], X.shape[0])}, got {X.shape}."
             )
         if isinstance(self.kernel, Kernel):
-            for field in parameters.fields(self.kernel):
+            kernel = deepcopy(jax.device_get(self.kernel))
+            kernel = kernel._with_defaults(lambda: self.kernel.encode(X[weights > 0]))
+            for field in parameters.fields(kernel):
                 if field.positive:
                     _non_negative(f"kernel__{field.path}", field.value)
-            kernel = deepcopy(jax.device_get(self.kernel))
-            return kernel if reads_text(kernel, X) else captured_on_host(kernel, X)
+            if are_dicts(X) and type(kernel) is not OnDicts:
+                return OnDicts.of(kernel, X)
+            return kernel if encodes(kernel, X) else captured_on_host(kernel, X)
         if self._is_callable_kernel():
             return Precomputed()
         if self.kernel not in _NAMES:
@@ -157,15 +164,18 @@ class KernelEstimator(Estimator):
 class KernelMethod(KernelEstimator):
     """An estimator that predicts from the kernel between new rows and training rows.
 
-    A plain function as the kernel gets X as it is. A `Kernel` may get text, or rows of any shape.
+    A plain function as the kernel gets X as it is. A `Kernel` may get objects, or any arrays.
     """
 
     _kind: type[Machine] = Machine
+    _channels: int | None = None  # Those of the training rows, if they were series.
 
     def _training_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         """Check X and y, and convert X to the form that the kernel takes."""
-        if reads_text(self.kernel, X):
-            return inputs.training_texts(self, X, y)
+        if encodes(self.kernel, X):
+            return inputs.training_objects(self, objects(self.kernel, X), y)
+        if isinstance(self.kernel, Kernel) and are_dicts(X):
+            return inputs.training_objects(self, dict_rows(X), y)
         if not self._is_callable_kernel():
             options = dict(
                 allow_nd=isinstance(self.kernel, Kernel), finite=not is_users(self.kernel)
@@ -187,28 +197,42 @@ class KernelMethod(KernelEstimator):
         X = X if self._is_callable_kernel() else inputs.dense_if_narrow(X)
         kernel = self._make_kernel(X, weights)
         X = self._called_kernel(X, X) if self._is_callable_kernel() else X
-        if reads_text(kernel, X):
-            return kernel, encode_sparse(kernel, X), None
-        rows = inputs.dense(X) if is_precomputed(kernel) else X
-        origin = origin_of(kernel, rows, even_sample(weights), self._kind.moves_with_rows)
-        return kernel, deepcopy(rows) if origin is None else rows - origin, origin
+        if encodes(kernel, X):
+            rows, origin = encode_sparse(kernel, X), None
+        else:
+            rows = inputs.dense(X) if is_precomputed(kernel) else X
+            origin = origin_of(kernel, rows, even_sample(weights), self._kind.moves_with_rows)
+            rows = deepcopy(rows) if origin is None else rows - origin
+        if checks.may_be_asymmetric(kernel):
+            sample = some_rows(kernel, rows, np.unique(even_sample(weights)[::2]))
+            prepared = HostRows.of(cast(kernel, np.float64), sample)
+            checks.check_symmetric(prepared.gram(prepared))
+        return kernel, rows, origin
 
     def _remember(self, kernel: Kernel, X: Any) -> None:
         """Keep what `_new_rows` needs of the kernel and the training rows."""
         self.kernel_, self.shape_fit_ = as_given(kernel), getattr(X, "shape", None) or (len(X),)
         self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
+        if self._training_rows is None and len(self.shape_fit_) == 1:
+            self._channels = _channels_of(X)
 
     def _new_rows(self, X: Any) -> Matrix:
         """Check new rows, and convert them as the training rows were, but for the origin."""
         if self._is_ready(X):
             return X
         check_is_fitted(self)
+        inputs.refuse_tracers(self, X)
         if self._training_rows is not None:
             if not isinstance(self._training_rows, list):
                 validate_data(self, X, skip_check_array=True, reset=False)
             return self._called_kernel(inputs.any_rows(X), self._training_rows)
         if len(self.shape_fit_) == 1:
-            return encode_sparse(self.kernel_, texts(X))
+            if (channels := _channels_of(X := objects(self.kernel_, X))) != self._channels:
+                raise ValueError(
+                    f"The series have {channels} channels, and those of the fit had "
+                    f"{self._channels}. A series has the shape (steps, channels)."
+                )
+            return encode_sparse(self.kernel_, X)
         shape, n = inputs.shape_of(X), self.shape_fit_[0]
         if is_precomputed(self.kernel_) and len(shape) == 2 and shape[1] != n:
             raise ValueError(
@@ -235,6 +259,10 @@ class KernelMethod(KernelEstimator):
 def is_precomputed(kernel: Any) -> bool:
     """Tell whether X holds similarities to the training rows rather than features."""
     return holds_precomputed(kernel) if isinstance(kernel, Kernel) else kernel == "precomputed"
+
+
+def _channels_of(rows: np.ndarray) -> int | None:
+    return rows[0].shape[1] if getattr(rows[0], "ndim", 0) == 2 else None
 
 
 def _paths(name: str, kernel: Any) -> dict[str, Any]:

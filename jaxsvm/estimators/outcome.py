@@ -12,15 +12,18 @@ from jaxsvm.dual.host import Progress
 from jaxsvm.dual.problem import NoSolution, Status
 from jaxsvm.kernels import (
     RBF,
+    GlobalAlignment,
     Kernel,
     Laplacian,
     Linear,
     Matern,
+    Periodic,
     Polynomial,
     PoweredExponential,
     Spectrum,
     Subsequence,
     SubsetTree,
+    WeisfeilerLehman,
 )
 from jaxsvm.runtime.callers import warn_caller
 from jaxsvm.runtime.workers import stop_if_abandoned
@@ -129,7 +132,8 @@ def known_definite(kernel: Kernel) -> bool:
         return bool(np.asarray(kernel.coef0) >= 0)
     if type(kernel) is PoweredExponential:
         return bool(np.asarray(kernel.power) <= 2)
-    return type(kernel) in (Linear, RBF, Laplacian, Matern, Spectrum, Subsequence, SubsetTree)
+    on_objects = Spectrum, Subsequence, SubsetTree, WeisfeilerLehman, GlobalAlignment
+    return type(kernel) in (Linear, RBF, Laplacian, Matern, Periodic, *on_objects)
 
 
 def warn_if_indefinite(gram: np.ndarray) -> None:

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 from jax.sharding import Mesh
+from scipy.special import log_expit, softmax
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import unique_labels
 
 from jaxsvm.estimators import inputs, labels
@@ -25,8 +27,9 @@ class PrimalSVC(ScoreClassifier, PrimalEstimator):
     ----------
     C : float, default=1.0
         The cost of violating the margin, on the same scale as in `SVC`. It must be finite.
-    loss : {"hinge", "squared_hinge"}, default="hinge"
-        The loss is max(0, ·) or its square.
+    loss : {"hinge", "squared_hinge", "logistic"} or callable, default="hinge"
+        The loss is max(0, ·), its square, or log(1 + exp(−y f)), which also gives probabilities.
+        A JAX function `loss(f, y)` gives each row's loss, for y = ±1.
     kernel : str or Kernel, default="linear"
         One of "linear", "rbf", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
         `degree` and `coef0`. A feature map approximates any kernel but the linear one.
@@ -93,7 +96,7 @@ class PrimalSVC(ScoreClassifier, PrimalEstimator):
     _regression = False
 
     C: float = 1.0
-    loss: str = "hinge"
+    loss: Any = "hinge"
     kernel: Any = "linear"
     degree: int = 3
     gamma: Any = "scale"
@@ -166,6 +169,22 @@ class PrimalSVC(ScoreClassifier, PrimalEstimator):
         self._partial_fit(Data(X, labels.against_rest(codes, len(self.classes_)), costs))
         return self
 
+    @available_if(lambda self: self.loss == "logistic")
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Estimate the probability of each class. It needs `loss="logistic"`.
+
+        Parameters
+        ----------
+        $X_new
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_queries, n_classes)
+            The sigmoid of each class's f(x), scaled so that they add up to 1.
+        """
+        values = self.decision_function(X)
+        return softmax(log_expit(np.c_[-values, values] if values.ndim == 1 else values), axis=1)
+
     @property
     def coef_(self) -> np.ndarray:
         """The weights w in f(x) = w·x + b, with a row for each output, for the linear kernel."""
@@ -210,8 +229,9 @@ class PrimalSVR(ScoreRegressor, PrimalEstimator):
         The cost of a target outside the tube. It must be finite.
     epsilon : float, default=0.1
         The half-width of the tube in which an error costs nothing.
-    loss : {"epsilon_insensitive", "squared_epsilon_insensitive"}, default="epsilon_insensitive"
-        The loss is max(0, ·) or its square.
+    loss : str or callable, default="epsilon_insensitive"
+        The loss is max(0, ·), or for "squared_epsilon_insensitive" its square. A JAX function
+        `loss(f, y)` gives each row's loss, and does not use `epsilon`.
     kernel : str or Kernel, default="linear"
         One of "linear", "rbf", "poly" and "sigmoid", or a `Kernel`, which overrides `gamma`,
         `degree` and `coef0`. A feature map approximates any kernel but the linear one.
@@ -278,7 +298,7 @@ class PrimalSVR(ScoreRegressor, PrimalEstimator):
 
     C: float = 1.0
     epsilon: float = 0.1
-    loss: str = "epsilon_insensitive"
+    loss: Any = "epsilon_insensitive"
     kernel: Any = "linear"
     degree: int = 3
     gamma: Any = "scale"

@@ -17,15 +17,16 @@ from jaxsvm.estimators.method import KernelEstimator, is_precomputed
 from jaxsvm.estimators.optimizers import OptaxEstimator, make_optimizer
 from jaxsvm.features import FeatureMap, Fourier, Nystroem
 from jaxsvm.kernels import Linear
-from jaxsvm.kernels.base import has_encode, reads_text
+from jaxsvm.kernels.base import encodes, has_encode
 from jaxsvm.kernels.capture import as_captured, as_given
+from jaxsvm.kernels.encoded import objects
 from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.rows import cast
-from jaxsvm.linear.terms import loss_named
 from jaxsvm.machines.padding import padded_length
 from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.sgd import stream
+from jaxsvm.sgd.losses import LOGISTIC, loss_for
 from jaxsvm.sgd.scaling import OUTLIERS_WITH_LOSS, Weights, clipped_targets
 from jaxsvm.sgd.stream import Data
 from jaxsvm.sgd.trainer import (
@@ -48,7 +49,7 @@ _OVERFLOW = "X or y is so large that its squares overflow. Scale it first."
 
 class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
     C: float
-    loss: str
+    loss: Any
     n_components: int
     feature_map: str
     batch_size: int | None
@@ -66,10 +67,10 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         return hasattr(self, "history_")
 
     def _training_data(self, X: Any, y: Any, *, reset: bool = True) -> tuple[Matrix, np.ndarray]:
-        """Check X and y. Text is encoded here, once for all epochs."""
-        if not reads_text(self.kernel, X):
+        """Check X and y. Text and other objects are encoded here, once for all epochs."""
+        if not encodes(self.kernel, X):
             return inputs.training_data(self, X, y, reset=reset)
-        X, y = inputs.training_texts(self, X, y)
+        X, y = inputs.training_objects(self, objects(self.kernel, X), y)
         return np.asarray(self.kernel.encode(X)), y
 
     @own_settings()
@@ -82,9 +83,15 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
         outliers_matter = self._with_loss(data, outliers).any()
         # With hardly any loss left, the penalty's weak gradient can pass for convergence.
         stalled = np.square(self._state.weights.coef).sum() / 2 > 0.99 * history[-1]
+        # The logistic loss is so flat that its probabilities settle long after its objective.
+        stalled |= trainer.loss == LOGISTIC and self._map is None
         by_default = self.max_iter is None and self.optimizer is None and self.tol is not None
         fits = self._map is None or len(data.weights) * self._map.size <= stream.MAPPED
-        if fits and (outliers_matter or (by_default and (warning or stalled))):
+        if (
+            fits
+            and not callable(self.loss)
+            and (outliers_matter or (by_default and (warning or stalled)))
+        ):
             history[-1] = self._solve_exactly(trainer, data)
         elif outliers_matter:
             raise ValueError(OUTLIERS_WITH_LOSS)
@@ -224,7 +231,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
         C applies to `total` rows, or by default to all rows seen so far.
         """
-        C, loss = inputs.number("C", self.C), loss_named(self.loss, regression=self._regression)
+        C, loss = inputs.number("C", self.C), loss_for(self.loss, self._regression)
         epsilon = inputs.number("epsilon", getattr(self, "epsilon", 0), strict=False)
         given = self.optimizer
         optimizer = ADAM if given is None else Optimizer(*make_optimizer(given, 1.0))

@@ -20,11 +20,11 @@ from scipy import sparse
 from jaxsvm.gram import programs
 from jaxsvm.kernels.base import Composite, Kernel, is_encoded
 from jaxsvm.kernels.capture import captured_once
+from jaxsvm.kernels.encoded import lengths_of, padded_rows, tile_entries
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import Rows, count, fresh_views, take
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.text import lengths_of, padded_texts, tile_entries
 from jaxsvm.kernels.wrappers import Densified, suited
 from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
 from jaxsvm.runtime.workers import OutOfTime, in_shares, stop_if_abandoned
@@ -62,13 +62,11 @@ class HostRows:
         n, dense = X.shape[0], isinstance(X, np.ndarray) and not holds_precomputed(kernel)
         if kernel._runs_in_numpy:
             return HostRows(kernel, [Bucket(kernel.prepare(X))], np.arange(n), dense, in_order=True)
-        is_text = X.dtype.kind in "iu" and not isinstance(X, np.ndarray)
-        kernel = fresh_views(
-            captured_once(kernel, padded_texts(X[:1], _SHORTEST) if is_text else X)
-        )
+        encoded = X.dtype.kind in "iu" and not isinstance(X, np.ndarray)
+        kernel = fresh_views(captured_once(kernel, padded_rows(X[:1], _SHORTEST) if encoded else X))
         if isinstance(X, np.ndarray):
             return HostRows(kernel, [_prepared(kernel, X)], np.arange(n), dense, in_order=True)
-        lengths = lengths_of(X) if is_text else np.diff(X.indptr)
+        lengths = lengths_of(X) if encoded else np.diff(X.indptr)
         # Within a bucket, the longest row is at most four times as long as the shortest.
         ranks = np.ceil(np.log2(lengths.clip(min=_SHORTEST) / _SHORTEST) / 2)
         buckets, index = list[Bucket](), np.empty(n, int)
@@ -76,7 +74,7 @@ class HostRows:
             index[members] = sum(count(bucket.rows) for bucket in buckets) + np.arange(len(members))
             some = sparse.vstack([X[members], sparse.csr_array((1, X.shape[1]), dtype=X.dtype)])
             width = power_of_two(lengths[members].max(initial=_SHORTEST))
-            rows = padded_texts(some, width) if is_text else SparseRows.of(some, width)
+            rows = padded_rows(some, width) if encoded else SparseRows.of(some, width)
             buckets.append(_prepared(suited(kernel, rows), rows))
         return HostRows(suited(kernel, rows), buckets, index, dense)
 

@@ -42,7 +42,8 @@ from jaxsvm.estimators.unsupervised.pca import KernelCCA, KernelPCA
 from jaxsvm.features import Fourier, Nystroem
 from jaxsvm.io import legacy
 from jaxsvm.kernels import Kernel, Transformed
-from jaxsvm.kernels.base import Product, Scaled, Sum
+from jaxsvm.kernels.base import Power, Product, Scaled, Sum
+from jaxsvm.kernels.columns import OnDicts
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.wrappers import Densified
 from jaxsvm.machines.calibration import Calibration, IteratedCalibration
@@ -76,7 +77,7 @@ ESTIMATORS = (
 _KERNELS = [k for k in vars(kernels).values() if isinstance(k, type) and issubclass(k, Kernel)]
 _RECORDS = (
     *(kind for kind in _KERNELS if kind not in (Kernel, Transformed)),
-    *(Scaled, Sum, Product, Densified),
+    *(Scaled, Sum, Product, Power, Densified, OnDicts),
     *(Classifier, NuClassifier, Regressor, OneClass, Ball, OneAgainstOne, Calibration),
     *(Problem, Solution, SparseRows, State, Weights, Moments, Survey, Nystroem, Fourier),
     *(Sums, View, Columns, Numbers, Categories, Curve, DualMachine, QuantileRegressor, Quantiles),

@@ -1,4 +1,4 @@
-"""The kernel protocol, and the sums, products and multiples of kernels.
+"""The kernel protocol, and the sums, products, multiples and powers of kernels.
 
 A kernel needs only `pair`, the similarity of two rows. The library calls `prepare` once for a set
 of rows, and then `gram` and `diagonal` on the *prepared rows*. Their defaults call `pair`.
@@ -7,7 +7,8 @@ The other members are optional, and their defaults are always correct:
 
 - `shift_invariant` lets a fit centre the rows.
 - `_keeps_sparse` and `_runs_in_numpy` say which forms of rows the formulas accept.
-- `_needs_text` says that numbers are no valid input.
+- `_needs_encoding` says that X is a list of objects, which `encode` makes into rows.
+- `_with_defaults` chooses from the training rows the fields that were left open.
 - `_less_constant` keeps the digits of a nearly constant K.
 - `_features` gives φ(x), with which a fit can do without K.
 """
@@ -17,7 +18,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any, dataclass_transform
 
 import jax
@@ -40,7 +41,7 @@ from jaxsvm.kernels.rows import (
 )
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.kernels.subclassing import KernelNode, set_up
-from jaxsvm.runtime.arrays import Values
+from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import standard_numerics
 
@@ -86,8 +87,8 @@ class Kernel(KernelNode):
     A subclass becomes a frozen dataclass and a pytree that compares by value. It declares its
     fields and defines `pair`. Overriding `prepare`, `gram` and `diagonal` only makes it faster.
 
-    `kernel(A, B)` is the Gram matrix. The sum or product of two kernels is a kernel, and so is a
-    positive multiple of one.
+    `kernel(A, B)` is the Gram matrix. The sum or product of two kernels is a kernel, and so are
+    `2 * kernel`, `kernel / 2`, `kernel + 1` and `kernel ** 2`.
 
     References
     ----------
@@ -212,18 +213,31 @@ class Kernel(KernelNode):
         return False
 
     @property
-    def _needs_text(self) -> bool:
-        """Whether the kernel takes only text, and the integers that its `encode` makes of text."""
+    def _needs_encoding(self) -> bool:
+        """Whether the kernel takes only objects, such as text, and what `encode` makes of them."""
         return False
+
+    @property
+    def _reads_rows(self) -> bool:
+        """Whether the kernel looks at its rows. If not, it can join a kernel on any objects."""
+        return True
+
+    def _is_encoded(self, X: object) -> bool:
+        """Tell whether X is a result of `encode`."""
+        return is_encoded(X)
+
+    def _with_defaults(self, rows: Callable[[], Rows]) -> Kernel:
+        """Choose the fields that were left open. `rows` gives the training rows, if asked."""
+        return self
 
     def __call__(self, A: Any, B: Any = None) -> Array:
         """Compute the Gram matrix between the rows of A and those of B.
 
         Parameters
         ----------
-        A : array-like, sparse matrix, pytree of arrays or list of str
-            The first n_a rows. Only a kernel on text takes strings.
-        B : array-like, sparse matrix, pytree of arrays or list of str, default=None
+        A : array-like, sparse matrix, pytree of arrays or list
+            The first n_a rows. Some kernels take a list of strings, graphs or series.
+        B : array-like, sparse matrix, pytree of arrays or list, default=None
             The other n_b rows. By default they are those of A.
 
         Returns
@@ -231,7 +245,7 @@ class Kernel(KernelNode):
         gram : array of shape (n_a, n_b)
             The kernel value of each row of A with each row of B.
         """
-        if B is not None and self._is_vector(A) and self._is_vector(B):
+        if B is not None and not self._needs_encoding and self._is_vector(A) and self._is_vector(B):
             raise ValueError(
                 "A kernel is called on two arrays of rows, got two vectors. For their similarity, "
                 "call kernel.pair(a, b). For rows of one feature each, pass A[:, None]."
@@ -239,8 +253,8 @@ class Kernel(KernelNode):
         return self._matrix(A, B)
 
     def _rows(self: Any, X: Any) -> Rows:
-        """Convert a user's X to rows of JAX arrays, encoding it first if it is text."""
-        return as_rows(self.encode(X) if not is_encoded(X) and reads_text(self, X) else X)
+        """Convert a user's X to rows of JAX arrays, encoding it first if need be."""
+        return as_rows(self.encode(X) if not self._is_encoded(X) and encodes(self, X) else X)
 
     def _is_vector(self, X: Any) -> bool:
         """Tell whether X may be meant as one row. To a user's kernel, integers may be indices."""
@@ -258,26 +272,76 @@ class Kernel(KernelNode):
         A = in_form_of(A, B)
         if self.shift_invariant and isinstance(B, Array) and len(B) and A.shape[1:] == B.shape[1:]:
             A, B = _centred(Rounded.of(X, A), Rounded.of(X if Z is None else Z, B))
-        return self.gram(self.prepare(A), self.prepare(B))
+        kernel = self._with_defaults(lambda: B)
+        return kernel.gram(kernel.prepare(A), kernel.prepare(B))
 
-    def __add__(self, other: Kernel | int) -> Kernel:
+    def __add__(self, other: Kernel | ArrayLike) -> Kernel:
         if isinstance(other, Kernel):
             return Sum(self, other)
         # Python's `sum` starts from 0.
-        return self if isinstance(other, Number) and other == 0 else NotImplemented
+        if isinstance(other, Number) and other == 0:
+            return self
+        return Sum(self, Constant(_not_negative("constant", other)))
 
     __radd__ = __add__
 
     def __mul__(self, other: Kernel | ArrayLike) -> Kernel:
         if isinstance(other, Kernel):
             return Product(self, other)
-        if np.ndim(other) != 0 or not (
-            isinstance(other, jax.core.Tracer) or np.asarray(other) >= 0
-        ):
-            raise ValueError(f"A kernel's weight must be one number, 0 or more, got {other!r}.")
-        return Scaled(other, self)
+        return Scaled(_not_negative("weight", other), self)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Kernel:
+        return NotImplemented if isinstance(divisor, Kernel) else self * (1 / divisor)
+
+    def __pow__(self, exponent: int) -> Kernel:
+        return Power(self, exponent)
+
+
+def _not_negative(name: str, value: Any) -> ArrayLike:
+    is_traced = isinstance(value, jax.core.Tracer)
+    is_number = is_traced or np.asarray(value).dtype.kind in "biuf"
+    if not is_number or np.ndim(value) != 0 or not (is_traced or value >= 0):
+        raise ValueError(f"A kernel's {name} must be one number, 0 or more, got {value!r}.")
+    return value
+
+
+class Constant(Kernel):
+    """The kernel k(a, b) = value, on rows of any kind. `kernel + 1` adds one.
+
+    An SVM's intercept makes up for a constant. So it matters in a product or a power, as in
+    `(Linear() + 1) ** 2`, and in a fit without an intercept.
+
+    Parameters
+    ----------
+    value : float, default=1.0
+        The positive constant.
+
+    Examples
+    --------
+    >>> Constant(2.0)([[0.0]], [[1.0], [5.0]]).tolist()
+    [[2.0, 2.0]]
+    """
+
+    value: ArrayLike = positive(1.0)
+
+    shift_invariant = _keeps_sparse = _runs_in_numpy = True
+    _reads_rows = False
+
+    def pair(self, a: Rows, b: Rows) -> Array:
+        return jnp.asarray(self.value, float_dtype(a))
+
+    def prepare(self, X: Rows) -> Values:
+        xp = namespace(*jax.tree.leaves((X, self.value)))
+        dtype = np.result_type(X.dtype, np.float32) if xp is np else float_dtype(X)
+        return xp.ones(count(X), dtype)
+
+    def gram(self, A: Values, B: Values) -> Values:
+        return A[:, None] * B * self.value
+
+    def diagonal(self, A: Values) -> Values:
+        return A * self.value
 
 
 class Composite(Kernel):
@@ -287,23 +351,23 @@ class Composite(Kernel):
         return self._matrix(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
 
     def encode(self, X: Any) -> np.ndarray:
-        """Encode text as rows of integers, if the kernel's parts are kernels on text.
+        """Encode objects as rows of integers, if the kernel's parts do.
 
         Parameters
         ----------
-        X : array-like of str, of shape (n_samples,)
-            The strings or bracketed trees. All parts must encode them alike.
+        X : list or array-like
+            The n_samples strings, trees, graphs or series. All parts must encode them alike.
 
         Returns
         -------
         rows : ndarray of shape (n_samples, width)
-            One row of integers for each text, padded with zeros.
+            One row of integers for each, padded with zeros.
         """
         return common_encoding(self, lambda part: part.encode(X))
 
     @property
-    def _needs_text(self) -> bool:
-        return any(part._needs_text for part in self._parts())
+    def _needs_encoding(self) -> bool:
+        return any(part._needs_encoding for part in self._parts())
 
     @property
     def _runs_in_numpy(self) -> bool:
@@ -317,8 +381,24 @@ class Composite(Kernel):
     def _keeps_sparse(self) -> bool:
         return all(part._keeps_sparse for part in self._parts())
 
+    @property
+    def _reads_rows(self) -> bool:
+        return bool(self._readers())
+
+    def _is_encoded(self, X: object) -> bool:
+        return all(part._is_encoded(X) for part in self._parts())
+
+    def _with_defaults(self, rows: Callable[[], Rows]) -> Kernel:
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, Kernel)}
+        filled: Any = {name: part._with_defaults(rows) for name, part in parts.items()}
+        same = all(filled[name] is part for name, part in parts.items())
+        return self if same else dataclasses.replace(self, **filled)
+
     def _parts(self) -> list[Kernel]:
         return [value for value in vars(self).values() if isinstance(value, Kernel)]
+
+    def _readers(self) -> list[Kernel]:
+        return [part for part in self._parts() if part._reads_rows]
 
 
 class Scaled(Composite):
@@ -338,6 +418,29 @@ class Scaled(Composite):
 
     def _less_constant(self, A: Rows, live: Values) -> Rows:
         return self.kernel._less_constant(A, live)
+
+
+class Power(Composite):
+    """The kernel k(a, b)^exponent, written `kernel ** exponent`."""
+
+    kernel: Kernel
+    exponent: int = static()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.exponent, Integral) or self.exponent < 1:
+            raise ValueError(
+                "A kernel's exponent must be a whole number of at least 1, since any other may not "
+                f"give a kernel, got {self.exponent!r}."
+            )
+
+    def prepare(self, X: Rows) -> Rows:
+        return self.kernel.prepare(X)
+
+    def gram(self, A: Rows, B: Rows) -> Values:
+        return self.kernel.gram(A, B) ** int(self.exponent)
+
+    def diagonal(self, A: Rows) -> Values:
+        return self.kernel.diagonal(A) ** int(self.exponent)
 
 
 class _Combination(Composite):
@@ -377,31 +480,33 @@ class Product(_Combination):
 
 
 def has_encode(kernel: Kernel) -> bool:
-    """Tell whether the kernel, or any part of it, has an `encode` method for text."""
+    """Tell whether the kernel, or any part of it, has an `encode` method."""
     if isinstance(kernel, Composite):
-        return any(map(has_encode, kernel._parts()))
+        return kernel._needs_encoding or any(map(has_encode, kernel._parts()))
     return callable(getattr(kernel, "encode", None))
 
 
-def reads_text(kernel: object, X: object = None) -> bool:
-    """Tell whether the kernel takes X as text or, without X, whether it takes nothing else.
+def encodes(kernel: object, X: object = None) -> bool:
+    """Tell whether the kernel encodes X or, without X, whether it encodes anything it gets.
 
     A user's `encode` may be meant for something else, so it is applied only to non-numbers.
     """
     if not isinstance(kernel, Kernel):
         return False
-    return kernel._needs_text or (has_encode(kernel) and _holds_objects(X))
+    return kernel._needs_encoding or (has_encode(kernel) and _holds_objects(X))
 
 
 def common_encoding(kernel: Composite, encode: Callable[[Any], Matrix]) -> Matrix:
     """Return `encode(part)`, which must be the same for every part of the kernel."""
-    if all(map(has_encode, kernel._parts())):
-        first, *others = map(encode, kernel._parts())
-        if all(first.shape == other.shape and not (first != other).sum() for other in others):
+    if (parts := kernel._readers()) and all(map(has_encode, parts)):
+        first, *others = map(encode, parts)
+        if all(first.shape == other.shape and _are_equal(first, other) for other in others):
             return first
-    raise ValueError(
-        f"The parts of {kernel!r} must all take strings, or all take trees, encoded alike."
-    )
+    raise ValueError(f"The parts of {kernel!r} must all take one kind of object, encoded alike.")
+
+
+def _are_equal(A: Matrix, B: Matrix) -> bool:
+    return isinstance(A, jax.core.Tracer) or not (A != B).sum()
 
 
 def is_encoded(X: object) -> bool:

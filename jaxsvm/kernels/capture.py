@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.kernels.base import Composite, Kernel
+from jaxsvm.kernels.columns import OnView
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, cast, count, float_dtype
 from jaxsvm.kernels.sparse import SparseRows
@@ -72,8 +73,11 @@ def _captured(kernel: Kernel, rows: Rows) -> Kernel:
         kernel = kernel._unflatten(layout, (_captured(inner, features), arrays))
     else:
         kernel = copy(kernel)
+        seen = (
+            jax.eval_shape(lambda X: kernel._view(X), rows) if isinstance(kernel, OnView) else rows
+        )
         for name, part in vars(kernel).items() if isinstance(kernel, Composite) else ():
-            vars(kernel)[name] = _captured(part, rows)
+            vars(kernel)[name] = _captured(part, seen)
     return kernel._holding(closures | _traced_methods(kernel, rows))
 
 

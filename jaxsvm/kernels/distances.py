@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.base import Kernel, positive, static
-from jaxsvm.kernels.matrix import narrowed, row_sums
+from jaxsvm.kernels.matrix import dense, narrowed, row_sums
 from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
@@ -282,6 +282,59 @@ class Laplacian(Kernel):
 
     def diagonal(self, A: Rows) -> Values:
         return np.ones(A.shape[0]) if namespace(self.gamma, A) is np else super().diagonal(A)
+
+
+class Periodic(Kernel):
+    """The periodic kernel, k(a, b) = exp(−Σ gamma sin²(π (a − b) / period)).
+
+    It is the Gaussian kernel of the rows once each feature is wound around a circle.
+
+    Parameters
+    ----------
+    gamma : float or array-like of shape (n_features,), default=1.0
+        The positive factor on the squared sines, as one number or one per feature. A length scale l
+        corresponds to gamma = 2 / l².
+    period : float or array-like of shape (n_features,), default=1.0
+        The positive period, as one number or one per feature. A search only refines it.
+
+    References
+    ----------
+    - Rasmussen and Williams (2006). Gaussian Processes for Machine Learning, section 4.2. MIT
+      Press.
+
+    Examples
+    --------
+    >>> [round(k, 4) for k in Periodic(period=24)([[0.0]], [[12.0], [48.0]])[0].tolist()]
+    [0.3679, 1.0]
+    """
+
+    gamma: ArrayLike = positive(1.0)
+    # A loss has many narrow valleys in the period, so a search takes small steps.
+    period: ArrayLike = dataclasses.field(default=1.0, metadata={"positive": True, "pace": 0.02})
+
+    shift_invariant = True
+    _runs_in_numpy = True
+
+    def pair(self, a: Array, b: Array) -> Array:
+        return self._matrix(jnp.ravel(a)[None], jnp.ravel(b)[None])[0, 0]
+
+    def prepare(self, X: Rows) -> Normed:
+        flat = vectors(dense(X))
+        gammas = as_gammas(self.gamma, flat.shape[1], flat)
+        xp = namespace(flat, gammas, self.period)
+        angles, radii = 2 * math.pi * flat / xp.asarray(self.period), xp.sqrt(gammas) / 2
+        points = xp.hstack([radii * xp.cos(angles), radii * xp.sin(angles)])
+        return _unit_gaussian(points).prepare(points.astype(flat.dtype))
+
+    def gram(self, A: Normed, B: Normed) -> Values:
+        return _unit_gaussian(A.norms).gram(A, B)
+
+    def diagonal(self, A: Normed) -> Values:
+        return _unit_gaussian(A.norms).diagonal(A)
+
+
+def _unit_gaussian(like: Values) -> RBF:
+    return RBF(np.ones((), like.dtype))
 
 
 def squared_distances(A: Normed, B: Normed, gammas: Values) -> tuple[Values, Values, Values]:

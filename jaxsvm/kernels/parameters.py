@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.columns import OnDicts
 from jaxsvm.kernels.wrappers import Transformed
 
 K = TypeVar("K", bound=Kernel)
@@ -21,15 +22,23 @@ class Field(NamedTuple):
     static: bool
     owner: Kernel
     highest: float | None  # The highest value that a search may try.
+    pace: float  # A factor on a search's steps. Below 1, the search starts from the given value.
 
 
 def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
-    """Yield every field of a kernel and of the kernels inside it."""
+    """Yield every field of a kernel and of the kernels inside it. `OnDicts` is passed over."""
+    kernel = kernel.kernel if type(kernel) is OnDicts else kernel
     for field in dataclasses.fields(kernel):
         path, value = prefix + field.name, getattr(kernel, field.name)
         marks = field.metadata
         yield Field(
-            path, value, "positive" in marks, "static" in marks, kernel, marks.get("highest")
+            path,
+            value,
+            "positive" in marks,
+            "static" in marks,
+            kernel,
+            marks.get("highest"),
+            marks.get("pace", 1),
         )
         if isinstance(value, Kernel):
             yield from fields(value, f"{path}__")
@@ -41,6 +50,8 @@ def fields(kernel: Any, prefix: str = "") -> Iterator[Field]:
 
 def replace(kernel: Any, path: str, value: Any) -> Any:
     """Copy the kernel, with a new value in the field at `path`."""
+    if type(kernel) is OnDicts:
+        return dataclasses.replace(kernel, kernel=replace(kernel.kernel, path, value))
     name, _, rest = path.partition("__")
     if isinstance(kernel, tuple | list):
         parts = list(kernel)

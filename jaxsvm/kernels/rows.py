@@ -87,7 +87,7 @@ def check_like(X: Rows, training: Rows) -> None:
     if shapes(X) != shapes(training):
         raise ValueError(
             f"X must have rows like the training rows: expected shape {shapes(training)}, "
-            f"got {shapes(X)}. For a single row, pass X[None]."
+            f"got {shapes(X)}."
         )
 
 

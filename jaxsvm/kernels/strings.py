@@ -1,8 +1,5 @@
 """Kernels that count what two strings have in common."""
 
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,22 +7,13 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxsvm.kernels.base import static
+from jaxsvm.kernels.counting import SEEDS, Counting, Keys, key_counts, mixed
+from jaxsvm.kernels.encoded import checked_size, compressed, texts
 from jaxsvm.kernels.rows import float_dtype
-from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.text import (
-    Decaying,
-    KeyTable,
-    TextKernel,
-    checked_size,
-    compressed,
-    decay_field,
-    texts,
-)
-from jaxsvm.kernels.vectors import dots, squares
+from jaxsvm.kernels.text import Decaying, decay_field
 from jaxsvm.runtime.arrays import Values
 
 _FRONT = 2**15  # The cells of the subsequence kernel's tables that advance together.
-_SEEDS = np.array([0x9E3779B1, 0x7FEB352D], np.uint32)
 
 
 def _code_points(X: object, longest: int) -> sparse.csr_array:
@@ -41,12 +29,7 @@ def _code_points(X: object, longest: int) -> sparse.csr_array:
     return compressed([np.frombuffer(part, "<i4") + 1 for part in points])
 
 
-class _Substrings(NamedTuple):
-    keys: Array  # The key of the substring that starts at each place.
-    present: Array  # 1, or 0 where the string ends too soon.
-
-
-class Spectrum(TextKernel):
+class Spectrum(Counting):
     """The spectrum kernel, k(a, b) = Σ count in a · count in b, over all strings of k characters.
 
     A string may have up to 100,000 characters.
@@ -69,15 +52,10 @@ class Spectrum(TextKernel):
 
     k: int = static(3)
 
-    _runs_in_numpy = True
-
     def _encode_sparse(self, X: object) -> sparse.csr_array:
         return _code_points(X, 100_000)
 
-    def pair(self, a: Array, b: Array) -> Array:
-        return self(jnp.asarray(a)[None], jnp.asarray(b)[None])[0, 0]
-
-    def prepare(self, X: Array | sparse.csr_array) -> _Substrings | sparse.csr_array:
+    def prepare(self, X: Array | sparse.csr_array) -> Keys | sparse.csr_array:
         width = X.shape[1]
         k = min(checked_size("k", self.k), width + 1)
         if sparse.issparse(X):
@@ -88,64 +66,22 @@ class Spectrum(TextKernel):
             return _extended(keys, lax.dynamic_slice_in_dim(symbols, offset, width, axis=1))
 
         keys = lax.fori_loop(0, k, absorb, jnp.zeros((*X.shape, 2), jnp.uint32))
-        return _Substrings(keys, (symbols[:, k - 1 :] != 0).astype(float_dtype(X)))
-
-    def gram(self, A: _Substrings, B: _Substrings) -> Values:
-        """Compute the Gram matrix k(A[i], B[j]) of prepared rows.
-
-        It is a product of sparse counts, with a column for each substring of the smaller side.
-
-        Parameters
-        ----------
-        A : array or pytree of arrays
-            The result of `prepare` for n_a rows.
-        B : array or pytree of arrays
-            The result of `prepare` for n_b rows.
-
-        Returns
-        -------
-        gram : array of shape (n_a, n_b)
-            The kernel value of each row of A with each row of B.
-        """
-        if sparse.issparse(A):
-            return dots(A, B)
-        table = KeyTable.of(min(A.keys, B.keys, key=jnp.size))
-
-        def counts(rows: _Substrings) -> SparseRows:
-            start, stop = table.span(rows.keys)
-            return SparseRows(start, rows.present * (start < stop), len(table.order) + 1)
-
-        return counts(A).dots(counts(B))
-
-    def diagonal(self, A: _Substrings) -> Values:
-        if sparse.issparse(A):
-            return squares(A)
-
-        def own(row: _Substrings) -> Array:
-            start, stop = KeyTable.of(row.keys).span(row.keys)
-            return (row.present * (stop - start)).sum()
-
-        return jax.vmap(own)(A)
+        return Keys(keys, (symbols[:, k - 1 :] != 0).astype(float_dtype(X)))
 
 
 def _substring_counts(X: sparse.csr_array, k: int) -> sparse.csr_array:
-    """Count each row's substrings on the host, where a substring's key is its column."""
+    """Count each row's substrings on the host."""
     lengths = np.diff(X.indptr)
     starts = np.flatnonzero(X.indices + k <= lengths.repeat(lengths))
     keys = np.zeros((len(starts), 2), np.uint32)
     for offset in range(k):
         keys = _extended(keys, X.data[starts + offset].astype(np.uint32))
-    rows, width = np.arange(len(lengths)).repeat(lengths)[starts], np.iinfo(np.int64).max
-    columns = keys.view(np.int64)[:, 0] % width
-    return sparse.csr_array((np.ones(len(starts)), (rows, columns)), (len(lengths), width))
+    return key_counts(keys, np.arange(len(lengths)).repeat(lengths)[starts], len(lengths))
 
 
 def _extended(keys: Values, symbols: Values) -> Values:
-    """Compute the keys of strings that are one symbol longer, with MurmurHash3's mixing."""
-    words = keys + symbols[..., None] * _SEEDS
-    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
-        words = (words ^ words >> shift) * np.uint32(factor)
-    return words
+    """Compute the keys of strings that are one symbol longer."""
+    return mixed(keys + symbols[..., None] * SEEDS)
 
 
 class Subsequence(Decaying):

@@ -16,7 +16,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxsvm.kernels.text import Decaying, KeyTable, compressed, decay_field, texts
+from jaxsvm.kernels.counting import KeyTable
+from jaxsvm.kernels.encoded import compressed, texts
+from jaxsvm.kernels.text import Decaying, decay_field
 from jaxsvm.runtime.arrays import marked_first, pieces
 
 _PAIRS = 2**23  # The pairs of nodes for which there is room at once.

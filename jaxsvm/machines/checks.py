@@ -13,13 +13,17 @@ from jax import Array
 
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.parameters import fields
+from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rounded, Rows
+from jaxsvm.kernels.subclassing import is_user_class
 from jaxsvm.kernels.wrappers import is_users
 
 Range = tuple[str, Callable[[np.ndarray], np.ndarray]]  # A description, and a test that NaN fails.
 
 # A rounding error matters if it is past this size, and past this share of its column's deviation.
 _LEAST_ERROR, _LOST = 1e-3, 1e-2
+
+_ASYMMETRY = 1e-2  # As a share of the range of K, more than a network in 16 bits would give.
 
 _NOT_NEGATIVE: Range = "finite and 0 or more", lambda v: (v >= 0) & (v < np.inf)
 _RANGES: dict[str, Range] = dict(
@@ -65,6 +69,24 @@ def check_range(name: str, values: Any, kept: np.ndarray | None = None) -> None:
 def check_kernel(kernel: Kernel) -> None:
     for path, value in _positive_leaves(kernel):
         check_range(f"The kernel's {path}", value)
+
+
+def may_be_asymmetric(kernel: Kernel) -> bool:
+    """Tell whether the kernel has a user's own formula or matrix."""
+    parts = kernel, *(field.value for field in fields(kernel) if isinstance(field.value, Kernel))
+    return holds_precomputed(kernel) or any(is_user_class(type(part)) for part in parts)
+
+
+def check_symmetric(gram: np.ndarray) -> None:
+    """Refuse a sample of K that is not symmetric, on which the solver would go round in circles."""
+    with np.errstate(all="ignore"):
+        errors, limit = abs(gram - gram.T), _ASYMMETRY * np.ptp(gram) + 1e-5 * abs(gram).max()
+    if errors.max() > limit:
+        a, b = np.unravel_index(errors.argmax(), errors.shape)
+        raise ValueError(
+            f"The kernel is not symmetric: for two of the rows, k(a, b) is {gram[a, b]:.6g} and "
+            f"k(b, a) is {gram[b, a]:.6g}. Use their mean, which for a matrix is (K + K.T) / 2."
+        )
 
 
 def weights_under(kernel: Kernel, weights: Array) -> Array:

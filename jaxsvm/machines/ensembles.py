@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxsvm.io import legacy
 from jaxsvm.kernels.rows import Rounded
+from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.stack import Stack, by_output
 from jaxsvm.machines.svc import Classifier
@@ -30,13 +31,14 @@ class Multiclass(Stack):
     binaries: Classifier
     present: Values  # A mask of the classes that have weight.
 
+    @takes_one_row
     def decision_function(self, X: Any) -> Array:
         """Compute a score for each row and class.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------
@@ -46,13 +48,14 @@ class Multiclass(Stack):
         machine, rows = with_new_rows(self, X)
         return machine._scores(rows)
 
+    @takes_one_row
     def predict(self, X: Any) -> Array:
         """Predict the class of each row.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------

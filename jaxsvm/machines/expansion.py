@@ -15,10 +15,10 @@ from jaxsvm.gram.evaluation import HostRows, OnHost
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.capture import as_captured
+from jaxsvm.kernels.encoded import padded_rows
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, without_empty_columns
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.kernels.text import padded_texts
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.stack import Stack
@@ -132,5 +132,5 @@ def for_jax(kernel: Kernel, rows: Matrix) -> tuple[Kernel, Rows]:
     """Pad sparse rows or texts to one length, and return a kernel that takes them, and the rows."""
     if not is_sparse(rows):
         return kernel, rows
-    padded = padded_texts(rows) if rows.dtype.kind in "iu" else SparseRows.of(rows)
+    padded = padded_rows(rows) if rows.dtype.kind in "iu" else SparseRows.of(rows)
     return suited(as_captured(kernel), padded), padded

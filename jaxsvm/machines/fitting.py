@@ -20,6 +20,8 @@ from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_s
 from jaxsvm.dual.traced import has_stalled, solve
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.capture import captured
+from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.product import whole_gram
 from jaxsvm.kernels.rows import (
     SAMPLE,
     Rounded,
@@ -36,7 +38,7 @@ from jaxsvm.kernels.rows import (
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines import checks
 from jaxsvm.machines.machine import Machine
-from jaxsvm.machines.padding import Resizing, can_pad
+from jaxsvm.machines.padding import Resizing, can_pad, is_eager
 from jaxsvm.mesh.layouts import layout_of, with_inner_type
 from jaxsvm.mesh.sharing import one_row_each
 from jaxsvm.runtime.arrays import Values, namespace
@@ -69,6 +71,7 @@ class Inputs:
                 f"The mesh's {self.layout.devices} devices cannot share X's {self.n} rows equally. "
                 "jaxsvm.shard_rows pads them with rows of weight 0."
             )
+        kernel = kernel._with_defaults(lambda: np.asarray(rows) if checks.is_known(rows) else rows)
         rows = self.layout.placed(rows)
         self._kernel, self._X, self.rows = suited(kernel, rows), X, cast(rows, self.dtype)
 
@@ -81,12 +84,20 @@ class Inputs:
         checks.check_kernel(self._kernel)
         checks.check_rows(self._kernel, self.rows, kept)
         kernel = self._adopted(captured(self._kernel, self.rows))
+        if checks.may_be_asymmetric(kernel) and kept.any() and is_eager(kernel, self.rows):
+            self._check_symmetric(kernel, even_sample(kept)[::8])
         if _is_movable(kernel):
             remainder = Rounded.of(self._X, self.rows).remainder
             return kernel, Rounded(self.rows, self.layout.placed(remainder))
         if getattr(self.rows, "dtype", None) == np.float32:  # Integers may index, and stay exact.
             checks.check_digits(self._X, self.rows)
         return kernel, Rounded(self.rows)
+
+    def _check_symmetric(self, kernel: Kernel, index: np.ndarray) -> None:
+        if checks.is_known((kernel, self.rows)):
+            rows = take(jax.device_get(self.rows), index)
+            rows = rows.take(index, 1, mode="clip") if holds_precomputed(kernel) else rows
+            checks.check_symmetric(np.asarray(whole_gram(kernel, rows)))
 
     def _adopted(self, kernel: Kernel) -> Kernel:
         return cast(with_inner_type(self.layout.adopted(copied(kernel))), self.dtype)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import sparse
 
 from jaxsvm.dual.layout import Layout
 from jaxsvm.dual.problem import Problem, Solution, Status, failed
@@ -29,6 +30,7 @@ from jaxsvm.kernels.rows import (
 from jaxsvm.kernels.sparse import SparseRows, in_form_of
 from jaxsvm.kernels.vectors import times
 from jaxsvm.kernels.wrappers import is_users
+from jaxsvm.machines.calling import Result, shapes_of, takes_one_row
 from jaxsvm.machines.checks import check_rows, known
 from jaxsvm.machines.padding import Resizing, call_padded, map_padded
 from jaxsvm.runtime.arrays import Values, matmul, namespace
@@ -77,12 +79,24 @@ def _labels(values: Array, status: Array, rule: Callable[[Array], Array], filler
     return jnp.where(undefined | failed(status).reshape(*status.shape, 1), filler, labels)
 
 
-class Outcome:
+class Outcome(Result):
     """The base class of every fitted machine, single or stacked, which tells how the fit ended."""
 
     @property
     def status(self) -> Values:
         raise NotImplementedError
+
+    @property
+    def _ended(self) -> Values:
+        return self.status
+
+    def _is_one_row(self: Any, X: Any) -> bool:
+        rows, axes = self.rows, np.ndim(self.status) + 1
+        if isinstance(rows, SparseRows):
+            return not sparse.issparse(X) and shapes_of(X) == [(rows.width,)]
+        if has_encode(self.kernel) and getattr(rows, "dtype", np.dtype(float)).kind in "iu":
+            return isinstance(X, Array) and X.dtype.kind in "iu" and X.ndim == 1
+        return shapes_of(X) == [leaf.shape[axes:] for leaf in jax.tree.leaves(rows)]
 
     @property
     def converged(self) -> Values:
@@ -169,13 +183,14 @@ class Machine(Outcome):
         """Tell whether the traced solver needs a copy of the row for each variable."""
         return False
 
+    @takes_one_row
     def decision_function(self, X: Any) -> Array:
         """Compute f(x) for each row, from the support vectors alone.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------

@@ -17,10 +17,10 @@ from jaxsvm.gram.evaluation import unpadded
 from jaxsvm.kernels import RBF, Kernel, Linear, Precomputed
 from jaxsvm.kernels.base import Scaled
 from jaxsvm.kernels.capture import as_captured
+from jaxsvm.kernels.encoded import encode_sparse
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import cast
-from jaxsvm.kernels.text import encode_sparse
 from jaxsvm.kernels.vectors import squares
 from jaxsvm.machines.expansion import Expansion, Record, linear_weights
 from jaxsvm.machines.machine import Machine

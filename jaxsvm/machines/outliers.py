@@ -16,6 +16,7 @@ from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel, Linear
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows, as_array
+from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import Machine, per_machine, with_new_rows
@@ -74,13 +75,14 @@ class OneClass(Machine):
         """Return ρ, which is all that separates f at a distant row from f on the boundary."""
         return abs(problem.means(problem.linear, solution.margin_set) - solution.multipliers)[0]
 
+    @takes_one_row
     def predict(self, X: Any) -> Array:
         """Tell inliers from outliers.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------
@@ -158,13 +160,14 @@ class Ball(OneClass):
 
     moves_with_rows: ClassVar[bool] = True
 
+    @takes_one_row
     def decision_function(self, X: Any, diagonal: Any = None) -> Array:
         """Compute f(x) = radius² − ‖φ(x) − centre‖² for each row.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
         diagonal : array-like of shape (n_queries,), default=None
             The value k(x, x) of each row, which a precomputed kernel needs. The default for that
             kernel is the training rows' common value, or NaN if they have none.

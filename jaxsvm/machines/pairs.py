@@ -18,6 +18,7 @@ from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix, quickest_form
 from jaxsvm.kernels.rows import Rounded, Rows, count, take
+from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.ensembles import Multiclass
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.padding import Resizing, padded_length
@@ -88,13 +89,14 @@ class OneAgainstOne(Multiclass):
         given = present, labels, weights, setting, class_size
         return cls(kernel, rows, origin, _bare(machine_class, solution), *given, layout=layout)
 
+    @takes_one_row
     def pairwise(self, X: Rows) -> Array:
         """Compute f(x) for each pair of classes.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------

@@ -13,6 +13,7 @@ from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rounded, Rows, take
+from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
@@ -53,13 +54,14 @@ class QuantileRegressor(DualMachine):
     def starts_at_zero(cls, problem: Problem) -> bool:
         return True
 
+    @takes_one_row
     def predict(self, X: Any) -> Array:
         """Predict the quantile of each row's target.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------
@@ -96,11 +98,13 @@ class Quantiles(Stack):
         moved = (part._moved(self.kernel, self.rows, ONE_DEVICE) for part in parts)
         return [replace(part, origin=self.origin) for part in moved]
 
+    @takes_one_row
     def decision_function(self, X: Any) -> Array:
         """Compute each quantile's own f(x), with a column for each. These may cross."""
         machine, rows = with_new_rows(self, X)
         return machine._values(rows)
 
+    @takes_one_row
     def predict(self, X: Any) -> Array:
         """Predict with a column for each quantile, sorted so that they do not cross."""
         return rearranged(self.decision_function(X), self.quantile)

@@ -22,6 +22,7 @@ from jaxsvm.kernels.matrix import dense
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rounded, Rows, as_array, cast, count, take
 from jaxsvm.kernels.vectors import times
+from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.dual import DualMachine
 from jaxsvm.machines.expansion import for_jax
 from jaxsvm.machines.machine import (
@@ -202,16 +203,19 @@ class SupportMachine(Outcome):
             status=np.int32(status),
         )
 
+    @takes_one_row
     def decision_function(self, X: Any, diagonal: Any = None) -> Array:
         """Compute the decision values of the rows X, as the machine that was fitted does."""
         machine, rows = with_new_rows(self, X)
         return machine._scores(rows, None if diagonal is None else as_array(diagonal, "diagonal"))
 
+    @takes_one_row
     def pairwise(self, X: Any) -> Array:
         """Compute f(x) for each pair of classes, with shape (n_queries, n_pairs)."""
         machine, rows = with_new_rows(self, X)
         return machine._pairwise(rows)
 
+    @takes_one_row
     def predict(self, X: Any) -> Array:
         """Predict for the rows X, as the machine that was fitted does."""
         return self.kind.predict(self, X)

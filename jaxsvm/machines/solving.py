@@ -51,7 +51,7 @@ class Task(NamedTuple):
     policy: Policy | None = None  # By default, the one that suits this process.
 
     @property
-    def is_text(self) -> bool:
+    def encoded(self) -> bool:
         return sparse.issparse(self.rows) and self.rows.dtype.kind in "iu"
 
 
@@ -75,7 +75,7 @@ class Solver:
         self._driver = HostDriver(task.cache_size, task.deadline, progress, policy)
         n = len(self._rows)
         # An entry costs so much on text that the whole matrix is quicker than its parts.
-        if task.is_text and (n <= BLOCK or 8 * n**2 <= task.cache_size * 2**20):
+        if task.encoded and (n <= BLOCK or 8 * n**2 <= task.cache_size * 2**20):
             try:
                 self._rows = HostRows.of(Precomputed(), self._rows.symmetric_gram(task.deadline))
             except workers.OutOfTime:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
+from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs
 from jaxsvm.machines.machine import Machine, per_machine
@@ -54,13 +55,14 @@ class Classifier(Machine):
         """Build the QP of one pair of classes."""
         return svc_problem(kernel, rows, y, C, weights)
 
+    @takes_one_row
     def predict(self, X: Any) -> Array:
         """Predict the class of each row.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------

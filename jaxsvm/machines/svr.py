@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxsvm.dual.problem import Problem
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
+from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs, tol_for_targets
 from jaxsvm.machines.machine import Machine, per_machine
@@ -54,13 +55,14 @@ class Regressor(Machine):
     def scaled_tol(cls, tol: Values, problem: Problem, sample_gram: Callable[[], Values]) -> Values:
         return tol_for_targets(tol, problem, _targets(problem), problem.live[::2])
 
+    @takes_one_row
     def predict(self, X: Any) -> Array:
         """Predict the target of each row.
 
         Parameters
         ----------
         X : array-like, sparse matrix or pytree of arrays
-            The n_queries rows to evaluate, in the form of the training rows.
+            The n_queries rows to evaluate, in the form of the training rows, or a single row.
 
         Returns
         -------

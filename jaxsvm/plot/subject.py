@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.kernels.base import reads_text
+from jaxsvm.kernels.base import encodes
 from jaxsvm.kernels.matrix import dense
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.sparse import SparseRows
@@ -82,7 +82,7 @@ class Subject(Model):
         super().__init__(given)
         if isinstance(given, PrimalMachine) and given.diverged:
             raise ValueError("This machine's training diverged. plot.convergence shows how.")
-        if reads_text(getattr(self.last, "kernel", None)) or not hasattr(self.last, "predict"):
+        if encodes(getattr(self.last, "kernel", None)) or not hasattr(self.last, "predict"):
             raise ValueError(
                 "A picture needs a model that predicts from numbers. For text or components, draw "
                 "a model that is fitted on KernelPCA(n_components=2).fit_transform(X)."

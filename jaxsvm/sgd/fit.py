@@ -1,5 +1,6 @@
 """`fit_primal`: the optax trainer as a pure function."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,13 +16,15 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.kernels import Linear, static
 from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import as_array
-from jaxsvm.linear.terms import Loss, loss_named
 from jaxsvm.machines import checks
+from jaxsvm.machines.calling import Result, shapes_of, takes_one_row
 from jaxsvm.machines.fitting import Inputs
 from jaxsvm.runtime.arrays import matmul, pieces
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
+from jaxsvm.sgd.derivative import Arguments, with_derivative
+from jaxsvm.sgd.losses import AnyLoss, loss_for
 from jaxsvm.sgd.scaling import (
     OUTLIERS_WITH_LOSS,
     Moments,
@@ -48,7 +51,7 @@ _SMOOTH_BATCH = 1024  # The batch for a squared loss, whose derivative needs lit
 
 @pytree
 @dataclass(frozen=True, eq=False)
-class PrimalMachine:
+class PrimalMachine(Result):
     """What `fit_primal` returns: f(x) = w·x + b, as a pytree.
 
     Check `diverged`. A machine whose fit failed has NaN for its values, and predicts no label.
@@ -78,6 +81,14 @@ class PrimalMachine:
     diverged: Array
     regression: bool = static()
 
+    @property
+    def _ended(self) -> Array:
+        return self.diverged
+
+    def _is_one_row(self, X: Any) -> bool:
+        return shapes_of(X) == [self.coef.shape[-1:]]
+
+    @takes_one_row
     @standard_numerics()
     def decision_function(self, X: Any) -> Array:
         """Compute f(x) = w·x + b for each row.
@@ -131,7 +142,7 @@ def fit_primal(
     y: Any,
     *,
     C: ArrayLike = 1.0,
-    loss: str = "hinge",
+    loss: str | Callable[[Array, Array], Array] = "hinge",
     epsilon: ArrayLike = 0.1,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
@@ -143,20 +154,23 @@ def fit_primal(
 ) -> PrimalMachine:
     """Descend ½‖w‖² + C Σ weight · loss(y, w·x + b) by mini-batch subgradients.
 
-    The function composes with `jit` and `vmap`. With a squared loss, derivatives unroll the
-    training and reach C, epsilon, the weights, X and regression targets. With a non-smooth loss
-    they would be wrong, so asking for them raises an error.
+    The function composes with `jit` and `vmap`. Derivatives reach C, epsilon, the weights, X and
+    regression targets. With a squared loss they unroll the training. With any other they are those
+    of the exact optimum, which is found only when one is asked for. With the default `optimizer`
+    and `epochs`, a loss with kinks then takes its w and b from that optimum too.
 
     Parameters
     ----------
     X : array-like of shape (n_samples, n_features)
         The training rows.
     y : array-like of shape (n_samples,)
-        The targets. With a hinge loss they are two labels, and the one above 0 is positive.
+        The targets. With a classifier's loss they are two labels, and the one above 0 is positive.
     C : float, default=1.0
         The cost of a unit of loss. It must be finite.
-    loss : str, default="hinge"
-        One of "hinge", "squared_hinge", "epsilon_insensitive" and "squared_epsilon_insensitive".
+    loss : str or callable, default="hinge"
+        One of "hinge", "squared_hinge", "logistic", "epsilon_insensitive" and
+        "squared_epsilon_insensitive". Or a JAX function `loss(f, y)` that gives each row's loss. It
+        gets y as it is, and `predict` then gives f(x). It is static.
     epsilon : float, default=0.1
         The half-width of a regression loss's tube.
     optimizer : optax.GradientTransformation, default=None
@@ -203,7 +217,7 @@ def fit_primal(
     >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
     ([-1, 1], 0.5)
     """
-    kind, given = loss_named(loss), Inputs(Linear(), as_array(X), mesh)
+    kind, given = loss_for(loss), Inputs(Linear(), as_array(X), mesh)
     checks.check_digits(X, given.rows)
     X, targets = given.rows.astype(given.dtype), given.per_row("y", y)
     if X.ndim != 2:
@@ -221,7 +235,7 @@ def fit_primal(
             raise ValueError(f"{name} must be at least 1, got {value}.")
     usual = _SMOOTH_BATCH if kind.squared else default_batch_size(given.n)
     batches = min(pieces(given.n, batch_size or usual), given.n // given.layout.devices)
-    epochs = epochs or max(_EPOCHS, pieces(_STEPS, batches))
+    by_default, epochs = epochs is None, epochs or max(_EPOCHS, pieces(_STEPS, batches))
     numbers = given.number("C", C), given.number("epsilon", epsilon)
     weights, init = given.weights(sample_weight), given.layout.adopted(init)
     problem = _Problem(X, targets, *numbers, weights, init)
@@ -230,13 +244,21 @@ def fit_primal(
     chosen = default if optimizer is None else Optimizer(optimizer, auto_rate=False)
     run = given.layout.entered(partial(_fit, _Plan(chosen, kind, batches, epochs), given.layout))
     key = jax.random.key(0) if key is None else given.layout.adopted(key)
-    machine, failed = run(problem if kind.squared else _not_differentiable(problem), key)
+    machine, failed = run(problem if kind.squared else lax.stop_gradient(problem), key)
     if checks.known(failed):
         raise ValueError(OUTLIERS_WITH_LOSS)
-    return machine
+    if kind.squared:
+        return machine
+    # Every entry of the history gets the derivative of the optimal objective.
+    trained = machine.coef, machine.intercept, jnp.zeros_like(machine.intercept)
+    finishes = optimizer is None and by_default
+    coef, intercept, zero = with_derivative(kind, mesh, finishes, trained, Arguments(*problem[:-1]))
+    return replace(machine, coef=coef, intercept=intercept, history=machine.history + zero)
 
 
-def _check_values(loss: Loss, X: Array, y: Any, C: Any, epsilon: Any, sample_weight: Any) -> None:
+def _check_values(
+    loss: AnyLoss, X: Array, y: Any, C: Any, epsilon: Any, sample_weight: Any
+) -> None:
     """Refuse the invalid values that are known. Traced ones make the fit count as diverged."""
     kept = checks.kept_rows(sample_weight, len(X))
     checks.check_rows(Linear(), X, kept)
@@ -250,25 +272,11 @@ def _check_values(loss: Loss, X: Array, y: Any, C: Any, epsilon: Any, sample_wei
         raise ValueError("Every sample_weight is 0, so there is nothing to fit.")
 
 
-@jax.custom_jvp
-def _not_differentiable(arguments: Any) -> Any:
-    return arguments
-
-
-@_not_differentiable.defjvp
-def _refuse(arguments: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "fit_primal cannot be differentiated with a kinked loss: its unrolled steps do not see the "
-        "kinks move, so the slope would be wrong. Use fit_svc or fit_svr with kernels.Linear(), "
-        "or a squared loss."
-    )
-
-
 class _Plan(NamedTuple):
     """The static settings of a fit."""
 
     optimizer: Optimizer
-    loss: Loss
+    loss: AnyLoss
     batches: int  # In each epoch.
     epochs: int
 

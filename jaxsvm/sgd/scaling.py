@@ -11,8 +11,8 @@ from jax import Array
 from scipy import sparse
 
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
-from jaxsvm.linear.terms import Loss
 from jaxsvm.runtime.arrays import Values, matmul, namespace
+from jaxsvm.sgd.losses import AnyLoss, is_of_residuals
 
 MOMENTUM = 0.97  # Of the optimiser whose training can be differentiated.
 _OUTLIER_ROW, _OUTLIER_TARGET = 1e3, 1e2  # These are multiples of the upper quartile.
@@ -69,9 +69,10 @@ class Coordinates(NamedTuple):
     unit: Any = 1.0
 
     @classmethod
-    def suited_to(cls, loss: Loss, cost: Array, features: Moments, targets: Moments) -> Self:
+    def suited_to(cls, loss: AnyLoss, cost: Array, features: Moments, targets: Moments) -> Self:
         """Centre and standardise the features and targets. `cost` is C Σ weight."""
-        offset, spread = loss.regression * targets.mean, loss.regression * targets.variance[0]
+        follows = is_of_residuals(loss, targets.mean, targets.variance)
+        offset, spread = follows * targets.mean, follows * targets.variance[0]
         unit = jnp.sqrt(jnp.where(spread > 0, spread, 1))
         # A rare feature is measured where it is present. Its variance would ask for huge steps.
         squares = features.variance / jnp.where(features.filled > 0, features.filled, 1)
@@ -127,7 +128,7 @@ def dominated_columns(without: Moments, whole: Moments) -> Values:
     return (without.variance > 0) & ~(whole.variance <= _DOMINATED * without.variance)
 
 
-def clipped_targets(loss: Loss, X: Values | Matrix, targets: Values, weights: Values) -> Values:
+def clipped_targets(loss: AnyLoss, X: Values | Matrix, targets: Values, weights: Values) -> Values:
     """Clip outlying targets, for the statistics alone, if the loss is a regressor's with kinks.
 
     Such a loss has the same slope for an outlier as for any other target. An outlying row may

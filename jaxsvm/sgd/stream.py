@@ -19,11 +19,13 @@ from jaxsvm.dual.layout import Layout
 from jaxsvm.features import FeatureMap, Nystroem
 from jaxsvm.kernels.matrix import Matrix, dense, slabs
 from jaxsvm.linear.solver import LinearSolver, Settings
+from jaxsvm.linear.terms import Loss
 from jaxsvm.runtime.arrays import padded, pieces
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.runtime.workers import one_blas_thread
+from jaxsvm.sgd.losses import logistic_optimum
 from jaxsvm.sgd.scaling import Moments, Weights, dominated_columns, outlier_rows
 from jaxsvm.sgd.trainer import Batch, Entries, State, Trainer
 
@@ -115,6 +117,15 @@ def exact_solution(trainer: Trainer, C: float, data: Data, tol: float) -> tuple[
     """Find the optimal weights by the exact solver, and return them with their duality gap."""
     X, targets, weights = data
     rows = X if trainer.feature_map is None else _mapped(trainer.feature_map, X)
+    if not isinstance(trainer.loss, Loss):
+        _, mean, variance, _ = reduce(
+            Moments.joined, (Moments.of(rows[s], weights[s]) for s in slabs(rows))
+        )
+        found, gaps = zip(
+            *(logistic_optimum(rows, signs, C * weights, mean, variance) for signs in targets.T),
+            strict=True,
+        )
+        return Weights(np.array(found).T[:-1], np.array(found)[:, -1]), max(gaps)
     settings = Settings(l1=False, intercept=True, tol=tol, max_steps=_EXACT_STEPS)
     solver, loss, epsilon = LinearSolver(rows, weights, settings), trainer.loss, trainer.epsilon
     fits = [solver.margins(loss, column, C * weights, float(epsilon)) for column in targets.T]
@@ -148,7 +159,7 @@ def relative_change(objectives: list[float], floor: float) -> float:
     if len(objectives) < 3:
         return np.inf
     earlier, last = abs(np.diff(objectives[-3:]))
-    return max(last, earlier / 8) / (objectives[-1] + floor)
+    return max(last, earlier / 8) / (abs(objectives[-1]) + abs(floor))
 
 
 def run(

@@ -11,10 +11,10 @@ from jax import Array
 
 from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.features import FeatureMap
-from jaxsvm.linear.terms import Loss
 from jaxsvm.runtime.arrays import Values, matmul
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
+from jaxsvm.sgd.losses import AnyLoss, is_of_residuals
 from jaxsvm.sgd.scaling import MOMENTUM, Coordinates, Moments, Weights
 
 _BLOWN_UP = 1e8  # An objective of this many times the usual loss has diverged.
@@ -84,7 +84,7 @@ class Trainer:
     """One step of descent on the objective over C Σ weight: the mean loss plus a small penalty."""
 
     optimizer: Optimizer = field(metadata={"static": True})
-    loss: Loss = field(metadata={"static": True})
+    loss: AnyLoss = field(metadata={"static": True})
     cost: Array  # C Σ weight
     epsilon: Array
     feature_map: FeatureMap | None
@@ -142,7 +142,7 @@ class Trainer:
 @partial(bounded_jit, static_argnames=("optimizer", "loss"))
 def make_trainer(
     optimizer: Optimizer,
-    loss: Loss,
+    loss: AnyLoss,
     cost: Values,
     epsilon: Values,
     features: Moments,
@@ -163,7 +163,7 @@ def make_trainer(
     rate, limit = coordinates.rate(features), _BLOWN_UP * (usual_loss + clipped_by)
     trainer = Trainer(optimizer, loss, cost, epsilon, feature_map, coordinates, rate, limit)
     coef = jnp.zeros((len(features.mean), len(targets.mean)), targets.mean.dtype)
-    weights = Weights(coef, targets.mean * loss.regression)
+    weights = Weights(coef, targets.mean * is_of_residuals(loss, targets.mean, targets.variance))
     opt_state = optimizer.transformation.init(coordinates.point(weights))
     fresh = State(weights, opt_state, jnp.int32(0), jnp.bool(False))
     like, structure = jax.tree.flatten(fresh)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,11 +12,11 @@ import optax
 from scipy import sparse
 
 from jaxsvm.kernels import Kernel, parameters
-from jaxsvm.kernels.base import reads_text
+from jaxsvm.kernels.base import encodes
 from jaxsvm.kernels.capture import as_given, captured_on_host
+from jaxsvm.kernels.encoded import encode_sparse, padded_rows
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.kernels.text import encode_sparse
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.settings import own_settings
@@ -26,7 +26,7 @@ from jaxsvm.tuning.copies import with_copies
 from jaxsvm.tuning.descent import STILL, Directions
 from jaxsvm.tuning.examples import Examples, some_rows
 from jaxsvm.tuning.learner import EVALUATIONS, PRIOR, RIDGE, Learner, Stage
-from jaxsvm.tuning.space import Family, Space, kernel_parameters
+from jaxsvm.tuning.space import Family, Parameter, Space, kernel_parameters
 
 # A kernel so narrow that K is diagonal has no gradient, so chance must not choose it as the start.
 _CAUTION = 0.02
@@ -132,25 +132,16 @@ def learn_kernel(
     deadline = time.monotonic() + (np.inf if max_time is None else max_time)
     kernel = jax.device_get(kernel)
     examples = _checked(kernel, X, y, task, sample_weight, groups)
-    if not reads_text(kernel, X):
+    kernel = kernel._with_defaults(lambda: padded_rows(examples.rows))
+    if not encodes(kernel, X):
         kernel = captured_on_host(kernel, examples.rows)
 
-    with own_settings():
-        sample = widths.sample_of(kernel, examples.rows, np.arange(len(examples.weights)))
-        positive = [str(p.path) for p in kernel_parameters(kernel) if p.positive]
-        guess, directions = widths.responsive(kernel, positive, sample)
     history: list[dict[str, Any]] = []
 
     def report(stage: str, _: Any, loss: float, ridge: float) -> None:
         history.append(dict(stage=stage, loss=loss, ridge=ridge))
 
-    course = Course(
-        guess,
-        ladders=[lambda level: widths.at_level(guess, directions, level), lambda level: kernel],
-        first=("widths", positive),
-        stages=[("all fields", [str(p.path) for p in kernel_parameters(kernel)], steps)],
-        variance=lambda kernel: widths.variance(kernel, sample),
-    )
+    course = Course.for_fields(kernel, kernel_parameters(kernel), examples, steps)
     random = np.random.default_rng(random_state)
     found = course.run(examples, random, deadline, report, optimizer)
     report("result", None, found.loss, found.ridge)
@@ -175,6 +166,23 @@ class Course:
     variance: Callable[[Kernel], float]  # That of the rows, in the space of a kernel.
     reach: float = np.inf  # The factor by which the first stage may move a field.
     ridge: float = RIDGE  # At the start, over that variance.
+
+    @classmethod
+    def for_fields(
+        cls, kernel: Kernel, fields: list[Parameter], examples: Examples, steps: int = 100
+    ) -> Self:
+        """Plan to fit the widths among these fields of any kernel, and then to learn them all."""
+        positive = [str(p.path) for p in fields if p.positive]
+        with own_settings():
+            sample = widths.sample_of(kernel, examples.rows, np.arange(len(examples.weights)))
+            guess, directions = widths.responsive(kernel, positive, sample)
+        return cls(
+            guess,
+            ladders=[lambda level: widths.at_level(guess, directions, level), lambda level: kernel],
+            first=("widths", positive),
+            stages=[("all fields", [str(p.path) for p in fields], steps)],
+            variance=lambda kernel: widths.variance(kernel, sample),
+        )
 
     @property
     def most_steps(self) -> int:
@@ -270,7 +278,7 @@ def _checked(
 
 
 def _rows(kernel: Kernel, X: Any) -> Matrix:
-    if reads_text(kernel, X):
+    if encodes(kernel, X):
         return encode_sparse(kernel, X)
     rows = sparse.csr_array(X, dtype=float) if sparse.issparse(X) else np.asarray(X)
     if rows.dtype.kind not in "biuf" or rows.ndim < 2:

@@ -28,6 +28,7 @@ class Parameter:
     path: str | None = None  # Its path in the kernel, if it is a field of the kernel.
     low: Any = None
     high: Any = None
+    pace: float = 1  # The change in a positive parameter's logarithm for each unit of x.
     per_feature: bool = False  # Whether it has an entry for each feature.
     descends: bool = True  # If not, the true score chooses among a few values.
 
@@ -56,11 +57,11 @@ class Parameter:
     def encoded(self, numbers: np.ndarray) -> np.ndarray:
         """Convert flat entries to the units of x."""
         with np.errstate(divide="ignore"):
-            return np.log(numbers) if self.positive else numbers / self._unit
+            return np.log(numbers) / self.pace if self.positive else numbers / self._unit
 
     def numbers(self, x: np.ndarray) -> np.ndarray:
         """Convert x to flat entries within their range."""
-        return np.clip(np.exp(x) if self.positive else x * self._unit, *self.range)
+        return np.clip(np.exp(self.pace * x) if self.positive else x * self._unit, *self.range)
 
     def decoded(self, x: np.ndarray) -> Any:
         """Convert x to a value with the structure and the types of `value`."""
@@ -81,7 +82,7 @@ class Parameter:
         """Convert a gradient in the parameter's own units to one in x."""
         if self.name == "class_weight":  # A fold may lack a class.
             gradient = {label: gradient.get(label, 0) for label in self.value}
-        return self.flat(gradient) * (self.numbers(x) if self.positive else self._unit)
+        return self.flat(gradient) * (self.pace * self.numbers(x) if self.positive else self._unit)
 
     def _moves(self, leaf: Any) -> bool:
         """Tell whether a leaf is tuned. A plain number among a network's arrays is a setting."""
@@ -166,7 +167,9 @@ def kernel_parameters(kernel: Kernel, prefix: str = "") -> list[Parameter]:
     for field in parameters.fields(kernel):
         holds_kernels = any(map(_is_kernel, jax.tree.leaves(field.value, is_leaf=_is_kernel)))
         name = prefix + field.path
-        parameter = Parameter(name, field.value, field.positive, field.path, high=field.highest)
+        parameter = Parameter(
+            name, field.value, field.positive, field.path, high=field.highest, pace=field.pace
+        )
         if field.static or holds_kernels or not len(parameter.flat(field.value)):
             continue
         if type(field.owner) is Polynomial and not field.positive:

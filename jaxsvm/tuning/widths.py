@@ -67,6 +67,8 @@ def responsive(kernel: Kernel, paths: list[str], rows: Matrix) -> tuple[Kernel, 
 def _steepest(kernel: Kernel, path: str, rows: Matrix) -> tuple[Kernel, int]:
     """Do the work of `responsive` for one field, on a coarse grid and then on a fine one."""
     field = next(field for field in parameters.fields(kernel) if field.path == path)
+    if field.pace < 1:
+        return kernel, 0
     factors, base = (_SHARES, field.highest) if field.highest else (_FACTORS, field.value)
     trials = [parameters.replace(kernel, path, factor * base) for factor in factors]
     shape = cache(lambda k: _shape(trials[k], rows))

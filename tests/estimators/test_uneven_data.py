@@ -26,8 +26,8 @@ from jaxsvm.kernels import (
     SubsetTree,
     Transformed,
 )
+from jaxsvm.kernels.encoded import encode_sparse
 from jaxsvm.kernels.rows import cast
-from jaxsvm.kernels.text import encode_sparse
 
 import conditions
 from reference import blobs, compilations, values

@@ -136,17 +136,6 @@ def test_the_derivative_is_that_of_the_training_that_was_done(x64):
     assert_allclose(jax.grad(intercept)(point), differences(intercept, point), atol=1e-7)
 
 
-@pytest.mark.parametrize("loss", ["hinge", "epsilon_insensitive"])
-def test_a_kinked_loss_refuses_to_be_differentiated(loss):
-    def score(C, rows):
-        return fit_primal(X, y, C=C, loss=loss, epochs=2).decision_function(rows).sum()
-
-    for derivative in jax.grad(score), jax.jacfwd(jax.jit(score)):
-        with pytest.raises(TypeError, match="fit_svc or fit_svr"):
-            derivative(1.0, X)
-    assert np.isfinite(jax.grad(jax.jit(score), 1)(1.0, X)).all()
-
-
 def test_divergence_is_data_and_the_weights_stay_finite():
     def fit(rate):
         return fit_primal(X, y, loss="squared_hinge", optimizer=optax.sgd(rate), epochs=80)

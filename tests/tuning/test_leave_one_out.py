@@ -1,4 +1,4 @@
-"""The estimates from one fit: `leave_one_out` and `radius_margin`."""
+"""The estimates from one fit: `leave_one_out`, `influence` and `radius_margin`."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, fit_dual, fit_svc, fit_svr
 from jaxsvm.kernels import RBF
-from jaxsvm.tuning import leave_one_out, radius_margin
+from jaxsvm.tuning import influence, leave_one_out, radius_margin
 
 from reference import blobs, slope
 
@@ -71,6 +71,28 @@ def test_the_estimate_is_the_refit_if_no_other_row_changes_its_place(x64, name):
     assert (kept & machine.free).any() and (kept & (WEIGHTS == 0)).any()
     assert (kept & machine.bounded).any() or not machine.bounded.any()
     assert_allclose(leave_one_out(machine)[kept], found[kept], atol=1e-6)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("name", FITS)
+def test_the_influence_is_the_refits_change_if_no_other_row_changes_its_place(x64, name):
+    fit, new = FITS[name], X[:7] + 0.5
+    machine, kept = fit(sample_weight=WEIGHTS), refits(fit, WEIGHTS)[1]
+    without = [fit(sample_weight=WEIGHTS * ~out)(new) for out in np.eye(60, dtype=bool)[kept]]
+    assert_allclose(influence(machine, new).T[kept], np.array(without) - machine(new), atol=1e-6)
+
+
+@slow
+@pytest.mark.parametrize("C", [1e-3, 1])
+def test_a_rows_influence_on_itself_is_its_leave_one_out_change(x64, C):
+    machine = fit_svc(RBF(0.3), X, np.arange(60) % 2, C=C, tol=1e-10)
+    assert machine.free.any() == (C == 1)
+    found = influence(machine, X)
+    assert_allclose(found.diagonal(), leave_one_out(machine) - machine(X), atol=1e-9)
+    stack = jax.vmap(lambda C: fit_svc(RBF(0.3), X, np.arange(60) % 2, C=C, tol=1e-10))(
+        jnp.full(2, C)
+    )
+    assert_allclose(jax.jit(influence)(stack, X)[1], found, atol=1e-6)
 
 
 @slow

@@ -198,6 +198,7 @@ class AutoEstimator(Estimator):
     def _by_chunks(self, X: Any, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Apply a function to the features of new rows, which are made a chunk at a time."""
         check_is_fitted(self)
+        inputs.refuse_tracers(self, X)
         chunks = self._columns.chunks(read(self, X, reset=False))
         return np.concatenate([function(features) for features in chunks])
 

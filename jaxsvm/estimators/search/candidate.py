@@ -11,6 +11,7 @@ from sklearn.base import clone
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.search.folds import Fold, Metadata, of_present_classes, seen_by_last
+from jaxsvm.estimators.search.networks import Learned
 from jaxsvm.estimators.search.results import Record
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.search.survey import Survey
@@ -50,10 +51,16 @@ class Candidate:
     """An estimator on which the `chosen` values of the search's `choices` have been set.
 
     `other_names` are the parameters of the other candidates, which `params` and `bounds` may name.
+    A network's weights are learned at once, `until` this time, and then count as chosen.
     """
 
     def __init__(
-        self, estimator: Any, chosen: dict[str, Any], shared: Shared, other_names: Collection[str]
+        self,
+        estimator: Any,
+        chosen: dict[str, Any],
+        shared: Shared,
+        other_names: Collection[str],
+        until: float = np.inf,
     ) -> None:
         self.unfitted_steps, self._chosen, self.shared = Steps(estimator), chosen, shared
         given = shared.X, shared.y, shared.metadata.fit, shared.metadata.weights
@@ -61,6 +68,13 @@ class Candidate:
         self.model = self.steps.last
         self.survey = Survey(self.model, checked_data(self.model, self._data))
         self._given = self._selected(other_names)
+        groups = shared.metadata.split.get("groups")
+        self.learned = Learned.of(self.survey, self._given, lambda: shared.splits, groups, until)
+        if self.learned:
+            self.model = clone(self.model).set_params(**self.learned.of_all)
+            self._chosen = self.full_params(self.learned.of_all)
+            self._given = [p for p in self._given if p.name not in self.learned.of_all]
+            self.survey = Survey(self.model, self.survey.data)
         ard = inputs.choice("ard", shared.search.ard, (True, False))
         self._tuned = self.survey.centre(self._given, ard, strict=not chosen)
         if shared.search.params is None:

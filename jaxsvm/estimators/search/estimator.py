@@ -1,7 +1,7 @@
 """`GradientSearchCV`: hyperparameters tuned by descending the cross-validated loss."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
@@ -30,6 +30,7 @@ from jaxsvm.estimators.search.strategy import FEW_ROWS, Strategy
 from jaxsvm.estimators.search.trials import Trials
 from jaxsvm.estimators.search.tunable import check_tunable
 from jaxsvm.estimators.steps import Steps
+from jaxsvm.kernels.columns import dict_rows
 from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer
@@ -44,6 +45,9 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
     The search tries a few starting points that come from the data. It then descends a smooth
     surrogate loss for the cross-validated score, differentiating through the fits, until that loss
     no longer falls. The best point is the evaluation with the highest true score.
+
+    A kernel's arrays of over 16 entries, such as a network's weights, are first learned as by
+    `tuning.learn_kernel`. Each fold is scored with weights that never saw its held-out rows.
 
     After Ctrl-C, the attributes hold the best point so far, and `best_estimator_` is unfitted.
 
@@ -212,7 +216,7 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         """
         check_is_fitted(self)
         best, svm = self.best_estimator_, Steps(self.best_estimator_).last
-        y = scorers.labels_for(self.scoring, svm, column_or_1d(indexable(X, y)[1]))
+        y = scorers.labels_for(self.scoring, svm, column_or_1d(indexable(y)[0]))
         scoring = self._scoring(getattr(svm, "classes_", self._classes(y)))
         if params and get_config()["enable_metadata_routing"]:
             self.get_metadata_routing().validate_metadata(method="score", params=params)
@@ -287,7 +291,8 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
                 if now > deadline and shared.has_scores:
                     break
                 share = (self.max_evaluations - len(records)) // left, now + (deadline - now) / left
-                trials = Trials(Candidate(estimator, chosen, shared, names), *share, note)
+                candidate = Candidate(estimator, chosen, shared, names, (now + share[1]) / 2)
+                trials = Trials(candidate, *share, note)
                 Strategy(trials, optimizer).run()
             bar.total = bar.n
 
@@ -311,6 +316,8 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         return list(grid)
 
     def _shared(self, X: Any, y: Any, params: dict[str, Any]) -> Shared:
+        inputs.refuse_tracers(self, X, y, self.estimator.get_params())
+        X = dict_rows(X) if isinstance(X, Mapping) else X
         validate_data(self, X, y, skip_check_array=True)
         X, y = indexable(X, column_or_1d(y, warn=True))
         y = scorers.labels_for(self.scoring, self.estimator, y)

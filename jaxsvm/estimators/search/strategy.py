@@ -175,4 +175,7 @@ def _learned_start(candidate: Candidate, tuned: list[Parameter], deadline: float
     rms = (loss * examples.constant_error()) ** 0.5
     values = space.params(point[:-1]) | survey.like_least_squares(np.exp(point[-1]), rms)
     # A splitter may keep together more than groups, which leaving rows out would not notice.
-    return Start(values, loss < _INFORMATIVE and not candidate.shared.metadata.split)
+    # And a learned network has seen these rows.
+    return Start(
+        values, loss < _INFORMATIVE and not (candidate.shared.metadata.split or candidate.learned)
+    )

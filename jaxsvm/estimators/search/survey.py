@@ -17,6 +17,7 @@ from jaxsvm.kernels import (
     Kernel,
     Laplacian,
     Matern,
+    OnColumns,
     PoweredExponential,
     Transformed,
     parameters,
@@ -99,15 +100,20 @@ class Survey:
         """Give the rows that have weight to a `Learner`, if the model has a kernel and targets."""
         if self.kernel is None or is_outlier_detector(self._model):
             return None
-        _, y, weights = self.data
-        if is_classifier(self._model):
-            classes, codes = np.unique(y, return_inverse=True)
-            stated = self._model.class_weight if weighs_classes(self._model) else None
-            weights = weights * labels.class_weights(stated, classes, codes, weights)[codes]
+        y, weights = self.data.y, self.costs()
         live = np.flatnonzero(weights)
         rows = self._rows if weights.all() else some_rows(self.kernel, self._rows, live)
         groups = with_copies(rows, None if groups is None else np.asarray(groups)[live])
         return Examples.of(rows, y[live], weights[live], is_classifier(self._model), groups)
+
+    def costs(self) -> np.ndarray:
+        """Multiply each row's weight by that of its class."""
+        _, y, weights = self.data
+        if not is_classifier(self._model):
+            return weights
+        classes, codes = np.unique(y, return_inverse=True)
+        stated = self._model.class_weight if weighs_classes(self._model) else None
+        return weights * labels.class_weights(stated, classes, codes, weights)[codes]
 
     def spread(self, kernel: Kernel | None = None) -> float:
         """Compute the rows' variance in a kernel's feature space. C matters only times that."""
@@ -165,7 +171,7 @@ class Survey:
         ]
 
     def _may_be_vectors(self) -> set[str]:
-        fields = parameters.fields(self.kernel) if self.kernel else ()
+        fields = parameters.fields(self.kernel) if self.kernel and self.data.X.ndim > 1 else ()
         return {field.path for field in fields if self._takes_vector(field)}
 
     def _takes_vector(self, field: parameters.Field) -> bool:
@@ -173,7 +179,7 @@ class Survey:
         hidden = tuple(
             outer.path
             for outer in parameters.fields(self.kernel)
-            if isinstance(outer.owner, Transformed)
+            if isinstance(outer.owner, Transformed | OnColumns)
         )
         on_features = isinstance(field.owner, RBF | Laplacian | Matern | PoweredExponential)
         on_features &= getattr(field.owner, "projection", None) is None

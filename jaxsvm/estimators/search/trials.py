@@ -58,7 +58,8 @@ class Trials:
 
     A costly kernel is stored: each evaluation computes its matrix once, the folds read their parts
     of that, and their gradients in it are added up before JAX differentiates the kernel. After the
-    earlier steps of a Pipeline each fold has other rows, and so a matrix of its own.
+    earlier steps of a Pipeline each fold has other rows, and so a matrix of its own. With a
+    learned network there is one for each half.
     """
 
     def __init__(
@@ -74,11 +75,13 @@ class Trials:
         self._threads = effective_n_jobs(shared.search.n_jobs)
         self._count, self._is_first = 0, not shared.has_scores
         self._template = _template_of(candidate.model, survey.data.y)
-        given = shared.X, shared.y, shared.metadata, shared.splits, shared.scoring.main
+        splits = candidate.learned.splits if candidate.learned else shared.splits
+        given = shared.X, shared.y, shared.metadata, splits, shared.scoring.main
         self.folds = make_folds(candidate.unfitted_steps, *given)
         self.space = candidate.space(self.folds)
         self._columns = self._match_columns() if candidate.per_feature else []
         self._stored: list[StoredKernel] = []  # The matrices of the latest evaluation.
+        self._sharing = [[k] for k in range(len(self.folds))]  # The folds of each matrix.
         self._stored_data = self._plan_storage() if self._can_store() else []
 
     def allowed(self, share: float = 1) -> bool:
@@ -130,10 +133,15 @@ class Trials:
         by_grams = [one.by_gram for one in found]
         if self._stored_data and not self.candidate.steps.transforms:
             positions = [np.r_[fold.training.X, fold.held_out.X][:, 0] for fold in self.folds]
-            by_grams = [GramGradient.summed(by_grams, positions, len(self._stored_data[0].y))]
+            n = len(self._stored_data[0].y)
+            by_grams = [
+                GramGradient.summed([by_grams[k] for k in some], [positions[k] for k in some], n)
+                for some in self._sharing
+            ]
 
-        def in_kernel(k: int) -> np.ndarray:
-            by_path = tested[k].fit.in_kernel(self.folds[k].held_out.X, by_grams[k])
+        def in_kernel(matrix: int) -> np.ndarray:
+            k = self._sharing[matrix][0]
+            by_path = tested[k].fit.in_kernel(self.folds[k].held_out.X, by_grams[matrix])
             for p in self.candidate.per_feature:
                 size = len(p.value)
                 by_path[p.path] = np.bincount(self._columns[k], by_path[p.path], size + 1)[:size]
@@ -148,7 +156,9 @@ class Trials:
         """Fit fold k, from its `earlier` model if there is one, and score it."""
         fold, model = self.folds[k], self._model(k, params, earlier[k] if earlier else None)
         if self._stored:
-            model.kernel = self._stored[k % len(self._stored)]
+            model.kernel = next(
+                self._stored[m] for m, some in enumerate(self._sharing) if k in some
+            )
         if tunable.weighs_classes(model):
             model.class_weight = of_present_classes(model.class_weight, fold.training.y)
         with outcome.silence(), config_context(skip_parameter_validation=True):
@@ -165,6 +175,8 @@ class Trials:
         model = copy(earlier or self._template)
         if self._stored_data:
             model.kernel = self._template.kernel
+        if learned := self.candidate.learned:
+            params = params | learned.of_halves[learned.halves[k]]
         for p in self.candidate.per_feature:
             # A column that only this fold has gets the geometric mean of the others' values.
             values = np.append(params[p.name], np.exp(np.log(params[p.name]).mean()))
@@ -194,7 +206,10 @@ class Trials:
         """Give the rows of each matrix to store, and make the folds refer to them by position."""
         if not self.candidate.steps.transforms:
             self.folds = [fold.by_position(*fold.split) for fold in self.folds]
-            return [self.candidate.survey.data]
+            learned = self.candidate.learned
+            halves = np.array(learned.halves if learned else [0] * len(self.folds))
+            self._sharing = [[*np.flatnonzero(halves == half)] for half in np.unique(halves)]
+            return [self.candidate.survey.data] * len(self._sharing)
         found = []
         for k, fold in enumerate(self.folds):
             parts = (
@@ -207,7 +222,7 @@ class Trials:
 
     def _store(self, k: int, params: dict[str, Any]) -> StoredKernel:
         """Compute matrix k, unless the kernel is the same as in the evaluation before."""
-        model = self._model(k, params)
+        model = self._model(self._sharing[k][0], params)
         if self._stored and self._stored[k].given == model.kernel:
             return self._stored[k]
         return StoredKernel(model, self._stored_data[k])

@@ -1,6 +1,7 @@
 """`SupportVectorClustering` and `KernelKMeans`: the estimators that cluster."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +15,9 @@ from jaxsvm.estimators.outliers import SVDD
 from jaxsvm.estimators.unsupervised.base import SummingEstimator, seed_of
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels.base import has_encode
+from jaxsvm.kernels.encoded import objects
 from jaxsvm.kernels.matrix import Matrix, dense
 from jaxsvm.kernels.rows import bulk_origin, even_sample
-from jaxsvm.kernels.text import texts
 from jaxsvm.machines import expansion
 from jaxsvm.machines.fitting import CACHE_SIZE
 from jaxsvm.unsupervised import clusters
@@ -295,15 +296,15 @@ class KernelKMeans(ClusterMixin, SummingEstimator):
             inputs.choice("init", self.init, ("k-means++",))
             random = np.random.default_rng(seed_of(self.random_state))
             return plus_plus(gram, weights, random, inputs.count("n_init", self.n_init), k)
-        n, given = self.shape_fit_[0], np.asarray(dense(self.init))
+        n, encoded = self.shape_fit_[0], len(self.shape_fit_) == 1 and has_encode(self.kernel_)
+        are_rows = encoded and not isinstance(next(iter(self.init), 0), Integral)
+        given = objects(self.kernel_, self.init) if are_rows else np.asarray(dense(self.init))
         if given.shape == (n,) and given.dtype.kind in "iu" and np.isin(given, range(k)).all():
             return [Partition(given.astype(int), np.zeros(n), np.zeros(k))]
-        text = len(self.shape_fit_) == 1 and has_encode(self.kernel_)
-        given = texts(given) if text else given
         if given.shape != (k, *self.shape_fit_[1:]) or is_precomputed(self.kernel_):
             raise ValueError(
                 f"init must be 'k-means++', {n} labels from 0 to {k - 1}, or {k} rows like those "
                 f"of X if the kernel is not precomputed or a function, got shape {given.shape}."
             )
-        rows = self._new_rows(given) if text else check_array(given, dtype=float, allow_nd=True)
+        rows = self._new_rows(given) if encoded else check_array(given, dtype=float, allow_nd=True)
         return [from_centres(gram, expansion.new_rows(sums, rows))]

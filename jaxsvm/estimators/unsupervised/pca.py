@@ -19,7 +19,7 @@ from jaxsvm.estimators.method import KernelEstimator, is_precomputed
 from jaxsvm.estimators.unsupervised.base import MAX_ITER, TOL, View, seed_of
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel, Linear, Normalized, parameters
-from jaxsvm.kernels.base import reads_text
+from jaxsvm.kernels.base import encodes
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.rows import cast
 from jaxsvm.machines.fitting import CACHE_SIZE
@@ -264,7 +264,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, View):
             self.dual_coef_ = linalg.solve(gram, X, assume_a="pos", overwrite_a=True)
 
     def _check_invertible(self, X: Any) -> None:
-        if is_precomputed(self.kernel) or reads_text(self.kernel, X) or sparse.issparse(X):
+        if is_precomputed(self.kernel) or encodes(self.kernel, X) or sparse.issparse(X):
             raise ValueError(
                 "fit_inverse_transform needs dense vectors, not sparse rows, text or a precomputed "
                 "kernel."
@@ -425,7 +425,7 @@ class KernelCCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimat
 
     def _columns(self, y: Any) -> Any:
         y = y if hasattr(y, "shape") or isinstance(y, list | tuple) else np.asarray(y)
-        vector = len(inputs.shape_of(y)) == 1 and not reads_text(self._views[1].kernel, y)
+        vector = len(inputs.shape_of(y)) == 1 and not encodes(self._views[1].kernel, y)
         return np.asarray(y)[:, None] if vector else y
 
 

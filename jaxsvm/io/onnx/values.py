@@ -19,14 +19,14 @@ from jaxsvm.kernels import (
     PoweredExponential,
     Sigmoid,
 )
-from jaxsvm.kernels.base import Product, Scaled, Sum
+from jaxsvm.kernels.base import Constant, Power, Product, Scaled, Sum
 from jaxsvm.kernels.distances import CUSP, Normed
 from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.machines.pairs import class_pairs
 
 _OF_PRODUCTS = Linear, Polynomial, Sigmoid
 _OF_DISTANCES = RBF, Matern, PoweredExponential, Laplacian
-_COMPOSITES = Scaled, Sum, Product, Normalized
+_COMPOSITES = Scaled, Sum, Product, Power, Normalized
 _FLAT = 1e-3  # With a typical Σ gamma x² below this, a kernel spends three digits on a constant.
 
 
@@ -35,11 +35,11 @@ def checked_kernel(kernel: Any) -> Kernel:
 
     A subclass of a built-in kernel is refused, because it may have another formula.
     """
-    if type(kernel) not in (*_OF_PRODUCTS, *_OF_DISTANCES, *_COMPOSITES):
+    if type(kernel) not in (*_OF_PRODUCTS, *_OF_DISTANCES, *_COMPOSITES, Constant):
         raise ValueError(
             f"to_onnx cannot convert the kernel {type(kernel).__name__}. It takes "
             f"{', '.join(kind.__name__ for kind in _OF_PRODUCTS + _OF_DISTANCES)}, and their sums, "
-            "products, multiples and Normalized."
+            "products, multiples, powers and Normalized."
         )
     for part in kernel._parts() if isinstance(kernel, _COMPOSITES) else ():
         checked_kernel(part)
@@ -59,6 +59,10 @@ def gram(kernel: Any, x: Tensor, rows: np.ndarray, balanced: bool = False) -> Te
             return gram(kernel.left, x, rows, balanced) + gram(kernel.right, x, rows, balanced)
         case Product():
             return gram(kernel.left, x, rows) * gram(kernel.right, x, rows)
+        case Power():
+            return gram(kernel.kernel, x, rows) ** float(kernel.exponent)
+        case Constant():
+            return diagonal(kernel, x) * np.ones(len(rows))
         case Normalized():
             own = diagonal(kernel.kernel, x)
             factors = where(own.equals(0), 0, own**-0.5)
@@ -79,6 +83,10 @@ def diagonal(kernel: Any, x: Tensor) -> Tensor:
             return diagonal(kernel.left, x) + diagonal(kernel.right, x)
         case Product():
             return diagonal(kernel.left, x) * diagonal(kernel.right, x)
+        case Power():
+            return diagonal(kernel.kernel, x) ** float(kernel.exponent)
+        case Constant():
+            return (x * 0.0).sum() + kernel.value
         case Normalized():
             return (diagonal(kernel.kernel, x) > 0).as_float()
         case Linear() | Polynomial() | Sigmoid():

@@ -1,4 +1,4 @@
-"""Estimates of the leave-one-out error from one fit: by the span, and by the radius and margin."""
+"""What leaving out each training row would do, estimated from one fit by the span."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,21 +13,22 @@ from jax import Array, lax
 from jaxsvm.dual.bordered import DenseSystem, dense_sizes
 from jaxsvm.dual.cholesky import ridge_solver
 from jaxsvm.dual.layout import ONE_DEVICE
-from jaxsvm.dual.problem import PER_VARIABLE, Budget, Problem
+from jaxsvm.dual.problem import PER_VARIABLE, Problem
 from jaxsvm.kernels.product import batch_max
-from jaxsvm.kernels.rows import count, take
-from jaxsvm.kernels.wrappers import Prepared, prepared_rows
-from jaxsvm.machines.fitting import CACHE_SIZE, solved
-from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.kernels.rows import Rounded, Rows, count, take
+from jaxsvm.machines.fitting import CACHE_SIZE
+from jaxsvm.machines.machine import Machine, per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.outliers import Ball, OneClass
+from jaxsvm.machines.padding import resized
 from jaxsvm.machines.restoring import require_rows
-from jaxsvm.machines.svc import Classifier, NuClassifier
+from jaxsvm.machines.svc import NuClassifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import at, marked_first, matmul, pieces, put
 from jaxsvm.runtime.settings import standard_numerics
 
-Changes = tuple[Array, Array]  # For each row left out: in its own Kβ, and in all the multipliers.
+# For each row left out: in Kβ at the row itself, or else at each query, and in the multipliers.
+Changes = tuple[Array, Array]
 
 
 @standard_numerics()
@@ -80,23 +81,71 @@ def leave_one_out(machine: Machine, *, cache_size: float = CACHE_SIZE) -> Array:
     >>> [round(value, 2) for value in leave_one_out(machine).tolist()]
     [0.25, 2.0, 1.25]
     """
-    require_rows(machine, "leave_one_out")
+    _check("leave_one_out", machine)
+    return _compiled(cache_size)(machine)
+
+
+@standard_numerics()
+def influence(machine: Machine, X: Any, *, cache_size: float = CACHE_SIZE) -> Array:
+    """Estimate how each decision value would change without each training row, from the one fit.
+
+    A row's coefficient goes to 0 while the other free support vectors stay on the margin, as in
+    `leave_one_out`. That is exact if no other row moves onto or off the margin, and so always for
+    the least-squares SVM. The gradient in the weights would give 0 for the rows on the margin,
+    which often matter most.
+
+    The function composes with `jit`, `vmap` and `grad`.
+
+    Parameters
+    ----------
+    machine : machine
+        One that `leave_one_out` takes.
+    X : array-like, sparse matrix or pytree of arrays
+        The n_queries rows to evaluate, in the form of the training rows.
+    cache_size : float, default=1000
+        The working memory in MB, as in `leave_one_out`. It is static.
+
+    Returns
+    -------
+    changes : Array of shape (n_queries, n_samples)
+        f(x) of the machine that is fitted without the row, less f(x). All are NaN if the fit did
+        not converge, or if it has more free support vectors than `cache_size` allows.
+
+    References
+    ----------
+    - Vapnik and Chapelle (2000). Bounds on error expectation for support vector machines. Neural
+      Computation 12(9), 2013-2036.
+
+    Examples
+    --------
+    >>> from jaxsvm import fit_svr, kernels
+    >>> machine = fit_svr(kernels.Linear(), [[0], [1], [2]], [0, 1, 4], epsilon=0, loss="squared")
+    >>> [round(change, 2) for change in influence(machine, [[2]])[0].tolist()]
+    [-0.02, 0.33, -2.02]
+    """
+    _check("influence", machine)
+    machine, rows = with_new_rows(machine, X)
+    # The machine may have been padded with rows of weight 0.
+    return resized(_compiled(cache_size)(machine, rows), machine.dual_coef.shape[-1], -1)
+
+
+def _check(name: str, machine: Machine) -> None:
+    require_rows(machine, name)
     if not isinstance(machine, Machine):
         raise TypeError(
-            "leave_one_out needs one kernel machine, such as fit_svc's or an estimator's machine_, "
+            f"{name} needs one kernel machine, such as fit_svc's or an estimator's machine_, "
             f"got {type(machine).__name__}. Use cv_loss for several classes and for other models."
         )
     if not isinstance(shared := _shares_a_row(machine), jax.core.Tracer) and np.any(shared):
         raise ValueError(
-            "leave_one_out needs each row to have at most one variable that is not 0, and this "
+            f"{name} needs each row to have at most one variable that is not 0, and this "
             "machine has a row with several. Use cv_loss."
         )
-    return _compiled(_left_out, cache_size)(machine)
 
 
 @cache
-def _compiled(function: Callable[..., Array], cache_size: float) -> Callable[[Machine], Array]:
-    return per_machine(partial(function, cache_size=cache_size))
+def _compiled(cache_size: float) -> Callable[..., Array]:
+    return per_machine(partial(_left_out, cache_size=cache_size))
 
 
 def _shares_a_row(machine: Machine) -> Any:
@@ -108,8 +157,10 @@ def _shares_a_row(machine: Machine) -> Any:
     return (jnp.diff(rows) == 0).any(-1)
 
 
-def _left_out(machine: Machine, cache_size: float) -> Array:
+def _left_out(machine: Machine, X: Rounded | None = None, *, cache_size: float) -> Array:
+    """Compute `leave_one_out`, or with the queries X, `influence`."""
     problem, coef, margin_set = _by_row(machine)
+    queries = None if X is None else prepare_new(problem.kernel, X, machine.rows, machine.origin)
     multipliers, n = machine.solution.multipliers, len(coef)
     k_beta = machine.unit * machine._k_beta(jnp.ones(n, bool))
     excess = problem.negative_gradient(coef, k_beta, multipliers)
@@ -132,7 +183,7 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
 
     # A ball's linear term is in proportion to its total.
     linear = problem.linear * isinstance(machine, Ball)
-    given = problem, coef, excess, free, machine._involved & ~alone, shares, linear
+    given = problem, coef, excess, free, machine._involved & ~alone, shares, linear, queries
     sizes = dense_sizes(problem, cache_size)
     fits = free.sum() <= sizes[-1]
     # Without the checkpoint, reverse mode would store the matrices of every size.
@@ -140,9 +191,9 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
     branch = batch_max(fits * sum(free.sum() > size for size in sizes))
     d_k_beta, d_multipliers = lax.switch(branch, branches, *given)
     if len(multipliers):
-        own, level = _by_handing_over(machine, problem, coef, k_beta, free)
+        own, level = _by_handing_over(machine, problem, coef, k_beta, free, queries)
         hands_over = alone & (coef != 0)
-        d_k_beta += jnp.where(hands_over, own, 0)
+        d_k_beta += jnp.where(hands_over[:, None], own, 0)
         d_multipliers += jnp.where(problem.by_group(hands_over), level[:, None], 0)
         d_multipliers = jnp.where(closed, d_multipliers[:, :1], d_multipliers)
 
@@ -153,8 +204,14 @@ def _left_out(machine: Machine, cache_size: float) -> Array:
         problem=replace(machine.problem, totals=totals),
         solution=machine.solution._replace(multipliers=multipliers + d_multipliers),
     )
-    diagonal = machine.own_similarities if isinstance(machine, Ball) else None
-    values = without._from_sums((k_beta + d_k_beta) / without.unit, given=diagonal)
+    if queries is None:
+        diagonal = machine.own_similarities if isinstance(machine, Ball) else None
+        values = without._from_sums((k_beta + d_k_beta[:, 0]) / without.unit, given=diagonal)
+    else:
+        # A ball's k(x, x) is the same with and without a row, so 0 stands in for it.
+        sums, zero = machine._sums(queries)[:, None], jnp.zeros((), coef.dtype)
+        values = without._from_sums((machine.unit * sums + d_k_beta.T) / without.unit, given=zero)
+        values -= machine._from_sums(sums, given=zero)
     return values * jnp.where(machine.converged & fits & ~_shares_a_row(machine), 1, jnp.nan)
 
 
@@ -187,6 +244,7 @@ def _by_span(
     wanted: Array,
     shares: Array | None,
     linear: Array,
+    queries: Rows | None,
 ) -> Changes:
     """Find the changes that take a row's β to 0 while the free rows F stay on the margin.
 
@@ -202,17 +260,30 @@ def _by_span(
     # Two changes come first. A Newton step removes what `tol` left of a squared loss's residual,
     # and the row's share is taken from the totals.
     steps = jnp.zeros((n, 2), coef.dtype)
-    d_k_beta, d_multipliers = jnp.zeros_like(coef), jnp.zeros((n, len(problem.totals)), coef.dtype)
+    widths = 1 if queries is None else count(queries), len(problem.totals)
+    d_k_beta, d_multipliers = (jnp.zeros((n, width), coef.dtype) for width in widths)
     if problem.diagonal is not None or shares is not None:
         tops = jnp.stack([system.definite * system.get(excess), used * system.get(linear)])
         v, b = solve(tops, jnp.stack([0 * problem.totals, problem.totals]))
         v = jnp.zeros((n, 2), coef.dtype).at[variables].add((used * v).T)
         steps = steps.at[:, 0].set(1).at[:, 1].set(0 if shares is None else -shares)
+        places = prepared if queries is None else queries
+        everywhere = jnp.ones(count(places), bool)
         k_v = problem.layout.product(
-            problem.kernel, prepared, prepared, v, wanted=jnp.ones(n, bool), columns=free
+            problem.kernel, places, prepared, v, wanted=everywhere, columns=free
         )
-        coef, d_k_beta = coef + (steps * v).sum(1), (steps * k_v).sum(1)
+        coef = coef + (steps * v).sum(1)
+        if queries is None:
+            d_k_beta = (steps * k_v).sum(1, keepdims=True)
+        else:
+            # The Newton step would move f with the row as well, so it is no part of a change.
+            steps = steps.at[:, 0].set(0)
+            d_k_beta = matmul(steps, k_v.T)
         d_multipliers = matmul(steps, b)
+    if queries is not None:
+        from_free = jnp.where(used, problem.kernel.gram(queries, system.rows), 0).T.astype(
+            coef.dtype
+        )
 
     def of_tile(index: Array) -> Changes:
         gram = problem.kernel.gram(take(prepared, index), system.rows).astype(coef.dtype)
@@ -221,8 +292,13 @@ def _by_span(
         sums = (at(problem.members, index) & ~is_free).T.astype(coef.dtype)
         v, b = solve(jnp.where(is_free[:, None], itself, gram), sums)
         step = beta / jnp.where(is_free, -(v * itself).sum(1), 1)
-        lost = jnp.where(is_free, 0, beta * at(similarities, index))
-        return step * (gram * v).sum(1) - lost, step[:, None] * b
+        if queries is None:
+            moved, own = (gram * v).sum(1, keepdims=True), at(similarities, index)[:, None]
+        else:
+            moved = matmul(v, from_free)
+            own = problem.kernel.gram(queries, take(prepared, index)).T.astype(coef.dtype)
+        lost = jnp.where(is_free, 0, beta)[:, None] * own
+        return step[:, None] * moved - lost, step[:, None] * b
 
     @jax.checkpoint
     def if_used(tile: tuple[Array, Array]) -> Changes:
@@ -237,9 +313,9 @@ def _by_span(
 
 
 def _by_handing_over(
-    machine: Machine, by_row: Problem, coef: Array, k_beta: Array, free: Array
+    machine: Machine, by_row: Problem, coef: Array, k_beta: Array, free: Array, queries: Rows | None
 ) -> tuple[Array, Array]:
-    """Find the changes in a row's Kβ and its group's multiplier, if no other row there is free.
+    """Find the changes in Kβ and in a row's group's multiplier, if no other row there is free.
 
     The span is then not defined. The multiplier moves until a variable with room, the heir, reaches
     the margin and takes over the coefficient. Without an heir there is no solution.
@@ -258,91 +334,9 @@ def _by_handing_over(
     similarities = kernel.diagonal(prepared)
     heights = similarities[rows] + (0 if problem.diagonal is None else problem.diagonal[heirs])
     level = excess[heirs][own] - coef * (heights[own] - across)
-    return coef * (across - similarities), jnp.where(able.any(1)[own], level, jnp.nan)
-
-
-def radius_margin(machine: Classifier, *, cache_size: float = CACHE_SIZE) -> Array:
-    """Compute the radius-margin bound R²‖w‖² of a binary classifier.
-
-    R is the radius of the smallest ball around the rows that have weight, in the kernel's feature
-    space. For a hard margin with an intercept, leave-one-out makes at most 4 R²‖w‖² errors.
-
-    The squared hinge is a hard margin for K + diag(1 / (2 C · weight)), so both R and w are taken
-    with that matrix. Then ‖w‖² is twice the machine's objective.
-
-    For the plain hinge and for nu, both are taken with K alone, and ‖w‖ is 2 / `margin`. That is a
-    bound only if no row has slack. It falls to 0 with C, so tune C with the squared hinge.
-
-    The function composes with `jit`, `vmap` and `grad`. Derivatives reach the kernel's parameters,
-    C and X.
-
-    Parameters
-    ----------
-    machine : Classifier
-        A binary kernel classifier. It may be a stack that `vmap` returned, or an estimator's
-        `machine_`.
-    cache_size : float, default=1000
-        The working memory in MB for finding each ball, which is a QP like the fit's. It is static.
-
-    Returns
-    -------
-    bound : Array of shape ()
-        R²‖w‖², which is not divided by the number of rows. It is NaN if the fit or the ball did not
-        converge.
-
-    References
-    ----------
-    - Chapelle, Vapnik, Bousquet and Mukherjee (2002). Choosing multiple parameters for support
-      vector machines. Machine Learning 46, 131-159.
-
-    Examples
-    --------
-    >>> from jaxsvm import fit_svc, kernels
-    >>> machine = fit_svc(kernels.Linear(), [[0.0], [1.0], [3.0]], [-1, -1, 1], C=10)
-    >>> round(float(radius_margin(machine)), 3)
-    2.25
-    """
-    require_rows(machine, "radius_margin")
-    if not isinstance(machine, Classifier):
-        raise TypeError(
-            "radius_margin needs a binary kernel classifier, such as fit_svc's or an estimator's "
-            f"machine_, got {type(machine).__name__}."
-        )
-    return _compiled(_bound, cache_size)(machine)
-
-
-def _bound(machine: Classifier, cache_size: float) -> Array:
-    ball, plain = _smallest_ball(machine, cache_size), machine.problem.diagonal is None
-    # An objective's error is only the square of the coefficients' error.
-    squared_norm = machine._squared_norm() if plain else 2 * machine.dual_objective
-    bound = 2 * ball.dual_objective * squared_norm
-    return bound * jnp.where(machine.converged & ball.converged, 1, jnp.nan)
-
-
-def _smallest_ball(machine: Classifier, cache_size: float) -> Machine:
-    """Solve for R², the maximum of Σ β H_ii − βᵀHβ over β ≥ 0 with Σβ = 1: twice the objective."""
-    problem = machine.problem
-    live, dtype = problem.live, problem.linear.dtype
-    # A constant in K does not change R, so a flat kernel may keep its digits as it does in the fit.
-    rows = prepared_rows(problem.kernel, problem.rows)
-    problem = problem.with_rows(Prepared(problem.kernel), rows)
-    problem = replace(problem, rows=problem.prepared())
-    similarities = problem.kernel.diagonal(problem.rows).astype(dtype)
-    heights = similarities if problem.diagonal is None else similarities + problem.diagonal
-    problem = replace(
-        problem,
-        linear=heights / 2,
-        lower=jnp.zeros_like(heights),
-        upper=jnp.where(live, jnp.inf, jnp.zeros_like(heights)),
-        totals=jnp.ones(1, dtype),
-        group=None,
-    )
-    # The largest distance from any one row lies between R and 2 R, so it gives `tol` its scale.
-    first = problem.layout.largest(heights, live)
-    start = first.astype(dtype)
-    distances = heights + (start * heights).sum() - 2 * problem.k_beta(start, live, first)
-    scale, eps = problem.layout.max(distances, live & ~first), jnp.finfo(dtype).eps
-    tol = jnp.maximum(eps**0.5 * scale, 256 * eps * problem.layout.max(abs(heights), live))
-    budget = Budget(lax.stop_gradient(tol), None)
-    solution = solved(Machine, problem, start, budget, cache_size, jnp.array(False))
-    return Machine(problem, solution, None)
+    if queries is None:
+        gained = (across - similarities)[:, None]
+    else:
+        gram = kernel.gram(queries, prepared).T
+        gained = gram[rows[own]] - gram
+    return coef[:, None] * gained, jnp.where(able.any(1)[own], level, jnp.nan)
