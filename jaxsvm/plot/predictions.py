@@ -47,16 +47,19 @@ def boundary(
     ax : matplotlib.axes.Axes
         The axes that were drawn on.
     """
-    subject, ax = _subject(model, X, y), style.axes(ax)
+    return draw_subject(_subject(model, X, y), style.axes(ax), legend)
+
+
+def draw_subject(subject: Subject, ax: Axes, legend: bool) -> Axes:
+    """Draw the picture of `boundary` on the subject's own grid."""
     classes = _scatter(ax, subject)
     inside = True if subject.ball is None or subject.scores is None else subject.scores >= 0
     for k, name in enumerate(classes):
         _shade(ax, subject, inside & (subject.predicted == name), style.colour(k))
-    _draw_boundary(ax, subject, "boundary", "black", "solid")
+    _draw_zeros(ax, subject, subject.borders(), "boundary", "black", "solid")
 
-    scores = subject.scores
+    scores: Any = subject.raw_scores(subject.grid) if subject.classifies else subject.scores
     if subject.classifies:
-        scores = subject.raw_scores(subject.grid)
         sides = (
             np.moveaxis(scores, -1, 0)
             if scores.ndim > subject.predicted.ndim
@@ -118,7 +121,9 @@ def overlay(
     subjects, ax = [_subject(model, X, y) for model in models.values()], style.axes(ax)
     _scatter(ax, subjects[0], grey=True)
     for k, (subject, name) in enumerate(zip(subjects, names, strict=True)):
-        _draw_boundary(ax, subject, style.literal(name), style.colour(k), style.dash(k))
+        _draw_zeros(
+            ax, subject, subject.borders(), style.literal(name), style.colour(k), style.dash(k)
+        )
     if subjects[0].flat:
         ax.set_yticks([])
     return _finish(ax, subjects[0], legend, upright="")
@@ -259,14 +264,6 @@ def _shade(ax: Axes, subject: Subject, inside: np.ndarray, colour: str) -> None:
         ax.fill_between(subject.ticks[0], 0, 1, where=inside.tolist(), alpha=_SHADE, **look)
     elif inside.any():
         ax.contourf(*subject.ticks, inside, [0.5, 1.5], colors=[colour], alpha=_SHADE)
-
-
-def _draw_boundary(ax: Axes, subject: Subject, label: str, colour: str, dash: Any) -> None:
-    if subject.scores is None or subject.scores.ndim == subject.grid.ndim:
-        fields = [(subject.predicted == name) - 0.5 for name in np.unique(subject.predicted)]
-    else:
-        fields = [subject.scores]
-    _draw_zeros(ax, subject, fields, label, colour, dash)
 
 
 def _draw_zeros(

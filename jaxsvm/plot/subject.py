@@ -76,9 +76,12 @@ def stacked_axes(machine: Any) -> tuple[int, ...]:
 
 
 class Subject(Model):
-    """A model to draw, with rows of one or two features and a grid that covers them."""
+    """A model to draw, with rows of one or two features and a grid that covers them.
 
-    def __init__(self, given: Any, X: Any, y: Any) -> None:
+    `ticks` chooses another grid, by a row of coordinates for each feature.
+    """
+
+    def __init__(self, given: Any, X: Any, y: Any, ticks: np.ndarray | None = None) -> None:
         super().__init__(given)
         if isinstance(given, PrimalMachine) and given.diverged:
             raise ValueError("This machine's training diverged. plot.convergence shows how.")
@@ -97,13 +100,9 @@ class Subject(Model):
         self.X, self._given = dense(rows).astype(float), X
         self.y = None if y is None else column_or_1d(y)
         check_consistent_length(self.X, self.y)
-        low, high = np.nanmin(self.X, 0), np.nanmax(self.X, 0)
-        padding = np.where(high > low, _PADDING * (high - low), 1)
-        # An earlier step may take a logarithm or a root.
-        least = np.where(self.steps.transforms & (low >= 0), low / 2, -np.inf)
-        self.ticks = np.linspace(np.maximum(low - padding, least), high + padding, _RESOLUTION).T
+        self.ticks = self._covering_ticks() if ticks is None else ticks
         self.grid = np.stack(np.meshgrid(*self.ticks), -1)
-        self.predicted = self.call("predict", self.grid)
+        self.predicted = self._predictions()
 
     @property
     def flat(self) -> bool:
@@ -129,13 +128,17 @@ class Subject(Model):
         rows = dense(check_array(self.steps.transform(self._rows(self.grid)), accept_sparse=True))
         return _shaped(self.ball._values(rows), self.grid)
 
+    def borders(self) -> list[np.ndarray]:
+        """List fields on the grid that change their sign where the prediction changes."""
+        if self.scores is None or self.scores.ndim == self.grid.ndim:
+            return [(self.predicted == name) - 0.5 for name in np.unique(self.predicted)]
+        return [self.scores]
+
     def raw_scores(self, points: np.ndarray) -> np.ndarray:
         """Compute a classifier's f, or one f for each class, without votes or calibration."""
         if not isinstance(self.last, DualEstimator):
             return self.call("decision_function", points)
-        values: Any = self.last._values(
-            self.last._new_rows(self.steps.transform(self._rows(points)))
-        )
+        values = self._values(points)
         scores = values if values.ndim == 1 else least_values(values, self.last._model.present)
         return _shaped(scores, points)
 
@@ -161,6 +164,19 @@ class Subject(Model):
         same = vectors is None or np.allclose(seen, vectors, atol=1e-6, rtol=1e-4)
         return (self.X[index], bounded[index], index) if same else nothing
 
+    def _values(self, points: np.ndarray) -> Any:
+        return self.last._values(self.last._new_rows(self.steps.transform(self._rows(points))))
+
+    def _predictions(self) -> np.ndarray:
+        return self.call("predict", self.grid)
+
+    def _covering_ticks(self) -> np.ndarray:
+        low, high = np.nanmin(self.X, 0), np.nanmax(self.X, 0)
+        padding = np.where(high > low, _PADDING * (high - low), 1)
+        # An earlier step may take a logarithm or a root.
+        least = np.where(self.steps.transforms & (low >= 0), low / 2, -np.inf)
+        return np.linspace(np.maximum(low - padding, least), high + padding, _RESOLUTION).T
+
     def _support_vectors(self, index: np.ndarray) -> np.ndarray | None:
         rows, origin = self.machine.rows, self.machine.origin
         if holds_precomputed(self.machine.kernel) or isinstance(rows, SparseRows):
@@ -175,6 +191,28 @@ class Subject(Model):
         if self.functional or not hasattr(self._given, "columns"):
             return rows
         return type(self._given)(dict(zip(self._given.columns, rows.T, strict=True)))
+
+
+class Sketch(Subject):
+    """An `SVC` to draw quickly on a coarse grid, where its functions are computed only once."""
+
+    def borders(self) -> list[np.ndarray]:
+        """Scale each class's field by its score, so that the contours do not show the grid."""
+        scores = self.raw_scores(self.grid)
+        if scores.ndim == 2:
+            return [scores]
+        inside = self.predicted[..., None] == self.last.classes_
+        return [*np.moveaxis(np.where(inside, 1, -1) * abs(scores), -1, 0)]
+
+    @cached_property
+    def _on_grid(self) -> np.ndarray:
+        return super()._values(self.grid)
+
+    def _values(self, points: np.ndarray) -> np.ndarray:
+        return self._on_grid if points is self.grid else super()._values(points)
+
+    def _predictions(self) -> np.ndarray:
+        return _shaped(self.last._labels(self._on_grid), self.grid)
 
 
 def _shaped(values: Any, points: np.ndarray) -> np.ndarray:
