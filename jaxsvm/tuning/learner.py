@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsvm.kernels import Kernel
-from jaxsvm.runtime.arrays import pieces
+from jaxsvm.runtime.arrays import pieces, power_of_two
 from jaxsvm.runtime.workers import on_all_cores
 from jaxsvm.tuning import left_out
 from jaxsvm.tuning.descent import Directions, Optimizer, adam, default_optimizer
@@ -47,6 +47,9 @@ class Stage(NamedTuple):
     name: str
     moving: np.ndarray  # A mask of the directions that it takes.
     steps: int
+    # A network soon fits noise, and its random start is not worth holding on to. So it is checked
+    # after 2, 4, 8 … steps, any gain is kept, and all rows get as many steps as have helped.
+    of_network: bool = False
 
 
 class Learned(NamedTuple):
@@ -149,11 +152,12 @@ class Learner:
         )
         for stage in stages if usable else ():
             if (found := descent.as_far_as_helps(shifts, stage, halves)) is not None:
-                shifts, kept = found, stage
+                (helped, shifts), kept = found, stage
         mean = shifts.mean(0)
         if kept is not None:
-            last = Stage("all rows", kept.moving, max(stage.steps for stage in stages))
-            *_, both = descent.steps(np.array([mean, mean]), last, [self._rows] * 2)
+            count = helped if kept.of_network else max(stage.steps for stage in stages)
+            last = Stage("all rows", kept.moving, count)
+            *_, (_, both) = descent.steps(np.array([mean, mean]), last, [self._rows] * 2)
             # No held-out row checks these steps, so a fall back guards against their going astray.
             ends = [both.mean(0), mean, *shifts, 0 * mean]
             losses = np.nan_to_num([self.loss(descent.points(end)) for end in ends], nan=np.inf)
@@ -207,8 +211,8 @@ class _Descent:
 
     def as_far_as_helps(
         self, start: np.ndarray, stage: Stage, halves: list[np.ndarray]
-    ) -> np.ndarray | None:
-        """Give the best shifts for held-out rows, or None if they gain under a standard error."""
+    ) -> tuple[int, np.ndarray] | None:
+        """Give the best step and shifts for held-out rows, or None if they gain too little."""
         if not (stage.steps and self.learner.has_time()):
             return None
         held_out = [
@@ -227,20 +231,23 @@ class _Descent:
             )
             return np.nan_to_num(np.concatenate([errors for errors, _ in found]), nan=np.inf)
 
-        before, best, least = errors_at(start), start, np.array(np.inf)
-        for shifts in self.steps(start, stage, halves):
+        before, best, least, helped = errors_at(start), start, np.array(np.inf), 0
+        for step, shifts in self.steps(start, stage, halves):
             if is_clear(gains := (errors := errors_at(shifts)) - least):
                 break
             if gains.mean() < 0:
-                best, least = shifts, errors
+                best, least, helped = shifts, errors, step
         if (errors := errors_at(halfway := (start + best) / 2)).mean() < least.mean():
             best, least = halfway, errors
-        return best if is_clear(before - least) else None
+        gains = before - least
+        return (
+            (helped, best) if (gains.mean() > 0 if stage.of_network else is_clear(gains)) else None
+        )
 
     def steps(
         self, shifts: np.ndarray, stage: Stage, rows: list[np.ndarray]
-    ) -> Iterator[np.ndarray]:
-        """Take a stage's steps side by side, and yield the shifts a few times on the way."""
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Take a stage's steps side by side, and yield the step and the shifts now and then."""
         learner, directions = self.learner, self.directions
         optimizer = learner.optimizer or adam(
             lambda k: _RATE * min(1, 2 - 2 * k / stage.steps), b1=0.8, b2=0.97, eps=1e-4
@@ -273,9 +280,11 @@ class _Descent:
                 gradient += 2 / len(rows[k]) * directions.penalised * _prior_gradient(shifts[k])
                 moves, states[k] = optimizer.update(stage.moving * gradient, states[k], shifts[k])
                 shifts[k] = (shifts[k] + stage.moving * np.asarray(moves)).clip(*reach)
-            if step < stage.steps and step % pieces(stage.steps, _CHECKS) == 0:
-                yield shifts.copy()
-        yield shifts
+            doubled = step > 1 and step == power_of_two(step)
+            due = doubled if stage.of_network else step % pieces(stage.steps, _CHECKS) == 0
+            if due and step < stage.steps:
+                yield step, shifts.copy()
+        yield stage.steps, shifts
 
     def _batches(self, rows: np.ndarray, shifts: np.ndarray) -> Iterator[np.ndarray]:
         """Yield batches for one learner, whose `shifts` may change in place meanwhile."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -30,6 +30,7 @@ from jaxsvm.tuning.space import Family, Parameter, Space, kernel_parameters
 
 # A kernel so narrow that K is diagonal has no gradient, so chance must not choose it as the start.
 _CAUTION = 0.02
+_NETWORK_REACH = 3  # The factor by which a width may move before a network has learned anything.
 _FEW_ROWS = 1024  # Up to here, an accelerator would only wait for the host.
 
 
@@ -67,7 +68,8 @@ def learn_kernel(
     The loss is that of a least-squares SVM, and JAX differentiates the kernel. The widths are
     fitted first. Then all entries are learned twice, on two halves of the rows, for as long as that
     helps each half's kernel on the other half. If it clearly does, the learning goes on with all
-    rows. So a small or noisy table gets little more than its widths.
+    rows. So a small or noisy table gets little more than its widths. A network's weights are
+    checked after 2, 4, 8 … steps, and keep any gain.
 
     It is a loop on the host, and cannot be traced. With over 1,024 dense rows, its steps run on
     JAX's default device. They compute in float32 if X is float32, and otherwise in float64.
@@ -166,6 +168,7 @@ class Course:
     variance: Callable[[Kernel], float]  # That of the rows, in the space of a kernel.
     reach: float = np.inf  # The factor by which the first stage may move a field.
     ridge: float = RIDGE  # At the start, over that variance.
+    of_network: bool = False  # As in `Stage`.
 
     @classmethod
     def for_fields(
@@ -176,13 +179,18 @@ class Course:
         with own_settings():
             sample = widths.sample_of(kernel, examples.rows, np.arange(len(examples.weights)))
             guess, directions = widths.responsive(kernel, positive, sample)
-        return cls(
+        course = cls(
             guess,
             ladders=[lambda level: widths.at_level(guess, directions, level), lambda level: kernel],
             first=("widths", positive),
             stages=[("all fields", [str(p.path) for p in fields], steps)],
             variance=lambda kernel: widths.variance(kernel, sample),
         )
+        if all(p.positive or len(p.flat(p.value)) == 1 for p in fields):
+            return course
+        # A network's first features may say nothing of the width, and a narrow one has no gradient.
+        wide = [lambda level: widths.at_level(guess, directions, min(level, 0) - 1)]
+        return replace(course, ladders=wide, reach=_NETWORK_REACH, of_network=True)
 
     @property
     def most_steps(self) -> int:
@@ -224,10 +232,19 @@ class Course:
 
         owners = np.append(space.owners, len(paths))
         tied = Directions.of(np.where(among(self.first[1]), owners, STILL))
-        # A field of one number is well supported by the rows, and needs no prior.
+        # A field of one number is well supported by the rows, and needs no prior. Nor does a
+        # network, which stops early instead.
         alone = np.bincount(owners)[owners] == 1
-        each = Directions(Directions.of(np.arange(len(owners)), PRIOR).matrix, ~alone)
-        stages = [Stage(name, among(fields), steps) for name, fields, steps in self.stages]
+        each = Directions(
+            Directions.of(np.arange(len(owners)), PRIOR).matrix, ~alone & (not self.of_network)
+        )
+        stages = [
+            Stage(name, among(fields), steps, self.of_network)
+            for name, fields, steps in self.stages
+        ]
+
+        for stage in stages if self.of_network else ():
+            stage.moving[-1] = False  # The ridge would fall to 0 as soon as the network fits noise.
 
         rows = examples.rows
         compiles = isinstance(rows, np.ndarray) and not holds_precomputed(self.kernel)
