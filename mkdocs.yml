@@ -15,6 +15,7 @@ nav:
       - tuning.md
       - kernels.md
       - text.md
+      - graphs.md
       - unsupervised.md
       - functions.md
       - formulations.md

@@ -8,13 +8,13 @@ import time
 import warnings
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import jaxsvm
 from jaxsvm import kernels
 from jaxsvm.estimators import outcome
+from jaxsvm.runtime.settings import enable_x64
 
 TOL = 1e-3
 SHAPE = 60, 3  # Of X for the functions, which compile for each.
@@ -179,7 +179,7 @@ def judge(problem, machine):
 def check_float64(seed):
     if (problem := draw(seed)).formulation != "squared_hinge":
         return judge(problem, by_estimator(problem))
-    with jax.enable_x64(True):  # Only the function has this loss.
+    with enable_x64(True):  # Only the function has this loss.
         return judge(problem := draw(seed, SHAPE), by_function(problem))
 
 

@@ -46,7 +46,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True):
+    from jaxsvm.runtime.settings import enable_x64  # It must follow `pytest_configure`.
+
+    with enable_x64(True):
         yield
 
 

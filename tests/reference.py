@@ -4,6 +4,7 @@ import contextlib
 
 import jax
 import numpy as np
+import sklearn
 from scipy import sparse
 
 
@@ -56,17 +57,26 @@ def differences(function, vector):
 @contextlib.contextmanager
 def compilations():
     """Collects one entry for each program that is compiled."""
-    events = []
-
-    def listener(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
+    _collecting.append(events := [])
     try:
         yield events
     finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+        _collecting.pop()
+
+
+def _listener(event, duration, **details):
+    for events in _collecting if event.endswith("backend_compile_duration") else ():
+        events.append(details)
+
+
+# JAX 0.7 cannot remove a listener, so one serves all tests.
+_collecting = []
+jax.monitoring.register_event_duration_secs_listener(_listener)
+
+
+def routing_to(scorer):
+    """scikit-learn 1.6 cannot route metadata to a meta-estimator's `score`, so it gets a scorer."""
+    return scorer if sklearn.__version__.startswith("1.6.") else None
 
 
 def violations(scores, y, epsilon=None):

@@ -19,6 +19,7 @@ from sklearn.model_selection import RepeatedStratifiedKFold
 import jaxsvm
 from jaxsvm import kernels
 from jaxsvm.io.files import FORMAT
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import blobs, values
 
@@ -67,6 +68,8 @@ class Ridge(RegressorMixin, jaxsvm.FormulationEstimator):
     formulation = LeastSquares
 
 
+GRAPHS = [([(k, k + 1) for k in range(len(word) - 1)], [*word]) for word in WORDS]
+DICTS = [dict(a=row) for row in X]
 MODELS = {
     "SVC": (jaxsvm.SVC(C=np.inf, probability=True, class_weight={"é": 2}), X, NAMES),
     "SVC_sparse": (jaxsvm.SVC(kernel=kernels.Laplacian(0.5)), WIDE, y > 0),
@@ -88,6 +91,9 @@ MODELS = {
         X,
         y,
     ),
+    "SVC_graphs": (jaxsvm.SVC(kernel=(kernels.WeisfeilerLehman(1) + 1) ** 2), GRAPHS, y),
+    "SVC_series": (jaxsvm.SVC(kernel=kernels.GlobalAlignment()), X, y),
+    "SVC_dicts": (jaxsvm.SVC(kernel=kernels.OnColumns(kernels.Periodic(), "a")), DICTS, y),
     "SVC_strings": (jaxsvm.SVC(kernel=kernels.Spectrum(2) + kernels.Subsequence(2)), WORDS, y),
     "SVR_trees": (jaxsvm.SVR(kernel=kernels.SubsetTree()), [f"(S {w} (N é))" for w in NAMES], y),
     "SupportVectorClustering": (
@@ -172,7 +178,7 @@ def outputs(model, rows):
         if (value := getattr(model, name, None)) is not None:
             found[name] = value.toarray()[:, :3] if sparse.issparse(value) else value
     if hasattr(model, "machine_"):
-        with jax.enable_x64(True):
+        with enable_x64(True):
             found["machine_"] = model.machine_.decision_function(rows)
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 

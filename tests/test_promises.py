@@ -18,6 +18,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, GradientSearchCV, NuSVC, fit_svc
 from jaxsvm.kernels import RBF
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import all_coefficients, blobs, compilations, dual_objective, optimality_gap
 
@@ -132,7 +133,7 @@ jax.config.update("jax_num_cpu_devices", 3)  # an error once a backend has start
 def test_estimators_give_float64_and_leave_x64_alone():
     plain = SVC().fit(X, y)
     assert not jax.config.jax_enable_x64
-    with jax.enable_x64(True):
+    with enable_x64(True):
         expected = SVC().fit(X, y).decision_function(X)
     assert_array_equal(plain.decision_function(X), expected, strict=True)
     assert expected.dtype == plain.dual_coef_.dtype == plain.margin_.dtype == np.float64

@@ -8,7 +8,7 @@ a loop over chunks, whose number is a value. K comes from a table that the host 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,9 @@ T = TypeVar("T")
 
 # With the default preset, XLA would launch each operation of a step by itself, which takes several
 # times as long. Further optimisation would only lengthen the compiling.
-_OPTIONS = dict(xla_cpu_opt_preset="CPU_OPT_PRESET_FAST_COMPILE", xla_backend_optimization_level=1)
+_OPTIONS: dict[str, Any] = dict(xla_backend_optimization_level=1)
+if jax.__version_info__ >= (0, 10):
+    _OPTIONS["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
 
 
 class Result(NamedTuple):

@@ -1,7 +1,7 @@
 """Checks on what a user hands to an estimator."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from itertools import islice
@@ -16,7 +16,7 @@ from sklearn.utils import check_array, check_consistent_length, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxsvm.kernels.columns import are_dicts
+from jaxsvm.kernels.columns import are_dicts, is_dict
 from jaxsvm.kernels.matrix import Matrix, is_sparse
 
 _MAX_DENSE = 2**28  # The most numbers in a dense array that is made from X, which is 2 GB.
@@ -218,7 +218,7 @@ def rounding(X: Any) -> float:
 
 def shape_of(X: Any) -> tuple[int, ...]:
     """Return the shape of rows that are not checked yet. Ragged rows have only a length."""
-    if isinstance(X, Mapping):
+    if is_dict(X):
         return shape_of(next(iter(X.values()), None))[:1]
     return X.shape if hasattr(X, "shape") else _as_objects(X).shape
 

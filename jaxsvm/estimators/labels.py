@@ -14,10 +14,8 @@ def class_weights(
     """Compute each class's factor on C, and check that two classes are left with weight."""
     present = _present(classes, codes, weights)
     if isinstance(class_weight, str) and class_weight == "balanced":
-        by_class, kept = np.ones(len(classes)), weights > 0
-        by_class[present] = compute_class_weight(
-            "balanced", classes=np.flatnonzero(present), y=codes[kept], sample_weight=weights[kept]
-        )
+        by_class, totals = np.ones(len(classes)), np.bincount(codes, weights, len(classes))[present]
+        by_class[present] = totals.sum() / (len(totals) * totals)
     else:
         by_class = stated_weights(class_weight, classes)
     _present(classes, codes, weights * by_class[codes])

@@ -18,13 +18,12 @@ from jaxsvm.kernels.capture import as_given, captured_on_host
 from jaxsvm.kernels.columns import OnDicts, are_dicts, dict_rows
 from jaxsvm.kernels.encoded import encode_sparse, objects
 from jaxsvm.kernels.matrix import Matrix, variance
-from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.precomputed import holds_precomputed, some_rows
 from jaxsvm.kernels.rows import cast, even_sample
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines import checks
 from jaxsvm.machines.fitting import origin_of
 from jaxsvm.machines.machine import Machine
-from jaxsvm.tuning.examples import some_rows
 
 _NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"
 _WITHOUT_GAMMA = "linear", "precomputed"
@@ -118,8 +117,9 @@ class KernelEstimator(Estimator):
                 f"{(X.shape[0], X.shape[0])}, got {X.shape}."
             )
         if isinstance(self.kernel, Kernel):
+            given: Any = self.kernel
             kernel = deepcopy(jax.device_get(self.kernel))
-            kernel = kernel._with_defaults(lambda: self.kernel.encode(X[weights > 0]))
+            kernel = kernel._with_defaults(lambda: given.encode(X[weights > 0]))
             for field in parameters.fields(kernel):
                 if field.positive:
                     _non_negative(f"kernel__{field.path}", field.value)
@@ -213,7 +213,8 @@ class KernelMethod(KernelEstimator):
         """Keep what `_new_rows` needs of the kernel and the training rows."""
         self.kernel_, self.shape_fit_ = as_given(kernel), getattr(X, "shape", None) or (len(X),)
         self._training_rows = deepcopy(X) if self._is_callable_kernel() else None
-        if self._training_rows is None and len(self.shape_fit_) == 1:
+        self.__dict__.pop("_channels", None)
+        if self._training_rows is None and len(self.shape_fit_) == 1 and _channels_of(X):
             self._channels = _channels_of(X)
 
     def _new_rows(self, X: Any) -> Matrix:

@@ -64,7 +64,7 @@ def save(estimator: Any, path: str | os.PathLike[str], *, keep_rows: bool = Fals
         _check_kernel_survives(estimator, json.loads(text)["tree"], encoder.arrays, values)
         entries["kernel_values"] = values
     with replacing(path) as file:
-        np.savez(file, allow_pickle=False, jaxsvm_format=FORMAT, **entries)
+        np.savez(file, jaxsvm_format=FORMAT, **entries)
 
 
 def load(path: str | os.PathLike[str], *, kernel: Any = None) -> Any:

@@ -135,10 +135,15 @@ class OnDicts(OnView, EncodingKernel):
         return found
 
 
+def is_dict(X: Any) -> bool:
+    """Tell whether X is a dict, and not the sparse matrix of SciPy's that inherits from one."""
+    return isinstance(X, Mapping) and not sparse.issparse(X)
+
+
 def are_dicts(X: Any) -> bool:
     """Tell whether X is a list of dicts, or a dict of arrays with a leading axis of rows."""
     is_list = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
-    return isinstance(X, Mapping) or (is_list and isinstance(next(iter(X), None), Mapping))
+    return is_dict(X) or (is_list and isinstance(next(iter(X), None), Mapping))
 
 
 def dict_rows(X: Any, shapes: dict[Any, tuple[int, ...]] | None = None) -> np.ndarray:

@@ -12,7 +12,6 @@ from struct import unpack
 from typing import Any
 
 import numpy as np
-from jax import Array
 from scipy import sparse
 
 from jaxsvm.kernels.base import static
@@ -67,7 +66,7 @@ class WeisfeilerLehman(Counting):
     def _encode_sparse(self, X: object) -> sparse.csr_array:
         return compressed([_records(graph) for graph in self._objects(X)])
 
-    def prepare(self, X: Array | sparse.csr_array) -> Keys | sparse.csr_array:
+    def prepare(self, X: Values) -> Keys | sparse.csr_array:
         n, rounds = X.shape[0], checked_size("iterations", self.iterations, least=0)
         if not sparse.issparse(X):
             size = X.shape[1] // _FIELDS

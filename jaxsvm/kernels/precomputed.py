@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxsvm.kernels.base import Kernel
+from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import float_dtype
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.pytrees import pytree
@@ -76,3 +77,8 @@ def holds_precomputed(kernel: object) -> bool:
     if isinstance(kernel, Kernel):
         return isinstance(kernel, Precomputed) or holds_precomputed(list(vars(kernel).values()))
     return isinstance(kernel, list | tuple) and any(map(holds_precomputed, kernel))
+
+
+def some_rows(kernel: Kernel, X: Matrix, index: np.ndarray) -> Matrix:
+    """Select rows of X. Those of a precomputed kernel keep only their own columns."""
+    return X[index][:, index] if holds_precomputed(kernel) else X[index]

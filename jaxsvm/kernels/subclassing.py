@@ -21,7 +21,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.runtime.arrays import Values
@@ -249,7 +249,7 @@ def _signature(arguments: Any) -> tuple[Any, ...]:
     """Describe what a trace depends on, besides the function. On a mesh, no two are equal."""
     leaves, structure = jax.tree.flatten(jax.tree.map(_shape, arguments))
     place = None if jax.sharding.get_abstract_mesh().empty else object()
-    return structure, leaves, jax.enable_x64.value, place
+    return structure, leaves, jnp.result_type(float), place
 
 
 def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -269,10 +269,10 @@ def _counterparts(captured: list[Values], fresh: list[Values]) -> list[Values]:
 def _inner_constants(jaxpr: Jaxpr) -> Iterator[bytes]:
     """Yield the arrays that nested programs hold, which a jaxpr's text leaves out."""
     for equation in jaxpr.eqns:
-        for parameter in equation.params.values():
+        for parameter in jax.tree.leaves([*equation.params.values()]):
             for constant in getattr(parameter, "consts", ()):
                 with jax.ensure_compile_time_eval():
                     numbers = np.asarray(_stored(constant))
                 yield numbers.tobytes()
-        for inner in jaxprs_in_params(equation.params):
-            yield from _inner_constants(inner)
+            if isinstance(inner := getattr(parameter, "jaxpr", parameter), Jaxpr):
+                yield from _inner_constants(inner)

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 from sklearn.base import ClusterMixin, is_classifier, is_regressor
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
@@ -26,6 +25,7 @@ from jaxsvm.machines.stack import Stack
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.machines.svr import Regressor
 from jaxsvm.plot.style import Axes, literal
+from jaxsvm.runtime.settings import enable_x64
 from jaxsvm.sgd.fit import PrimalMachine
 
 _RESOLUTION = 300  # The grid's points along each feature.
@@ -67,7 +67,7 @@ class Model:
             self.regresses, self.classifies = is_regressor(last), is_classifier(last)
 
     def precision(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.functional else jax.enable_x64(True)
+        return nullcontext() if self.functional else enable_x64(True)
 
 
 def stacked_axes(machine: Any) -> tuple[int, ...]:

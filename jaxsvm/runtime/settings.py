@@ -9,13 +9,18 @@ import jax
 from jaxsvm.runtime.forks import refuse_if_forked
 from jaxsvm.runtime.hardware import float64_device
 
+if jax.__version_info__ >= (0, 8):
+    enable_x64: Any = jax.enable_x64
+else:
+    from jax.experimental import enable_x64  # type: ignore[attr-defined, no-redef]
+
 _STANDARD = (
     (jax.numpy_rank_promotion, "allow"),
     (jax.numpy_dtype_promotion, "standard"),
     (jax.default_matmul_precision, "highest"),
 )
 # The solver uses infinities on purpose, and an estimator moves its arrays itself.
-_OWN = (jax.enable_x64, True), (jax.debug_nans, False), (jax.debug_infs, False)
+_OWN = (jax.debug_nans, False), (jax.debug_infs, False)
 _GUARDS = (
     jax.transfer_guard_host_to_device,
     jax.transfer_guard_device_to_device,
@@ -44,6 +49,8 @@ def own_settings() -> Iterator[None]:
     refuse_if_forked()
     guards = ((guard, "allow") for guard in _GUARDS if guard.value)
     with _changed(*_STANDARD, *_OWN, *guards, (jax.default_device, float64_device())) as stack:
+        if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            stack.enter_context(enable_x64(True))
         # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
         if not jax.sharding.get_abstract_mesh().empty:
             stack.enter_context(jax.set_mesh(None))

@@ -23,6 +23,7 @@ import jax
 from threadpoolctl import ThreadpoolController
 
 from jaxsvm.runtime.arrays import pieces
+from jaxsvm.runtime.settings import enable_x64
 
 THREADS = 4  # The threads for whole fits. More would only wait for the interpreter.
 _MOST_THREADS = 16  # The limit for work that runs almost entirely outside the interpreter.
@@ -111,7 +112,7 @@ def side_by_side(
 
     def run(item: Item) -> Result:
         stop_if_abandoned()
-        with jax.enable_x64(True):
+        with enable_x64(True):
             return work(item)
 
     def run_all(_: int) -> list[Result]:

@@ -59,7 +59,9 @@ def _(
         optimum = partial(_by_newton, loss, lax.stop_gradient(jnp.append(*trained[:2])))
     found, slopes = jax.jvp(optimum, (given,), tangents[1:])
     trained = with_derivative(loss, mesh, finishes, *primals)
-    return (*found[:2], trained[2]) if finishes and isinstance(loss, Loss) else trained, slopes
+    return (found[0], found[1], trained[2]) if finishes and isinstance(
+        loss, Loss
+    ) else trained, slopes
 
 
 def _by_dual(loss: Loss, mesh: Mesh | None, given: Arguments) -> Optimum:

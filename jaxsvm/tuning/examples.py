@@ -8,7 +8,7 @@ import numpy as np
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.precomputed import some_rows
 from jaxsvm.kernels.rows import cast
 
 _TAIL = 0.005  # The share of the values at each end that may be outliers.
@@ -28,11 +28,6 @@ def clip_outliers(values: np.ndarray) -> np.ndarray:
     low, high = bulk(values)
     reach = high - low or np.inf
     return values.clip(low - reach, high + reach)
-
-
-def some_rows(kernel: Kernel, X: Matrix, index: np.ndarray) -> Matrix:
-    """Select rows of X. Those of a precomputed kernel keep only their own columns."""
-    return X[index][:, index] if holds_precomputed(kernel) else X[index]
 
 
 def gram_matrix(kernel: Kernel, X: Matrix) -> np.ndarray:

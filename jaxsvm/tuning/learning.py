@@ -16,7 +16,7 @@ from jaxsvm.kernels.base import encodes
 from jaxsvm.kernels.capture import as_given, captured_on_host
 from jaxsvm.kernels.encoded import encode_sparse, padded_rows
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.precomputed import holds_precomputed
+from jaxsvm.kernels.precomputed import holds_precomputed, some_rows
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.settings import own_settings
@@ -24,7 +24,7 @@ from jaxsvm.runtime.workers import one_blas_thread
 from jaxsvm.tuning import widths
 from jaxsvm.tuning.copies import with_copies
 from jaxsvm.tuning.descent import STILL, Directions
-from jaxsvm.tuning.examples import Examples, some_rows
+from jaxsvm.tuning.examples import Examples
 from jaxsvm.tuning.learner import EVALUATIONS, PRIOR, RIDGE, Learner, Stage
 from jaxsvm.tuning.space import Family, Parameter, Space, kernel_parameters
 

@@ -7,8 +7,8 @@ import numpy as np
 from jaxsvm.kernels import Kernel, parameters
 from jaxsvm.kernels.base import Scaled
 from jaxsvm.kernels.matrix import Matrix
-from jaxsvm.kernels.precomputed import holds_precomputed
-from jaxsvm.tuning.examples import gram_matrix, some_rows
+from jaxsvm.kernels.precomputed import holds_precomputed, some_rows
+from jaxsvm.tuning.examples import gram_matrix
 
 LEVEL = 6  # The factor in gamma from one bandwidth level to the next.
 _SAMPLE, _COSTLY_SAMPLE = 128, 32  # The rows on which a kernel is tried out.

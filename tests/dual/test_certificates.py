@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, Status, fit_svc, fit_svr
 from jaxsvm.kernels import RBF, Linear, Polynomial
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import all_coefficients, blobs, line, optimality_gap, signs, values
 
@@ -99,7 +100,7 @@ def test_float32_says_when_it_cannot_show_the_gap():
     rows, kernel = (30 * X).astype(np.float32), Polynomial(2, 1.0, 1.0)
     machine = fit_svc(kernel, rows, y, C=100)
     assert machine.status == Status.OUT_OF_STEPS and machine.gap > 2e-3
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert fit_svc(kernel, rows.astype(float), y, C=100).converged
 
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from jaxsvm import fit_svc, fit_svr, kernels
 from jaxsvm.kernels import RBF, Linear, Polynomial, Precomputed, Sigmoid
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import blobs, differences, signs, slope
 
@@ -214,7 +215,7 @@ def test_float32_at_the_default_tol_is_within_a_per_cent():
         return held_out_loss(fit_svc(RBF(gamma), X, y, C=C))
 
     exact = gradient_of(inputs_with(sample_weight=np.ones(60)), loss="hinge")
-    with jax.enable_x64(False):
+    with enable_x64(False):
         rough = jax.grad(loss, (0, 1))(0.5, 2.0)
     assert rough[0].dtype == np.float32
     assert_allclose(rough, [exact["kernel"].gamma, exact["C"]], rtol=1e-2)
@@ -241,7 +242,7 @@ def test_the_gradient_does_not_depend_on_where_smo_stopped(precise, error):
     points = np.random.default_rng(0).uniform(np.log([1e-4, 1]), np.log([1, 1e3]), (30, 2))
     gradient = jax.jit(jax.grad(of_a_smooth_kernel, has_aux=True))
     exact = np.array([gradient(point, 1e-9)[0] for point in points])
-    with jax.enable_x64(precise):
+    with enable_x64(precise):
         found, converged = map(np.array, zip(*(gradient(p, 1e-3) for p in points), strict=True))
     errors = np.linalg.norm(found - exact, axis=1) / np.linalg.norm(exact, axis=1)
     assert converged.sum() >= 25 and errors[converged].max() < error

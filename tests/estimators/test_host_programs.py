@@ -18,6 +18,7 @@ from sklearn import svm
 from sklearn.base import clone
 from sklearn.ensemble import BaggingClassifier
 from sklearn.gaussian_process.kernels import Matern
+from sklearn.metrics import accuracy_score, make_scorer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -28,7 +29,7 @@ import jaxsvm
 from jaxsvm import SVC, GradientSearchCV, KernelPCA, LinearSVC, PrimalSVC, kernels, plot, tuning
 
 import saved_models
-from reference import blobs, values
+from reference import blobs, routing_to, values
 
 X, y = blobs()
 WEIGHTS, THREE = np.linspace(0.1, 3, 60), np.arange(60) % 3
@@ -55,7 +56,10 @@ def test_routed_weights_reach_the_fit_and_the_score(routing):
             scaler.set_fit_request(sample_weight=True)
             model.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
         weighted = dict(sample_weight=WEIGHTS)
-        return cross_val_score(make_pipeline(scaler, wrap(model)), X, y, params=weighted)
+        scoring = routing_to(make_scorer(accuracy_score).set_score_request(sample_weight=True))
+        return cross_val_score(
+            make_pipeline(scaler, wrap(model)), X, y, params=weighted, scoring=scoring
+        )
 
     assert_allclose(scores(SVC), scores(svm.SVC))
     assert_allclose(scores(SVC, partial(GradientSearchCV, max_evaluations=1)), scores(svm.SVC))
@@ -230,8 +234,7 @@ def test_a_weight_of_zero_and_a_sum_give_kernels():
     assert sum([first, second]) == first + second
     model = SVC(kernel=sum(w * k for w, k in [(1, first), (0, second)])).fit(X, y)
     assert_allclose(values(model, X), values(SVC(gamma=0.5).fit(X, y), X), atol=1e-2)
-    with pytest.raises(TypeError):
-        1 + first
+    assert 1 + first == first + kernels.Constant(1)
 
 
 def test_markers_leave_the_picture_of_many_rows_visible():

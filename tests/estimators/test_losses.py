@@ -13,6 +13,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, SVR, GradientSearchCV, fit_svc, kernels, load, save, tuning
 from jaxsvm.dual import direct
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import blobs
 
@@ -111,7 +112,7 @@ def test_the_function_has_least_squares_with_exact_derivatives_and_left_out_valu
     def value(C):
         return fitted(C).decision_function(X[:1])[0]
 
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert_allclose(jax.grad(value)(2.0), (value(2.001) - value(1.999)) / 0.002, rtol=1e-4)
         without = fitted(2.0, 1.0 * (np.arange(60) != 7)).decision_function(X[7:8])
         assert_allclose(tuning.leave_one_out(fitted(2.0))[7], without[0], atol=1e-7)

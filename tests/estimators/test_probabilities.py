@@ -1,6 +1,5 @@
 from itertools import combinations
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,6 +16,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from jaxsvm import SVC, GradientSearchCV, NuSVC
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.machines.calibration import Calibration, held_out_values
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import blobs
 
@@ -38,7 +38,7 @@ def test_the_probability_rises_with_f_and_all_outputs_agree(kind, rows, labels):
     model = kind(probability=True, **dict(nu=0.2) if kind is NuSVC else {}).fit(rows, labels)
     raw, chances = kind(**model.get_params() | dict(probability=False)), model.predict_proba(rows)
     f = raw.fit(rows, labels).decision_function(rows)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert_allclose(model.machine_.decision_function(rows), f, atol=1e-8)
     slope, shift = np.polyfit(f, logit(chances[:, 1]), 1)
     assert slope > 0
@@ -70,7 +70,7 @@ def test_two_gaussians_get_the_odds_of_logistic_regression():
     model = SVC(kernel="linear", probability=True).fit(rows, labels)
     assert_allclose(
         model.predict_proba(rows),
-        LogisticRegression().fit(rows, labels).predict_proba(rows),
+        LogisticRegression(solver="newton-cholesky").fit(rows, labels).predict_proba(rows),
         atol=0.01,
     )
 
@@ -81,7 +81,7 @@ def test_a_small_c_does_not_make_the_probabilities_too_sure(C):
     labels = np.arange(600) % 4 == 0
     rows = np.random.default_rng(0).normal(size=(600, 1)) + 1.5 * labels[:, None]
     ours = SVC(kernel="linear", C=C, probability=True, tol=1e-8).fit(rows, labels)
-    peer = LogisticRegression().fit(rows, labels)
+    peer = LogisticRegression(solver="newton-cholesky").fit(rows, labels)
     assert_allclose(ours.predict_proba(rows), peer.predict_proba(rows), atol=0.02)
 
 

@@ -1,6 +1,5 @@
 """`QuantileSVR`."""
 
-import jax
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -11,6 +10,7 @@ from sklearn.metrics import mean_pinball_loss
 import jaxsvm
 from jaxsvm import GradientSearchCV, QuantileSVR, plot
 from jaxsvm.estimators.search import tunable
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import line, slope
 
@@ -62,7 +62,7 @@ def test_quantiles_that_would_cross_are_sorted():
     )
     assert (alone[:, 0] < alone[:, 1]).any()
     np.testing.assert_allclose(model.predict(grid), np.sort(alone)[:, [2, 0, 1]], atol=1e-9)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         np.testing.assert_allclose(model.machine_.predict(grid), model.predict(grid), atol=1e-9)
 
 

@@ -239,7 +239,7 @@ def test_primal_estimators_and_their_feature_maps(model, y, tmp_path):
         [StandardScaler()],
         [StandardScaler(with_mean=False)],
         [StandardScaler(with_std=False), "passthrough", MaxAbsScaler()],
-        [MaxAbsScaler(clip=True)],
+        [MaxAbsScaler(**dict.fromkeys(MaxAbsScaler().get_params().keys() & {"clip"}, True))],
         [MinMaxScaler()],
         [MinMaxScaler((-1, 2), clip=True)],
         [RobustScaler()],

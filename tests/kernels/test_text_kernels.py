@@ -150,8 +150,8 @@ def test_any_container_of_strings_gives_the_same_rows():
         (Spectrum(), np.ones((3, 2)), "a list of strings"),
         (Spectrum(0), ["a"], "k must be a whole number"),
         (Subsequence(2.5), ["a"], "length must be a whole number"),
-        (Spectrum() + SubsetTree(), ["(A b)"], "all take strings, or all take trees"),
-        (Spectrum() * RBF(), ["a"], "all take strings"),
+        (Spectrum() + SubsetTree(), ["(A b)"], "one kind of object, encoded alike"),
+        (Spectrum() * RBF(), ["a"], "one kind of object"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

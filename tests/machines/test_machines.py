@@ -12,6 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import Status, fit_multiclass, fit_nu_svc, fit_nu_svr, fit_one_class, fit_svdd, fit_svr
 from jaxsvm.kernels import RBF, Linear, Polynomial, Precomputed
+from jaxsvm.runtime.settings import enable_x64
 
 from reference import blobs, differences
 
@@ -136,7 +137,7 @@ def test_an_impossible_nu_is_infeasible(name):
 
 def test_pairs_of_classes_work_in_one_precision_after_the_other():
     rows, labels = np.arange(7.0)[:, None], np.arange(7)
-    with jax.enable_x64(False):
+    with enable_x64(False):
         machine = fit_multiclass(RBF(1.0), rows, labels, strategy="ovo")
         assert machine.predict(rows).tolist() == labels.tolist()
     assert machine.predict(rows[:3]).tolist() == [0, 1, 2]

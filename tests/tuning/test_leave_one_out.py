@@ -14,6 +14,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, fit_dual, fit_svc, fit_svr
 from jaxsvm.kernels import RBF
+from jaxsvm.runtime.settings import enable_x64
 from jaxsvm.tuning import influence, leave_one_out, radius_margin
 
 from reference import blobs, slope
@@ -140,7 +141,7 @@ def test_a_row_without_a_free_neighbour_hands_its_coefficient_over(x64, n_free):
 def test_a_linear_kernel_with_few_features_in_float32_and_on_sparse_rows():
     model = SVC(kernel="linear", C=0.02, tol=1e-11)
     fit = estimator(model, y, X + 5)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         found, kept = refits(fit, WEIGHTS, X + 5)
         machine = estimator(model, y, sparse.csr_array(X + 5))(WEIGHTS)
         assert (kept & machine.support).any()

@@ -22,6 +22,7 @@ from jaxsvm import (
     tuning,
 )
 from jaxsvm.kernels import RBF
+from jaxsvm.runtime.settings import enable_x64
 from jaxsvm.tuning import losses
 
 from reference import blobs, differences, signs
@@ -104,7 +105,7 @@ def test_a_fold_that_float32_cannot_finish_names_x64():
     for call in loss, jax.grad(loss):
         with pytest.raises(FloatingPointError, match="jax_enable_x64"):
             call(1000.0)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert_allclose(loss(1000.0), np.mean([theirs(*split) for split in splits]), rtol=1e-2)
 
 

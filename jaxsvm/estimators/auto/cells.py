@@ -83,7 +83,9 @@ class Cells:
     @cached_property
     def _factors(self) -> tuple[np.ndarray, list[Any]]:
         try:
-            codes, distinct = pd.factorize(self.array)
+            # pandas 2 warns of its own wrapper around a NumPy array.
+            wrapped = type(self.array) is pd.arrays.NumpyExtensionArray
+            codes, distinct = pd.factorize(np.asarray(self.array) if wrapped else self.array)
         except (TypeError, NotImplementedError):
             raise TypeError(
                 f"The column {self.name!r} has cells that hold several values, such as lists or "

@@ -178,9 +178,11 @@ def _guesses(text: str) -> list[str]:
 def _parsed(values: list[Any], form: str | None) -> pd.DatetimeIndex:
     """Read dates, with NaT for what is none. Those of several zones are put in UTC."""
     given = pd.Index([v.strip() if isinstance(v, str) else v for v in values], object)
-    if form is None and len({getattr(value, "tzinfo", None) for value in given.dropna()}) > 1:
+    if form is None and len({str(getattr(value, "tzinfo", None)) for value in given.dropna()}) > 1:
         return pd.to_datetime(given, utc=True, errors="coerce")
     try:
-        return pd.DatetimeIndex(pd.to_datetime(given, format=form, errors="coerce"))
-    except ValueError:
+        # Where pandas 3 refuses mixed zones, pandas 2 warns.
+        with warnings.catch_warnings(action="error", category=FutureWarning):
+            return pd.DatetimeIndex(pd.to_datetime(given, format=form, errors="coerce"))
+    except (ValueError, FutureWarning):
         return pd.to_datetime(given, format=form, errors="coerce", utc=True)

@@ -16,6 +16,7 @@ from jaxsvm.estimators.local.fitting import LocalFit
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.estimators.svc import SVC
 from jaxsvm.estimators.svr import SVR, KernelRegressor
+from jaxsvm.kernels.columns import are_dicts
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import even_sample
 from jaxsvm.machines import svc, svr
@@ -58,10 +59,10 @@ class LocalEstimator(KernelMethod):
         -------
         $self
         """
-        if not self._is_jax_kernel_on_numbers():
+        if not self._is_jax_kernel_on_numbers() or are_dicts(X):
             raise ValueError(
                 f"{type(self).__name__} cuts a space of vectors into cells, so it takes no text, "
-                f"precomputed kernel or plain function. Use {self._exact.__name__}."
+                f"dicts, precomputed kernel or plain function. Use {self._exact.__name__}."
             )
         X, y = self._training_data(X, y)
         self._fit_checked(X, y, inputs.row_weights(sample_weight, len(y)))

@@ -1,7 +1,7 @@
 """`GradientSearchCV`: hyperparameters tuned by descending the cross-validated loss."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
@@ -30,7 +30,7 @@ from jaxsvm.estimators.search.strategy import FEW_ROWS, Strategy
 from jaxsvm.estimators.search.trials import Trials
 from jaxsvm.estimators.search.tunable import check_tunable
 from jaxsvm.estimators.steps import Steps
-from jaxsvm.kernels.columns import dict_rows
+from jaxsvm.kernels.columns import dict_rows, is_dict
 from jaxsvm.runtime.hardware import cpu
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.tuning.descent import LEARNING_RATE, default_optimizer
@@ -317,7 +317,7 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
 
     def _shared(self, X: Any, y: Any, params: dict[str, Any]) -> Shared:
         inputs.refuse_tracers(self, X, y, self.estimator.get_params())
-        X = dict_rows(X) if isinstance(X, Mapping) else X
+        X = dict_rows(X) if is_dict(X) else X
         validate_data(self, X, y, skip_check_array=True)
         X, y = indexable(X, column_or_1d(y, warn=True))
         y = scorers.labels_for(self.scoring, self.estimator, y)

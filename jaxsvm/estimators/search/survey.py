@@ -22,10 +22,11 @@ from jaxsvm.kernels import (
     Transformed,
     parameters,
 )
+from jaxsvm.kernels.precomputed import some_rows
 from jaxsvm.sgd.scaling import Moments
 from jaxsvm.tuning import widths
 from jaxsvm.tuning.copies import with_copies
-from jaxsvm.tuning.examples import Examples, clip_outliers, some_rows
+from jaxsvm.tuning.examples import Examples, clip_outliers
 from jaxsvm.tuning.left_out import like_least_squares
 from jaxsvm.tuning.space import Parameter, kernel_parameters
 

@@ -131,5 +131,5 @@ def transformed(step: Any, x: Tensor) -> Tensor:
             return x.clip(*step.feature_range) if step.clip else x
         case MaxAbsScaler():
             x = x / step.scale_
-            return x.clip(-1, 1) if step.clip else x
+            return x.clip(-1, 1) if getattr(step, "clip", False) else x  # From scikit-learn 1.8.
     return features(step, x)

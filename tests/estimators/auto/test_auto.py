@@ -4,7 +4,6 @@ import pickle
 from copy import copy
 from datetime import date
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +13,7 @@ from sklearn import config_context
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxsvm import SVC, AutoSVC, AutoSVR, fit_svc, load, plot, save
+from jaxsvm.runtime.settings import enable_x64
 from jaxsvm.tuning import table as table_kernel
 
 from reference import blobs, compilations
@@ -76,7 +76,7 @@ def test_it_ends_as_an_exact_svm_whose_kernel_the_functions_take(model):
     assert type(last) is SVC and last.kernel_ is model.kernel_
     assert len(columns.get_feature_names_out()) == A.shape[1]
     values = copy(last).set_params(probability=False).decision_function(B)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         gram, across = (np.asarray(model.kernel_(rows, A)) for rows in (A, B))
         machine = fit_svc(model.kernel_, A, SIGNAL > 0, C=last.C, loss=last.loss)
         assert_allclose(machine.decision_function(B), values, atol=0.02)

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 from jaxsvm import SVC, SVDD, SVR, GradientSearchCV, LinearSVC, NuSVC, OneClassSVM, load, plot, save
 
-from reference import blobs
+from reference import blobs, routing_to
 
 X, y = blobs(120)
 GROUPS, WEIGHTS = np.arange(120) // 10, 1 + X[:, 1] ** 2
@@ -174,7 +174,8 @@ def test_metadata_is_routed_in_a_nested_search():
         .score(X[test], y[test], params["worth"][test])
         for train, test in GroupKFold(2).split(X, y, GROUPS)
     ]
-    assert_allclose(cross_val_score(search, X, y, cv=GroupKFold(2), params=params), expected)
+    options = dict(cv=GroupKFold(2), params=params, scoring=routing_to(scorer))
+    assert_allclose(cross_val_score(search, X, y, **options), expected)
 
 
 def test_weights_that_nothing_requests_keep_their_meaning():
