@@ -231,7 +231,7 @@ class PrimalEstimator(KernelEstimator, OptaxEstimator, MeshEstimator):
 
         C applies to `total` rows, or by default to all rows seen so far.
         """
-        C, loss = inputs.number("C", self.C), loss_for(self.loss, self._regression)
+        C, loss = inputs.number("C", self.C), loss_for(self.loss, float, self._regression)
         epsilon = inputs.number("epsilon", getattr(self, "epsilon", 0), strict=False)
         given = self.optimizer
         optimizer = ADAM if given is None else Optimizer(*make_optimizer(given, 1.0))

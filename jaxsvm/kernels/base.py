@@ -348,6 +348,8 @@ class Composite(Kernel):
     """A kernel made of others, each of which may need its rows prepared."""
 
     def pair(self, a: Rows, b: Rows) -> Array:
+        if self._needs_encoding:
+            return pair_of_objects(self, a, b)
         return self._matrix(*jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], (a, b)))[0, 0]
 
     def encode(self, X: Any) -> np.ndarray:
@@ -477,6 +479,12 @@ class Product(_Combination):
 
     def _join(self, left: Values, right: Values) -> Values:
         return left * right
+
+
+def pair_of_objects(kernel: Kernel, a: Any, b: Any) -> Array:
+    """Compute k(a, b) for two objects, or for two encoded rows."""
+    A, B = (row[None] if isinstance(row, Array | np.ndarray) else [row] for row in (a, b))
+    return kernel._matrix(A, B)[0, 0]
 
 
 def has_encode(kernel: Kernel) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +16,7 @@ from jaxsvm.kernels.encoded import EncodingKernel, as_words, compressed, each_ro
 from jaxsvm.kernels.precomputed import holds_precomputed
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.kernels.vectors import vectors
+from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.runtime.arrays import Values
 
 
@@ -107,9 +109,10 @@ class OnDicts(OnView, EncodingKernel):
 
     @classmethod
     def of(cls, kernel: Kernel, rows: np.ndarray) -> Self:
-        """Wrap a kernel for these results of `dict_rows`."""
+        """Wrap a kernel for these results of `dict_rows`. Only a user's may index by integers."""
+        indexes = is_users(kernel)
         found = (
-            (key, value.shape, all(row[key].dtype.kind != "f" for row in rows))
+            (key, value.shape, indexes and all(row[key].dtype.kind != "f" for row in rows))
             for key, value in rows[0].items()
         )
         return cls(kernel, tuple(found))
@@ -149,6 +152,10 @@ def are_dicts(X: Any) -> bool:
 def dict_rows(X: Any, shapes: dict[Any, tuple[int, ...]] | None = None) -> np.ndarray:
     """Give a vector of dicts of arrays, which have these shapes, or else those of the first."""
     if isinstance(X, Mapping):
+        if any(isinstance(column, jax.core.Tracer) for column in X.values()):
+            raise TypeError(
+                "An estimator reads dicts on the host. To trace them, use a fit_* function."
+            )
         columns = [np.array(column, ndmin=1) for column in X.values()]
         if len(lengths := {len(column) for column in columns}) != 1:
             raise ValueError(f"The arrays of X must have one length, got {sorted(lengths)}.")

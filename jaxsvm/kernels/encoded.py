@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jaxsvm.kernels.base import Composite, Kernel, common_encoding
+from jaxsvm.kernels.base import Composite, Kernel, common_encoding, pair_of_objects
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime.arrays import Values, namespace
 
@@ -45,8 +45,7 @@ class EncodingKernel(Kernel):
         return padded_rows(self._encode_sparse(X), self._least_width)
 
     def pair(self, a: Any, b: Any) -> Array:
-        A, B = (row[None] if isinstance(row, Array | np.ndarray) else [row] for row in (a, b))
-        return self._matrix(A, B)[0, 0]
+        return pair_of_objects(self, a, b)
 
     def _objects(self, X: Any) -> np.ndarray:
         """Check X, and give a vector of its objects in one form, which a file can hold."""
@@ -108,7 +107,8 @@ def each_row(X: Any, check: Callable[[Any], Any], noun: str) -> np.ndarray:
     if isinstance(X, str | dict) or not hasattr(X, "__len__") or not len(X):
         raise ValueError(f"X must be a list with one {noun} or more, got {X!r:.40}.")
     found = np.empty(len(X), object)
-    for row, item in enumerate(X.to_numpy() if hasattr(X, "to_numpy") else X):
+    items = np.asarray(X) if isinstance(X, Array) or hasattr(X, "to_numpy") else X
+    for row, item in enumerate(items):
         try:
             found[row] = check(item)
         except (TypeError, ValueError) as error:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsvm.kernels.base import Kernel
@@ -63,6 +64,14 @@ def replace(kernel: Any, path: str, value: Any) -> Any:
     if isinstance(kernel, Transformed):
         vars(replaced)["_traces_floats"] = kernel.__getstate__()["_traces_floats"]
     return replaced
+
+
+def with_arrays(kernel: K) -> K:
+    """Make an array of each positive field that is a list of numbers."""
+    for field in fields(kernel):
+        if field.positive and isinstance(field.value, list | tuple):
+            kernel = replace(kernel, field.path, np.array(field.value, float))
+    return kernel
 
 
 def unconstrain(kernel: K) -> K:

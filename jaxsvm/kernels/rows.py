@@ -19,6 +19,11 @@ from jaxsvm.runtime.forks import refuse_if_forked
 
 SAMPLE = 64  # The number of rows from which an origin is chosen.
 _FAR = 64  # The factor by which centring may raise a number's rounding error.
+_OTHER_ROWS = (
+    " Text needs Spectrum, Subsequence or SubsetTree, and here its `encode`. Graphs and series of "
+    "several lengths need their kernel's `encode` too. In place of a list of dicts, pass a dict of "
+    "arrays."
+)
 
 Rows: TypeAlias = Any  # A type checker has no way to describe a pytree.
 
@@ -38,12 +43,16 @@ def as_array(values: Any, name: str = "X") -> Array:
 
 
 def on_host(values: Any, name: str = "X") -> np.ndarray:
-    array = np.asarray(values)
+    # NumPy would take a networkx graph for the list of its nodes.
+    graphs = isinstance(values, list) and any(hasattr(first, "edges") for first in values[:1])
+    try:
+        array = np.array(None) if graphs else np.asarray(values)
+    except ValueError:  # The rows differ in length.
+        array = np.array(None)
     if array.dtype.kind in "OSU":
         raise TypeError(
             f"{name} must be dense and hold numbers, got {type(values).__name__} of {array.dtype}."
-            + " Text needs Spectrum, Subsequence or SubsetTree, and here its `encode`."
-            * (name == "X")
+            + _OTHER_ROWS * (name == "X")
         )
     return array
 

@@ -69,9 +69,9 @@ class GlobalAlignment(EncodingKernel):
 
     Examples
     --------
-    >>> early, late, flat = [0, 3, 0, 0], [0, 0, 0, 3, 0], [1, 1, 1, 1]
+    >>> early, late, flat = [0, 0, 3, 0, 0, 0], [0, 0, 0, 3, 0, 0, 0], [1, 1, 1, 1, 1, 1]
     >>> [round(k, 2) for k in GlobalAlignment(1.0)([early], [late, flat])[0].tolist()]
-    [0.62, 0.01]
+    [0.8, 0.0]
     """
 
     sigma: ArrayLike | None = positive(None)
@@ -84,7 +84,7 @@ class GlobalAlignment(EncodingKernel):
         Parameters
         ----------
         X : list of arrays, or array of shape (n_samples, steps) or (n_samples, steps, channels)
-            The series. An array may be traced, but not differentiated.
+            The series. An array of floats may be traced, but not differentiated.
 
         Returns
         -------
@@ -99,6 +99,11 @@ class GlobalAlignment(EncodingKernel):
         return jax.vmap(lambda one: _encoded(one, _length(one)))(series)
 
     def prepare(self, X: Array) -> tuple[Array, Array]:
+        if not is_encoded(X):
+            raise TypeError(
+                "GlobalAlignment reads the series itself, and not through a Transformed."
+            )
+
         def own(sigma: Array, X: Array) -> Array:
             return _log_alignments(sigma, series := _Series.of(X), series)
 

@@ -24,6 +24,8 @@ def vectors(X: Rows) -> Rows:
     """Flatten each row to one floating-point vector."""
     if isinstance(X, SparseRows):
         return replace(X, values=X.values.astype(float_dtype(X)))
+    if isinstance(X, dict):
+        raise TypeError(f"The rows are dicts, so choose among {[*X]} with OnColumns(kernel, keys).")
     flat = X if X.ndim == 2 else X.reshape(len(X), math.prod(X.shape[1:]))
     return flat if namespace(X) is np and X.dtype.kind == "f" else flat.astype(float_dtype(X))
 

@@ -71,19 +71,27 @@ class Inputs:
                 f"The mesh's {self.layout.devices} devices cannot share X's {self.n} rows equally. "
                 "jaxsvm.shard_rows pads them with rows of weight 0."
             )
-        kernel = kernel._with_defaults(lambda: np.asarray(rows) if checks.is_known(rows) else rows)
         rows = self.layout.placed(rows)
         self._kernel, self._X, self.rows = suited(kernel, rows), X, cast(rows, self.dtype)
 
     @property
     def kernel(self) -> Kernel:
-        return self._adopted(self._kernel)
+        return self._adopted(self._with_defaults(np.ones(self.n, bool)))
+
+    def _with_defaults(self, kept: np.ndarray) -> Kernel:
+        """Complete the kernel from the `kept` rows, or from all if the weights are traced."""
+
+        def rows() -> Rows:
+            found = np.asarray(self.rows) if checks.is_known(self.rows) else self.rows
+            return found[kept] if kept.any() else found
+
+        return self._kernel._with_defaults(rows)
 
     def for_fit(self, kept: np.ndarray) -> tuple[Kernel, Rounded]:
         """Check the kernel and the `kept` rows, and return the kernel and the rows to fit on."""
         checks.check_kernel(self._kernel)
         checks.check_rows(self._kernel, self.rows, kept)
-        kernel = self._adopted(captured(self._kernel, self.rows))
+        kernel = self._adopted(captured(self._with_defaults(kept), self.rows))
         if checks.may_be_asymmetric(kernel) and kept.any() and is_eager(kernel, self.rows):
             self._check_symmetric(kernel, even_sample(kept)[::8])
         if _is_movable(kernel):

@@ -95,7 +95,8 @@ class Outcome(Result):
         if isinstance(rows, SparseRows):
             return not sparse.issparse(X) and shapes_of(X) == [(rows.width,)]
         if has_encode(self.kernel) and getattr(rows, "dtype", np.dtype(float)).kind in "iu":
-            return isinstance(X, Array) and X.dtype.kind in "iu" and X.ndim == 1
+            # A vector of numbers is one encoded row, or one series.
+            return isinstance(X, Array | np.ndarray) and X.dtype.kind in "iuf" and X.ndim == 1
         return shapes_of(X) == [leaf.shape[axes:] for leaf in jax.tree.leaves(rows)]
 
     @property

@@ -70,7 +70,12 @@ def draw_subject(subject: Subject, ax: Axes, legend: bool) -> Axes:
         _draw_scores(ax, subject, scores, classes)
     elif not (subject.classifies or subject.clusters):
         contours = ax.contour(*subject.ticks, scores, colors=".45", linewidths=0.6, linestyles="-")
-        ax.clabel(contours, fontsize="x-small")
+        low, high = np.transpose([np.quantile(ticks, [0.05, 0.95]) for ticks in subject.ticks])
+        for label in ax.clabel(
+            contours, [level for level in contours.levels if level], fontsize="x-small"
+        ):
+            # The frame would cut a label that is next to it.
+            label.set_visible(((low < label.get_position()) & (label.get_position() < high)).all())
 
     points, bounded, _ = subject.support()
     style.circle(ax, _placed(points), bounded)

@@ -24,7 +24,7 @@ from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree
 from jaxsvm.runtime.settings import standard_numerics
 from jaxsvm.sgd.derivative import Arguments, with_derivative
-from jaxsvm.sgd.losses import AnyLoss, loss_for
+from jaxsvm.sgd.losses import AnyLoss, OtherLoss, loss_for
 from jaxsvm.sgd.scaling import (
     OUTLIERS_WITH_LOSS,
     Moments,
@@ -170,7 +170,7 @@ def fit_primal(
     loss : str or callable, default="hinge"
         One of "hinge", "squared_hinge", "logistic", "epsilon_insensitive" and
         "squared_epsilon_insensitive". Or a JAX function `loss(f, y)` that gives each row's loss. It
-        gets y as it is, and `predict` then gives f(x). It is static.
+        gets y as it is, and `predict` then gives f(x).
     epsilon : float, default=0.1
         The half-width of a regression loss's tube.
     optimizer : optax.GradientTransformation, default=None
@@ -217,7 +217,11 @@ def fit_primal(
     >>> machine.predict([[0.5], [2.5]]).tolist(), round(float(machine.history[-1]), 2)
     ([-1, 1], 0.5)
     """
-    kind, given = loss_for(loss), Inputs(Linear(), as_array(X), mesh)
+    given = Inputs(Linear(), as_array(X), mesh)
+    kind = loss_for(loss, given.dtype)
+    closure = kind.closure if isinstance(kind, OtherLoss) else None
+    if isinstance(kind, OtherLoss):  # The training is not differentiated.
+        kind = replace(kind, closure=lax.stop_gradient(closure))
     checks.check_digits(X, given.rows)
     X, targets = given.rows.astype(given.dtype), given.per_row("y", y)
     if X.ndim != 2:
@@ -252,7 +256,9 @@ def fit_primal(
     # Every entry of the history gets the derivative of the optimal objective.
     trained = machine.coef, machine.intercept, jnp.zeros_like(machine.intercept)
     finishes = optimizer is None and by_default
-    coef, intercept, zero = with_derivative(kind, mesh, finishes, trained, Arguments(*problem[:-1]))
+    coef, intercept, zero = with_derivative(
+        kind, mesh, finishes, trained, Arguments(*problem[:-1], closure)
+    )
     return replace(machine, coef=coef, intercept=intercept, history=machine.history + zero)
 
 

@@ -1,35 +1,51 @@
 """The trainer's losses: those of the exact linear solver, the logistic one, and a user's own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import optimize, special
 
 from jaxsvm.kernels.matrix import Matrix
+from jaxsvm.kernels.subclassing import Closure
 from jaxsvm.linear.terms import LOSSES, Loss
+from jaxsvm.machines.checks import is_known
 from jaxsvm.runtime.arrays import Values, namespace
 
 
 @dataclass(frozen=True)
 class OtherLoss:
-    """A loss that is a function of the scores and the targets, with the interface of `Loss`."""
+    """A loss that is a function of the scores and the targets, with the interface of `Loss`.
 
-    function: Callable[[Values, Values], Values]
+    A user's function is traced once, with the values that it reads from outside. Two such losses
+    are equal, and so share compiled programs, only if that code and those values are.
+    """
+
+    function: Callable[[Values, Values], Values] = field(compare=False)
     regression: bool
+    closure: Closure | None = field(default=None, compare=False)
+    identity: Hashable = None
     squared = False
 
-    def __call__(self, scores: Values, targets: Values, epsilon: Any) -> Values:
-        if self == LOGISTIC:
-            return self.function(scores, targets)
-        # A user's function gets two vectors of JAX, as it does in a search.
-        found = self.function(jnp.ravel(scores), jnp.ravel(targets))
-        if jnp.shape(found) != (scores.size,):
+    @classmethod
+    def of(cls, function: Callable[..., Values], regression: bool, dtype: Any) -> Self:
+        closure = Closure.of(function, np.ones(1, dtype), np.ones(1, dtype))
+        if (shape := getattr(closure.trace.outputs, "shape", None)) != (1,):
             raise ValueError(
-                f"loss(f, y) must give one number for each row, got the shape {jnp.shape(found)}."
+                f"loss(f, y) must give one number for each row, got the shape {shape}."
             )
+        values = (np.asarray(a).tobytes() if is_known(a) else object() for a in closure.constants)
+        return cls(function, regression, closure, (closure.trace, *values))
+
+    def __call__(self, scores: Values, targets: Values, epsilon: Any) -> Values:
+        if self.closure is None:
+            return self.function(scores, targets)
+        columns = (jnp.reshape(part, (-1, 1)).astype(scores.dtype) for part in (scores, targets))
+        found = jax.vmap(partial(self.closure, self.function))(*columns)
         return namespace(scores).asarray(found).reshape(scores.shape)
 
 
@@ -42,10 +58,10 @@ LOGISTIC = OtherLoss(_logistic, regression=False)
 _NAMED: dict[str, AnyLoss] = {**LOSSES, "logistic": LOGISTIC}
 
 
-def loss_for(given: Any, regression: bool | None = None) -> AnyLoss:
+def loss_for(given: Any, dtype: Any, regression: bool | None = None) -> AnyLoss:
     """Check a user's `loss`. Unless the targets are known to be labels, a function gets them."""
     if callable(given):
-        return OtherLoss(given, regression is not False)
+        return OtherLoss.of(given, regression is not False, dtype)
     names = [name for name, loss in _NAMED.items() if regression in (None, loss.regression)]
     if given not in names:
         raise ValueError(f"loss must be one of {names} or a function loss(f, y), got {given!r}.")

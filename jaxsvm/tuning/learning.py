@@ -132,7 +132,7 @@ def learn_kernel(
     if max_time is not None and not max_time > 0:
         raise ValueError(f"max_time must be above 0, got {max_time!r}.")
     deadline = time.monotonic() + (np.inf if max_time is None else max_time)
-    kernel = jax.device_get(kernel)
+    kernel = parameters.with_arrays(jax.device_get(kernel))
     examples = _checked(kernel, X, y, task, sample_weight, groups)
     kernel = kernel._with_defaults(lambda: padded_rows(examples.rows))
     if not encodes(kernel, X):

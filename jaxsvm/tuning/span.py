@@ -26,6 +26,7 @@ from jaxsvm.machines.svr import Regressor
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import at, marked_first, matmul, pieces, put
 from jaxsvm.runtime.settings import standard_numerics
+from jaxsvm.tuning.crossing import MOST, NearMargin
 
 # For each row left out: in Kβ at the row itself, or else at each query, and in the multipliers.
 Changes = tuple[Array, Array]
@@ -91,7 +92,8 @@ def influence(machine: Machine, X: Any, *, cache_size: float = CACHE_SIZE) -> Ar
 
     A row's coefficient goes to 0 while the other free support vectors stay on the margin, as in
     `leave_one_out`. That is exact if no other row moves onto or off the margin, and so always for
-    the least-squares SVM. The gradient in the weights would give 0 for the rows on the margin,
+    the least-squares SVM. Otherwise ten steps of a solver, which all rows share, correct it. The
+    gradient in the weights would give 0 for the rows on the margin,
     which often matter most.
 
     The function composes with `jit`, `vmap` and `grad`.
@@ -259,20 +261,20 @@ def _by_span(
 
     # Two changes come first. A Newton step removes what `tol` left of a squared loss's residual,
     # and the row's share is taken from the totals.
-    steps = jnp.zeros((n, 2), coef.dtype)
+    fitted, steps, common = coef, jnp.zeros((n, 2), coef.dtype), jnp.zeros((2, n), coef.dtype)
     widths = 1 if queries is None else count(queries), len(problem.totals)
     d_k_beta, d_multipliers = (jnp.zeros((n, width), coef.dtype) for width in widths)
     if problem.diagonal is not None or shares is not None:
         tops = jnp.stack([system.definite * system.get(excess), used * system.get(linear)])
         v, b = solve(tops, jnp.stack([0 * problem.totals, problem.totals]))
-        v = jnp.zeros((n, 2), coef.dtype).at[variables].add((used * v).T)
+        common = common.at[:, variables].add(used * v)
         steps = steps.at[:, 0].set(1).at[:, 1].set(0 if shares is None else -shares)
         places = prepared if queries is None else queries
         everywhere = jnp.ones(count(places), bool)
         k_v = problem.layout.product(
-            problem.kernel, places, prepared, v, wanted=everywhere, columns=free
+            problem.kernel, places, prepared, common.T, wanted=everywhere, columns=free
         )
-        coef = coef + (steps * v).sum(1)
+        coef = coef + (steps * common.T).sum(1)
         if queries is None:
             d_k_beta = (steps * k_v).sum(1, keepdims=True)
         else:
@@ -281,24 +283,35 @@ def _by_span(
             d_k_beta = matmul(steps, k_v.T)
         d_multipliers = matmul(steps, b)
     if queries is not None:
-        from_free = jnp.where(used, problem.kernel.gram(queries, system.rows), 0).T.astype(
-            coef.dtype
-        )
+        near = NearMargin.of(size, problem, fitted, excess, free)
+        # This matrix takes the changes of the free rows to their places among those.
+        placed = (used[:, None] & (variables[:, None] == near.places)).astype(coef.dtype)
+        to_queries = problem.kernel.gram(queries, near.rows).T.astype(coef.dtype)
 
     def of_tile(index: Array) -> Changes:
-        gram = problem.kernel.gram(take(prepared, index), system.rows).astype(coef.dtype)
+        own = take(prepared, index)
+        gram = problem.kernel.gram(own, system.rows).astype(coef.dtype)
         gram, is_free, beta = jnp.where(used, gram, 0), at(free, index), at(coef, index)
         itself = used & (index[:, None] == variables)
         sums = (at(problem.members, index) & ~is_free).T.astype(coef.dtype)
         v, b = solve(jnp.where(is_free[:, None], itself, gram), sums)
-        step = beta / jnp.where(is_free, -(v * itself).sum(1), 1)
+        step = (beta / jnp.where(is_free, -(v * itself).sum(1), 1))[:, None]
+        lost, levels = jnp.where(is_free, 0, beta)[:, None], step * b
         if queries is None:
-            moved, own = (gram * v).sum(1, keepdims=True), at(similarities, index)[:, None]
-        else:
-            moved = matmul(v, from_free)
-            own = problem.kernel.gram(queries, take(prepared, index)).T.astype(coef.dtype)
-        lost = jnp.where(is_free, 0, beta)[:, None] * own
-        return step[:, None] * moved - lost, step[:, None] * b
+            return step * (gram * v).sum(1, keepdims=True) - lost * at(similarities, index)[
+                :, None
+            ], levels
+        moves = matmul(step * v, placed)
+        if size <= MOST:
+            by_totals = matmul(matmul(steps[index], common[:, variables]), placed)
+            gains = lost * problem.kernel.gram(own, near.rows).astype(coef.dtype)
+            gains += steps[index, 1:] * linear[near.places]
+            further = near.corrections(
+                index, moves + by_totals, gains, levels + d_multipliers[index]
+            )
+            moves, levels = moves + further[0], levels + further[1]
+        own_terms = lost * problem.kernel.gram(queries, own).T.astype(coef.dtype)
+        return matmul(moves, to_queries) - own_terms, levels
 
     @jax.checkpoint
     def if_used(tile: tuple[Array, Array]) -> Changes:

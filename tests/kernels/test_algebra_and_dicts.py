@@ -1,5 +1,7 @@
 """Constants, powers, `Periodic` and `OnColumns`; rows that are dicts; asymmetric kernels."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,10 +76,10 @@ def test_a_constant_joins_a_kernel_on_text():
 @pytest.mark.slow
 def test_a_search_refines_a_period_from_the_one_given():
     hours = np.random.default_rng(0).uniform(0, 100, (100, 1))
-    search = GradientSearchCV(SVR(kernel=Periodic(period=23.0))).fit(
+    search = GradientSearchCV(SVR(kernel=Periodic(period=[23.0]))).fit(
         hours, np.sin(hours[:, 0] * np.pi / 12)
     )
-    assert search.best_params_["kernel__period"] == pytest.approx(24, abs=0.3)
+    assert search.best_params_["kernel__period"][0] == pytest.approx(24, abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -130,10 +132,17 @@ def test_rows_that_are_dicts(kernel, K, tmp_path):
     for row, message in [
         (dict(x=[1, 2], group=0), "Row 0 .* shapes"),
         (dict(x=[1, 2, 3], group="a"), "'group' must hold numbers"),
-        (dict(x=[1, 2, 3], group=0.5), "had integers for 'group'"),
     ]:
         with pytest.raises(ValueError, match=message):
             model.predict([row])
+    with (
+        pytest.raises(ValueError, match="had integers")
+        if type(kernel) is ByGroup
+        else nullcontext()
+    ):
+        model.predict([dict(x=[1, 2, 3], group=0.5)])
+    with pytest.raises(TypeError, match="OnColumns"):
+        SVC(kernel=RBF()).fit(DICTS, y)
     with pytest.raises(ValueError, match="DictVectorizer"):
         SVC().fit(DICTS, y)
 

@@ -3,6 +3,7 @@
 import math
 import pickle
 from collections import Counter
+from functools import partial
 
 import jax
 import networkx as nx
@@ -25,7 +26,7 @@ from jaxsvm import (
 )
 from jaxsvm.kernels import GlobalAlignment, Normalized, WeisfeilerLehman
 from jaxsvm.kernels.encoded import encode_sparse
-from jaxsvm.tuning import learn_kernel
+from jaxsvm.tuning import cv_loss, learn_kernel
 from jaxsvm.tuning.examples import gram_matrix
 
 RANDOM, Y = np.random.default_rng(0), np.arange(30) % 2
@@ -211,3 +212,23 @@ def test_the_functions_the_search_and_the_other_estimators(kernel, X):
     assert KernelPCA(2, kernel=kernel).fit(X).transform(X[:3]).shape == (3, 2)
     assert {*KernelKMeans(2, kernel=kernel, init=X[:2]).fit(X).predict(X)} == {0, 1}
     assert learn_kernel(1.0 * kernel, X, Y, steps=0).history[-1]["loss"] < 0.9
+
+
+@pytest.mark.slow
+def test_graphs_of_one_size_are_not_taken_for_encoded_rows():
+    kernel, graphs = Normalized(WeisfeilerLehman(2)), [random_graph(8, 0.3) for _ in range(8)]
+    assert_allclose(kernel.pair(*graphs[:2]), on_host(kernel, graphs)[0, 1], rtol=1e-5)
+    with pytest.raises(TypeError, match="encode"):
+        cv_loss(partial(fit_svc, kernel), graphs, Y[:8], cv=2)
+
+
+@pytest.mark.slow
+def test_an_array_of_series_in_the_functions():
+    X, kernel = np.array([one[:8, 0] for one in SERIES]), GlobalAlignment(1.0)
+    fit = partial(fit_svc, kernel)
+    assert_allclose(cv_loss(fit, X, Y, cv=2), cv_loss(fit, kernel.encode(X), Y, cv=2), rtol=1e-4)
+    machine = fit_svc(
+        GlobalAlignment(), np.r_[X, 100 * X[:1]], np.r_[Y, 0], sample_weight=np.arange(31) < 30
+    )
+    assert_allclose(machine.kernel.sigma, (8 * X.var()) ** 0.5, rtol=1e-5)
+    assert_allclose(jax.vmap(machine)(X), machine(X), atol=1e-5)

@@ -110,3 +110,26 @@ def test_a_loss_must_give_a_number_for_each_row():
         PrimalSVC(loss=lambda f, y: jnp.mean((f - y) ** 2)).fit(X, y)
     with pytest.raises(ValueError, match="or a function"):
         PrimalSVR(loss="logistic").fit(X, TARGET)
+
+
+@pytest.mark.slow
+def test_a_loss_reads_its_outside_values_anew_and_is_differentiated_in_them(x64):
+    def pinball(f, y):
+        return jnp.maximum(level * (y - f), (level - 1) * (y - f))
+
+    for level in 0.1, np.array(0.9), np.array(0.3):
+        for model in fit_primal(X, TARGET, loss=pinball), PrimalSVR(loss=pinball).fit(X, TARGET):
+            assert np.mean(model.predict(X) > TARGET) == pytest.approx(level, abs=0.08)
+
+    def shifted(shift):
+        return fit_primal(X, TARGET, loss=lambda f, y: (y + 2 * shift - f) ** 2).intercept
+
+    assert_allclose([jax.grad(shifted)(1.0), jax.jit(jax.grad(shifted))(1.0)], 2)
+
+
+@pytest.mark.slow
+def test_the_derivative_in_float32_with_a_column_of_years():
+    def first(C, shift):
+        return fit_primal(X + np.array([shift, 0, 0]), y, C=C, loss="logistic").coef[0]
+
+    assert_allclose(jax.grad(first)(1.0, 2000), jax.grad(first)(1.0, 0), rtol=0.01)

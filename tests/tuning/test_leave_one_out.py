@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, sparse
 from sklearn.base import clone
+from sklearn.datasets import make_moons
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, SVDD, SVR, NuSVC, NuSVR, OneClassSVM, fit_dual, fit_svc, fit_svr
@@ -84,10 +85,20 @@ def test_the_influence_is_the_refits_change_if_no_other_row_changes_its_place(x6
 
 
 @slow
-@pytest.mark.parametrize("C", [1e-3, 1])
-def test_a_rows_influence_on_itself_is_its_leave_one_out_change(x64, C):
+@pytest.mark.parametrize("C", [1, 10])
+def test_the_influence_follows_refits_although_rows_cross_the_margin(C):
+    (rows, labels), model = make_moons(300, noise=0.25, random_state=0), SVC(C=C, gamma=1, tol=1e-6)
+    machine = fit_svc(RBF(1.0), rows, labels, C=C)
+    real = [model.fit(rows, labels, 1 - out).decision_function(rows) for out in np.eye(300)]
+    real = np.transpose(real - model.fit(rows, labels).decision_function(rows))
+    assert np.corrcoef(real.ravel(), influence(machine, rows).ravel())[0, 1] > 0.85
+
+
+@slow
+def test_without_free_rows_the_influence_on_itself_is_the_leave_one_out_change(x64):
+    C = 1e-3
     machine = fit_svc(RBF(0.3), X, np.arange(60) % 2, C=C, tol=1e-10)
-    assert machine.free.any() == (C == 1)
+    assert not machine.free.any()
     found = influence(machine, X)
     assert_allclose(found.diagonal(), leave_one_out(machine) - machine(X), atol=1e-9)
     stack = jax.vmap(lambda C: fit_svc(RBF(0.3), X, np.arange(60) % 2, C=C, tol=1e-10))(

@@ -44,7 +44,8 @@ class Survey:
         self.is_costly = False  # Whether the kernel is JAX code, whose entries may take any time.
         self._directions: dict[str, int] = {}
         if isinstance(model, DualEstimator):
-            self.kernel, self._rows = kernel_and_rows(model, data)
+            kernel, self._rows = kernel_and_rows(model, data)
+            self.kernel = parameters.with_arrays(kernel)
             self.is_costly = widths.is_costly(self.kernel)
             self._sample = widths.sample_of(self.kernel, self._rows, np.flatnonzero(data.weights))
         # The C of a squared loss does not depend on the units of y.
