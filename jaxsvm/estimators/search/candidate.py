@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import clone, is_outlier_detector
 
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.estimators import inputs, labels
 from jaxsvm.estimators.search.folds import Fold, Metadata, of_present_classes, seen_by_last
-from jaxsvm.estimators.search.networks import Learned
+from jaxsvm.estimators.search.halves import Halves, are_many, arrays_among, learned_arrays
 from jaxsvm.estimators.search.results import Record
 from jaxsvm.estimators.search.scoring import Scoring
 from jaxsvm.estimators.search.survey import Survey
@@ -68,18 +68,21 @@ class Candidate:
         self.model = self.steps.last
         self.survey = Survey(self.model, checked_data(self.model, self._data))
         self._given = self._selected(other_names)
-        groups = shared.metadata.split.get("groups")
-        self.learned = Learned.of(self.survey, self._given, lambda: shared.splits, groups, until)
-        if self.learned:
-            self.model = clone(self.model).set_params(**self.learned.of_all)
-            self._chosen = self.full_params(self.learned.of_all)
-            self._given = [p for p in self._given if p.name not in self.learned.of_all]
-            self.survey = Survey(self.model, self.survey.data)
+        self.learned: list[dict[str, Any]] = []  # The arrays from each half, if there are many.
+        if self._learns(arrays_among(self._given)):
+            self._learn_arrays(until)
         ard = inputs.choice("ard", shared.search.ard, (True, False))
         self._tuned = self.survey.centre(self._given, ard, strict=not chosen)
         if shared.search.params is None:
             self._tuned = [replace(p, descends=p.name != "class_weight") for p in self._tuned]
         self.per_feature = [p for p in self._tuned if p.per_feature]
+        self.has_many_gammas = self._learns(self.per_feature)
+
+    @cached_property
+    def halves(self) -> Halves | None:
+        """The halves of the rows, if the folds get parameters that were learned from them."""
+        wanted = self.learned or self.has_many_gammas
+        return Halves.of(self.shared.splits, len(self.shared.y)) if wanted else None
 
     def space(self, folds: list[Fold]) -> Space:
         """Build the space to search. A nu must be feasible in every fold, and on all rows."""
@@ -129,6 +132,17 @@ class Candidate:
             return None
         found = sum(params[p.name] for p in self.per_feature) * self.survey.variances()
         return found / (found.sum() or 1)
+
+    def _learns(self, arrays: list[Parameter]) -> bool:
+        return are_many(arrays) and not is_outlier_detector(self.model)
+
+    def _learn_arrays(self, deadline: float) -> None:
+        halves = Halves.of(self.shared.splits, len(self.shared.y))
+        groups = self.shared.metadata.split.get("groups")
+        *self.learned, values = learned_arrays(self.survey, self._given, halves, groups, deadline)
+        self.model, self._chosen = clone(self.model).set_params(**values), self.full_params(values)
+        self._given = [p for p in self._given if p.name not in values]
+        self.survey = Survey(self.model, self.survey.data)
 
     def _selected(self, other_names: Collection[str]) -> list[Parameter]:
         """List the parameters that the search's `params` selects, with its `bounds`."""

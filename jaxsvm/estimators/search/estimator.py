@@ -46,8 +46,9 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
     surrogate loss for the cross-validated score, differentiating through the fits, until that loss
     no longer falls. The best point is the evaluation with the highest true score.
 
-    A kernel's arrays of over 16 entries, such as a network's weights, are first learned as by
-    `tuning.learn_kernel`. Each fold is scored with weights that never saw its held-out rows.
+    A kernel's arrays of over 16 entries, such as a network's weights or one gamma per feature, are
+    first learned as by `tuning.learn_kernel`. Each fold is scored with values that never saw its
+    held-out rows.
 
     After Ctrl-C, the attributes hold the best point so far, and `best_estimator_` is unfitted.
 

@@ -12,6 +12,7 @@ from jaxsvm.runtime.workers import one_blas_thread
 from jaxsvm.tuning.descent import STILL, Directions, Optimizer
 from jaxsvm.tuning.learner import PRIOR, RIDGE, Learner, Stage, climb
 from jaxsvm.tuning.space import Family, Parameter, Space
+from jaxsvm.tuning.widths import LEVEL
 
 _STARTS, _CLASS_WEIGHTS = 1 / 3, 1 / 4  # The shares of the evaluations that are kept for these.
 _CLEAR = 0.02  # A fall in the loss that matters, even if the score has yet to follow.
@@ -31,6 +32,7 @@ class Start(NamedTuple):
 
     values: dict[str, Any]
     trusted: bool  # If not, other starts are tried too.
+    factors: list[dict[str, np.ndarray]]  # For each half, its many gammas over those of `values`.
 
 
 class Strategy:
@@ -48,10 +50,14 @@ class Strategy:
         """Search until nothing more is gained, or allowed."""
         candidate = self._trials.candidate
         start = _learned_start(candidate, self._space.tuned, self._trials.deadline)
-        self._try_starts(candidate.users_start(self._space), start)
+        given = candidate.users_start(self._space)
+        if start and start.factors:
+            # The factors suit only multiples of the learned gammas.
+            self._trials.factors, given = start.factors, None
+        self._try_starts(given, start)
         weighs = not all(p.descends for p in self._space.tuned)
         directions = Directions.of(self._space.groups(tied=start is not None))
-        if start is not None:
+        if start is not None and not candidate.has_many_gammas:
             directions += Directions.of(self._space.features(), _APART)
         self._descend(1 - _CLASS_WEIGHTS * weighs, directions)
         self._weigh_classes()
@@ -92,7 +98,10 @@ class Strategy:
         """Evaluate a few points that are far apart, since the descent is only local."""
 
         def guess(level: int, c_factor: float = 1) -> dict[str, Any]:
-            return self._survey.guess(self._space.tuned, level, c_factor)
+            values = self._survey.guess(self._space.tuned, level, c_factor)
+            if start and start.factors:
+                values |= {name: start.values[name] * LEVEL**level for name in start.factors[0]}
+            return values
 
         for values in given, start and start.values:
             if values is not None:
@@ -167,15 +176,20 @@ def _learned_start(candidate: Candidate, tuned: list[Parameter], deadline: float
         if (point := learner.best_of(ladders)) is None:
             return None
         point = learner.fitted(point, "widths", tied)
+        factors = []
         if candidate.per_feature:
             each = tied + Directions.of(np.r_[space.features(), STILL], PRIOR, penalised=True)
             stage = Stage("features", np.ones(len(each), bool), _STEPS)
-            point = learner.refined(point, each, [stage]).point
+            first = candidate.halves and candidate.halves.first[survey.costs() > 0]
+            point, of_halves = learner.refined(point, each, [stage], first)
+            if candidate.has_many_gammas and (of_halves != point).any():
+                whole, *parts = (space.params(own[:-1]) for own in (point, *of_halves))
+                names = [p.name for p in candidate.per_feature]
+                factors = [{name: part[name] / whole[name] for name in names} for part in parts]
         loss = learner.loss(point)
     rms = (loss * examples.constant_error()) ** 0.5
     values = space.params(point[:-1]) | survey.like_least_squares(np.exp(point[-1]), rms)
     # A splitter may keep together more than groups, which leaving rows out would not notice.
     # And a learned network has seen these rows.
-    return Start(
-        values, loss < _INFORMATIVE and not (candidate.shared.metadata.split or candidate.learned)
-    )
+    doubtful = candidate.shared.metadata.split or candidate.learned
+    return Start(values, loss < _INFORMATIVE and not doubtful, factors)

@@ -58,8 +58,8 @@ class Trials:
 
     A costly kernel is stored: each evaluation computes its matrix once, the folds read their parts
     of that, and their gradients in it are added up before JAX differentiates the kernel. After the
-    earlier steps of a Pipeline each fold has other rows, and so a matrix of its own. With a
-    learned network there is one for each half.
+    earlier steps of a Pipeline each fold has other rows, and so a matrix of its own. With many
+    parameters there is one for each half.
     """
 
     def __init__(
@@ -75,9 +75,12 @@ class Trials:
         self._threads = effective_n_jobs(shared.search.n_jobs)
         self._count, self._is_first = 0, not shared.has_scores
         self._template = _template_of(candidate.model, survey.data.y)
-        splits = candidate.learned.splits if candidate.learned else shared.splits
+        splits = candidate.halves.splits if candidate.halves else shared.splits
         given = shared.X, shared.y, shared.metadata, splits, shared.scoring.main
         self.folds = make_folds(candidate.unfitted_steps, *given)
+        self._halves = candidate.halves.of_folds if candidate.halves else [0] * len(splits)
+        # For each half, the factors that turn the gammas of all rows into those of that half.
+        self.factors: list[dict[str, np.ndarray]] = [{}, {}]
         self.space = candidate.space(self.folds)
         self._columns = self._match_columns() if candidate.per_feature else []
         self._stored: list[StoredKernel] = []  # The matrices of the latest evaluation.
@@ -145,6 +148,7 @@ class Trials:
             for p in self.candidate.per_feature:
                 size = len(p.value)
                 by_path[p.path] = np.bincount(self._columns[k], by_path[p.path], size + 1)[:size]
+                by_path[p.path] *= self.factors[self._halves[k]].get(p.name, 1)
             return self.space.gradient(x, by_path=by_path)
 
         parts = [self.space.gradient(x, by_name=one.by_name) for one in found]
@@ -176,7 +180,9 @@ class Trials:
         if self._stored_data:
             model.kernel = self._template.kernel
         if learned := self.candidate.learned:
-            params = params | learned.of_halves[learned.halves[k]]
+            params = params | learned[self._halves[k]]
+        factors = self.factors[self._halves[k]]
+        params = params | {name: params[name] * factor for name, factor in factors.items()}
         for p in self.candidate.per_feature:
             # A column that only this fold has gets the geometric mean of the others' values.
             values = np.append(params[p.name], np.exp(np.log(params[p.name]).mean()))
@@ -206,8 +212,7 @@ class Trials:
         """Give the rows of each matrix to store, and make the folds refer to them by position."""
         if not self.candidate.steps.transforms:
             self.folds = [fold.by_position(*fold.split) for fold in self.folds]
-            learned = self.candidate.learned
-            halves = np.array(learned.halves if learned else [0] * len(self.folds))
+            halves = np.array(self._halves)
             self._sharing = [[*np.flatnonzero(halves == half)] for half in np.unique(halves)]
             return [self.candidate.survey.data] * len(self._sharing)
         found = []

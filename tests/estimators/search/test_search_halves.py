@@ -1,4 +1,4 @@
-"""A search over a network's weights, which must not be scored on rows that they were fitted to."""
+"""A search over many parameters, which must not be scored on rows that they were fitted to."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from jaxsvm import SVC, GradientSearchCV
-from jaxsvm.estimators.search import networks
+from jaxsvm.estimators.search import halves
 from jaxsvm.kernels import RBF, Transformed
 
 RANDOM = np.random.default_rng(0)
@@ -37,9 +37,17 @@ def test_the_score_does_not_flatter_and_the_network_is_learned(model):
 
 
 @pytest.mark.slow
+def test_the_score_of_many_gammas_does_not_flatter():
+    rows, new = (np.c_[A, np.random.default_rng(1).normal(size=(len(A), 80))] for A in (X, NEW))
+    search = GradientSearchCV(SVC(), ard=True).fit(rows, y)
+    assert search.best_score_ < search.score(new, NEW_Y) + 0.05
+    assert 0 in search.feature_relevances_.argsort()[-3:]
+
+
+@pytest.mark.slow
 def test_few_entries_descend_on_the_folds(monkeypatch):
     for limit, distinct in (160, 3), (159, 1):
-        monkeypatch.setattr(networks, "_FEW", limit)
+        monkeypatch.setattr(halves, "_FEW", limit)
         search = GradientSearchCV(MODEL, params=["kernel__params"], max_evaluations=3).fit(X, y)
         assert len({step["kernel__params"].tobytes() for step in search.history_}) == distinct
 
@@ -49,9 +57,9 @@ def test_few_entries_descend_on_the_folds(monkeypatch):
 )
 def test_no_fold_is_scored_on_the_half_that_its_weights_saw(cv):
     given = [*cv.split(X)]
-    half_of_row, splits, halves = networks._dealt(given + given[:1], len(X))
-    for (train, test), (before, held), half in zip(splits, given, halves, strict=False):
+    first, splits, others = halves.Halves.of(given + given[:1], len(X))
+    for (train, test), (before, held), half in zip(splits, given, others, strict=False):
         assert_array_equal(train, before)
         assert {*test} <= {*held} and 4 * len(test) >= len(held)
-        assert ((half_of_row[test] != 0) != half).all()
+        assert (first[test] == half).all()
     assert_array_equal(splits[-1][1], splits[0][1])
