@@ -92,7 +92,7 @@ MODELS = {
         y,
     ),
     "SVC_graphs": (jaxsvm.SVC(kernel=(kernels.WeisfeilerLehman(1) + 1) ** 2), GRAPHS, y),
-    "SVC_series": (jaxsvm.SVC(kernel=kernels.GlobalAlignment()), X, y),
+    "SVC_series": (jaxsvm.SVC(kernel=kernels.GlobalAlignment()), [*X], y),
     "SVC_dicts": (jaxsvm.SVC(kernel=kernels.OnColumns(kernels.Periodic(), "a")), DICTS, y),
     "SVC_strings": (jaxsvm.SVC(kernel=kernels.Spectrum(2) + kernels.Subsequence(2)), WORDS, y),
     "SVR_trees": (jaxsvm.SVR(kernel=kernels.SubsetTree()), [f"(S {w} (N é))" for w in NAMES], y),
