@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
+from scipy.optimize import minimize_scalar
 from scipy.special import expit, log_expit, log_softmax
 
 from jaxsvm.dual.layout import Layout
@@ -12,13 +12,11 @@ from jaxsvm.kernels.matrix import quickest_form
 from jaxsvm.machines.expansion import Expansion
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs
+from jaxsvm.machines.sigmoids import PRIOR, bent_sigmoid, sigmoids
+from jaxsvm.runtime.workers import on_all_cores, one_blas_thread
 
-_PRIOR = 0.5  # The weight, in rows, of the prior that a slope or a sharpness is near 1.
 SUREST = 1e-9  # The least probability that a pair gives a class.
-_KNOTS = 0.1, 0.3, 0.5, 0.7, 0.9  # The quantiles of the values at which a sigmoid may bend.
-_SLOPE, _STIFFNESS = 3, 4  # Its likeliest slope, and the precision of a change in the log slope.
-_POOLED = 2**15  # The most values that it is fitted to.
-_SLAB = 2**22  # The most numbers in the linear systems that are solved at once.
+_SLAB = 2**19  # The most numbers in the linear systems that are solved at once.
 
 # LIBSVM's constants: the least probability of a pair, the residual times the number of classes at
 # which it stops, and the sweeps after which it gives up, unless there are more classes than that.
@@ -46,15 +44,11 @@ class Calibration(NamedTuple):
         """Fit to held-out `values` of rows with the classes `codes` and these `weights`."""
         # A weight counts as a number of rows, but weights that add up to 1 must not count as one
         # row.
-        weights, sigmoids = weights / min(weights.mean(), 1), []
-        for column, (first, second) in enumerate(
-            zip(*class_pairs(int(codes.max()) + 1), strict=True)
-        ):
-            rows = (codes == first) | (codes == second)
-            sigmoids.append(_platt(values[rows, column], codes[rows] == first, weights[rows]))
-        slopes, shifts = np.transpose(sigmoids)
+        weights = weights / min(weights.mean(), 1)
+        rows, pairs, positive = _own_pairs(codes, values.shape[1])
+        slopes, shifts = sigmoids(values[rows, pairs], positive, weights[rows], pairs)
         plain = cls(slopes, shifts, 1.0)
-        if len(sigmoids) == 1:
+        if len(slopes) == 1:
             return plain
         return cls(slopes, shifts, _sharpness(plain.log_probabilities(values), codes, weights))
 
@@ -67,16 +61,15 @@ class Calibration(NamedTuple):
         It suits a squared loss, whose values estimate 2p − 1 in every pair. There may be no rows.
         """
         n_pairs = values.shape[1]
-        first, second = class_pairs(_n_classes(n_pairs))
-        rows, pairs = np.nonzero((codes[:, None] == first) | (codes[:, None] == second))
+        rows, pairs, positive = _own_pairs(codes, n_pairs)
         given = (
             values[rows, pairs],
-            codes[rows] == first[pairs],
+            positive,
             weights[rows] * len(codes) / max(len(rows), 1),
         )
         if n_pairs > 1:  # It is then chance which class of a pair is the first.
             given = np.r_[given[0], -given[0]], np.r_[given[1], ~given[1]], np.tile(given[2], 2) / 2
-        slope, shift, bends = _bent_sigmoid(*given)
+        slope, shift, bends = bent_sigmoid(*given)
         found = cls(np.full(n_pairs, slope), np.full(n_pairs, shift), 1.0, 0.9, bends)
         logs = found.log_probabilities(values)
         if n_pairs > 1:
@@ -93,11 +86,13 @@ class Calibration(NamedTuple):
 
     def log_probabilities(self, values: np.ndarray) -> np.ndarray:
         """Compute the (rows, classes) log-probabilities."""
-        odds = self.log_odds(values)
-        if odds.shape[1] == 1:
-            return log_expit(np.c_[odds, -odds])
-        parts = np.array_split(odds, 4 * odds.size // _SLAB + 1)
-        coupled = np.concatenate([_coupled(part) for part in parts])
+        if values.shape[1] == 1:
+            return log_expit(self.log_odds(values) * [1, -1])
+        parts = np.array_split(values, 4 * values.size // _SLAB + 1)
+        with one_blas_thread():
+            coupled = np.concatenate(
+                on_all_cores(lambda part: _coupled(self.log_odds(part)), parts)
+            )
         return self._sharpened(log_softmax(np.log(coupled.clip(min=SUREST**2)), 1))
 
     def _sharpened(self, logs: np.ndarray) -> np.ndarray:
@@ -108,69 +103,18 @@ class Calibration(NamedTuple):
 def _sharpness(logs: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> float:
     def loss(sharpness: float) -> float:
         own = log_softmax(sharpness * logs, 1)[np.arange(len(codes)), codes]
-        return -weights @ own + 10 * _PRIOR * (sharpness - np.log(sharpness))
+        return -weights @ own + 10 * PRIOR * (sharpness - np.log(sharpness))
 
     return float(minimize_scalar(loss, bounds=(0.1, 10)).x)
 
 
-def _bent_sigmoid(
-    values: np.ndarray, positive: np.ndarray, weights: np.ndarray
-) -> tuple[float, float, np.ndarray]:
-    """Fit rising, piecewise linear log-odds. Give their first slope, their shift and their bends.
-
-    A prior holds neighbouring slopes together, and with few rows leaves the curve near expit(3f).
-    """
-    some = np.s_[:: len(values) // _POOLED + 1]
-    scale, values, positive, weights = weights.sum(), values[some], positive[some], weights[some]
-    weights = weights * scale / (weights.sum() or 1)
-    knots = np.unique(np.quantile(values, _KNOTS)) if len(values) else np.zeros(0)
-    low, high = np.r_[-np.inf, knots], np.r_[knots, np.inf]
-    lengths = values[:, None].clip(low, high) - np.clip(0, low, high)
-    targets = _soft_labels(positive, weights)
-    steps = np.diff(np.eye(len(low)), axis=0)
-    prior = _STIFFNESS * steps.T @ steps + 4 * _PRIOR / len(low) * np.eye(len(low))
-
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        shift, logs, slopes = point[0], point[1:], _SLOPE * np.exp(point[1:])
-        odds = lengths @ slopes + shift
-        errors = weights * (expit(odds) - targets)
-        value = (
-            -weights @ (log_expit(-odds) + targets * odds) + (logs @ prior @ logs + shift**2) / 2
-        )
-        gradient = np.r_[errors.sum() + shift, errors @ lengths * slopes + prior @ logs]
-        return value / (scale + 1), gradient / (scale + 1)
-
-    start, bounds = np.zeros(len(low) + 1), [(-50, 50)] + [(-6, 6)] * len(low)
-    shift, *logs = minimize(loss, start, jac=True, bounds=bounds, tol=1e-10).x
-    changes = np.diff(slopes := _SLOPE * np.exp(logs))
-    return slopes[0], shift - changes @ (-knots).clip(min=0), np.array([knots, changes])
-
-
-def _platt(values: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """Fit the slope and shift of the log-odds."""
-    targets = _soft_labels(positive, weights)
-    mean = np.average(values, weights=weights)
-    spread = np.average((values - mean) ** 2, weights=weights) ** 0.5
-    spread = spread if spread > 1e-12 else 1
-    scores, total = (values - mean) / spread, weights.sum()
-
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        slope = np.exp(point[0])
-        odds = slope * scores + point[1]
-        errors = weights * (expit(odds) - targets)
-        value = -weights @ (log_expit(-odds) + targets * odds) + _PRIOR * point[0] ** 2 / 2
-        gradient = slope * errors @ scores + _PRIOR * point[0], errors.sum()
-        return value / total, np.array(gradient) / total
-
-    start = 0, np.log((weights @ positive + 1) / (weights @ ~positive + 1))
-    bounds = (-10, 10), (None, None)
-    log_slope, shift = minimize(loss, start, jac=True, bounds=bounds, tol=1e-12).x
-    return np.exp(log_slope) / spread, shift - np.exp(log_slope) * mean / spread
-
-
-def _soft_labels(positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Give Platt's labels, which are 1 and 0 softened by one row of the other class."""
-    return np.where(positive, 1 - 1 / (weights @ positive + 2), 1 / (weights @ ~positive + 2))
+def _own_pairs(codes: np.ndarray, n_pairs: int) -> tuple[np.ndarray, ...]:
+    """List each row with each pair of its class, and tell if that class is the first of it."""
+    k = _n_classes(n_pairs)
+    (first, second), numbers = class_pairs(k), np.zeros((k, k), int)
+    numbers[first, second] = numbers[second, first] = np.arange(n_pairs)
+    rows, rivals = np.nonzero(codes[:, None] != np.arange(k))
+    return rows, numbers[codes[rows], rivals], codes[rows] < rivals
 
 
 def _n_classes(n_pairs: int) -> int:

@@ -11,7 +11,7 @@ from scipy import sparse
 from jaxsvm.dual.layout import ONE_DEVICE, HostLayout, Layout
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.gram.accelerated import accelerated
-from jaxsvm.gram.evaluation import HostRows, OnHost
+from jaxsvm.gram.evaluation import HostRows, OnHost, length
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.capture import as_captured
@@ -23,6 +23,7 @@ from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.stack import Stack
 from jaxsvm.runtime.forks import forked
+from jaxsvm.runtime.workers import in_shares
 
 M = TypeVar("M", bound=Machine | Stack)
 
@@ -74,7 +75,7 @@ class Expansion:
                     quick = accelerated(new, np.float64, layout.device_list)
                     sums = quick.sums(self._accelerated_columns, weights)
                 else:
-                    sums = new.sums(columns, weights)
+                    sums = _in_shares(new, columns, weights)
             if not np.isfinite(sums).all():
                 raise NoSolution(
                     "The kernel gave NaN or infinity on X. Scale it as the training rows were."
@@ -91,6 +92,16 @@ class Expansion:
     @cached_property
     def _accelerated_columns(self) -> HostRows:
         return accelerated(self._columns, np.float64)
+
+
+def _in_shares(new: HostRows, columns: HostRows, weights: Matrix) -> np.ndarray:
+    """Give each core some of the rows, unless a compiled kernel uses all cores by itself."""
+
+    def of_share(some: slice) -> np.ndarray:
+        return (new if length(some) == len(new) else new[some]).sums(columns, weights)
+
+    cost = new.entry_cost * len(columns) * new.kernel._runs_in_numpy
+    return np.concatenate(in_shares(of_share, len(new), cost))
 
 
 def new_rows(model: Any, X: Matrix) -> HostRows:
