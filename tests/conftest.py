@@ -70,4 +70,5 @@ def release_compiled_programs():
 def mesh():
     """Four CPU devices, of which one is the default even on a machine with a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
-        yield jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
+        explicit = (jax.sharding.AxisType.Explicit,)  # This is not the default in JAX 0.7.
+        yield jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"), axis_types=explicit)

@@ -85,6 +85,14 @@ class MeshEstimator(Estimator):
 
     mesh: Mesh | None = None
 
+    def __sklearn_clone__(self) -> Self:
+        """Share the mesh, which JAX 0.7 cannot copy."""
+        without = copy(self)
+        without.mesh = None
+        cloned = Estimator.__sklearn_clone__(without)
+        cloned.mesh = self.mesh
+        return cloned
+
     def _layout(self) -> Layout:
         layout = layout_of(self.mesh)
         if self.mesh is not None and self.mesh.is_multi_process:

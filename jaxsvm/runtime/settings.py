@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxsvm.runtime.forks import refuse_if_forked
 from jaxsvm.runtime.hardware import float64_device
@@ -53,7 +54,7 @@ def own_settings() -> Iterator[None]:
             stack.enter_context(enable_x64(True))
         # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
         if not jax.sharding.get_abstract_mesh().empty:
-            stack.enter_context(jax.set_mesh(None))
+            stack.enter_context(jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ())))
         yield
 
 

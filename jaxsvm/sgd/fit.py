@@ -246,8 +246,13 @@ def fit_primal(
     _check_values(kind, X, y, C, epsilon, sample_weight)
     default = DAMPED_ADAM if kind.squared else ADAM
     chosen = default if optimizer is None else Optimizer(optimizer, auto_rate=False)
-    run = given.layout.entered(partial(_fit, _Plan(chosen, kind, batches, epochs), given.layout))
     key = jax.random.key(0) if key is None else given.layout.adopted(key)
+    # JAX 0.7 cannot differentiate a branch that holds a typed key, so its numbers are passed.
+    plan, key = (
+        _Plan(chosen, kind, batches, epochs, jax.random.key_impl(key)),
+        jax.random.key_data(key),
+    )
+    run = given.layout.entered(partial(_fit, plan, given.layout))
     machine, failed = run(problem if kind.squared else lax.stop_gradient(problem), key)
     if checks.known(failed):
         raise ValueError(OUTLIERS_WITH_LOSS)
@@ -285,6 +290,7 @@ class _Plan(NamedTuple):
     loss: AnyLoss
     batches: int  # In each epoch.
     epochs: int
+    generator: Any  # The kind of the random key.
 
 
 class _Problem(NamedTuple):
@@ -346,7 +352,7 @@ def _outliers(X: Array, y: Array, weights: Array) -> tuple[Array, Array]:
 @partial(bounded_jit, static_argnames="plan")
 def _descend(plan: _Plan, layout: Layout, problem: _Problem, key: Array) -> PrimalMachine:
     """Train for all epochs, on targets that are ±1 unless the loss is a regressor's."""
-    (optimizer, loss, batches, epochs), (X, y, C, epsilon, weights, init) = plan, problem
+    (optimizer, loss, batches, epochs, generator), (X, y, C, epsilon, weights, init) = plan, problem
     # A removed row may have held NaN.
     X, targets = (jnp.where((weights != 0)[:, None], part, 0) for part in (X, y[:, None]))
     total, size = weights.sum(), pieces(len(X), batches)
@@ -366,7 +372,8 @@ def _descend(plan: _Plan, layout: Layout, problem: _Problem, key: Array) -> Prim
     def epoch(state: State, index: Array) -> tuple[State, Array]:
         deal = layout.by_shard(partial(_deal_batches, batches), (None, 0), 1)
         parts = X, targets, weights * batches / total
-        rows, wanted, shares = deal(jax.random.fold_in(key, state.steps), parts)
+        typed = jax.random.wrap_key_data(key, impl=generator)
+        rows, wanted, shares = deal(jax.random.fold_in(typed, state.steps), parts)
         steps = (index * batches + jnp.arange(batches)).astype(X.dtype)
         rates = annealed_rate(steps, epochs * batches, start.steps.astype(X.dtype))
         stack = Batch(rows, wanted, shares, rates)

@@ -127,8 +127,9 @@ def test_the_loop_suits_the_device_that_it_is_compiled_for(
 
     monkeypatch.setattr(loops, "_runs_pallas", lambda: False)
     assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (2, 0))
-    monkeypatch.setattr(loops, "_runs_pallas", lambda: True)
-    assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (0, 1))
+    if jax.__version_info__ >= (0, 10):  # Pallas had another interface, which is never called.
+        monkeypatch.setattr(loops, "_runs_pallas", lambda: True)
+        assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (0, 1))
 
 
 class Own(jaxsvm.kernels.Kernel):
