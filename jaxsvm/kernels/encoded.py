@@ -16,6 +16,7 @@ from scipy import sparse
 
 from jaxsvm.kernels.base import Composite, Kernel, common_encoding, pair_of_objects
 from jaxsvm.kernels.sparse import padded_width
+from jaxsvm.kernels.subclassing import is_user_class
 from jaxsvm.runtime.arrays import Values, namespace
 
 _MOST_ENTRIES = 2**27  # The most integers in all padded rows together.
@@ -65,10 +66,8 @@ def objects(kernel: Kernel, X: Any) -> np.ndarray:
 
 def encode_sparse(kernel: Any, X: object) -> sparse.csr_array:
     """Compute `kernel.encode(X)` as a CSR array, without padding it first if that can be helped."""
-    method = getattr(type(kernel), "encode", None)
-    if isinstance(kernel, EncodingKernel) and getattr(method, "__module__", "").startswith(
-        "jaxsvm."
-    ):
+    method: Any = getattr(type(kernel), "encode", None)
+    if isinstance(kernel, EncodingKernel) and not is_user_class(method):
         return kernel._encode_sparse(X)
     if method is Composite.encode:
         return common_encoding(kernel, lambda part: encode_sparse(part, X))

@@ -41,6 +41,10 @@ class Shared:
         """The (train, test) pairs. They are made after the SVM's own checks, which say more."""
         return self.split(self.X, self.y, **self.metadata.split)
 
+    @cached_property
+    def halves(self) -> Halves:
+        return Halves.of(self.splits, len(self.y))
+
     @property
     def has_scores(self) -> bool:
         """Whether any evaluation so far had a solution."""
@@ -60,7 +64,7 @@ class Candidate:
         chosen: dict[str, Any],
         shared: Shared,
         other_names: Collection[str],
-        until: float = np.inf,
+        until: float,
     ) -> None:
         self.unfitted_steps, self._chosen, self.shared = Steps(estimator), chosen, shared
         given = shared.X, shared.y, shared.metadata.fit, shared.metadata.weights
@@ -78,11 +82,10 @@ class Candidate:
         self.per_feature = [p for p in self._tuned if p.per_feature]
         self.has_many_gammas = self._learns(self.per_feature)
 
-    @cached_property
+    @property
     def halves(self) -> Halves | None:
         """The halves of the rows, if the folds get parameters that were learned from them."""
-        wanted = self.learned or self.has_many_gammas
-        return Halves.of(self.shared.splits, len(self.shared.y)) if wanted else None
+        return self.shared.halves if self.learned or self.has_many_gammas else None
 
     def space(self, folds: list[Fold]) -> Space:
         """Build the space to search. A nu must be feasible in every fold, and on all rows."""
@@ -137,8 +140,7 @@ class Candidate:
         return are_many(arrays) and not is_outlier_detector(self.model)
 
     def _learn_arrays(self, deadline: float) -> None:
-        halves = Halves.of(self.shared.splits, len(self.shared.y))
-        groups = self.shared.metadata.split.get("groups")
+        halves, groups = self.shared.halves, self.shared.metadata.split.get("groups")
         *self.learned, values = learned_arrays(self.survey, self._given, halves, groups, deadline)
         self.model, self._chosen = clone(self.model).set_params(**values), self.full_params(values)
         self._given = [p for p in self._given if p.name not in values]

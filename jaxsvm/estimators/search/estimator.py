@@ -217,7 +217,8 @@ class GradientSearchCV(RefittedMixin, MetaEstimatorMixin, OptaxEstimator):
         """
         check_is_fitted(self)
         best, svm = self.best_estimator_, Steps(self.best_estimator_).last
-        y = scorers.labels_for(self.scoring, svm, column_or_1d(indexable(y)[0]))
+        X = dict_rows(X) if is_dict(X) else X
+        y = scorers.labels_for(self.scoring, svm, column_or_1d(indexable(X, y)[1]))
         scoring = self._scoring(getattr(svm, "classes_", self._classes(y)))
         if params and get_config()["enable_metadata_routing"]:
             self.get_metadata_routing().validate_metadata(method="score", params=params)
