@@ -5,6 +5,8 @@ python experiments/wider.py --data DIR [--only NAME ...]
 
 import argparse
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,22 +59,25 @@ def quality(model: Any, X: np.ndarray, y: np.ndarray) -> float:
     return roc_auc_score(y == 1, -model.decision_function(X))
 
 
-def times(model: Any, X: Any, y: np.ndarray, X_test: Any) -> np.ndarray:
-    """The warm seconds to fit and to predict."""
-    return np.array(
-        [measure.median_seconds(model, X, y), measure.median(lambda: model.predict(X_test))]
-    )
+def times(model: Any, form: Callable, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Any:
+    """The warm seconds to fit, to predict float64 rows, and to predict float32 rows."""
+    predictions = []
+    for dtype in np.float64, np.float32:
+        # oneDAL predicts in the dtype of its fit.
+        rows, new = (part.astype(dtype) for part in (X, X_test))
+        predictions.append(measure.median(partial(model.fit(rows, y).predict, new)))
+    return np.array([measure.median_seconds(model, form(X), y), *predictions])
 
 
 def race(case: Case, X: np.ndarray, y: np.ndarray, X_test: np.ndarray, y_test: np.ndarray) -> None:
     options = case.options | dict(tol=1e-3, cache_size=2000)
     model = getattr(jaxsvm, case.estimator)(**options)
     jax.clear_caches()
-    first, ours = measure.fit_seconds(model, X, y), times(model, X, y, X_test)
+    first, ours = measure.fit_seconds(model, X, y), times(model, np.asarray, X, y, X_test)
     peers, ratios = {}, {}
     for name, (kind, form) in measure.peers(case.estimator).items():
         peers[name] = kind(**options)
-        ratios[name] = times(peers[name], form(X), y, form(X_test)) / ours
+        ratios[name] = times(peers[name], form, X, y, X_test) / ours
     measure.print_row(
         f"{case.estimator} on {case.name}",
         *(f"{quality(fitted, X_test, y_test):.4f}" for fitted in (model, peers["scikit-learn"])),
@@ -106,7 +111,8 @@ def main() -> None:
         measure.print_header("Set", "Log loss", "scikit-learn's")
         cases = [case for case in cases if case.estimator == "SVC"]
     else:
-        measure.print_header("Work", "Quality", "scikit-learn's", "First call", "Fit", "Predict")
+        times = "First call", "Fit", "Predict float64", "Predict float32"
+        measure.print_header("Work", "Quality", "scikit-learn's", *times)
     for case in cases:
         (probabilities if arguments.probabilities else race)(case, *load(case, arguments.data))
 

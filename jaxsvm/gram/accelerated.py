@@ -14,14 +14,15 @@ from jax.typing import DTypeLike
 
 from jaxsvm.gram import programs
 from jaxsvm.gram.evaluation import Bucket, HostRows, Places, length
-from jaxsvm.kernels.matrix import Matrix, dense
+from jaxsvm.gram.nonzeros import listed
+from jaxsvm.kernels.matrix import Matrix, dense, is_sparse
 from jaxsvm.kernels.rows import Rows, cast, count, fresh_views, take
 from jaxsvm.kernels.sparse import padded_width
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.arrays import aligned_empty, padded, pieces, power_of_two
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.settings import own_settings
-from jaxsvm.runtime.workers import cores, on_all_cores, stop_if_abandoned
+from jaxsvm.runtime.workers import cores, on_all_cores, one_blas_thread, stop_if_abandoned
 
 _ROWS, _COLUMNS = 2**14, 2**10  # The most rows and columns in one call of `tile_product`.
 _CALL_WORK = 2**33  # The most multiplications in one such call, so that Ctrl-C acts soon.
@@ -62,7 +63,9 @@ def accelerated(rows: HostRows, dtype: DTypeLike, devices: Sequence[jax.Device] 
     padded_rows = jax.tree.map(with_padding, prepared)
     bucket = Bucket(jax.tree.map(lambda leaf: leaf[:n], padded_rows), rows.buckets[0].tile)
     with own_settings():
-        own = np.dtype(dtype), devices, hardware.current(), padded_rows
+        sizes = hardware.current()
+    nonzeros = listed(kernel, padded_rows, n) if sizes.is_cpu and not devices else None
+    own = np.dtype(dtype), devices, sizes, padded_rows, nonzeros
     return Accelerated(kernel, [bucket], index, True, False, *own)
 
 
@@ -74,12 +77,13 @@ class Accelerated(HostRows):
     devices: Sequence[jax.Device] = ()
     sizes: hardware.Hardware = hardware.CPU
     padded_rows: Rows = None  # The rows, in arrays of a length that compiles nothing new.
+    nonzeros: tuple[Rows, np.ndarray] | None = None  # The same rows if `listed`, and their lengths.
     _placed: dict[jax.Device, Rows] = field(default_factory=dict)
 
     @property
     def entry_cost(self) -> float:
         """The nanoseconds per entry. It is 0 on an accelerator, which outruns the host's cache."""
-        return 0.7 + 0.011 * self.width if self.sizes.is_cpu else 0
+        return 0.7 + 0.011 * self.width * (not self.nonzeros) if self.sizes.is_cpu else 0
 
     def square(self) -> jax.Array:
         """Return K(self, self), which stays on the device for SMO to read."""
@@ -94,7 +98,8 @@ class Accelerated(HostRows):
         if weights.ndim == 1:
             most = min(_ROWS, pieces(_CALL_WORK, _COLUMNS * self.width))
             return self._by_shares(columns._by_vector(weights), most)
-        return self._by_shares(columns._by_matrix(weights), self.sizes.tile).T
+        with one_blas_thread():
+            return self._by_shares(columns._by_matrix(weights), self.sizes.square).T
 
     def _by_shares(self, function: Callable[[Self], np.ndarray], most: int) -> np.ndarray:
         """Apply the function to parts of at most `most` rows, shared equally among the workers."""
@@ -129,11 +134,14 @@ class Accelerated(HostRows):
         ]
 
         def of_share(share: Self) -> np.ndarray:
-            sums, index = np.zeros(len(share)), padded(share.index, _ROWS, dtype=np.uint32)
-            given = self.kernel, share._on_device(), index, len(share), self._on_device()
+            rows, lengths = share.nonzeros or (share._on_device(), None)
+            # Sparse rows that are evaluated together cost as much as the longest of them.
+            order = slice(None) if lengths is None else lengths[share.index].argsort()
+            sums, index = np.zeros(len(share)), padded(share.index[order], _ROWS, dtype=np.uint32)
+            given = self.kernel, rows, index, len(share), self._on_device()
             for group in groups:
                 stop_if_abandoned()
-                sums += np.asarray(programs.tile_product(*given, *group))[: len(sums)]
+                sums[order] += np.asarray(programs.tile_product(*given, *group))[: len(sums)]
             return sums
 
         return of_share
@@ -144,15 +152,15 @@ class Accelerated(HostRows):
         Each chunk of columns skips the rows of `weights` that are 0 on it, which may be most of
         them.
         """
-        chunks = []
-        for b, index in self._indices(self.sizes.chunk):
-            used = np.flatnonzero(abs(own := weights[:, b]).sum(1))
-            chunks.append((index, used, own[used]))
+        chunks, by_column = [], weights.T.tocsr() if is_sparse(weights) else weights.T
+        for b, index in self._indices(2 * self.sizes.square):
+            own = dense(by_column[b])
+            chunks.append((index, used := np.flatnonzero(own.any(0)), own[:, used].T))
 
         def of_share(share: Self) -> np.ndarray:
             sums = np.zeros((weights.shape[0], len(share)))
             columns = self._on_device()
-            tile = share._on_device(), padded(share.index, self.sizes.tile, dtype=np.uint32)
+            tile = share._on_device(), padded(share.index, self.sizes.square, dtype=np.uint32)
             for index, used, own in chunks:
                 stop_if_abandoned()
                 block = np.asarray(programs.gram_at(self.kernel, columns, index, *tile))

@@ -1,11 +1,12 @@
 """Kernel expansions on the host: weighted sums of k(x, row), evaluated a tile of x at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from jax.typing import DTypeLike
 from scipy import sparse
 
 from jaxsvm.dual.layout import ONE_DEVICE, HostLayout, Layout
@@ -17,11 +18,12 @@ from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.capture import as_captured
 from jaxsvm.kernels.encoded import padded_rows
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, without_empty_columns
-from jaxsvm.kernels.rows import Rows
+from jaxsvm.kernels.rows import Rows, squared_sizes
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.wrappers import suited
 from jaxsvm.machines.machine import Machine
 from jaxsvm.machines.stack import Stack
+from jaxsvm.runtime.arrays import alternating
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.workers import in_shares
 
@@ -30,6 +32,7 @@ M = TypeVar("M", bound=Machine | Stack)
 _TILE_ROWS, _TILE_VALUES = 2**14, 2**22  # The most that are predicted at once.
 # A prediction is compiled only past both of these, so that a service never waits for the compiler.
 _NUMPY_ROWS, _NUMPY_ENTRIES = 1024, 2**22
+_CHECKED = 32  # The rows of a float32 prediction that are also computed in float64.
 
 
 class Record:
@@ -58,8 +61,13 @@ class Expansion:
         """Compute the (len(X),) or (len(X), functions) sums."""
         return np.concatenate([sums for _, _, sums in self.tiles(X, layout)])
 
-    def tiles(self, X: Matrix, layout: Layout) -> Iterator[tuple[slice, HostRows, np.ndarray]]:
-        """Yield for each tile of X its place, its prepared rows and their sums."""
+    def tiles(
+        self, X: Matrix, layout: Layout, error: float = 0
+    ) -> Iterator[tuple[slice, HostRows, np.ndarray]]:
+        """Yield for each tile of X its place, its prepared rows and their sums.
+
+        If the sums may have an `error`, a large prediction tries float32.
+        """
         columns, weights, n = self._columns, self.weights, X.shape[0]
         functions = weights.shape[0] if weights.ndim == 2 else 1
         size = min(max(_TILE_VALUES // functions, 1), _TILE_ROWS)
@@ -71,9 +79,10 @@ class Expansion:
             tile = slice(first, first + size)
             with np.errstate(all="ignore"):
                 new = new_rows(self, X if n <= size else X[tile])
-                if compiles:
-                    quick = accelerated(new, np.float64, layout.device_list)
-                    sums = quick.sums(self._accelerated_columns, weights)
+                if compiles and error:
+                    sums = self._in_float32(new, layout, error)
+                elif compiles:
+                    sums = self._compiled(new, np.float64, layout)
                 else:
                     sums = _in_shares(new, columns, weights)
             if not np.isfinite(sums).all():
@@ -90,8 +99,32 @@ class Expansion:
         return prepared.less_constant_if_flat() if self.balanced else prepared
 
     @cached_property
-    def _accelerated_columns(self) -> HostRows:
-        return accelerated(self._columns, np.float64)
+    def _accelerated_columns(self) -> Callable[[DTypeLike], HostRows]:
+        return cache(partial(accelerated, self._columns))
+
+    def _compiled(self, new: HostRows, dtype: DTypeLike, layout: Layout) -> np.ndarray:
+        columns, weights = self._accelerated_columns(dtype), self.weights
+        if weights.ndim == 1:
+            order = alternating(weights, int(np.count_nonzero(weights)))
+            columns, weights = columns[order], weights[order]
+        return accelerated(new, dtype, layout.device_list).sums(columns, weights)
+
+    def _in_float32(self, new: HostRows, layout: Layout, allowed: float) -> np.ndarray:
+        """Compute the sums in float32, and again in float64 where the error may be too large.
+
+        A sample that is computed both ways measures the rounding. A row that is larger than all of
+        the sample may be rounded worse, in proportion.
+        """
+        sums = self._compiled(new, np.float32, layout)
+        sample, sizes = np.arange(_CHECKED) * len(new) // _CHECKED, new.by_row(squared_sizes)
+        error = abs(sums[sample] - _in_shares(new[sample], self._columns, self.weights)).max()
+        sure = error * np.maximum(sizes / sizes[sample].max(), 1) < allowed
+        unsure = np.flatnonzero(~sure | ~np.isfinite(sums).reshape(len(new), -1).all(1))
+        if len(unsure) > _NUMPY_ROWS:
+            return self._compiled(new, np.float64, layout)
+        if len(unsure):
+            sums[unsure] = _in_shares(new[unsure], self._columns, self.weights)
+        return sums
 
 
 def _in_shares(new: HostRows, columns: HostRows, weights: Matrix) -> np.ndarray:
@@ -111,6 +144,7 @@ def new_rows(model: Any, X: Matrix) -> HostRows:
 
 def like_own_rows(model: Any, X: Matrix) -> Matrix:
     """Make X sparse or dense as `model.rows` are, and subtract `model.origin`."""
+    X = X.astype(np.float64) if X.dtype == np.float32 else X
     if not isinstance(model.rows, np.ndarray) or is_encoded(model.rows):
         return sparse.csr_array(X)
     return dense(X) if model.origin is None else dense(X) - model.origin

@@ -112,19 +112,21 @@ class Model(Record):
         diagonal: np.ndarray | None = None,
         then: Callable[[np.ndarray], np.ndarray] = np.asarray,
         columns: np.ndarray | None = None,
+        error: float = 0,
     ) -> np.ndarray:
         """Compute f for checked rows X, with shape (len(X),) or (len(X), functions).
 
         `diagonal` is k(x, x), if that is known. `then` maps the values of one tile of rows at a
         time, so that those of all rows are never in memory at once. For a precomputed kernel,
         `columns` says which columns of X are the support vectors', and is `support` by default.
+        `error` is how far rounding to float32 may move a value.
         """
         if not self.counts.any():
             return then(np.zeros((X.shape[0], *self.offset.shape)) + self.offset)
         if _is_plain_matrix(self.kernel):
             X = X[:, self.support if columns is None else columns]
         parts = []
-        for tile, new, sums in self.expansion.tiles(X, layout):
+        for tile, new, sums in self.expansion.tiles(X, layout, error):
             if self.similarity is not None and diagonal is not None:
                 sums = 2 * sums - diagonal[tile]
             elif self.similarity is not None:
