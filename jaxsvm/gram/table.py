@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.runtime.arrays import pieces
-from jaxsvm.runtime.workers import OutOfTime
+from jaxsvm.runtime.workers import THREADS, OutOfTime
 
 CHUNK = 64  # The length of a row in the table is a multiple of this.
 MOST_ROWS = 4096  # The table has room for the matrix of so many rows.
 _KEPT_BYTES = 2**25  # The part of a spare table that the system may not take back.
 
 # Memory that was never written to costs nothing, but writing to it first takes as long as a fit.
-# So one table's memory is kept for the next.
+# So the memory of a table is kept for the next, for each of a few threads.
 _spare: list[mmap.mmap] = []
 
 
@@ -44,7 +44,7 @@ def table_of(
     with suppress(AttributeError, OSError):  # Windows keeps no large table.
         if matrix.nbytes > _KEPT_BYTES:
             memory.madvise(mmap.MADV_FREE, _KEPT_BYTES)
-        _spare[:] = [memory]
+        _spare[:] = [*_spare, memory][-THREADS:]
 
 
 def _reserved() -> mmap.mmap:

@@ -22,7 +22,7 @@ References
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,13 +43,12 @@ from jaxsvm.kernels.wrappers import Prepared
 from jaxsvm.machines.expansion import like_own_rows
 from jaxsvm.machines.fitting import BuildProblem
 from jaxsvm.machines.machine import Machine
-from jaxsvm.machines.pairs import OneAgainstOne
-from jaxsvm.machines.quantile import QuantileRegressor, Quantiles
 from jaxsvm.machines.stack import Stack
-from jaxsvm.runtime.arrays import Values, namespace, padded
+from jaxsvm.runtime.arrays import Values, at, namespace, padded, put
 from jaxsvm.runtime.compiling import program
 from jaxsvm.runtime.settings import own_settings
 from jaxsvm.runtime.workers import stop_if_abandoned
+from jaxsvm.tuning.solved import SolvedQPs
 
 Terms = dict[str, Values]  # A gradient in some fields of a `Problem`, under their names.
 
@@ -57,36 +56,14 @@ _FACTORED = 3072  # The most free variables whose system is factored. SMO solves
 _RIDGE = 1e-10  # Relative to the entries of K. It makes the system regular where rows repeat.
 _RESIDUAL, _STEPS = 1e-3, 100  # The share of b that SMO may leave, and its steps for each variable.
 _STEP = 1e-5  # The relative step of a central difference.
+_LEAST, _SHORTEST = 1024, 256  # The least padded length of one QP, and of each in a batch.
+_BATCH = 2**14  # The variables in a batch of QPs.
 _EPS = np.finfo(float).eps
 
 
-def padded_length(n: int) -> int:
-    """Round a number of rows up to 1,024 times a power of 4, so that few programs compile."""
-    return 1024 if n <= 1024 else 4 * padded_length(-(-n // 4))
-
-
-class _QP(NamedTuple):
-    """One of a machine's solved QPs, such as that of a pair of classes."""
-
-    problem: Problem
-    solution: Solution
-    rows: np.ndarray  # The position of each of its rows among the training rows.
-    arguments: dict[str, Values]  # The arguments of its statement that differ between the QPs.
-
-    @property
-    def row_of(self) -> np.ndarray:
-        """The training row of each variable."""
-        return self.problem.by_variable(self.rows)
-
-    @property
-    def group_of(self) -> np.ndarray:
-        """The group of each variable."""
-        return 0 * self.row_of if self.problem.group is None else self.problem.group
-
-    @property
-    def in_system(self) -> np.ndarray:
-        """A mask of the variables in F."""
-        return self.solution.margin_set & np.append(self.solution.pinned, True)[self.group_of]
+def padded_length(n: int, least: int = _LEAST) -> int:
+    """Round a length up to `least` times a power of 4, so that few programs compile."""
+    return least if n <= least else 4 * padded_length(-(-n // 4), least)
 
 
 class Adjoint:
@@ -97,8 +74,6 @@ class Adjoint:
 
     Attributes
     ----------
-    by_terms : list of dict
-        For each QP, the gradient in `linear`, `lower`, `upper`, `totals` and any `diagonal`.
     by_gram : GramGradient
         The gradient in the Gram matrix of the training rows followed by those of X.
     """
@@ -111,33 +86,32 @@ class Adjoint:
         by_multipliers: np.ndarray | float,
         cache_size: float,
     ) -> None:
-        kernel, qps = as_captured(machine.kernel), list(_qps_of(machine))
+        kernel, qps = as_captured(machine.kernel), SolvedQPs.of(machine)
         rows = HostRows.of(kernel, unpadded(machine.rows))
-        held_out, n = HostRows.of(kernel, like_own_rows(machine, X)), len(rows)
-        coef = _by_row(qps, [qp.solution.coef for qp in qps], n)
-        involved = np.unique(np.concatenate([qp.row_of[qp.solution.involved] for qp in qps]))
+        held_out = HostRows.of(kernel, like_own_rows(machine, X))
+        whole = machine.binaries if isinstance(machine, Stack) else machine
+        shape = len(rows), whole.solution.status.size
+        coef, involved = qps.by_row(qps.coef, shape), np.unique(qps.row[qps.involved])
 
         sums = _product(held_out, rows, coef)
-        by_sums, by_own, through_f, by_totals = _through_values(machine, sums, by_values)
-        by_coef, weights = np.zeros((n, len(qps))), quickest_form(by_sums)
+        by_sums, by_own, through_f, by_totals = _through_values(whole, sums, by_values)
+        by_coef, weights = np.zeros(shape), quickest_form(by_sums)
         for a, b, block in held_out.blocks(rows[involved]):
             by_coef[involved[b]] += block.T @ weights[a]
-        c = through_f + by_multipliers
-        solved = [
-            _solve(qp, rows, by_coef[qp.row_of, k], c[k], cache_size) for k, qp in enumerate(qps)
-        ]
-        by_k_beta = -_by_row(qps, [u for u, _ in solved], n)
+        pinned = whole.solution.pinned.reshape(through_f.shape)
+        free = qps.margin_set & _by_variable(qps, pinned, True)
+        given = by_coef[qps.row, qps.qp], through_f + by_multipliers
+        u, v = _solve(qps, free, pinned, rows, *given, cache_size)
+        by_k_beta = -qps.by_row(u, shape)
         by_coef[involved] += _product(rows[involved], rows, by_k_beta)
 
         self._qps, self._diagonal = qps, rows.diagonal()
-        self.by_terms = [
-            _in_terms(qp, *solved[k], by_coef[qp.row_of, k], by_totals[k])
-            for k, qp in enumerate(qps)
-        ]
+        self._by_terms = _in_terms(qps, free, u, v, by_coef[qps.row, qps.qp])
+        self._by_totals = v + by_totals
         self.by_gram = GramGradient(
             left=sparse.vstack([by_k_beta, sparse.csr_array(by_sums)], "csr"),
             right=sparse.vstack([coef, sparse.csr_array(by_sums.shape)], "csr"),
-            diagonal=np.r_[np.zeros(n), by_own],
+            diagonal=np.r_[np.zeros(len(rows)), by_own],
         )
 
     def in_arguments(self, build: BuildProblem, **arguments: Any) -> dict[str, Any]:
@@ -146,20 +120,32 @@ class Adjoint:
         An argument is a number, or has an entry for each training row. If `build` reads
         k(row, row), the gradient in that is added to `by_gram`.
         """
+        qps, n = self._qps, len(self._diagonal)
         found = {name: np.zeros(np.shape(value)) for name, value in arguments.items()}
-        for qp, by_terms in zip(self._qps, self.by_terms, strict=True):
-            own = {name: v[qp.rows] if np.ndim(v) else v for name, v in arguments.items()}
-            given = own | qp.arguments, self._diagonal[qp.rows]
+        # A row has one variable in a pair of classes, and else may have two consecutive ones.
+        per_row = max(qps.starts[1] // n, 1)
+        for numbers, count, variables in _batches(qps.starts):
+            first = variables[:, ::per_row]
             # The added rows have no weight, and their variables come last.
-            length, per_row = padded_length(len(qp.rows)), len(qp.row_of) // len(qp.rows)
-            own, diagonal = jax.tree.map(partial(_padded, length=length), given)
-            by_padded = {name: _padded(by, length * per_row) for name, by in by_terms.items()}
-            by_padded["totals"] = by_terms["totals"]
-            by_own, by_diagonal = _through_statement(Partial(build), own, diagonal, by_padded)
-            self.by_gram.diagonal[qp.rows] += np.asarray(by_diagonal)[: len(qp.rows)]
+            rows = at(qps.row, first, n)
+            own = {
+                name: at(np.asarray(value, float), rows)
+                if np.ndim(value)
+                else np.full(len(numbers), value, float)
+                for name, value in arguments.items()
+            }
+            if qps.y is not None:
+                own["y"] = at(qps.y, first)
+            if qps.quantile is not None:
+                own["quantile"] = qps.quantile[first[:, 0]]
+            by_terms = {name: at(by, variables) for name, by in self._by_terms.items()}
+            by_terms["totals"] = self._by_totals[numbers]
+            chained = _through_statement(Partial(build), own, at(self._diagonal, rows), by_terms)
+            by_own, by_diagonal = jax.tree.map(lambda by, k=count: np.asarray(by)[:k], chained)
+            by_row = partial(np.bincount, rows[:count].ravel(), minlength=n)
+            self.by_gram.diagonal[:n] += by_row(by_diagonal.ravel())[:n]
             for name, total in found.items():
-                by = np.asarray(by_own[name])
-                total[qp.rows if total.ndim else ()] += by[: len(qp.rows)] if total.ndim else by
+                total += by_row(by_own[name].ravel())[:n] if total.ndim else by_own[name].sum()
         return found
 
     def in_parameters(
@@ -170,7 +156,7 @@ class Adjoint:
         The function is traced anew, and compiles only if its code or its shapes have changed. If it
         is NumPy code that JAX cannot trace, central differences take the place of its derivative.
         """
-        (by_terms,) = self.by_terms
+        by_terms = self._by_terms | dict(totals=self._by_totals[0])
 
         def change(values: dict[str, Values], by_terms: Terms = by_terms) -> Values:
             return _inner(by_terms, state(values))
@@ -187,26 +173,25 @@ class Adjoint:
         return jax.device_get(_through_closure(traced, values, by_terms))
 
 
-def _qps_of(machine: Machine | Stack) -> Iterator[_QP]:
-    if isinstance(machine, OneAgainstOne):
-        members = machine.class_members()
-        for number, size in enumerate(machine.pair_sizes()):
-            pair = machine.pair(members, np.intp(number), size)
-            problem = machine.pair_problem(pair, machine.kernel, None)
-            yield _QP(problem, machine.pair_solution(pair), pair.rows, dict(y=pair.signs))
-        return
-    rows = np.arange(machine.rows.shape[0])
-    for one in machine.unstacked() if isinstance(machine, Quantiles) else [machine]:
-        assert isinstance(one, Machine)
-        own = dict(quantile=one.quantile) if isinstance(one, QuantileRegressor) else {}
-        yield _QP(one.problem, one.solution, rows, own)
+def _batches(starts: np.ndarray) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:
+    """Yield the numbers of some QPs, how many of those count, and their padded variables.
+
+    The batches have a few shapes. A short one is filled up with repeats.
+    """
+    sizes, many = np.diff(starts), len(starts) > 2
+    lengths = np.array([padded_length(size, _SHORTEST if many else _LEAST) for size in sizes])
+    for length in np.unique(lengths[sizes > 0]):
+        chosen = np.flatnonzero((lengths == length) & (sizes > 0))
+        count = max(_BATCH // length, 1) if many else 1
+        for some in np.split(chosen, range(count, len(chosen), count)):
+            numbers, places = np.resize(some, count), np.arange(length)
+            exists = places < sizes[numbers, None]
+            yield numbers, len(some), np.where(exists, starts[numbers, None] + places, starts[-1])
 
 
-def _by_row(qps: list[_QP], vectors: list[np.ndarray], n: int) -> sparse.csr_array:
-    """Sum each QP's vector over the variables of each row, into a column of an (n, QPs) matrix."""
-    rows, values = np.concatenate([qp.row_of for qp in qps]), np.concatenate(vectors)
-    columns, used = np.arange(len(qps)).repeat([*map(len, vectors)]), values != 0
-    return sparse.csr_array((values[used], (rows[used], columns[used])), (n, len(qps)))
+def _by_variable(qps: SolvedQPs, per_group: np.ndarray, otherwise: float) -> np.ndarray | float:
+    """Give each variable its entry of a (QPs, groups) array, or `otherwise` without groups."""
+    return per_group[qps.qp, qps.group] if per_group.size else otherwise
 
 
 def _product(rows: HostRows, columns: HostRows, weights: Matrix) -> np.ndarray:
@@ -218,31 +203,54 @@ def _product(rows: HostRows, columns: HostRows, weights: Matrix) -> np.ndarray:
 
 
 def _solve(
-    qp: _QP, rows: HostRows, b: np.ndarray, c: np.ndarray, cache_size: float
+    qps: SolvedQPs,
+    free: np.ndarray,
+    pinned: np.ndarray,
+    rows: HostRows,
+    b: np.ndarray,
+    c: np.ndarray,
+    cache_size: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Find u, with an entry for each variable, and v, with one for each group."""
-    free, group, pinned = qp.in_system, qp.group_of, qp.solution.pinned
-    u, v, b, on_margin = np.zeros(len(b)), np.zeros(len(c)), b[free], rows[qp.row_of[free]]
-    if (ends := qp.solution.margin_set & ~free).any():
+    """Find u, with an entry for each variable, and v, of the shape (QPs, groups).
+
+    `free` marks the variables in F, and `pinned` the groups that have any.
+    """
+    u, v = np.zeros(len(b)), np.zeros(c.shape)
+    if (ends := qps.margin_set & ~free).any():
         # A group with no free variable takes its multiplier from the mean over an interval's ends.
-        u[ends] = c[group[ends]] / np.bincount(group[ends])[group[ends]]
-        b = b - on_margin.sums(rows[qp.row_of[ends]], u[ends])
-    if free.any():
-        diagonal = None if qp.problem.diagonal is None else qp.problem.diagonal[free]
-        system = on_margin, diagonal, np.flatnonzero(pinned)[:, None] == group[free], b, c[pinned]
-        u[free], v[pinned] = _by_smo(*system, cache_size) if len(b) > _FACTORED else _by_lu(*system)
+        groups = qps.qp[ends] * c.shape[1] + qps.group[ends]
+        u[ends] = c.take(groups) / np.bincount(groups)[groups]
+        wanted, places = np.unique(qps.row[free], return_inverse=True)
+        moved = _product(rows[wanted], rows, qps.by_row(u, (len(rows), len(c))))
+        b = put(b, np.flatnonzero(free), -moved[places, qps.qp[free]], add=True)
+    index, used = np.flatnonzero(free), np.unique(qps.row[free])
+    # Many small systems take their matrices from one, which is quicker than a call for each.
+    shared = rows[used].symmetric_gram() if len(c) > 1 and 0 < len(used) <= _FACTORED else None
+    for k, own in enumerate(np.split(index, index.searchsorted(qps.starts[1:-1]))):
+        if not len(own):
+            continue
+        diagonal = None if qps.diagonal is None else qps.diagonal[own]
+        system = diagonal, np.flatnonzero(pinned[k])[:, None] == qps.group[own], b[own]
+        if len(own) > _FACTORED:
+            solved = _by_smo(rows[qps.row[own]], *system, c[k, pinned[k]], cache_size)
+        elif shared is None:
+            solved = _by_lu(rows[qps.row[own]].symmetric_gram(), *system, c[k, pinned[k]])
+        else:
+            places = used.searchsorted(qps.row[own])
+            solved = _by_lu(shared[places[:, None], places], *system, c[k, pinned[k]])
+        u[own], v[k, pinned[k]] = solved
     return u, v
 
 
 def _by_lu(
-    rows: HostRows, diagonal: np.ndarray | None, members: np.ndarray, b: np.ndarray, c: np.ndarray
+    gram: np.ndarray, diagonal: np.ndarray | None, members: np.ndarray, b: np.ndarray, c: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Factor the system. `members` is a (groups, variables) mask."""
-    gram, n = rows.gram(rows), len(b)
+    n, system = len(b), np.zeros((len(b) + len(c),) * 2)
     size = abs(gram.trace()) / n
     ridge = _RIDGE * abs(size - gram.mean()) + n * _EPS * (size or 1)
-    gram[np.diag_indices(n)] += ridge if diagonal is None else ridge + diagonal
-    system = np.block([[gram, members.T], [members, np.zeros((len(c), len(c)))]])
+    system[:n, :n], system[n:, :n], system[:n, n:] = gram, members, members.T
+    system[np.diag_indices(n)] += ridge if diagonal is None else ridge + diagonal
     solved = np.linalg.solve(system, np.append(b, c))
     return solved[:n], solved[n:]
 
@@ -265,27 +273,25 @@ def _by_smo(
 
 
 def _in_terms(
-    qp: _QP, u: np.ndarray, v: np.ndarray, by_coef: np.ndarray, by_totals: np.ndarray
+    qps: SolvedQPs, free: np.ndarray, u: np.ndarray, v: np.ndarray, by_coef: np.ndarray
 ) -> Terms:
-    """Give the gradient in each term of the QP. A variable outside F moves with its bound."""
-    problem, coef = qp.problem, qp.solution.coef
-    found = dict(linear=u, totals=v + by_totals)
-    by_bound = by_coef - np.append(v, 0)[qp.group_of]
-    if problem.diagonal is not None:
-        found["diagonal"], by_bound = -u * coef, by_bound - problem.diagonal * u
-    by_bound = np.where(qp.solution.involved & ~qp.in_system, by_bound, 0)
-    at_upper = coef - problem.lower > problem.upper - coef
+    """Give the gradient in each variable's terms. A variable outside F moves with its bound."""
+    found, by_bound = dict(linear=u), by_coef - _by_variable(qps, v, 0)
+    if qps.diagonal is not None:
+        found["diagonal"], by_bound = -u * qps.coef, by_bound - qps.diagonal * u
+    by_bound = np.where(qps.involved & ~free, by_bound, 0)
+    at_upper = qps.coef - qps.lower > qps.upper - qps.coef
     return found | dict(lower=by_bound * ~at_upper, upper=by_bound * at_upper)
 
 
 def _through_values(
-    machine: Machine | Stack, sums: np.ndarray, by_values: np.ndarray
+    whole: Machine, sums: np.ndarray, by_values: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """Chain a gradient in f to the sums Σ β k, to k(x, x), to the multipliers and to the totals.
 
     The first has the shape (held-out rows, QPs), and the last two have (QPs, groups).
     """
-    whole, (m, n_qps) = machine.binaries if isinstance(machine, Stack) else machine, sums.shape
+    m, n_qps = sums.shape
     multipliers, length = whole.solution.multipliers, padded_length(m)
     # What f does not read is left out, so that the program does not depend on the training rows.
     totals = 0 * multipliers if whole.problem is None else whole.problem.totals
@@ -310,13 +316,13 @@ def _values_gradient(machine: Machine, sums: Values, by_values: Values) -> Any:
 def _through_statement(
     build: BuildProblem, arguments: dict[str, Values], diagonal: Values, by_terms: Terms
 ) -> Any:
-    """Chain a gradient in the terms to the arguments, and to k(row, row)."""
+    """Chain a gradient in the terms to the arguments, and to k(row, row), for a batch of QPs."""
 
-    def change(arguments: dict[str, Values], diagonal: Values) -> Values:
+    def change(arguments: dict[str, Values], diagonal: Values, by_terms: Terms) -> Values:
         # A `Prepared` kernel reads its diagonal from its rows, and a statement needs no more.
         return _inner(by_terms, build(Prepared(Linear()), (None, diagonal), **arguments))
 
-    return jax.grad(change, (0, 1))(arguments, diagonal)
+    return jax.vmap(jax.grad(change, (0, 1)))(arguments, diagonal, by_terms)
 
 
 @program
@@ -329,8 +335,3 @@ def _inner(by_terms: Terms, problem: Problem) -> Values:
     terms = [getattr(problem, name) for name in by_terms]
     xp, pairs = namespace(*terms, *by_terms.values()), zip(by_terms.values(), terms, strict=True)
     return sum(xp.vdot(by, xp.where(by != 0, term, 0)) for by, term in pairs)
-
-
-def _padded(values: Values, length: int) -> np.ndarray:
-    """Convert to float64, and append zeros to a vector."""
-    return padded(values, length, dtype=float) if np.ndim(values) else np.array(values, float)
