@@ -13,36 +13,35 @@ References
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 from scipy import sparse
 
 from jaxsvm.linear.newton import Iterate, LinearProblem
-from jaxsvm.linear.system import factors_at_once
+from jaxsvm.linear.sweeps import Chunks, Sweeps, Terms
+from jaxsvm.linear.system import Hessian, column_squares, factors_at_once
 from jaxsvm.linear.terms import LOSSES, Margins
-from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
-from jaxsvm.runtime.compiling import native_loop, program
-from jaxsvm.runtime.hardware import cpu
-from jaxsvm.runtime.workers import stop_if_abandoned
+from jaxsvm.runtime.arrays import pieces
 
 _FEW_ENTRIES = 2**13  # A matrix with no more entries does not repay compiling.
 _TALL = 4  # With this many rows for each column, Newton's method is quicker.
-_FIRST_SWEEPS = 8  # The sweeps between two checks of the gap, until a third of all so far is more.
+_SWEEPS = 8  # The sweeps between two checks of the gap, until a third of all so far is more.
+_SWEEPS_OF_ALL = 3  # With ‖w‖₁, those after which it is clear which weights stay at 0.
 _STEP_COST = 16  # What a step costs apart from its entries, counted in entries.
+_CALL_ENTRIES = 2**17  # The entries that repay a compiled call.
 _MOST_ENTRIES = 2**26  # The entries that are read between two checks, unless one sweep has more.
 # About the passes over X in which Newton's method halves the gap, without and with any kink.
 _SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
 _INTERCEPT = 0.25  # The square of the intercept's feature, over the rows' mean squared length.
 _STEP_CURVATURE = 0.6  # A step descends if it assumes over half of the highest possible curvature.
 _SHRINKING = 0.1  # A variable at a bound is still visited if so small a change would free it.
+_SETTLED = (
+    0.3  # A Newton step follows sweeps that changed at most this share of the weights' signs.
+)
+_DAMPING, _RESIDUAL = 1e-6, 0.01  # That step's added curvature, and the share of the gradient left.
+_HALVINGS = 8  # The lengths at which it is tried.
 _TINY = np.finfo(float).tiny
-_WIDTH = 8  # The entries in a chunk.
-_STEPS = 2**17  # The most steps in one compiled call.
-_LEAST = 2**15  # The least length of an array. All are powers of two, since each compiles anew.
 
 
 class _Point(NamedTuple):
@@ -58,24 +57,29 @@ class _Point(NamedTuple):
 class _Schedule:
     """The plan of which variables to visit between two checks of the gap, and when to give up."""
 
-    def __init__(self, lengths: np.ndarray, goal: float, patience: int) -> None:
+    def __init__(self, lengths: np.ndarray, goal: float, first: int, patience: int) -> None:
         self._lengths, self._goal, self._patience = lengths + _STEP_COST, goal, patience
         self._random, self._entries = np.random.default_rng(0), int(self._lengths.sum())
-        self._done, self._next = 0, _FIRST_SWEEPS
+        self._done, self._next = 0, first
         self._halved, self._passes = np.inf, 0.0  # The gap when it last halved; the passes since.
 
-    def order(self, active: np.ndarray) -> np.ndarray:
-        """List the `active` variables for several sweeps, each in a new random order."""
+    def orders(self, active: np.ndarray) -> list[np.ndarray]:
+        """List the `active` variables for several sweeps, each in a new random order.
+
+        Short sweeps are joined, so that each list repays a compiled call.
+        """
         index = np.flatnonzero(active)
         entries = int(self._lengths[index].sum()) + 1
         sweeps = min(self._next, _MOST_ENTRIES // entries + 1)
         self._done += sweeps
         self._passes += 1 + sweeps * entries / self._entries
-        return self._random.permuted(np.tile(index, (sweeps, 1)), axis=1).ravel()
+        orders = self._random.permuted(np.tile(index, (sweeps, 1)), axis=1)
+        calls = min(pieces(sweeps * entries, _CALL_ENTRIES), sweeps)
+        return [some.ravel() for some in np.array_split(orders, calls)]
 
     def goes_on(self, gap: float) -> bool:
         """Plan the next sweeps from the rate so far, and tell whether that rate is good enough."""
-        self._next = max(self._done // 3, _FIRST_SWEEPS)
+        self._next = max(self._done // 3, _SWEEPS)
         if self._goal < gap < 1 / 2:
             needed = self._done * math.log(self._goal / gap) / math.log(gap)
             self._next = min(self._next, math.ceil(1.5 * needed) + 1)
@@ -94,7 +98,7 @@ class CoordinateDescent:
         self._matrix, self._features, self._l1 = matrix, features, l1
         self._units = np.ones(matrix.shape[1])
         if l1:
-            variables = matrix.T.tocsr()
+            variables = self._columns = matrix.T.tocsr()
         else:
             own = matrix.data[matrix.indices < features]
             self._units[features:] = np.sqrt(_INTERCEPT * (own**2).sum() / matrix.shape[0])
@@ -123,7 +127,10 @@ class CoordinateDescent:
         loss = problem.loss
         assert isinstance(loss, Margins)
         smooth = loss.loss.squared and not self._l1
-        schedule = _Schedule(self._lengths, goal, _SMOOTH_PASSES if smooth else _KINKED_PASSES)
+        first = _SWEEPS_OF_ALL if self._l1 else _SWEEPS
+        schedule = _Schedule(
+            self._lengths, goal, first, _SMOOTH_PASSES if smooth else _KINKED_PASSES
+        )
         for point in method(problem, loss, schedule):
             found = problem.with_gap(*point, goal)
             if math.isnan(found.gap):
@@ -141,7 +148,8 @@ class CoordinateDescent:
         """Run dual coordinate descent. In the terms of `Sweeps`, x is cost · α and v is w.
 
         The intercept is a weight too, but its penalty is on the distance from its last value and
-        not from 0. That is the method of multipliers on the constraint Σ cost · α = 0.
+        not from 0. That is the method of multipliers on the constraint Σ cost · α = 0, whose
+        multiplier is updated after about every sweep.
         """
         costs, n, near = problem.costs[:, 0], self._features, _SHRINKING * loss.unit
         lower, upper = (costs * np.ravel(end) for end in loss.bounds)
@@ -150,150 +158,60 @@ class CoordinateDescent:
         sweeps, active = Sweeps(self._chunks, terms), np.ones(len(costs), bool)
         x, v = np.zeros(len(costs)), np.zeros(len(self._units))
         while True:
-            x, v = sweeps(schedule.order(active), x, v)
+            for order in schedule.orders(active):
+                v[n:] += self._units[n:] * x.sum()
+                x, v = sweeps(order, x, v)
             weights, alpha = (self._units * v)[:, None], (x / costs.clip(_TINY))[:, None]
             scores = self._matrix @ weights
             yield _Point(weights, scores, alpha, weights[:n], problem.dual_weights(alpha))
-            v[n:] += self._units[n:] * x.sum()
             low, high = (loss.multipliers(scores + shift, alpha, near) for shift in (near, -near))
             active = (low < high)[:, 0] | (low != alpha)[:, 0]
 
     def _on_weights(
         self, problem: LinearProblem, loss: Margins, schedule: _Schedule
     ) -> Iterator[_Point]:
-        """Run primal coordinate descent, where x is w and v is √(2 cost) · (margin − 1)."""
+        """Run primal coordinate descent, where x is w and v is √(2 cost) · (margin − 1).
+
+        Sweeps find the weights that are not 0, and Newton's method then finds their values.
+        """
         roots, n = np.sqrt(2 * problem.costs[:, 0]), self._features
-        chunks = self._chunks.scaled(roots * loss.targets[:, 0])
+        chunks = self._chunks.scaled(factors := roots * loss.targets[:, 0])
         penalised = np.arange(len(self._units)) < n
         terms = Terms(0, 0, penalised, -np.inf, np.inf, _STEP_CURVATURE * chunks.squares() + _TINY)
         sweeps, x, v = Sweeps(chunks, terms, cap=0.0), np.zeros(len(penalised)), -roots
-        active = np.ones(len(x), bool)
+        active, signs = np.ones(len(x), bool), np.zeros(len(x))
         while True:
-            x, v = sweeps(schedule.order(active), x, v)
+            x, v = sweeps(np.concatenate(schedule.orders(active)), x, v)
+            signs, before = np.sign(x), signs
+            if np.count_nonzero(signs != before) <= _SETTLED * np.count_nonzero(x):
+                support = np.flatnonzero((x != 0) | ~penalised)
+                columns = (self._columns[support] * factors).T.tocsr()
+                x[support], v = _newton_on_support(columns, x[support], v, penalised[support])
             scores = self._matrix @ (weights := x[:, None])
             dual_weights = problem.dual_weights(alpha := loss.multipliers(scores, scores, 0))
             yield _Point(weights, scores, alpha, np.sign(weights[:n]), dual_weights)
             active = (x != 0) | (abs(dual_weights[:, 0]) > 1 - _SHRINKING) | ~penalised
 
 
-_Counted = tuple[Array, Array]  # A loop's counter, and the array that it works on.
-_put = partial(lax.dynamic_update_index_in_dim, axis=0)
+def _newton_on_support(
+    A: sparse.csr_array, x: np.ndarray, v: np.ndarray, penalised: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take a Newton step on Σ penalised · |x| + ½ ‖min(v, 0)‖², where v moves by A times x's move.
 
-
-class Chunks(NamedTuple):
-    """A sparse matrix whose rows are cut into chunks of one width, and padded with zeros.
-
-    Its arrays are longer than they need be. The first and the last chunk belong to no row.
+    While no weight changes its sign, the penalty is linear. A weight that would change it stops at
+    0. Such a step removes the slow zigzag of single weights along columns that are much alike.
     """
 
-    data: Values  # (chunks, width)
-    places: Values  # (chunks, width) Numbers entry's column, plus the number of rows.
-    row_of: Values  # (chunks,) The row of each chunk.
-    first_of: Values  # (rows + 1,) The first chunk of each row.
-    rows: int
+    def objective(x: np.ndarray, v: np.ndarray) -> float:
+        return abs(x) @ penalised + (v.clip(max=0) ** 2).sum() / 2
 
-    @classmethod
-    def of(cls, A: sparse.csr_array) -> Self:
-        lengths, n = np.diff(A.indptr), A.shape[0]
-        counts = np.maximum(-(-lengths // _WIDTH), 1)
-        starts = np.r_[1, counts].cumsum()
-        index = np.arange(A.nnz) + np.repeat(_WIDTH * starts[:-1] - A.indptr[:-1], lengths)
-        shape = _length(starts[-1] + 1), _WIDTH
-        data, places = aligned_empty(shape, float), aligned_empty(shape, np.uint32)
-        for array, values in (data, A.data), (places, A.indices + n):
-            array[: starts[-1]] = 0
-            array.ravel()[index] = values
-        row_of = np.r_[n, np.arange(n).repeat(counts), n]
-        return cls(
-            data, places, _padded(row_of.astype(np.uint32)), _padded(starts.astype(np.uint32)), n
-        )
-
-    def scaled(self, factors: np.ndarray) -> Self:
-        """Multiply each column by its factor."""
-        data, used = aligned_empty(self.data.shape, float), slice(self.first_of[self.rows])
-        by_entry = np.r_[np.zeros(self.rows), factors].take(self.places[used])
-        np.multiply(self.data[used], by_entry, out=data[used])
-        return self._replace(data=data)
-
-    def squares(self) -> np.ndarray:
-        """Compute the squared length of each row."""
-        data = self.data[: self.first_of[self.rows]]
-        return np.add.reduceat(np.einsum("ij,ij->i", data, data), self.first_of[: self.rows])
-
-
-class Terms(NamedTuple):
-    """A variable's own part of the objective: ½ curvature x² − linear x + kink |x|, in a box."""
-
-    linear: Values
-    curvature: Values
-    kink: Values
-    lower: Values
-    upper: Values
-    step_curvature: Values  # The curvature that a step assumes for the rest of the objective.
-
-
-class Sweeps:
-    """Steps that minimise ½ ‖min(v, cap)‖² plus each variable's `Terms`, where v = v₀ + Aᵀx."""
-
-    def __init__(self, A: Chunks, terms: Terms, cap: float = np.inf) -> None:
-        table = np.column_stack(np.broadcast_arrays(*terms))
-        self._fixed = A, _padded(table), cap
-
-    def __call__(self, order: np.ndarray, x: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-        """Take a step on each variable of `order` in turn, and return the new x and v."""
-        joined = _padded(np.r_[x, v])
-        for first in range(0, len(order), _STEPS):
-            stop_if_abandoned()
-            some = order[first : first + _STEPS].astype(np.uint32)
-            joined = np.asarray(_steps(*self._fixed, _padded(some, _STEPS), len(some), joined))
-        return np.split(joined[: len(x) + len(v)].copy(), [len(x)])
-
-
-def _length(needed: int, least: int = _LEAST) -> int:
-    return power_of_two(max(needed, least))
-
-
-def _padded(values: np.ndarray, least: int = _LEAST) -> np.ndarray:
-    larger = aligned_empty((_length(len(values), least), *values.shape[1:]), values.dtype)
-    larger[: len(values)] = values
-    return larger
-
-
-@partial(program, device=cpu)
-def _steps(A: Chunks, table: Values, cap: float, order: Values, n: int, joined: Values) -> Array:
-    """Take the first n steps of `order` on `joined`, which is x followed by v.
-
-    XLA makes one function of these loops only if each has a few operations, or a single chain of
-    them. That is why x and v share an array, and the inner loops find a row's ends by themselves.
-    """
-
-    def step(state: _Counted) -> _Counted:
-        k, joined = state
-        j = order[k]
-
-        def gather(state: _Counted) -> _Counted:
-            chunk, sums = state
-            entries = joined.at[A.places[chunk]].get(mode="promise_in_bounds")
-            return chunk + 1, sums + A.data[chunk] * jnp.minimum(entries, cap)
-
-        first = A.first_of[j], jnp.zeros(_WIDTH)
-        end, sums = lax.while_loop(lambda state: A.row_of[state[0]] == j, gather, first)
-        own, old = Terms(*table[j]), joined[j]
-        numerator = own.step_curvature * old + own.linear - sums.sum()
-        numerator -= jnp.clip(numerator, -own.kink, own.kink)
-        new = jnp.clip(numerator / (own.step_curvature + own.curvature), own.lower, own.upper)
-        change = new - old
-
-        def moves(state: _Counted) -> Array:
-            return jnp.where(A.row_of[state[0] - 1] == j, change, 0) != 0
-
-        def scatter(state: _Counted) -> _Counted:
-            chunk, joined = state[0] - 1, _put(state[1], new, j)
-            for place in np.arange(_WIDTH, dtype=np.uint32):
-                i = A.places[chunk, place]
-                joined = _put(joined, joined[i] + change * A.data[chunk, place], i)
-            return chunk, joined
-
-        return k + 1, lax.while_loop(moves, scatter, (end, joined))[1]
-
-    return native_loop(lambda state: state[0] < n, step, (jnp.uint32(0), joined))[1]
+    signs, rows = np.sign(x) * penalised, A[v < 0]
+    ones, gradient = np.ones((rows.shape[0], 1)), signs + rows.T @ v[v < 0]
+    damping = _DAMPING * column_squares(A, np.ones((len(v), 1)))
+    hessian = Hessian(rows, ones, np.asarray, damping, None)
+    step = hessian.solve(-gradient[:, None], _RESIDUAL)[:, 0]
+    for length in 0.5 ** np.arange(_HALVINGS):
+        moved = np.where(signs * (x + length * step) < 0, 0, x + length * step)
+        if objective(moved, shifted := v + A @ (moved - x)) < objective(x, v):
+            return moved, shifted
+    return x, v

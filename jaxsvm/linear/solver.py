@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
 
 _OUTLIER = 100  # An outlying target is this many median deviations from the median target.
+_THREADED = 2**21  # The entries of X from which BLAS's threads gain more than they lose by waiting.
 _TIGHT = 1e-12  # The `tol` to which the best constant model is found.
 
 
@@ -133,15 +135,16 @@ class LinearSolver:
         iterates = enumerate(problem.iterates(tol))
         if max_steps and self._descent and self._descent.suits(problem):
             iterates = enumerate(self._descent.iterates(problem, tol), 1)
-        for steps, best in iterates:
-            weights, gap = best.weights, best.gap
-            if progress:
-                progress(min(steps, 1), gap)
-            # With a tiny C or tiny rows, the scores move the objective too little for `tol`
-            # alone to determine them.
-            enough = min(tol, max(10 * tol * best.spread, 1e-13))
-            if (steps and gap <= enough) or steps == max_steps:
-                break
+        with one_blas_thread() if matrix.size < _THREADED else nullcontext():
+            for steps, best in iterates:
+                weights, gap = best.weights, best.gap
+                if progress:
+                    progress(min(steps, 1), gap)
+                # With a tiny C or tiny rows, the scores move the objective too little for `tol`
+                # alone to determine them.
+                enough = min(tol, max(10 * tol * best.spread, 1e-13))
+                if (steps and gap <= enough) or steps == max_steps:
+                    break
         if not gap <= tol:
             weights = min(weights, _best_constant(problem), key=problem.objective)
             gap += max(problem.objective(weights) - best.objective, 0) / best.scale

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cho_solve
+from scipy.linalg import lapack
 from scipy.sparse.linalg import LinearOperator, cg
 
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, slabs
@@ -92,7 +92,7 @@ class Hessian(NamedTuple):
         inverses = list(map(self._inverse, self.weights.T, self.diagonal.T))
 
         def inverse(v: np.ndarray) -> np.ndarray:
-            return np.stack([f(column) for f, column in zip(inverses, v.T, strict=True)], 1)
+            return np.array([f(column) for f, column in zip(inverses, v.T, strict=True)]).T
 
         if len(inverses) == 1:
             found = inverse(target)
@@ -145,8 +145,11 @@ def _factoring_cost(matrix: Matrix) -> int:
 
 
 def _weighted(matrix: Matrix, weights: np.ndarray, used: np.ndarray) -> Matrix:
-    rows = matrix[used] * np.sqrt(weights[used, None])
-    return rows.tocsr() if sparse.issparse(rows) else rows
+    if is_sparse(matrix):
+        return (matrix[used] * np.sqrt(weights[used, None])).tocsr()
+    rows = matrix.take(used, 0)
+    rows *= np.sqrt(weights[used, None])
+    return rows
 
 
 def _gram(matrix: Matrix) -> np.ndarray:
@@ -156,6 +159,7 @@ def _gram(matrix: Matrix) -> np.ndarray:
 
 
 def _cholesky(matrix: np.ndarray) -> Map:
-    matrix[np.diag_indices_from(matrix)] *= 1 + 1e-12
+    matrix.flat[:: len(matrix) + 1] *= 1 + 1e-12
     # NumPy factors, because SciPy's own BLAS threads would compete with those of the products.
-    return partial(cho_solve, (np.linalg.cholesky(matrix).T, False), check_finite=False)
+    factor = np.linalg.cholesky(matrix).T
+    return lambda v: lapack.dpotrs(factor, v)[0] if len(v) else v
