@@ -6,6 +6,7 @@ a loop over chunks, whose number is a value. K comes from a table that the host 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -43,7 +44,8 @@ class Result(NamedTuple):
 class Hessian(NamedTuple):
     """The position of H in the table: H[i, j] = table[start[i] + column[j]], plus d[i] if i = j.
 
-    Each array has the shape (problems, length). Within a chunk, the columns are consecutive.
+    Each array has the shape (problems, length). Within a chunk of `CHUNK` places, the columns are
+    consecutive. Those of a smaller chunk may be any, and are gathered.
     """
 
     start: Values
@@ -55,21 +57,25 @@ class _Row(NamedTuple):
     start: Array
 
 
+@dataclass(frozen=True)
 class _InChunks(smo.Operations):
     """The operations on one problem, whose variables lie from `first_index` up to `end`."""
 
-    def __init__(self, table: Array, column: Array, first_index: Array, end: Array) -> None:
-        self.table, self.column, self.first_index, self.end = table, column, first_index, end
+    table: Array
+    column: Array
+    chunk: int
+    end: Array
+    first_index: Array
 
     def row(self, hessian: Hessian, i: Array) -> _Row:
         return _Row(hessian.start[i])
 
     def best(self, terms: Callable[[smo.Reader], Sequence[Array]]) -> Sequence[Array]:
         def with_chunk(place: Array, keys: Array) -> Array:
-            score = terms(partial(self._read, place, CHUNK))[0]
-            return lax.max(keys, smo.sort_keys(score, place + jnp.arange(CHUNK), PLACES))
+            score = terms(partial(self._read, place, self.chunk))[0]
+            return lax.max(keys, smo.sort_keys(score, place + jnp.arange(self.chunk), PLACES))
 
-        keys = self._over_chunks(with_chunk, jnp.full(CHUNK, np.iinfo(np.int64).min))
+        keys = self._over_chunks(with_chunk, jnp.full(self.chunk, np.iinfo(np.int64).min))
         i = smo.index_of_largest(keys, PLACES)
         return i, *terms(lambda vector: self._read(i, 1, vector)[0])[1:]
 
@@ -77,24 +83,27 @@ class _InChunks(smo.Operations):
         rows = [self.row(hessian, move.index) for move in moves]
 
         def with_chunk(place: Array, gradient: Array) -> Array:
-            read = partial(self._read, place, CHUNK)
+            read = partial(self._read, place, self.chunk)
             chunk = read(gradient)
             for (k, _, change), row in zip(moves, rows, strict=True):
                 entries = read(row)
                 if hessian.diagonal is not None:
-                    entries += (place + jnp.arange(CHUNK) == k) * read(hessian.diagonal)
+                    entries += (place + jnp.arange(self.chunk) == k) * read(hessian.diagonal)
                 chunk -= change * entries
             return lax.dynamic_update_slice(gradient, chunk, (place,))
 
         return self._over_chunks(with_chunk, gradient)
 
     def _over_chunks(self, body: Callable[[Array, T], T], state: T) -> T:
-        return _for_each(lax.while_loop, self.first_index, self.end, CHUNK, body, state)
+        return _for_each(lax.while_loop, self.first_index, self.end, self.chunk, body, state)
 
     def _read(self, place: Array, size: int, vector: Array | _Row) -> Array:
-        if isinstance(vector, _Row):
+        if not isinstance(vector, _Row):
+            return lax.dynamic_slice(vector, (place,), (size,))
+        if size in (1, CHUNK):
             return self._read(vector.start + self.column[place], size, self.table)
-        return lax.dynamic_slice(vector, (place,), (size,))
+        places = vector.start + self._read(place, size, self.column)
+        return self.table.at[places].get(mode="promise_in_bounds")
 
 
 def _for_each(
@@ -113,6 +122,7 @@ def _for_each(
 
 def optimise(
     table: np.ndarray,
+    chunk: int,
     block: smo.Block,
     group: np.ndarray | None,
     coef: np.ndarray,
@@ -122,9 +132,9 @@ def optimise(
 ) -> Result:
     """Run SMO on each problem, on all cores, and then compute its Kβ from scratch.
 
-    The vectors have the shape (problems, length). `tol` and `max_steps` have a value for each
-    problem. `block.hessian` is a `Hessian`. `block.members` holds a None for each group, since
-    `group` gives the group of each variable.
+    The vectors have the shape (problems, length), in whole chunks. `tol` and `max_steps` have a
+    value for each problem. `block.hessian` is a `Hessian`. `block.members` holds a None for each
+    group, since `group` gives the group of each variable.
     """
     start, (n, length) = smo.Iterate.of(block, coef, negative_gradient, np.float32), coef.shape
     leaves, structure = jax.tree.flatten((block, group, start, tol, max_steps.astype(np.int32)))
@@ -134,7 +144,7 @@ def optimise(
         # JAX reads an aligned array where it lies, and would copy any other.
         rooms = aligned_empty((len(leaves), PLACES), float)
         staged = [
-            room.view(leaf.dtype)[: PLACES if leaf.ndim > 1 else PLACES // CHUNK]
+            room.view(leaf.dtype)[: PLACES if leaf.ndim > 1 else PLACES // chunk]
             for room, leaf in zip(rooms, leaves, strict=True)
         ]
         for room, leaf in zip(staged, leaves, strict=True):
@@ -168,11 +178,11 @@ def _program(
 
     def of_problem(first: Array, state: tuple) -> tuple:
         (iterate, k_beta, steps), k = state, lax.div(first, length)
-        ops = _InChunks(table, gram.column, first, first + length)
+        ops = _InChunks(table, gram.column, PLACES // len(tol), first + length, first)
         iterate, taken = smo.take_steps(ops, block, iterate, tol[k], steps[k])
 
         def add_row(i: Array, k_beta: Array) -> Array:
-            own = _InChunks(table, gram.column, first, first + length * (iterate.coef[i] != 0))
+            own = replace(ops, end=first + length * (iterate.coef[i] != 0))
             return own.after_moves(k_beta, gram, [smo.Move(i, None, -iterate.coef[i])])
 
         k_beta = _for_each(lax.while_loop, first, first + length, 1, add_row, k_beta)

@@ -6,6 +6,7 @@ host computes K in float64 from half of its entries, and one compiled call optim
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,18 +21,24 @@ from jaxsvm.gram.table import CHUNK, table_of
 from jaxsvm.kernels.distances import cancellation
 from jaxsvm.runtime.arrays import pieces, put
 
+_SMALL_CHUNK = 8  # The places in a chunk whose columns are gathered.
+_GATHERING = 1.25  # How many times as long such a place takes as one of consecutive columns.
+_MANY = 200  # More problems than this repay a program of their own.
+
 
 class Packing(NamedTuple):
     """The place of each variable in the (problems, length) arrays of the compiled program.
 
     The table's columns are cut into tiles, and a problem gets a chunk of places for each tile in
     which it has a row. A row's second variable, as in regression, lies in a second such chunk.
+    Many tiny problems would be nearly all padding, so their variables lie next to each other.
     """
 
     rows: HostRows  # The rows of the table.
     used: np.ndarray  # (problems, variables) A mask of the variables that are not removed.
     places: np.ndarray  # The flat place of each used variable.
     columns: np.ndarray  # (problems, length) The column of the table for each place.
+    chunk: int = CHUNK
 
     @classmethod
     def of(cls, problem: Problem, shared_rows: HostRows | None) -> Self | None:
@@ -48,7 +55,12 @@ class Packing(NamedTuple):
         present = np.zeros((len(used), tiles.max(initial=0) + 1), bool)
         present[owners, tiles] = True
         chunks = present.cumsum(1)
-        n_chunks = max(chunks.max(), 1)
+        n_chunks, ranks = max(chunks.max(), 1), used.cumsum(1)[used] - 1
+        length = pieces(ranks.max(initial=0) + 1, _SMALL_CHUNK) * _SMALL_CHUNK
+        if len(used) > _MANY and _GATHERING * length < n_chunks * CHUNK:
+            places, listed = owners * length + ranks, np.zeros((len(used), length), np.uint32)
+            listed.ravel()[places] = columns
+            return cls(rows, used, places, listed, _SMALL_CHUNK)
         places = (owners * n_chunks + chunks[owners, tiles] - 1 - tiles) * CHUNK + columns
         tiles = (~present).argsort(1, kind="stable")[:, :n_chunks] % n_tiles
         columns = (CHUNK * tiles[..., None] + np.arange(CHUNK)).astype(np.uint32)
@@ -97,11 +109,12 @@ def solve(
             packed(problem.upper),
             [None] * len(problem.totals),
         )
+        optimise = partial(chunked.optimise, table, packing.chunk, block, group, coef)
         if coef.any():
-            k_beta = chunked.optimise(table, block, group, coef, coef, tol, 0 * max_steps).k_beta
+            k_beta = optimise(coef, tol, 0 * max_steps).k_beta
             negative_gradient -= k_beta if added is None else k_beta + added * coef
         max_steps = max_steps * (time.monotonic() <= deadline)
-        found = chunked.optimise(table, block, group, coef, negative_gradient, tol, max_steps)
+        found = optimise(negative_gradient, tol, max_steps)
 
     coef, k_beta = unpacked(found.coef, state.coef), unpacked(found.k_beta, state.coef)
     if problem.row_map is not None:

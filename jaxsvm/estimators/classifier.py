@@ -1,7 +1,7 @@
 """What the kernel classifiers share: pairs of classes, their votes and their probabilities."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxsvm.estimators import inputs, labels, outcome
 from jaxsvm.estimators.dual import DualEstimator, Fitted, diagnostic
 from jaxsvm.estimators.method import KernelMethod
 from jaxsvm.kernels.matrix import dense
-from jaxsvm.machines.calibration import Calibration, IteratedCalibration, held_out_values
+from jaxsvm.machines.calibration import Calibration, IteratedCalibration, Tile, held_out_values
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs, pair_columns, votes
 from jaxsvm.machines.solving import Solver
@@ -141,10 +141,13 @@ class PairClassifier(ClassifierMixin, KernelMethod):
     def _calibrates(self) -> bool:
         return self.probability not in _OFF
 
-    def _calibrated(self, values: np.ndarray, codes: np.ndarray, costs: np.ndarray) -> Calibration:
+    def _calibrated(
+        self, tiles: Iterable[Tile], codes: np.ndarray, costs: np.ndarray
+    ) -> Calibration:
         """Fit the probabilities to held-out values, which include rows of each present class."""
-        values = pair_columns(values)[:, self._present_pairs()]
-        return Calibration.fitted(values, np.unique(codes, return_inverse=True)[1], costs)
+        pairs = slice(None) if self._present().all() else self._present_pairs()
+        tiles = ((index, pair_columns(values)[:, pairs]) for index, values in tiles)
+        return Calibration.fitted(tiles, np.unique(codes, return_inverse=True)[1], costs)
 
     @property
     def _sigmoids(self) -> Calibration | IteratedCalibration | None:
@@ -289,8 +292,10 @@ class DualClassifier(PairClassifier, DualEstimator):
         if self.converged_ and not all(machine.converged for machine in machines.values()):
             outcome.warn(_UNFINISHED.format(solver.limit_reached or "tol"))
         machines[_FOLDS] = self._machine
-        values = held_out_values(machines, folds, codes, solver.task.layout)
-        return self._calibrated(values[live], codes[live], costs[live])
+        tiles, places = held_out_values(machines, folds, codes, solver.task.layout), 0 * folds
+        places[live] = np.arange(len(live))
+        tiles = ((places[index], values) for index, values in tiles)
+        return self._calibrated(tiles, codes[live], costs[live])
 
     def _calibrate_in_haste(
         self, solver: Solver, live: np.ndarray, codes: np.ndarray, costs: np.ndarray
@@ -310,4 +315,4 @@ class DualClassifier(PairClassifier, DualEstimator):
         _, own, vectors = np.intersect1d(rows, model.support, return_indices=True)
         coef = dense(model.by_function(model.coef)[..., vectors]).T
         values[own] -= squared_span * coef
-        return self._calibrated(values, codes[rows], costs[rows])
+        return self._calibrated([(np.arange(len(rows)), values)], codes[rows], costs[rows])

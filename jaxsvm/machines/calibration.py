@@ -1,5 +1,6 @@
 """Probabilities from held-out decision values: Platt's sigmoids, coupled as by Wu, Lin and Weng."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,10 +14,15 @@ from jaxsvm.machines.expansion import Expansion
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs
 from jaxsvm.machines.sigmoids import PRIOR, bent_sigmoid, sigmoids
+from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.workers import on_all_cores, one_blas_thread
 
 SUREST = 1e-9  # The least probability that a pair gives a class.
 _SLAB = 2**19  # The most numbers in the linear systems that are solved at once.
+_VALUES = 2**21  # The held-out values in a tile, and in the sample that sets the sharpness.
+_FEWEST = 256  # That sample may have this many rows, however many pairs there are.
+
+Tile = tuple[np.ndarray, np.ndarray]  # The positions of some rows, and their values.
 
 # LIBSVM's constants: the least probability of a pair, the residual times the number of classes at
 # which it stops, and the sweeps after which it gives up, unless there are more classes than that.
@@ -40,17 +46,27 @@ class Calibration(NamedTuple):
     bends: np.ndarray | None = None
 
     @classmethod
-    def fitted(cls, values: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Self:
-        """Fit to held-out `values` of rows with the classes `codes` and these `weights`."""
+    def fitted(cls, tiles: Iterable[Tile], codes: np.ndarray, weights: np.ndarray) -> Self:
+        """Fit to held-out values of rows with the classes `codes` and these `weights`.
+
+        Of most rows it keeps only the values of the row's own pairs, since all would take too much
+        memory. The sharpness is one number, and is fitted to a sample.
+        """
         # A weight counts as a number of rows, but weights that add up to 1 must not count as one
         # row.
-        weights = weights / min(weights.mean(), 1)
-        rows, pairs, positive = _own_pairs(codes, values.shape[1])
-        slopes, shifts = sigmoids(values[rows, pairs], positive, weights[rows], pairs)
-        plain = cls(slopes, shifts, 1.0)
-        if len(slopes) == 1:
+        weights, k = weights / min(weights.mean(), 1), codes.max() + 1
+        n_pairs = k * (k - 1) // 2
+        rows, pairs, positive = _own_pairs(codes, n_pairs)
+        stride = pieces(len(codes), max(_VALUES // n_pairs, _FEWEST))
+        own, sample = np.zeros((len(codes), k - 1)), np.zeros((len(codes[::stride]), n_pairs))
+        for index, values in tiles:
+            own[index] = np.take_along_axis(values, pairs.reshape(own.shape)[index], 1)
+            sample[index[index % stride == 0] // stride] = values[index % stride == 0]
+        plain = cls(*sigmoids(own.ravel(), positive, weights[rows], pairs), 1.0)
+        if n_pairs == 1:
             return plain
-        return cls(slopes, shifts, _sharpness(plain.log_probabilities(values), codes, weights))
+        logs = plain.log_probabilities(sample)
+        return plain._replace(sharpness=_sharpness(logs, codes[::stride], weights[::stride]))
 
     @classmethod
     def pooled(
@@ -179,11 +195,11 @@ class IteratedCalibration(NamedTuple):
 
 def held_out_values(
     machines: dict[int, Any], folds: np.ndarray, codes: np.ndarray, layout: Layout
-) -> np.ndarray:
+) -> Iterator[Tile]:
     """Evaluate each training row under the machine of its fold, shifted to match the full fit.
 
     `machines` has a classifier for each fold, and last the one that saw all rows. `folds` is −1 for
-    a row without weight, and `codes` has the classes. The result is (rows,) or (rows, pairs).
+    a row without weight, and `codes` has the classes. A tile is (rows,) or (rows, pairs).
 
     The shift gives a pair's function the same mean, over the rows of its two classes, as in the
     last machine. The coefficients add up to 0, so what each training row adds to its own value
@@ -191,7 +207,7 @@ def held_out_values(
     """
     whole = [*machines.values()][-1]
     models = [Model.of(machine, whole.kernel) for machine in machines.values()]
-    rows, k, shape = whole.rows, len(models[0].counts), models[0].offset.shape
+    rows, k = whole.rows, len(models[0].counts)
     members = quickest_form(1.0 * ((codes == np.arange(k)[:, None]) & (folds >= 0)))
     if type(whole.kernel) is Linear:
         totals = [members @ model.values(rows).reshape(len(codes), -1) for model in models]
@@ -211,8 +227,8 @@ def held_out_values(
     pairs, pair_sizes = np.arange(len(first)), (sizes[first] + sizes[second]).clip(min=1)
     levels = [(total[first, pairs] + total[second, pairs]) / pair_sizes for total in totals]
 
-    values = np.zeros((len(codes), *shape))
+    size = max(_VALUES // len(pairs), 1)
     for fold, model, level in zip(machines, models, levels, strict=True):
-        if len(held := np.flatnonzero(folds == fold)):
-            values[held] = model.values(rows[held], layout) + (levels[-1] - level)
-    return values
+        held = np.flatnonzero(folds == fold)
+        for some in (held[first : first + size] for first in range(0, len(held), size)):
+            yield some, model.values(rows[some], layout) + (levels[-1] - level)

@@ -15,6 +15,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, GradientSearchCV, NuSVC
 from jaxsvm.dual.layout import ONE_DEVICE
+from jaxsvm.machines import calibration
 from jaxsvm.machines.calibration import Calibration, held_out_values
 from jaxsvm.runtime.settings import enable_x64
 
@@ -158,5 +159,17 @@ def test_held_out_values_are_each_folds_own_at_the_level_of_the_whole(kernel, k)
     in_pair = np.transpose([np.isin(codes, pair) for pair in combinations(range(k), 2)])
     levels = values.mean(1, keepdims=True, where=in_pair & (folds >= 0)[:, None])
     expected = (values - levels + levels[-1])[folds, np.arange(60)]
-    found = held_out_values(dict(enumerate(fit._machine for fit in fits)), folds, codes, ONE_DEVICE)
-    assert_allclose(found.reshape(60, -1)[1:], expected[1:], atol=1e-9)
+    tiles = held_out_values(dict(enumerate(fit._machine for fit in fits)), folds, codes, ONE_DEVICE)
+    index, found = map(np.concatenate, zip(*tiles, strict=True))
+    assert_array_equal(index, np.arange(1, 60))
+    assert_allclose(found.reshape(59, -1), expected[1:], atol=1e-9)
+
+
+def test_many_values_are_calibrated_in_tiles_and_sharpened_on_a_sample(monkeypatch):
+    rows, labels = load_digits(return_X_y=True)
+    whole = SVC(probability=True).fit(rows[:900], labels[:900])._calibration
+    monkeypatch.setattr(calibration, "_VALUES", 45 * 50)
+    tiled = SVC(probability=True).fit(rows[:900], labels[:900])._calibration
+    assert_allclose(tiled[:2], whole[:2], atol=1e-6)
+    assert tiled.sharpness != whole.sharpness
+    assert tiled.sharpness == pytest.approx(whole.sharpness, rel=0.3)

@@ -232,8 +232,8 @@ class LocalSVC(PairClassifier, LocalEstimator):
             self._model, _ = fit.run(order[~held], 0.4 * (deadline - time.monotonic()))
             # A class without a held-out row is judged by a fit that saw it.
             rows = order[held | leading & ~np.isin(codes, codes[held])]
-            values = self._values(fit.X[rows])
-            self._calibration = self._calibrated(values, fit.y[rows], fit.weights[rows])
+            tile = np.arange(len(rows)), self._values(fit.X[rows])
+            self._calibration = self._calibrated([tile], fit.y[rows], fit.weights[rows])
         return super()._run(fit, order, deadline)
 
 

@@ -74,7 +74,9 @@ def test_a_bent_sigmoid_recovers_the_link_of_a_squared_loss():
     chances = expit(random.normal(-1.5, 1.3, 20_000))
     codes = (random.random(20_000) > chances).astype(int)
     found, logs = Calibration.pooled(2 * chances[:, None] - 1, codes, np.ones(20_000))
-    straight = Calibration.fitted(2 * chances[:, None] - 1, codes, np.ones(20_000))
+    straight = Calibration.fitted(
+        [(np.arange(20_000), 2 * chances[:, None] - 1)], codes, np.ones(20_000)
+    )
     errors = [
         abs(np.exp(c.log_probabilities(2 * chances[:, None] - 1)[:, 0]) - chances).mean()
         for c in (found, straight)
