@@ -102,7 +102,7 @@ class _Radial(Kernel):
 
     def _profile(self, squared: Values) -> Values:
         excess, decay = self._terms(squared)
-        values = _exp_in_place(-decay)
+        values = _decayed(decay)
         return values if excess is None else (1 + excess) * values
 
     def _less_one(self, squared: Values) -> Values:
@@ -411,9 +411,11 @@ def _floored(squared: Array) -> Array:
 _floored.defjvps(lambda tangent, _, __: tangent)
 
 
-def _exp_in_place(powers: Values) -> Values:
-    """Return exp(powers). NumPy overwrites them, since a new matrix would cost as much again."""
-    return np.exp(powers, out=powers) if isinstance(powers, np.ndarray) else jnp.exp(powers)
+def _decayed(decay: Values) -> Values:
+    """Return exp(−decay). NumPy overwrites it, since a new matrix would cost as much again."""
+    if isinstance(decay, np.ndarray):
+        return np.exp(np.negative(decay, out=decay), out=decay)
+    return jnp.exp(-decay)
 
 
 def _expm1(x: Values) -> Values:
