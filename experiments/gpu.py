@@ -1,15 +1,17 @@
 """Time fits, predictions and gradients on a GPU, and check each answer against the CPU's.
 
-python experiments/gpu.py [--only PART ...] [--shrink N]
+python experiments/gpu.py [--only PART ...] [--shrink N] [--placement]
 
 The data is generated. Without a GPU it compares the CPU with itself, which `--shrink` makes brief.
 """
 
 import argparse
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +23,12 @@ from sklearn.preprocessing import scale
 
 import jaxsvm
 from jaxsvm import fit_svc
+from jaxsvm.dual import batches
+from jaxsvm.gram.accelerated import Accelerated
+from jaxsvm.gram.evaluation import HostRows, length
 from jaxsvm.kernels import RBF
+from jaxsvm.runtime import hardware
+from jaxsvm.tuning import left_out
 
 from measure import fit_seconds, print_header, print_machine, print_row, seconds
 
@@ -91,6 +98,40 @@ def learning(shrink: int) -> Iterator[Job]:
         )
 
 
+def placement(shrink: int) -> None:
+    """Count the entries of K that fits send to the device, with an accelerator's settings."""
+    counts: Counter[bool] = Counter()
+
+    def counting(owner: Any, name: str, count: Callable[..., tuple[bool, int]]) -> Any:
+        work = getattr(owner, name)
+
+        def counted(*arguments: Any) -> Any:
+            counts.update(dict([count(*arguments)]))
+            return work(*arguments)
+
+        return patch.object(owner, name, counted)
+
+    print_header("Work", "Entries of K on the device")
+    with (
+        patch.object(hardware, "current", lambda: hardware.ACCELERATOR),
+        counting(HostRows, "block", lambda _, a, A, b, B: (False, length(a) * length(b))),
+        counting(batches, "solve", lambda pairs, *_: (False, pairs.size * pairs.linear.size)),
+        counting(Accelerated, "sums", lambda rows, others, _: (True, len(rows) * len(others))),
+        counting(Accelerated, "fill", lambda rows, *given: (True, len(rows) * len(given[-1]))),
+        counting(Accelerated, "square", lambda rows: (True, len(rows) ** 2)),
+        counting(left_out, "compiled", lambda size, *_: (True, size**2)),
+    ):
+        shapes = (50_000, 10, 2), (20_000, 128, 2), (8000, 784, 2), (20_000, 32, 5)
+        for model, (n, *shape) in (
+            *((jaxsvm.SVC(), s) for s in shapes),
+            (jaxsvm.AutoSVC(), (8000, 16, 2)),
+        ):
+            counts.clear()
+            model.fit(*problem(n // shrink, *shape)[:2])
+            name = f"`{type(model).__name__}`, {n // shrink:,} × {shape[0]}, {shape[1]} classes"
+            print_row(name, f"{counts[True] / counts.total():.1%}")
+
+
 def measured(job: Job, runs: int) -> tuple[list[float], np.ndarray]:
     results: list[Any] = []
     times = [seconds(lambda: results.append(job.work()) or results[-1]) for _ in range(runs)]
@@ -102,8 +143,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--shrink", type=int, default=1, help="divide the numbers of rows by this")
+    parser.add_argument("--placement", action="store_true", help="count entries of K instead")
     arguments, worst = parser.parse_args(), 0.0
     print_machine()
+    if arguments.placement:
+        return placement(arguments.shrink)
     print_header("Work", "First call", "Warm", "Over the CPU", "Over scikit-learn", "Difference")
     for job in (job for name in arguments.only for job in parts[name](arguments.shrink)):
         (first, warm), found = measured(job, 2)

@@ -27,7 +27,7 @@ import suite
 Split = tuple[np.ndarray, ...]  # X, y, X_test, y_test
 
 IDA = "banana", "breast_cancer", "german", "heart", "image", "ringnorm", "titanic", "waveform"
-COST_ROWS = dict(svmguide1=5000, spambase=5000, magic=5000, letter=2500, cadata=2500)
+COST_ROWS = dict(ida_german=700, kin8nm=700, magic=1200, svmguide1=2000, spambase=2500, letter=2500)
 
 SCRIPT = """
 import numpy as np
@@ -103,7 +103,7 @@ def cost(folder: Path, peers: bool) -> None:
     """The warm search beside the reference grid, which is stopped if it would take over 225 s."""
     measure.print_header("Set", "Evaluations", "First call", "Warm", *["Grid"] * peers)
     for name, rows in COST_ROWS.items():
-        kind = SVR if name == "cadata" else SVC
+        kind = SVR if name == "kin8nm" else SVC
         X, y, *test = scaled(folder, name, rows, regression=kind is SVR)
         search = GradientSearchCV(kind())
         first, warm = measure.fit_seconds(search, X, y), measure.fit_seconds(search, X, y)
@@ -112,7 +112,7 @@ def cost(folder: Path, peers: bool) -> None:
         if peers:
             seconds, finished = measure.grid_seconds(getattr(svm, kind.__name__)(), X, y, 45)
             cells.append(f"{'' if finished else 'over '}{seconds:.0f} s ({seconds / warm:.0f} ×)")
-        measure.print_row(name, *cells)
+        measure.print_row(f"{name}, {len(y):,} rows", *cells)
 
 
 def noise(folder: Path, peers: bool) -> None:

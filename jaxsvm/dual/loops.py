@@ -7,7 +7,7 @@ in bursts.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvm.dual.smo import UNROLLED, Block, Operations, T, descend
+from jaxsvm.dual.smo import Block, Operations, T, descend
+from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.compiling import native_loop
 from jaxsvm.runtime.hardware import cpu
 
 _BURST = 32  # The sweeps in a burst, between which the loop's condition is not tested.
+_MOST_GROUPS = 2  # The most groups that each have their own copy of the step on an accelerator.
 _THREADS = 128  # The GPU threads that share a block, which is padded to a multiple of this.
 
 
@@ -28,7 +30,21 @@ class _Native(Operations):
         return native_loop(going, sweep, state)
 
 
-class _InBursts(Operations):
+class _Unrolled(Operations):
+    """The primitives for an accelerator, which would wait for the host at a loop or a branch."""
+
+    def for_each(self, n: int, step: Callable[[Values, T], T], state: T) -> T:
+        if n > _MOST_GROUPS:
+            return super().for_each(n, step, state)
+        return reduce(lambda state, k: step(k, state), range(n), state)
+
+    def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
+        if isinstance(holds, bool):
+            return if_so() if holds else if_not()
+        return super().cond(holds, if_so, if_not)
+
+
+class _InBursts(_Unrolled):
     """SMO in bursts of a fixed length, since an accelerator waits for the host at each test."""
 
     def repeat(self, going: Callable[[T], Array], sweep: Callable[[T], T], state: T) -> T:
@@ -45,7 +61,7 @@ def on_any_device(block: Block, *start: Array) -> tuple[Array, Array, Array]:
     if jax.default_backend() == "cpu":
         # Each form takes time to trace, so skip those that a CPU never needs.
         return on_cpu(block, *start)
-    one_launch = len(block.members) <= UNROLLED and _runs_pallas()
+    one_launch = len(block.members) <= _MOST_GROUPS and _runs_pallas()
     cuda = descend_in_one_launch if one_launch else in_bursts
     return lax.platform_dependent(block, *start, cpu=on_cpu, cuda=cuda, default=in_bursts)
 
@@ -62,7 +78,7 @@ def _runs_pallas() -> bool:
 
 
 @dataclass(frozen=True)
-class _Masking(Operations):
+class _Masking(_Unrolled):
     """The primitives for Pallas. A vector spans many threads, so entries are reached by masks."""
 
     places: Array

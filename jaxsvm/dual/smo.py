@@ -16,8 +16,6 @@ from jax.typing import DTypeLike
 
 from jaxsvm.runtime.arrays import Values, namespace, power_of_two
 
-UNROLLED = 2  # The most groups that each have their own copy of the step.
-
 T = TypeVar("T")
 # A function that picks some entries out of a vector: all of them, a chunk, or a single one.
 Reader: TypeAlias = Callable[[Values], Values]
@@ -125,6 +123,15 @@ class Operations:
     def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
         return lax.cond(holds, if_so, if_not)
 
+    def for_each(self, n: int, step: Callable[[Values, T], T], state: T) -> T:
+        """Replace the state by step(k, state) for each k below n.
+
+        This is a loop even if n is 2. XLA would fuse two steps in a row, at several times the cost.
+        """
+        return self.while_loop(
+            lambda own: own[0] < n, lambda own: (own[0] + 1, step(*own)), (0, state)
+        )[1]
+
     def repeat(self, going: Callable[[T], Values], sweep: Callable[[T], T], state: T) -> T:
         """Run the outermost loop. A subclass may run extra sweeps, which change nothing."""
         return self.while_loop(going, sweep, state)
@@ -219,26 +226,26 @@ def take_steps(
 
     # Each step is applied at the start of the next. XLA can then update the vectors in place,
     # where it would otherwise copy them for the sake of the step that is still reading them.
-    def turn(state: tuple, step: Callable[..., tuple[Move, Move]], *members: Values) -> tuple:
+    def turn(state: tuple, step: Callable[..., tuple[Move, Move]]) -> tuple:
         iterate, moves, steps = state
         iterate = _applied(ops, block, iterate, moves)
-        moves = step(iterate, ops.choose(steps < max_steps, tol, np.inf), *members)
+        moves = step(iterate, ops.choose(steps < max_steps, tol, np.inf))
         # A change of NaN must not count as a step, or the loop would never end.
         return iterate, moves, steps + (abs(moves[0].change) + abs(moves[1].change) > 0)
 
-    def next_group(state: tuple) -> tuple:
-        return state[0] + 1, turn(state[1], pair, block.members[state[0]])
+    def of_group(k: Values, iterate: Iterate, tol: Values) -> tuple[Move, Move]:
+        if n_groups:
+            return pair(iterate, tol, block.members[k])
+        return ops.cond(k == 0, lambda: pair(iterate, tol), lambda: single(iterate, tol))
 
     # A sweep in which nothing moves ends the loop, and leaves nothing to apply.
     def sweep(before: tuple) -> tuple:
-        state = before[:-1]
-        if n_groups > UNROLLED:
-            state = ops.while_loop(lambda state: state[0] < n_groups, next_group, (0, state))[1]
-        elif n_groups > 1:
-            for members in block.members:
-                state = turn(state, pair, members)
+        if n_groups == 1:
+            state = turn(before[:-1], pair)
         else:
-            state = turn(state, pair) if n_groups else turn(turn(state, pair), single)
+            state = ops.for_each(
+                n_groups or 2, lambda k, state: turn(state, partial(of_group, k)), before[:-1]
+            )
         return *state, state[2] > before[2]
 
     still = Move(ops.first_index, ops.get(coef, ops.first_index), zero)

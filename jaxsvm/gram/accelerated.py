@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from operator import add
 from typing import Self
 
@@ -27,6 +27,7 @@ from jaxsvm.runtime.workers import cores, on_all_cores, one_blas_thread, stop_if
 _ROWS, _COLUMNS = 2**14, 2**10  # The most rows and columns in one call of `tile_product`.
 _CALL_WORK = 2**33  # The most multiplications in one such call, so that Ctrl-C acts soon.
 _SHORT_TILE, _LONG_TILE = 2**11, 2**17  # The rows in one call on an accelerator.
+_PANEL = 256  # The columns of K that the host downloads at a time.
 _LEAST_ROOM = 2**21  # A padded array of rows has room for at least this many numbers.
 
 
@@ -89,6 +90,14 @@ class Accelerated(HostRows):
         """Return K(self, self), which stays on the device for SMO to read."""
         rows, index = self._on_device(), self.index.astype(np.uint32)
         return programs.gram_at(self.kernel, rows, index, rows, index)
+
+    def fill(self, matrix: np.ndarray, places: np.ndarray, columns: Self) -> None:
+        if self.sizes.is_cpu:
+            return super().fill(matrix, places, columns)
+        for (a, A), (b, B) in product(self._indices(_SHORT_TILE), columns._indices(_PANEL)):
+            stop_if_abandoned()
+            block = programs.gram_at(self.kernel, self._on_device(), A, columns._on_device(), B)
+            matrix[places[a], b] = np.asarray(block)[: length(a), : length(b)]
 
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:
         if not self.sizes.is_cpu:

@@ -19,7 +19,9 @@ from jaxsvm.dual import backends, loops
 from jaxsvm.dual.loops import descend_in_one_launch
 from jaxsvm.dual.smo import Block
 from jaxsvm.gram import programs
+from jaxsvm.gram.accelerated import accelerated as on_devices
 from jaxsvm.gram.cache import HostCache
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import RBF, Linear, Transformed
 from jaxsvm.runtime import hardware
 from jaxsvm.runtime.settings import own_settings
@@ -94,6 +96,38 @@ def test_the_values_of_many_classes_are_summed_on_the_device(monkeypatch, n):
     assert_allclose(found, conditions.expansions(model, X, y, X[:n]), atol=1e-10)
 
 
+def test_a_round_moves_one_block_and_no_rows(monkeypatch):
+    X, y = blobs(4200, 130, distance=2 / 130**0.5)
+    moved = {"gram_at": [], "product_at": []}
+
+    def watched(program, calls, *arguments):
+        result, leaves = program(*arguments), jax.tree.leaves(arguments)
+        calls.append((sum(a.nbytes for a in leaves if type(a) is np.ndarray), result.nbytes))
+        return result
+
+    for name, calls in moved.items():
+        monkeypatch.setattr(programs, name, partial(watched, getattr(programs, name), calls))
+    monkeypatch.setattr(jax, "device_put", copies := Mock(wraps=jax.device_put))
+    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
+    with jax.default_device(jax.devices()[-1]):
+        SVC(gamma=1 / 130, C=0.1).fit(X, y)
+    assert copies.call_count == 1
+    assert np.all(np.max(moved["gram_at"], 0) <= [2**14, 2**22])
+    assert np.all(np.max(moved["product_at"], 0) <= [2**17, 2**17])
+
+
+@pytest.mark.parametrize("shape", [(2048, 256), (2049, 257)])
+def test_a_part_of_k_is_computed_on_the_device(monkeypatch, shape):
+    X = blobs(2100, 13)[0]
+    blocks = placements(monkeypatch, programs, "gram_at")
+    monkeypatch.setattr(hardware, "current", lambda: hardware.ACCELERATOR)
+    with jax.default_device(jax.devices()[-1]):
+        rows = on_devices(HostRows.of(RBF(np.float64(0.1)), X), np.float64)
+        found = rows[: shape[0]].gram(rows[-shape[1] :])
+    assert blocks == {jax.devices()[-1]}
+    assert_allclose(found, rbf_kernel(X[: shape[0]], X[-shape[1] :], gamma=0.1), atol=1e-12)
+
+
 def test_an_estimator_leaves_a_device_without_float64_for_the_cpu(monkeypatch):
     monkeypatch.setattr(hardware, "default_device", lambda: SimpleNamespace(platform="METAL"))
     with jax.default_device(jax.devices()[-1]), own_settings():
@@ -117,7 +151,7 @@ def test_the_loop_suits_the_device_that_it_is_compiled_for(
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     low, high = np.ones(size, narrow), np.ones(size, wide)
-    block = Block(np.diag(low), low, -high, high, [low > 0] * groups)
+    block = Block(np.diag(low), low, -high, high, np.ones((groups, size), bool))
 
     def lowered(platform):
         loop = jax.jit(lambda *given: loops.on_any_device(*given))
@@ -126,10 +160,11 @@ def test_the_loop_suits_the_device_that_it_is_compiled_for(
         return text.count("stablehlo.while"), text.count("custom_call @mosaic_gpu")
 
     monkeypatch.setattr(loops, "_runs_pallas", lambda: False)
-    assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (2, 0))
+    on_cpu = 1 + (groups > 1), 0  # There the groups take turns in a loop.
+    assert (lowered("cpu"), lowered("cuda")) == (on_cpu, (2, 0))
     if jax.__version_info__ >= (0, 10):  # Pallas had another interface, which is never called.
         monkeypatch.setattr(loops, "_runs_pallas", lambda: True)
-        assert (lowered("cpu"), lowered("cuda")) == ((1, 0), (0, 1))
+        assert (lowered("cpu"), lowered("cuda")) == (on_cpu, (0, 1))
 
 
 class Own(jaxsvm.kernels.Kernel):

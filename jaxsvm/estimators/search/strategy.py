@@ -48,7 +48,10 @@ class Strategy:
 
     def run(self) -> None:
         """Search until nothing more is gained, or allowed."""
-        candidate = self._trials.candidate
+        candidate, (lowest, highest) = self._trials.candidate, self._space.limits
+        if (lowest == highest).all():
+            self._trial(lowest, start=True)
+            return
         start = _learned_start(candidate, self._space.tuned, self._trials.deadline)
         given = candidate.users_start(self._space)
         if start and start.factors:
