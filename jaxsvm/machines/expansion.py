@@ -6,7 +6,6 @@ from functools import cache, cached_property, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
-from jax.typing import DTypeLike
 from scipy import sparse
 
 from jaxsvm.dual.layout import ONE_DEVICE, HostLayout, Layout
@@ -99,10 +98,10 @@ class Expansion:
         return prepared.less_constant_if_flat() if self.balanced else prepared
 
     @cached_property
-    def _accelerated_columns(self) -> Callable[[DTypeLike], HostRows]:
+    def _accelerated_columns(self) -> Callable[[type], HostRows]:
         return cache(partial(accelerated, self._columns))
 
-    def _compiled(self, new: HostRows, dtype: DTypeLike, layout: Layout) -> np.ndarray:
+    def _compiled(self, new: HostRows, dtype: type, layout: Layout) -> np.ndarray:
         columns, weights = self._accelerated_columns(dtype), self.weights
         if weights.ndim == 1:
             order = alternating(weights, int(np.count_nonzero(weights)))

@@ -151,3 +151,19 @@ def test_once_time_is_up_only_the_starting_rows_are_computed(kind, sizes, tables
     with pytest.warns(ConvergenceWarning, match="max_time"):
         model = kind(max_time=1e-9, **(dict(nu=0.05) if kind is NuSVC else {})).fit(X, y)
     assert model.steps_ == 0 and np.isfinite(model.gap_) and sum(entries) < len(X) ** 2 / 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "chunk"),
+    [
+        (SVC, [*19 * [3], 9], CHUNK),
+        (SVC, [*19 * [3], 1, 9], 8),
+        pytest.param(NuSVC, 21 * [4], 8, marks=pytest.mark.slow),
+    ],
+)
+def test_many_tiny_pairs_are_packed_densely(kind, sizes, chunk, monkeypatch):
+    monkeypatch.setattr(chunked, "optimise", calls := Mock(wraps=chunked.optimise))
+    X, y = classes(sizes)
+    weights = np.random.default_rng(0).uniform(1, 2, len(y))
+    assert_like_libsvm(kind, X, y, weights, gamma=0.2, tol=1e-7, decision_function_shape="ovo")
+    assert {call.args[1] for call in calls.call_args_list} == {chunk}

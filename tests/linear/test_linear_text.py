@@ -78,6 +78,16 @@ def test_classes_side_by_side_equal_those_fitted_alone_from_any_form():
     assert 0 < np.count_nonzero(together.coef_) < 0.1 * together.coef_.size
 
 
+def test_newton_steps_on_the_support_save_most_sweeps_where_common_words_are_alike(monkeypatch):
+    common = sparse.csr_array(1 + 0.1 * np.random.default_rng(1).normal(size=(900, 10)))
+    rows = sparse.hstack([X, common], format="csr")
+    quick = LinearSVC(penalty="l1").fit(rows, y)
+    monkeypatch.setattr(coordinates, "_SETTLED", -1)
+    slow = LinearSVC(penalty="l1").fit(rows, y)
+    assert 2 * quick.n_iter_ < slow.n_iter_
+    assert_allclose(quick.decision_function(rows), slow.decision_function(rows), atol=0.02)
+
+
 @pytest.mark.parametrize("limit", [0, 1])
 def test_max_iter_holds(limit):
     with pytest.warns(ConvergenceWarning, match="max_iter"):

@@ -12,6 +12,7 @@ from jaxsvm.estimators.dual import DualEstimator
 from jaxsvm.estimators.search.tunable import Data, kernel_and_rows, numbers, weighs_classes
 from jaxsvm.estimators.svc import SVC
 from jaxsvm.estimators.svr import SVR
+from jaxsvm.gram.evaluation import HostRows
 from jaxsvm.kernels import (
     RBF,
     Kernel,
@@ -23,6 +24,7 @@ from jaxsvm.kernels import (
     parameters,
 )
 from jaxsvm.kernels.precomputed import some_rows
+from jaxsvm.kernels.rows import cast
 from jaxsvm.sgd.scaling import Moments
 from jaxsvm.tuning import widths
 from jaxsvm.tuning.copies import with_copies
@@ -33,6 +35,7 @@ from jaxsvm.tuning.space import Parameter, kernel_parameters
 _TUBE = 0.1  # The first epsilon, in standard deviations of y.
 _LEAST_NU = 0.02  # The lowest first nu, since a margin that is nearly hard is slow to fit.
 _CONSTANT = 1e-20  # A variance below this share of the largest is only rounding.
+_COPYING = 8  # The nanoseconds in which a fold takes an entry from a stored K, and checks it.
 
 
 class Survey:
@@ -42,12 +45,17 @@ class Survey:
         self._model, self.data = model, data
         self.kernel: Kernel | None = None
         self.is_costly = False  # Whether the kernel is JAX code, whose entries may take any time.
+        self.is_wide = False  # Whether its entries take longer to compute than to copy.
         self._directions: dict[str, int] = {}
         if isinstance(model, DualEstimator):
             kernel, self._rows = kernel_and_rows(model, data)
             self.kernel = parameters.with_arrays(kernel)
             self.is_costly = widths.is_costly(self.kernel)
             self._sample = widths.sample_of(self.kernel, self._rows, np.flatnonzero(data.weights))
+            if kernel._runs_in_numpy:
+                rows = HostRows.of(cast(kernel, np.float64), self._sample)
+                # With explicit features the solver may need no K at all.
+                self.is_wide = rows.entry_cost > _COPYING and rows.features() is None
         # The C of a squared loss does not depend on the units of y.
         self._is_squared = isinstance(model, SVC | SVR) and "squared" in model.loss
         self._unit = 1.0  # The standard deviation of a regressor's targets.

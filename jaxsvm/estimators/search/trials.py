@@ -56,10 +56,10 @@ class Trials:
 
     The deadline is on the clock of `time.monotonic`. The search's first evaluation always ends.
 
-    A costly kernel is stored: each evaluation computes its matrix once, the folds read their parts
-    of that, and their gradients in it are added up before JAX differentiates the kernel. After the
-    earlier steps of a Pipeline each fold has other rows, and so a matrix of its own. With many
-    parameters there is one for each half.
+    A costly kernel, or one on wide rows, is stored: each evaluation computes its matrix once, the
+    folds read their parts of that, and their gradients in it are added up before JAX differentiates
+    the kernel. After the earlier steps of a Pipeline each fold has other rows, and so a matrix of
+    its own. With many parameters there is one for each half.
     """
 
     def __init__(
@@ -202,7 +202,17 @@ class Trials:
         So no code of the user's may see it, as a subclass or a scorer function would.
         """
         model, survey = self._template, self.candidate.survey
-        if not survey.is_costly or self.candidate.steps.of_targets:
+        # A gamma such as "scale" that is not tuned has another value in each fold.
+        follows_rows = (
+            isinstance(getattr(model, "kernel", None), str)
+            and isinstance(model.gamma, str)
+            and all(p.name != "gamma" for p in self.space.tuned)
+        )
+        if (
+            not (survey.is_costly or survey.is_wide)
+            or follows_rows
+            or self.candidate.steps.of_targets
+        ):
             return False
         megabytes = 8 * _COPIES * len(self.folds) * len(survey.data.y) ** 2 / 2**20
         is_ours = type(model).__module__.startswith("jaxsvm.") and self._scoring.only_predicts
@@ -228,7 +238,7 @@ class Trials:
     def _store(self, k: int, params: dict[str, Any]) -> StoredKernel:
         """Compute matrix k, unless the kernel is the same as in the evaluation before."""
         model = self._model(self._sharing[k][0], params)
-        if self._stored and self._stored[k].given == model.kernel:
+        if self._stored and self._stored[k].is_that_of(model):
             return self._stored[k]
         return StoredKernel(model, self._stored_data[k])
 

@@ -126,13 +126,23 @@ class StoredKernel:
     """
 
     def __init__(self, model: Any, data: Data) -> None:
-        self.given, (self.kernel, self.rows) = model.kernel, kernel_and_rows(model, data)
+        self._given, (self.kernel, self.rows) = (
+            _kernel_settings(model),
+            kernel_and_rows(model, data),
+        )
         self.matrix = gram_matrix(self.kernel, self.rows)
+
+    def is_that_of(self, model: Any) -> bool:
+        return self._given == _kernel_settings(model)
 
     def __call__(self, A: np.ndarray, B: np.ndarray) -> np.ndarray:
         if not np.isfinite(block := self.matrix[A, B.T]).all():
             raise NoSolution("The kernel gave NaN or infinity. Scale X, or narrow the bounds.")
         return block
+
+
+def _kernel_settings(model: Any) -> list[Any]:
+    return [model.kernel, *(np.ravel(getattr(model, name)).tolist() for name in ("gamma", "coef0"))]
 
 
 def values_of(model: Any, X: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from copy import deepcopy
 from functools import partial
+from unittest.mock import Mock
 
 import costly_kernel
 import jax
@@ -39,7 +40,7 @@ from jaxsvm import (
     tuning,
 )
 from jaxsvm.estimators import inputs
-from jaxsvm.estimators.search import tunable
+from jaxsvm.estimators.search import strategy, tunable
 from jaxsvm.estimators.search.strategy import Strategy
 from jaxsvm.gram import gradients
 from jaxsvm.tuning import adjoint
@@ -172,6 +173,37 @@ def test_a_stored_kernel_gives_the_search_of_one_that_each_fold_computes():
 
 
 @pytest.mark.slow
+def test_the_gradient_of_many_uneven_classes(monkeypatch):
+    """Their pairs have two padded lengths, and the shorter ones fill more than one batch."""
+    labels = np.repeat(np.arange(13), [400, *12 * [6]])
+    rows = np.random.default_rng(0).normal(size=(472, 3)) + np.sin(labels[:, None] * [1, 2, 3])
+    monkeypatch.setattr(Strategy, "run", check_gradient)
+    search = search_of(SVC(tol=1e-10), cv=3, params=["C", "gamma", "class_weight"], refit=False)
+    assert search.fit(rows, labels).n_evaluations_ > 15
+
+
+@pytest.mark.parametrize(
+    ("width", "params", "stored"), [(165, None, False), (166, None, True), (166, ["C"], False)]
+)
+def test_the_folds_share_the_matrix_of_wide_rows(width, params, stored, monkeypatch):
+    rows = blobs(60, width, distance=0.15)[0] * np.linspace(1, 2, 60)[:, None]
+    monkeypatch.setattr(tunable, "gram_matrix", matrices := Mock(wraps=tunable.gram_matrix))
+    options = dict(params=params, scoring="neg_mean_squared_error", max_evaluations=4)
+    search = search_of(SVR(tol=1e-8), **options).fit(rows, y)
+    assert matrices.called == stored
+    for row in search.history_:
+        peer = svm.SVR(tol=1e-8, **{name: row[name] for name in search.best_params_})
+        expected = cross_val_score(peer, rows, y, cv=FOLDS, scoring=options["scoring"])
+        assert row["score"] == pytest.approx(expected.mean(), rel=1e-4)
+
+
+def test_a_search_without_room_evaluates_its_one_point_at_once(monkeypatch):
+    monkeypatch.setattr(strategy, "_learned_start", Mock(side_effect=AssertionError))
+    search = search_of(SVC(), params=["C", "gamma"], bounds=dict(C=(2, 2), gamma=(0.5, 0.5)))
+    expected = cross_val_score(svm.SVC(C=2, gamma=0.5), X, y, cv=FOLDS).mean()
+    assert search.fit(X, y).best_score_ == pytest.approx(expected)
+
+
 def test_a_costly_kernel_is_computed_about_once_for_each_evaluation_and_gradient():
     series = np.random.default_rng(0).normal(size=(67, 3)).cumsum(1)
     search, matrices = costly_kernel.counted_search(series, series[:, 0] * series[:, 2] > 0.5)
