@@ -1,6 +1,6 @@
-"""Time every feature on generated data beside scikit-learn, and list the worst ratios first.
+"""Time every feature on generated data beside its peers, and list the worst ratios first.
 
-python experiments/wide.py [--rows 150 1700 12000] [--only PATTERN]
+python experiments/wide.py [--rows 150 1700 9000] [--only PATTERN]
 
 All times are warm. PATTERN is a regular expression for the names in the first column.
 """
@@ -10,9 +10,9 @@ import re
 import statistics
 import tempfile
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,21 +87,26 @@ def generated(kind: str, n: int) -> tuple[Any, np.ndarray]:
 
 
 def peers_of(case: Case) -> list[Any]:
-    """List scikit-learn's model for the case, if it has one. An RBF ball is a one-class SVM."""
+    """List scikit-learn's model for the case, and then oneDAL's. An RBF ball is a one-class SVM."""
     name = "OneClassSVM" if case.estimator == "SVDD" else case.estimator
-    kinds = (getattr(module, name, None) for module in (svm, decomposition))
-    return [kind(**case.options) for kind in kinds if kind]
+    kinds = [getattr(decomposition, name, None)]
+    if hasattr(svm, name):
+        kinds = [kind for kind, _ in measure.peers(name).values()]
+    # oneDAL leaves calibration to scikit-learn, and would fit 200 classes for minutes.
+    plain = "probability" not in case.options and case.data != "200 classes"
+    return [kind(**case.options) for kind in kinds[: 1 + plain] if kind]
 
 
 def of_estimator(case: Case, n: int) -> Iterator[tuple[str, Work, list[Work]]]:
     X, y = generated(case.data, n)
     models = getattr(jaxsvm, case.estimator)(**case.options), *peers_of(case)
-    ours, *theirs = (partial(model.fit, X[:n], y[:n]) for model in models)
+    forms = list(zip(models, (X, X, X.astype(np.float32)), strict=False))
+    ours, *theirs = (partial(model.fit, rows[:n], y[:n]) for model, rows in forms)
     yield "fit", ours, theirs
     names = "predict_proba" if case.options.get("probability") else "predict", "transform"
     method = next(name for name in names if hasattr(models[0], name))
-    for name, rows in (method, X[n:]), ("one row", X[n : n + 1]):
-        ours, *theirs = (partial(getattr(model, method), rows) for model in models)
+    for name, new in (method, slice(n, None)), ("one row", slice(n, n + 1)):
+        ours, *theirs = (partial(getattr(model, method), rows[new]) for model, rows in forms)
         yield name, ours, theirs
 
 
@@ -175,30 +180,54 @@ def warm_seconds(work: Work) -> float:
     return statistics.median(times)
 
 
+class Row(NamedTuple):
+    name: str
+    work: str
+    n: int
+    seconds: float
+    peers: list[float]  # The seconds of scikit-learn, and then of oneDAL, if they do this work.
+
+    @property
+    def ratios(self) -> list[float]:
+        return [peer / self.seconds for peer in self.peers]
+
+    @property
+    def is_noticed(self) -> bool:
+        return bool(self.peers) and self.peers[0] > NOTICED
+
+
+def summarise(title: str, rows: list[Row], key: Callable[[Row], str]) -> None:
+    """Print the geometric mean and the worst of each group's ratios to each peer."""
+    measure.print_header(title, "scikit-learn", "oneDAL")
+    for name in dict.fromkeys(map(key, rows)):
+        ratios = zip_longest(*(row.ratios for row in rows if key(row) == name))
+        by_peer = [[ratio for ratio in of_peer if ratio] for of_peer in ratios]
+        cells = (f"{statistics.geometric_mean(own):.1f} ({min(own):.2f})" for own in by_peer)
+        measure.print_row(name, *cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", type=int, default=(150, 1700, 12_000))
+    parser.add_argument("--rows", nargs="+", type=int, default=(150, 1700, 9000))
     parser.add_argument("--only", default="", metavar="PATTERN")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # liblinear stops early, and the peers deprecate options.
     measure.print_machine()
-    rows, ratios = [], defaultdict(list)
-    for n in arguments.rows:
-        for name, works in groups(n):
-            for work, ours, theirs in works if re.search(arguments.only, name) else ():
-                own, best = warm_seconds(ours), min(map(warm_seconds, theirs), default=np.inf)
-                rows.append((best / own, name, work, f"{n:,}", f"{1000 * own:.1f} ms", best))
-                if NOTICED < best < np.inf:
-                    ratios[name.split(",")[0]].append(best / own)
-
-    measure.print_header("Feature", "Work", "Rows", "Time", "The peer's", "Speed-up")
-    for ratio, *cells, best in sorted(rows, key=lambda row: (row[-1] <= NOTICED, row[0])):
-        measure.print_row(
-            *cells, *([f"{1000 * best:.1f} ms", f"{ratio:.2f}"] if best < np.inf else ["", ""])
-        )
-    measure.print_header("Where the peer takes over 5 ms", "Geometric mean", "Worst")
-    for name, found in ratios.items():
-        measure.print_row(name, f"{statistics.geometric_mean(found):.1f}", f"{min(found):.2f}")
+    rows = [
+        Row(name, work, n, warm_seconds(ours), [*map(warm_seconds, theirs)])
+        for n in arguments.rows
+        for name, works in groups(n)
+        if re.search(arguments.only, name)
+        for work, ours, theirs in works
+    ]
+    measure.print_header("Feature", "Work", "Rows", "Time", "scikit-learn", "oneDAL")
+    for row in sorted(rows, key=lambda row: (not row.is_noticed, row.ratios)):
+        peers = (f"{1000 * peer:.1f} ms ({peer / row.seconds:.2f} ×)" for peer in row.peers)
+        measure.print_row(*row[:2], f"{row.n:,}", f"{1000 * row.seconds:.1f} ms", *peers)
+    noticed = [row for row in rows if row.is_noticed]
+    summarise("Where scikit-learn takes over 5 ms", noticed, lambda row: row.name.split(",")[0])
+    kernel_svms = [row for row in rows if row.peers and re.match("(Nu)?SV|OneClass", row.name)]
+    summarise("All kernel SVMs", kernel_svms, lambda row: f"{row.work}, {row.n:,} rows")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Work that is not one large fit, beside scikit-learn: many small fits, a path, text, iris.
+"""Work that is not one large fit, beside scikit-learn: many small fits, a path, and text.
 
 python experiments/workloads.py [--data DIR] [--only NAME ...]
 """
@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from scipy import sparse
 from sklearn import svm
-from sklearn.datasets import load_iris
 from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 
 import jaxsvm
@@ -102,21 +101,14 @@ def _objective(model: svm.LinearSVC, X: sparse.csr_matrix, y: np.ndarray) -> flo
     return penalty.sum() + ((1 - margins).clip(min=0) ** 2).sum()
 
 
-def iris() -> Iterator[Race]:
-    X, y = load_iris(return_X_y=True)
-    models = jaxsvm.SVC(), svm.SVC()
-    yield "Iris: fit", *(partial(model.fit, X, y) for model in models)
-    yield "Iris: predict one row", *(partial(model.predict, X[:1]) for model in models)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path(), help="the folder that holds the sets")
-    names = "iris", "small", "path", "text", "linear_text"
+    names = "small", "path", "text", "linear_text"
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     workloads = {work.__name__: partial(work, arguments.data) for work in (path, text, linear_text)}
-    workloads |= dict(iris=iris, small=small)
+    workloads |= dict(small=small)
     measure.print_machine()
     measure.print_header("Work", "First call", "Warm", "scikit-learn")
     for name in arguments.only:

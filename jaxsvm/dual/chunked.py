@@ -6,7 +6,7 @@ a loop over chunks, whose number is a value. K comes from a table that the host 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -64,8 +64,9 @@ class _InChunks(smo.Operations):
     table: Array
     column: Array
     chunk: int
-    end: Array
+    _: KW_ONLY
     first_index: Array
+    end: Array
 
     def row(self, hessian: Hessian, i: Array) -> _Row:
         return _Row(hessian.start[i])
@@ -173,12 +174,13 @@ def _program(
     max_steps: Array,
 ) -> Result:
     (length, end), gram = sizes, block.hessian._replace(diagonal=None)
+    chunk = PLACES // len(tol)  # There is room for a problem in each chunk.
     if group is not None:
         block = block._replace(members=group == jnp.arange(len(block.members))[:, None])
 
     def of_problem(first: Array, state: tuple) -> tuple:
         (iterate, k_beta, steps), k = state, lax.div(first, length)
-        ops = _InChunks(table, gram.column, PLACES // len(tol), first + length, first)
+        ops = _InChunks(table, gram.column, chunk, first_index=first, end=first + length)
         iterate, taken = smo.take_steps(ops, block, iterate, tol[k], steps[k])
 
         def add_row(i: Array, k_beta: Array) -> Array:

@@ -292,9 +292,8 @@ class DualClassifier(PairClassifier, DualEstimator):
         if self.converged_ and not all(machine.converged for machine in machines.values()):
             outcome.warn(_UNFINISHED.format(solver.limit_reached or "tol"))
         machines[_FOLDS] = self._machine
-        tiles, places = held_out_values(machines, folds, codes, solver.task.layout), 0 * folds
-        places[live] = np.arange(len(live))
-        tiles = ((places[index], values) for index, values in tiles)
+        tiles, live = held_out_values(machines, folds, codes, solver.task.layout), np.sort(live)
+        tiles = ((live.searchsorted(index), values) for index, values in tiles)
         return self._calibrated(tiles, codes[live], costs[live])
 
     def _calibrate_in_haste(

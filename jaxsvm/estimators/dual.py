@@ -161,7 +161,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
             outcome.warn_of_gap(self.gap_, task.tol, solver.limit_reached, **hints)  # type: ignore[arg-type]
 
     def _new_rows(self, X: Any) -> Matrix:
-        """Check new rows. Dense float32 stays so, since the model may predict it sooner."""
+        """Check new rows. Dense float32 stays so, which tells `_values` that it may round."""
         if hasattr(self, "_model") and self._model.any_width:
             X = X if self._is_ready(X) else inputs.new_rows(self, X)
             return to_width(X, self.shape_fit_[-1], self.kernel_)
@@ -171,7 +171,7 @@ class DualEstimator(KernelMethod, MeshEstimator):
 
     def _values(self, X: Matrix, **options: Any) -> np.ndarray:
         """Compute f(X) for rows from `_new_rows`, with the options of `Model.values`."""
-        options |= dict(error=self.tol / 4) if X.dtype == np.float32 else {}
+        options |= dict(error=self.tol / 2) if X.dtype == np.float32 else {}
         return self._model.values(X, self._layout(), columns=self._support_columns, **options)
 
     def _drop_rows(self) -> None:

@@ -92,6 +92,7 @@ class Accelerated(HostRows):
         return programs.gram_at(self.kernel, rows, index, rows, index)
 
     def fill(self, matrix: np.ndarray, places: np.ndarray, columns: Self) -> None:
+        """Set matrix[places] = K(self, columns). On a CPU, NumPy is as quick as a program."""
         if self.sizes.is_cpu:
             return super().fill(matrix, places, columns)
         for (a, A), (b, B) in product(self._indices(_SHORT_TILE), columns._indices(_PANEL)):

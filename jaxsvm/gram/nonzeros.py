@@ -27,16 +27,21 @@ class Nonzeros(SparseRows):
     """Sparse rows that are multiplied with dense ones. Padding past the longest row is not read."""
 
     lengths: Values  # (rows,) The entries of each row.
-    factors: Values = None  # They scale the columns, and are applied to the dense side.
+    factors: Values = None  # A kernel's gammas, by which `dots` scales the dense side's columns.
 
     @classmethod
-    def listing(cls, matrix: np.ndarray, room: int) -> Self:
-        """List the entries of the matrix, in arrays with room for so many rows."""
+    def listing(cls, matrix: np.ndarray, room: int) -> Self | None:
+        """List the entries of the matrix, in arrays with room for so many rows.
+
+        Return None if padding to the longest row would take more memory than the matrix does.
+        """
         n, width = matrix.shape
         rows, columns = np.divmod(flat := np.flatnonzero(matrix != 0), width)
         lengths = np.bincount(rows, minlength=room).astype(np.int32)
         places = rows, np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
         shape = room, power_of_two(max(lengths.max(), _FUSED))
+        if 2 * shape[1] > width:
+            return None
         indices, values = aligned_empty(shape, np.uint32), aligned_empty(shape, matrix.dtype)
         indices[:n], values[:n] = 0, 0
         indices[places], values[places] = columns, matrix.take(flat)
@@ -77,5 +82,6 @@ def listed(kernel: Kernel, rows: Rows, n: int) -> tuple[Rows, np.ndarray] | None
     sample = matrices[0][: n : pieces(n, SAMPLE)]
     if _SPARSITY * (np.count_nonzero(sample) / len(sample) + _FUSED) > sample.shape[1]:
         return None
-    found = Nonzeros.listing(matrices[0][:n], len(matrices[0]))
+    if (found := Nonzeros.listing(matrices[0][:n], len(matrices[0]))) is None:
+        return None
     return jax.tree.map(lambda leaf: found if leaf.ndim > 1 else leaf, rows), found.lengths

@@ -59,7 +59,7 @@ class _Radial(Kernel):
     _runs_in_numpy = True
 
     def _terms(self, squared: Values) -> tuple[Values | None, Values]:
-        """Return the excess, or None if there is none, and the decay."""
+        """Return the excess, or None if there is none, and the decay, which may be overwritten."""
         return None, squared
 
     def _projected(self, flat: Rows) -> Rows:

@@ -27,7 +27,7 @@ from jaxsvm.runtime.arrays import pieces
 _FEW_ENTRIES = 2**13  # A matrix with no more entries does not repay compiling.
 _TALL = 4  # With this many rows for each column, Newton's method is quicker.
 _SWEEPS = 8  # The sweeps between two checks of the gap, until a third of all so far is more.
-_SWEEPS_OF_ALL = 3  # With ‖w‖₁, those after which it is clear which weights stay at 0.
+_FIRST_L1_SWEEPS = 3  # With ‖w‖₁ the first check comes sooner, to drop the weights that stay 0.
 _STEP_COST = 16  # What a step costs apart from its entries, counted in entries.
 _CALL_ENTRIES = 2**17  # The entries that repay a compiled call.
 _MOST_ENTRIES = 2**26  # The entries that are read between two checks, unless one sweep has more.
@@ -36,9 +36,8 @@ _SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
 _INTERCEPT = 0.25  # The square of the intercept's feature, over the rows' mean squared length.
 _STEP_CURVATURE = 0.6  # A step descends if it assumes over half of the highest possible curvature.
 _SHRINKING = 0.1  # A variable at a bound is still visited if so small a change would free it.
-_SETTLED = (
-    0.3  # A Newton step follows sweeps that changed at most this share of the weights' signs.
-)
+# A Newton step follows those sweeps that change at most this share of the weights' signs.
+_SETTLED = 0.3
 _DAMPING, _RESIDUAL = 1e-6, 0.01  # That step's added curvature, and the share of the gradient left.
 _HALVINGS = 8  # The lengths at which it is tried.
 _TINY = np.finfo(float).tiny
@@ -127,7 +126,7 @@ class CoordinateDescent:
         loss = problem.loss
         assert isinstance(loss, Margins)
         smooth = loss.loss.squared and not self._l1
-        first = _SWEEPS_OF_ALL if self._l1 else _SWEEPS
+        first = _FIRST_L1_SWEEPS if self._l1 else _SWEEPS
         schedule = _Schedule(
             self._lengths, goal, first, _SMOOTH_PASSES if smooth else _KINKED_PASSES
         )

@@ -50,7 +50,7 @@ class Calibration(NamedTuple):
         """Fit to held-out values of rows with the classes `codes` and these `weights`.
 
         Of most rows it keeps only the values of the row's own pairs, since all would take too much
-        memory. The sharpness is one number, and is fitted to a sample.
+        memory. The sharpness is one number, and is fitted to a stratified sample.
         """
         # A weight counts as a number of rows, but weights that add up to 1 must not count as one
         # row.
@@ -58,15 +58,17 @@ class Calibration(NamedTuple):
         n_pairs = k * (k - 1) // 2
         rows, pairs, positive = _own_pairs(codes, n_pairs)
         stride = pieces(len(codes), max(_VALUES // n_pairs, _FEWEST))
-        own, sample = np.zeros((len(codes), k - 1)), np.zeros((len(codes[::stride]), n_pairs))
+        chosen = np.sort(codes.argsort(kind="stable")[::stride])
+        own, sample = np.zeros((len(codes), k - 1)), np.zeros((len(chosen), n_pairs))
         for index, values in tiles:
             own[index] = np.take_along_axis(values, pairs.reshape(own.shape)[index], 1)
-            sample[index[index % stride == 0] // stride] = values[index % stride == 0]
+            _, here, there = np.intersect1d(index, chosen, return_indices=True)
+            sample[there] = values[here]
         plain = cls(*sigmoids(own.ravel(), positive, weights[rows], pairs), 1.0)
         if n_pairs == 1:
             return plain
         logs = plain.log_probabilities(sample)
-        return plain._replace(sharpness=_sharpness(logs, codes[::stride], weights[::stride]))
+        return plain._replace(sharpness=_sharpness(logs, codes[chosen], weights[chosen]))
 
     @classmethod
     def pooled(

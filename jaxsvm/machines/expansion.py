@@ -12,9 +12,10 @@ from jaxsvm.dual.layout import ONE_DEVICE, HostLayout, Layout
 from jaxsvm.dual.problem import NoSolution
 from jaxsvm.gram.accelerated import accelerated
 from jaxsvm.gram.evaluation import HostRows, OnHost, length
-from jaxsvm.kernels import Kernel
+from jaxsvm.kernels import RBF, Kernel, Polynomial, Sigmoid
 from jaxsvm.kernels.base import is_encoded
 from jaxsvm.kernels.capture import as_captured
+from jaxsvm.kernels.distances import cancellation
 from jaxsvm.kernels.encoded import padded_rows
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, without_empty_columns
 from jaxsvm.kernels.rows import Rows, squared_sizes
@@ -31,6 +32,8 @@ M = TypeVar("M", bound=Machine | Stack)
 _TILE_ROWS, _TILE_VALUES = 2**14, 2**22  # The most that are predicted at once.
 # A prediction is compiled only past both of these, so that a service never waits for the compiler.
 _NUMPY_ROWS, _NUMPY_ENTRIES = 1024, 2**22
+_SMOOTH = RBF, Polynomial, Sigmoid  # Another kernel may have a cusp, which magnifies rounding.
+_SAFETY = 3  # The error of float32 may be this many times its estimate.
 _CHECKED = 32  # The rows of a float32 prediction that are also computed in float64.
 
 
@@ -78,7 +81,7 @@ class Expansion:
             tile = slice(first, first + size)
             with np.errstate(all="ignore"):
                 new = new_rows(self, X if n <= size else X[tile])
-                if compiles and error:
+                if compiles and error and type(self.kernel) in _SMOOTH:
                     sums = self._in_float32(new, layout, error)
                 elif compiles:
                     sums = self._compiled(new, np.float64, layout)
@@ -104,6 +107,7 @@ class Expansion:
     def _compiled(self, new: HostRows, dtype: type, layout: Layout) -> np.ndarray:
         columns, weights = self._accelerated_columns(dtype), self.weights
         if weights.ndim == 1:
+            # Terms of alternating signs keep the partial sums small, and so their rounding.
             order = alternating(weights, int(np.count_nonzero(weights)))
             columns, weights = columns[order], weights[order]
         return accelerated(new, dtype, layout.device_list).sums(columns, weights)
@@ -112,12 +116,18 @@ class Expansion:
         """Compute the sums in float32, and again in float64 where the error may be too large.
 
         A sample that is computed both ways measures the rounding. A row that is larger than all of
-        the sample may be rounded worse, in proportion.
+        the sample may be rounded worse, in proportion. Cancellation spoils only the entries of near
+        neighbours, which a sample would miss, so that error is estimated.
         """
+        near = (
+            _SAFETY * np.finfo(np.float32).eps * abs(self.weights).max() * new.by_row(cancellation)
+        )
+        if np.count_nonzero(near > allowed) > _NUMPY_ROWS:
+            return self._compiled(new, np.float64, layout)
         sums = self._compiled(new, np.float32, layout)
         sample, sizes = np.arange(_CHECKED) * len(new) // _CHECKED, new.by_row(squared_sizes)
         error = abs(sums[sample] - _in_shares(new[sample], self._columns, self.weights)).max()
-        sure = error * np.maximum(sizes / sizes[sample].max(), 1) < allowed
+        sure = near + _SAFETY * error * np.maximum(sizes / sizes[sample].max(), 1) < allowed
         unsure = np.flatnonzero(~sure | ~np.isfinite(sums).reshape(len(new), -1).all(1))
         if len(unsure) > _NUMPY_ROWS:
             return self._compiled(new, np.float64, layout)
@@ -142,7 +152,7 @@ def new_rows(model: Any, X: Matrix) -> HostRows:
 
 
 def like_own_rows(model: Any, X: Matrix) -> Matrix:
-    """Make X sparse or dense as `model.rows` are, and subtract `model.origin`."""
+    """Make X float64, and sparse or dense as `model.rows` are, and subtract `model.origin`."""
     X = X.astype(np.float64) if X.dtype == np.float32 else X
     if not isinstance(model.rows, np.ndarray) or is_encoded(model.rows):
         return sparse.csr_array(X)

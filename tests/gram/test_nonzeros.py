@@ -37,15 +37,16 @@ def sums_of(kernel, X):
         (2.0 * Polynomial(3, 0.1, 1.0), lambda X: 2 * polynomial_kernel(X, gamma=0.1)),
     ],
 )
-def test_empty_short_and_full_rows_give_the_true_sums(kernel, expected):
-    X = rows_of(700, [0, 1, 3, 4, 5, 8, 9] * 9 + [90])
+def test_empty_short_and_long_rows_give_the_true_sums(kernel, expected):
+    X = rows_of(700, [0, 1, 3, 4, 5, 8, 9] * 9 + [32])
     listed, found = sums_of(kernel, X)
     assert listed
     assert_allclose(found, expected(X)[:, :200] @ np.cos(np.arange(200)), atol=1e-9)
 
 
 @pytest.mark.parametrize(
-    ("length", "outlier", "listed"), [(12, 1, True), (13, 1, False), (3, 1e6, False)]
+    ("length", "outlier", "listed"),
+    [(12, 1, True), (13, 1, False), (3, 1e6, False), ([3] * 99 + [33], 1, False)],
 )
 def test_rows_that_are_well_filled_or_far_from_the_origin_stay_dense(length, outlier, listed):
     X = rows_of(300, length)

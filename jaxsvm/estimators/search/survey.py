@@ -35,7 +35,7 @@ from jaxsvm.tuning.space import Parameter, kernel_parameters
 _TUBE = 0.1  # The first epsilon, in standard deviations of y.
 _LEAST_NU = 0.02  # The lowest first nu, since a margin that is nearly hard is slow to fit.
 _CONSTANT = 1e-20  # A variance below this share of the largest is only rounding.
-_COPYING = 8  # The nanoseconds in which a fold takes an entry from a stored K, and checks it.
+_COPYING = 10  # The nanoseconds in which a fold takes an entry from a stored K, and checks it.
 
 
 class Survey:
@@ -54,8 +54,9 @@ class Survey:
             self._sample = widths.sample_of(self.kernel, self._rows, np.flatnonzero(data.weights))
             if kernel._runs_in_numpy:
                 rows = HostRows.of(cast(kernel, np.float64), self._sample)
-                # With explicit features the solver may need no K at all.
-                self.is_wide = rows.entry_cost > _COPYING and rows.features() is None
+                # With explicit features the solver may need no K, and a flat K would lose digits.
+                plain = rows.features() is None and rows.less_constant_if_flat() is rows
+                self.is_wide = rows.entry_cost > _COPYING and plain
         # The C of a squared loss does not depend on the units of y.
         self._is_squared = isinstance(model, SVC | SVR) and "squared" in model.loss
         self._unit = 1.0  # The standard deviation of a regressor's targets.

@@ -183,16 +183,24 @@ def test_the_gradient_of_many_uneven_classes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("width", "params", "stored"), [(165, None, False), (166, None, True), (166, ["C"], False)]
+    ("width", "gamma", "params", "stored"),
+    [
+        (232, "scale", None, False),
+        (233, "scale", None, True),
+        (233, "scale", ["C"], False),
+        (233, 0.003, ["C"], True),
+        (233, 1e-7, ["C"], False),
+    ],
 )
-def test_the_folds_share_the_matrix_of_wide_rows(width, params, stored, monkeypatch):
+def test_the_folds_share_the_matrix_of_wide_rows(width, gamma, params, stored, monkeypatch):
     rows = blobs(60, width, distance=0.15)[0] * np.linspace(1, 2, 60)[:, None]
     monkeypatch.setattr(tunable, "gram_matrix", matrices := Mock(wraps=tunable.gram_matrix))
     options = dict(params=params, scoring="neg_mean_squared_error", max_evaluations=4)
-    search = search_of(SVR(tol=1e-8), **options).fit(rows, y)
+    search = search_of(SVR(gamma=gamma, tol=1e-8), **options).fit(rows, y)
     assert matrices.called == stored
     for row in search.history_:
-        peer = svm.SVR(tol=1e-8, **{name: row[name] for name in search.best_params_})
+        peer = SVR(gamma=gamma, tol=1e-8)  # LIBSVM's float32 cache would spoil a flat K.
+        peer.set_params(**{name: row[name] for name in search.best_params_})
         expected = cross_val_score(peer, rows, y, cv=FOLDS, scoring=options["scoring"])
         assert row["score"] == pytest.approx(expected.mean(), rel=1e-4)
 
