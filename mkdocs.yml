@@ -28,6 +28,8 @@ nav:
       - mathematics.md
       - design.md
       - performance.md
+      - accuracy.md
+      - data.md
       - reference.md
 
 validation:

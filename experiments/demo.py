@@ -27,7 +27,7 @@ def main() -> None:
     print("R² on held-out patients, in five folds:")
     for rival in SVR(), HistGradientBoostingRegressor(), AutoSVR():
         print(f"{cross_val_score(rival, X, y).mean():8.3f}  {rival}")
-    print("docs/performance.md compares AutoSVC and AutoSVR with CatBoost on 14 raw tables.")
+    print("docs/accuracy.md compares AutoSVC and AutoSVR with CatBoost on 14 raw tables.")
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     plot.convergence(model, ax=left)

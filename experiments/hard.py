@@ -1,4 +1,4 @@
-"""Problems on which SMO stalls, and gradients at the default `tol`. See docs/performance.md.
+"""Problems on which SMO stalls, and gradients at the default `tol`.
 
 python experiments/hard.py --data DIR [--only suite raw gradients]
 """

@@ -1,4 +1,4 @@
-"""A hypergradient's time beside the fit's, and its rounding error. With --memory, their peak
+"""A hypergradient's time beside the fit's, and its error. With --memory, their peak
 memory, and the gradient's error from the default tol.
 
 python experiments/hypergradient.py --data DIR [--memory] [--only NAME ...]
@@ -45,14 +45,14 @@ def error(gradient: np.ndarray, exact: np.ndarray) -> float:
 
 
 def cost(case: suite.Case, X: np.ndarray, y: np.ndarray, gammas: int) -> str:
-    """In float32, against the float64 gradient at the same solution."""
+    """In float32, against the float64 gradient at the optimum."""
     logs = np.log([case.gamma] * gammas + [case.C])
     arguments = jax.device_put((logs, X, y))
     fitting, both = (partial(jax.jit(f), *arguments) for f in (fit, jax.value_and_grad(loss)))
     machine, gradient = fitting(), np.asarray(both()[1])
     alone, together = median(fitting), median(both)
     with jax.enable_x64(True):
-        exact = jax.grad(loss)(logs.copy(), X.copy(), y.copy(), init=machine, max_steps=0)
+        exact = jax.grad(loss)(logs.copy(), X.copy(), y.copy(), init=machine, tol=1e-6)
     return (
         f"{together:.2f} s ({together / alone:.1f} fits), {error(gradient, np.asarray(exact)):.2%}"
     )

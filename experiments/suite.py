@@ -1,4 +1,4 @@
-"""The binary suite: its data, its settings and its known optima. See docs/performance.md."""
+"""The binary suite: its data, its settings and its known optima. See docs/data.md."""
 
 import gzip
 from collections.abc import Iterator

@@ -29,7 +29,7 @@ _TALL = 4  # With this many rows for each column, Newton's method is quicker.
 _SWEEPS = 8  # The sweeps between two checks of the gap, until a third of all so far is more.
 _FIRST_L1_SWEEPS = 3  # With ‖w‖₁ the first check comes sooner, to drop the weights that stay 0.
 _STEP_COST = 16  # What a step costs apart from its entries, counted in entries.
-_CALL_ENTRIES = 2**17  # The entries that repay a compiled call.
+_CALL_ENTRIES = 2**19  # The entries that repay a compiled call.
 _MOST_ENTRIES = 2**26  # The entries that are read between two checks, unless one sweep has more.
 # About the passes over X in which Newton's method halves the gap, without and with any kink.
 _SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
@@ -148,7 +148,7 @@ class CoordinateDescent:
 
         The intercept is a weight too, but its penalty is on the distance from its last value and
         not from 0. That is the method of multipliers on the constraint Σ cost · α = 0, whose
-        multiplier is updated after about every sweep.
+        multiplier is updated after each of `orders`.
         """
         costs, n, near = problem.costs[:, 0], self._features, _SHRINKING * loss.unit
         lower, upper = (costs * np.ravel(end) for end in loss.bounds)
