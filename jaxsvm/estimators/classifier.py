@@ -278,17 +278,23 @@ class DualClassifier(PairClassifier, DualEstimator):
         folds = np.full(len(costs), -1)
         folds[live] = np.where(alone, _FOLDS, np.arange(len(live)) % _FOLDS)
 
-        machines = {}
-        for fold in np.unique(folds[live[~alone]]):
-            if time.monotonic() > solver.task.deadline:
-                return self._calibrate_in_haste(solver, live, codes, costs)
-            rest = np.where(folds == fold, 0, costs)
-            # The sigmoids will be applied to the machine that saw every row, so a fold's values
-            # must have its scale and its level. At a small C, the scale follows each class's cost.
+        # The sigmoids will be applied to the machine that saw every row, so a fold's values must
+        # have its scale and its level. At a small C, the scale follows each class's cost.
+        numbers, totals = np.unique(folds[live[~alone]]), np.bincount(codes, costs)
+        rests = np.where(folds == numbers[:, None], 0, costs)
+        for rest in rests:
             kept = np.bincount(codes, rest)
-            rest *= (np.bincount(codes, costs) / np.where(kept > 0, kept, 1))[codes]
-            machines[fold] = self._solve(solver, codes, setting, rest, self._machine)
-            outcome.raise_if_failed(machines[fold].status, self._if_infeasible)
+            rest *= (totals / np.where(kept > 0, kept, 1))[codes]
+
+        def is_late() -> bool:
+            return time.monotonic() > solver.task.deadline
+
+        refits = [] if is_late() else solver.refits(self._machine, costs, setting, rests)
+        if is_late() and sum(bool(machine.converged) for machine in refits) < len(numbers):
+            return self._calibrate_in_haste(solver, live, codes, costs)
+        machines = dict(zip(numbers, refits, strict=True))
+        for machine in refits:
+            outcome.raise_if_failed(machine.status, self._if_infeasible)
         if self.converged_ and not all(machine.converged for machine in machines.values()):
             outcome.warn(_UNFINISHED.format(solver.limit_reached or "tol"))
         machines[_FOLDS] = self._machine

@@ -41,7 +41,7 @@ from jaxsvm.kernels.rows import (
 )
 from jaxsvm.kernels.sparse import dense, in_form_of
 from jaxsvm.kernels.subclassing import KernelNode, set_up
-from jaxsvm.runtime.arrays import Values, namespace
+from jaxsvm.runtime.arrays import Values, namespace, whole_power
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.settings import standard_numerics
 
@@ -439,10 +439,10 @@ class Power(Composite):
         return self.kernel.prepare(X)
 
     def gram(self, A: Rows, B: Rows) -> Values:
-        return self.kernel.gram(A, B) ** int(self.exponent)
+        return whole_power(self.kernel.gram(A, B), int(self.exponent))
 
     def diagonal(self, A: Rows) -> Values:
-        return self.kernel.diagonal(A) ** int(self.exponent)
+        return whole_power(self.kernel.diagonal(A), int(self.exponent))
 
 
 class _Combination(Composite):

@@ -17,7 +17,7 @@ from jaxsvm.kernels.base import Kernel, positive, static
 from jaxsvm.kernels.matrix import row_sums, sparse_dots
 from jaxsvm.kernels.rows import Rows, float_dtype
 from jaxsvm.kernels.sparse import SparseRows
-from jaxsvm.runtime.arrays import Values, matmul, namespace
+from jaxsvm.runtime.arrays import Values, matmul, namespace, whole_power
 
 
 def vectors(X: Rows) -> Rows:
@@ -157,7 +157,7 @@ class Polynomial(_DotProduct):
     coef0: ArrayLike = 0.0
 
     def _profile(self, products: Values) -> Values:
-        return (_single(self.gamma) * products + self.coef0) ** self.degree
+        return whole_power(_single(self.gamma) * products + self.coef0, self.degree)
 
 
 class Sigmoid(_DotProduct):

@@ -12,7 +12,7 @@ from jaxsvm.kernels import Linear
 from jaxsvm.kernels.matrix import quickest_form
 from jaxsvm.machines.expansion import Expansion
 from jaxsvm.machines.model import Model
-from jaxsvm.machines.pairs import class_pairs
+from jaxsvm.machines.pairs import class_pairs, pair_numbers
 from jaxsvm.machines.sigmoids import PRIOR, bent_sigmoid, sigmoids
 from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.workers import on_all_cores, one_blas_thread
@@ -211,23 +211,26 @@ def held_out_values(
     models = [Model.of(machine, whole.kernel) for machine in machines.values()]
     rows, k = whole.rows, len(models[0].counts)
     members = quickest_form(1.0 * ((codes == np.arange(k)[:, None]) & (folds >= 0)))
+    (first, second), sizes = class_pairs(k), members.sum(1)
+    pairs, pair_sizes = np.arange(len(first)), (sizes[first] + sizes[second]).clip(min=1)
     if type(whole.kernel) is Linear:
-        totals = [members @ model.values(rows).reshape(len(codes), -1) for model in models]
+        by_class = (members @ model.values(rows).reshape(len(codes), -1) for model in models)
+        levels = [(total[first, pairs] + total[second, pairs]) / pair_sizes for total in by_class]
     else:
         # One pass over K gives each support vector's sum over each class, for all folds.
         used = np.unique(np.concatenate([model.support for model in models]))
         sums = np.zeros((len(codes), k))
         if len(used):
-            by_class = Expansion(models[0].expansion.kernel, rows, None, members, balanced=True)
-            sums[used] = by_class.at(rows[used], layout)
-        totals = [
-            (model.by_function(model.coef) @ sums[model.support]).reshape(-1, k).T
-            + members.sum(1)[:, None] * model.offset
-            for model in models
-        ]
-    (first, second), sizes = class_pairs(k), members.sum(1)
-    pairs, pair_sizes = np.arange(len(first)), (sizes[first] + sizes[second]).clip(min=1)
-    levels = [(total[first, pairs] + total[second, pairs]) / pair_sizes for total in totals]
+            expansion = Expansion(models[0].expansion.kernel, rows, None, members, balanced=True)
+            sums[used] = expansion.at(rows[used], layout)
+        # A row's sum over its own class and each rival, in the layout of a model's `coef`.
+        own = codes[:, None] == np.arange(k)
+        by_rival = (sums[own] + sums[~own].reshape(-1, k - 1).T, pair_numbers(codes, k))
+        levels = []
+        for model in models:
+            over_pair, numbers = (table[:, model.support].ravel() for table in by_rival)
+            totals = np.bincount(numbers, model.coef.ravel() * over_pair, len(pairs))
+            levels.append(totals / pair_sizes + model.offset)
 
     size = max(_VALUES // len(pairs), 1)
     for fold, model, level in zip(machines, models, levels, strict=True):

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from scipy import sparse
 
@@ -28,7 +30,7 @@ from jaxsvm.machines.pairs import OneAgainstOne, Pair, class_pairs
 from jaxsvm.machines.svc import Classifier
 from jaxsvm.mesh.sharing import keeps_busy
 from jaxsvm.runtime import hardware, workers
-from jaxsvm.runtime.arrays import pieces
+from jaxsvm.runtime.arrays import padded, pieces
 
 M = TypeVar("M", bound=Machine)
 
@@ -58,7 +60,7 @@ class Task(NamedTuple):
 class _Batch(NamedTuple):
     """Pairs of classes that are solved together, or one pair by itself."""
 
-    numbers: np.ndarray | np.intp
+    numbers: np.ndarray | np.intp  # With several fits, each fit has a further run of numbers.
     length: int  # The rows to which each pair is padded.
     classes: np.ndarray | None = None  # For short pairs, the classes whose rows of K they share.
 
@@ -120,18 +122,59 @@ class Solver:
         """Fit a machine for each pair of classes. `setting` is C or nu.
 
         With (rows, classes) `scores`, a machine is fitted as an addition to its pair's difference.
+        """
+        machine = self._unsolved(machine_class, codes, weights, setting)
+        last = earlier.as_start_of(machine) if isinstance(earlier, OneAgainstOne) else None
+        return self._solved(machine, weights[None], last, scores)[0]
+
+    def refits(
+        self, fitted: Any, weights: np.ndarray, setting: float, weightings: np.ndarray
+    ) -> list[Any]:
+        """Fit a classifier again with each row of `weightings` for its `weights`, as folds do."""
+        if isinstance(fitted, OneAgainstOne):
+            return self._solved(fitted, weightings, fitted)
+        # Two classes are a single pair, whose first class is the positive one.
+        kind, signs = type(fitted), np.where(fitted._positive, 1.0, -1.0)
+        start = self._unsolved(kind, 1 * (signs < 0), weights, setting)
+        start = start.with_coef(fitted.solution.coef[None])
+        return [
+            replace(
+                fitted,
+                problem=kind.problem_of(self.kernel, fitted.rows, signs, setting, one.weights),
+                solution=take(one.binaries.solution, 0),
+            )
+            for one in self._solved(start, weightings, start)
+        ]
+
+    def sample_gram(self, weights: np.ndarray) -> np.ndarray:
+        """Compute K on an even sample of the rows that have weight."""
+        sample = self._rows[even_sample(weights)]
+        return sample.gram(sample)
+
+    def _unsolved(
+        self, kind: type[Classifier], codes: np.ndarray, weights: np.ndarray, setting: float
+    ) -> OneAgainstOne:
+        task, k = self.task, int(codes.max()) + 1
+        labels, largest = np.where(weights > 0, codes, k), int(np.bincount(codes).max())
+        given = self.kernel, task.rows, task.origin, labels, weights, np.float64(setting)
+        return OneAgainstOne.unsolved(kind, *given, n_classes=k, class_size=largest)
+
+    def _solved(
+        self,
+        machine: OneAgainstOne,
+        weightings: np.ndarray,
+        last: OneAgainstOne | None,
+        scores: np.ndarray | None = None,
+    ) -> list[OneAgainstOne]:
+        """Solve every pair under each of the (fits, rows) `weightings`, starting from `last`.
 
         Short pairs are solved in batches, which share rows of K and the work in Python. On a mesh
         each device takes long pairs of its own, unless they are few.
         """
-        task, k = self.task, int(codes.max()) + 1
-        labels, largest = np.where(weights > 0, codes, k), int(np.bincount(codes).max())
-        given = self.kernel, task.rows, task.origin, labels, weights, np.float64(setting)
-        machine = OneAgainstOne.unsolved(machine_class, *given, n_classes=k, class_size=largest)
-        last = earlier.as_start_of(machine) if isinstance(earlier, OneAgainstOne) else None
+        task, labels, machine_class = self.task, machine.labels, type(machine.binaries)
         members, sizes = machine.class_members(), machine.pair_sizes()
         driver = replace(self._driver, keeps_weights=are_few(self._rows.features(), sizes.mean()))
-        batches, long = _grouped(sizes, members.sizes, driver, self._rows)
+        batches, long = _grouped(np.tile(sizes, len(weightings)), members.sizes, driver, self._rows)
         whole = keeps_busy(task.layout, len(long))
         devices = task.layout.device_list if whole and driver.policy.compiles else []
         # While one pair of dense rows waits for a GPU, another can use the host.
@@ -144,15 +187,18 @@ class Solver:
             cache_size=task.cache_size / threads,
             devices=() if whole else task.layout.device_list,
         )
-        rows = self._rows.less_constant()
+        rows, weights = self._rows.less_constant(), padded(weightings, len(labels) + 1)
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
-            pair = machine.pair(members, item.numbers, item.length)
-            built = machine.pair_problem(pair, OnHost(self.kernel), take(rows, pair.rows))
+            fit, number = divmod(item.numbers, len(sizes))
+            pair = machine.pair(members, number, item.length)
+            given = OnHost(self.kernel), take(rows, pair.rows), pair.signs, machine.setting
+            built = machine_class.problem_of(*given, weights[fit, pair.rows])
             problem, init = replace(built, layout=HostLayout()), np.zeros(pair.rows.shape)
             if scores is not None:
                 places = pair.rows.clip(max=len(scores) - 1)
-                first, second = (scores[places, side[pair.number]] for side in class_pairs(k))
+                sides = class_pairs(machine.n_classes)
+                first, second = (scores[places, side[number]] for side in sides)
                 problem = replace(problem, linear=problem.linear - first + second)
             if last is not None:
                 before = last.pair_problem(pair, self.kernel, None)
@@ -167,15 +213,18 @@ class Solver:
 
         found = list(map(solve, batches))
         if len(long) > 1 and (threads > 1 or devices):
-            return machine.with_solutions(
-                found + workers.side_by_side(solve, long, threads, devices=devices)
-            )
-        return machine.with_solutions([*found, *map(solve, long)])
-
-    def sample_gram(self, weights: np.ndarray) -> np.ndarray:
-        """Compute K on an even sample of the rows that have weight."""
-        sample = self._rows[even_sample(weights)]
-        return sample.gram(sample)
+            found += workers.side_by_side(solve, long, threads, devices=devices)
+        else:
+            found += map(solve, long)
+        parts: list[list] = [[] for _ in weightings]
+        for item, solved in zip(batches + long, found, strict=True):
+            for fit in np.unique(fits := item.numbers // len(sizes)):
+                own = itemgetter((..., fits == fit))
+                parts[fit].append(solved if np.all(fits == fit) else jax.tree.map(own, solved))
+        return [
+            replace(machine, weights=own).with_solutions(some)
+            for own, some in zip(weightings, parts, strict=True)
+        ]
 
     def _presolved(
         self,
@@ -254,7 +303,7 @@ def _short_batches(numbers: np.ndarray, class_sizes: np.ndarray) -> Iterator[_Ba
     """Halve a set of short pairs until each part fits in one table, and needs little padding."""
     if not len(numbers):
         return
-    first, second = (side[numbers] for side in class_pairs(len(class_sizes)))
+    first, second = (side.take(numbers, mode="wrap") for side in class_pairs(len(class_sizes)))
     classes, sizes = np.union1d(first, second), class_sizes[first] + class_sizes[second]
     variables = len(numbers) * sizes.max()
     if variables > 2 * sizes.sum() + _BATCH_VARIABLES // 16:

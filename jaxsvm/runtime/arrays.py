@@ -6,6 +6,7 @@ pad and align NumPy arrays for compiled programs, are here too.
 """
 
 import math
+from numbers import Integral
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -53,6 +54,14 @@ def put(values: Values, index: Values, new: Values, *, add: bool = False) -> Val
 def matmul(A: Values, B: Values) -> Values:
     """Return A @ B in full precision. By default an accelerator would round float32 to 10 bits."""
     return A @ B if namespace(A, B) is np else jnp.matmul(A, B, precision="highest")
+
+
+def whole_power(values: Values, exponent: int) -> Values:
+    """Return values ** exponent by squaring. NumPy's `pow` is up to 50 times as slow."""
+    if namespace(values) is jnp or not isinstance(exponent, Integral) or exponent <= 2:
+        return values**exponent
+    result = whole_power(values * values, int(exponent) // 2)
+    return result * values if exponent % 2 else result
 
 
 def padded(values: np.ndarray, *sizes: int, dtype: DTypeLike | None = None) -> np.ndarray:

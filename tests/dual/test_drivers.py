@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from sklearn import svm
 
 import jaxsvm
 from jaxsvm import Status
+from jaxsvm.dual import short
 from jaxsvm.dual.host import Policy
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.kernels import RBF, Linear
@@ -105,6 +107,35 @@ def test_pairs_of_classes(sizes):
         hosted = solver(KERNEL, X).pairs(svc.Classifier, y, weights, 1.0, None)
     assert_same(traced, hosted, traced.pairwise(NEW))
     assert_allclose(jax.jit(hosted.pairwise)(NEW), traced.pairwise(NEW), atol=1e-6)
+
+
+@pytest.mark.parametrize("policy", ["short", "numpy"])
+@pytest.mark.parametrize("k", [2, 4])
+@pytest.mark.parametrize(
+    ("kind", "peer", "setting"),
+    [(svc.Classifier, svm.SVC(C=2), 2.0), (svc.NuClassifier, svm.NuSVC(nu=0.4), 0.4)],
+    ids=["svc", "nu svc"],
+)
+def test_folds_that_are_solved_together_are_each_their_own_fit(kind, peer, setting, k, policy):
+    X, y, weights = blobs()[0], np.arange(60) % k, np.r_[0.0, np.ones(59)]
+    own = solver(KERNEL, X, policy=POLICIES[policy])
+    weightings = weights * (np.arange(60) % 3 != np.arange(3)[:, None])
+    if k == 2:
+        whole = own.single(kind, kind.problem_of, None, 2.0 * y - 1, np.float64(setting), weights)
+    else:
+        whole = own.pairs(kind, y, weights, setting, None)
+    peer.set_params(gamma=0.5, tol=TOL, decision_function_shape="ovo")
+    refits = own.refits(whole, weights, setting, weightings)
+    for machine, kept in zip(refits, weightings > 0, strict=True):
+        expected = peer.fit(X[kept], y[kept]).decision_function(NEW)
+        assert_allclose(Model.of(machine, KERNEL).values(NEW), expected, atol=1e-4)
+
+
+def test_short_folds_share_one_matrix(monkeypatch):
+    tables, table_of = [], short.table_of
+    monkeypatch.setattr(short, "table_of", lambda *given: tables.append(1) or table_of(*given))
+    jaxsvm.SVC(probability=True).fit(*blobs())
+    assert len(tables) == 2
 
 
 @pytest.mark.parametrize(

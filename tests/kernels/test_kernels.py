@@ -49,6 +49,14 @@ CASES = [
 ]
 
 
+@pytest.mark.parametrize("degree", range(12))
+def test_numpy_computes_powers_of_every_degree(degree):
+    kernel = Polynomial(degree, 0.5, -0.2)
+    expected = (0.5 * A @ B.T - 0.2) ** degree
+    assert_allclose(kernel.gram(A, B), expected, rtol=1e-12)
+    assert_allclose((kernel**5).gram(A, B), expected**5, rtol=1e-11)
+
+
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(("kernel", "expected"), CASES, ids=lambda case: type(case).__name__)
 def test_gram_pair_and_diagonal_agree_with_the_formula(kernel, expected):
