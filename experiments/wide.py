@@ -23,6 +23,7 @@ from matplotlib.figure import Figure
 from scipy import sparse
 from sklearn import decomposition, svm
 from sklearn.inspection import DecisionBoundaryDisplay
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import normalize
 
 import jaxsvm
@@ -119,9 +120,8 @@ def of_function(name: str, n: int) -> Iterator[tuple[str, Work, list[Work]]]:
     def values(gamma: float) -> jax.Array:
         if name == "fit_primal":
             return jaxsvm.fit_primal(X[:n], *targets, C=gamma)(X[n : n + 100]).sum()
-        return getattr(jaxsvm, name)(kernels.RBF(gamma), X[:n], *targets, **options)(
-            X[n : n + 100]
-        ).sum()
+        fit = getattr(jaxsvm, name.split(",")[0])
+        return fit(kernels.RBF(gamma), X[:n], *targets, **options)(X[n : n + 100]).sum()
 
     yield (
         "fit",
@@ -134,14 +134,16 @@ def of_function(name: str, n: int) -> Iterator[tuple[str, Work, list[Work]]]:
 FUNCTIONS: dict[str, tuple[str, Any, dict[str, Any]]] = dict(
     fit_svc=("2 classes", svm.SVC(gamma=GAMMA), {}),
     fit_nu_svc=("2 classes", svm.NuSVC(gamma=GAMMA), {}),
-    fit_multiclass=("7 classes", svm.SVC(gamma=GAMMA), dict(n_classes=7)),
     fit_svr=("targets", svm.SVR(gamma=GAMMA), {}),
     fit_nu_svr=("targets", svm.NuSVR(gamma=GAMMA), {}),
     fit_quantile=("targets", None, {}),
     fit_one_class=("2 classes", svm.OneClassSVM(gamma=GAMMA), {}),
     fit_svdd=("2 classes", svm.OneClassSVM(gamma=GAMMA), {}),
     fit_primal=("2 classes", None, {}),
-)
+) | {
+    "fit_multiclass, ovr": ("7 classes", OneVsRestClassifier(svm.SVC(gamma=GAMMA)), {}),
+    "fit_multiclass, ovo": ("7 classes", svm.SVC(gamma=GAMMA), dict(strategy="ovo")),
+}
 
 
 def of_files_and_plots(n: int) -> Iterator[tuple[str, Work, list[Work]]]:

@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxsvm.unsupervised.base import GramMatrix
 
-_SPARE = 6  # The vectors past the wanted ones, without which close eigenvalues converge slowly.
-_BLOCKS = 4  # The number of blocks in the Lanczos basis.
-_SHORT = 512  # Up to this many rows, the whole matrix is decomposed.
+_SPARE = 3  # The vectors past the wanted ones, without which close eigenvalues converge slowly.
+_BLOCKS = 6  # The most blocks in the Lanczos basis.
+_SHORT = 256  # Up to this many rows, the whole matrix is decomposed.
 
 
 class Components(NamedTuple):
@@ -34,7 +34,7 @@ def principal_components(
         centred = np.nan_to_num(_centred(_centred(matrix).T), posinf=0, neginf=0)
         values, vectors = np.linalg.eigh(centred)
         return Components(values[::-1][:k], vectors[:, ::-1][:, :k], matrix.mean(0), 0.0)
-    basis = np.linalg.qr(np.random.default_rng(seed).normal(size=(n, _BLOCKS * block)))[0]
+    basis = np.linalg.qr(np.random.default_rng(seed).normal(size=(n, block)))[0]
     sums = gram @ np.c_[_centred(basis), np.full(n, 1 / n)]
     image, means = _centred(sums[:, :-1]), sums[:, -1]  # `image` is the centred matrix times basis.
     if not np.isfinite(sums).all():
@@ -43,15 +43,18 @@ def principal_components(
     rounding = 64 * np.finfo(float).eps * abs(means).sum()
     for _ in range(max_steps):
         values, rotation = np.linalg.eigh(basis.T @ image)
-        values, rotation = values[::-1], rotation[:, ::-1][:, :-block]
+        values, rotation = values[::-1], rotation[:, ::-1][:, : (_BLOCKS - 1) * block]
         ritz, image = basis @ rotation, image @ rotation
         residuals = image[:, :block] - values[:block] * ritz[:, :block]
         largest = np.linalg.norm(residuals[:, :k], axis=0).max()
         error = 0 if largest <= rounding else largest / abs(values).max()
         if not error > tol:
             break
-        # The leading residuals replace the worst block of Ritz vectors.
-        new = np.linalg.qr(np.c_[ritz, residuals])[0][:, -block:]
+        # The leading residuals join the basis, where they soon replace the worst Ritz vectors.
+        # A second pass of Gram-Schmidt removes the rounding errors of the first.
+        new = residuals
+        for _ in range(2):
+            new = np.linalg.qr(new - ritz @ (ritz.T @ new))[0]
         basis, image = np.c_[ritz, new], np.c_[image, _centred(gram @ _centred(new))]
     return Components(values[:k], ritz[:, :k], means, error)
 
