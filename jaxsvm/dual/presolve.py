@@ -12,6 +12,8 @@ from jaxsvm.dual.problem import Problem, Solution
 from jaxsvm.kernels.matrix import Matrix, is_sparse, row_sums
 from jaxsvm.kernels.rows import take
 
+_COMPARED = 2**16  # The entries of duplicate rows that are compared at a time.
+
 
 class Presolve(NamedTuple):
     """The map from a problem's variables to those of its smaller, equivalent problem.
@@ -96,6 +98,8 @@ def first_equal(table: Matrix) -> np.ndarray:
     first, inverse = np.unique(keys, return_index=True, return_inverse=True)[1:]
     first = first[inverse]
     later = np.flatnonzero(first != np.arange(len(first)))
-    unlike = later[(table[later] != table[first[later]]).sum(1) > 0]
-    first[unlike] = unlike
+    # Unlike rows may share a key. They are compared a few at a time, which stays in the cache.
+    for some in np.array_split(later, len(later) * table.size // (len(first) * _COMPARED) + 1):
+        unlike = some[(table[some] != table[first[some]]).sum(1) > 0]
+        first[unlike] = unlike
     return first
