@@ -117,6 +117,12 @@ def run(script: str) -> tuple[float, float]:
     return time.perf_counter() - began, float(printed) / 1024
 
 
+def warm_up() -> None:
+    """Give both libraries their bytecode, as an installation does, and a warm disk."""
+    compileall.compile_dir(Path(jaxsvm.__file__).parent, quiet=1)
+    run("from jaxsvm import SVC\nimport sklearn.svm\n")
+
+
 def race(name: str, script: str, runs: int) -> float:
     """Print a row, and return our time over scikit-learn's. The two take turns."""
     names = ("jaxsvm", "jax"), ("sklearn.svm", "sklearn")
@@ -135,9 +141,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="of each script but the long one")
     arguments = parser.parse_args()
     print_machine()
-    # Both libraries get their bytecode, as an installation gives it, and a warm disk.
-    compileall.compile_dir(Path(jaxsvm.__file__).parent, quiet=1)
-    run("from jaxsvm import SVC\nimport sklearn.svm\n")
+    warm_up()
     print_header("Script", "jaxsvm", "scikit-learn", "Time over scikit-learn's")
     if "short" in arguments.only:
         ratios = [race(name, script, arguments.runs) for name, script in SHORT.items()]

@@ -85,6 +85,7 @@ def ida(folder: Path, peers: bool) -> None:
 
 def script(folder: Path, peers: bool) -> None:
     """Whole scripts in new processes, on 2,500 rows, against a grid of 20 points."""
+    first_answer.warm_up()
     measure.print_header("Set", "Search", *["Grid"] * peers)
     for name in "svmguide1", "spambase", "letter", "cadata":
         kind, cells = "SVR" if name == "cadata" else "SVC", []
