@@ -23,6 +23,7 @@ from matplotlib.figure import Figure
 from scipy import sparse
 from sklearn import decomposition, svm
 from sklearn.inspection import DecisionBoundaryDisplay
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import normalize
 
@@ -49,6 +50,8 @@ CASES = [
     *(Case(name, "7 classes") for name in ("SVC", "NuSVC")),
     *(Case("SVC", data) for data in ("200 classes", "300 features", "sparse")),
     *(Case("SVC", "2 classes", dict(kernel=name)) for name in ("linear", "poly")),
+    Case("SVC", "7 classes", dict(kernel="linear"), 5000),
+    Case("SVC", "7 classes", dict(kernel="precomputed"), 5000),
     Case("SVC", "2 classes", dict(C=100), 5000),
     *(Case("SVC", f"{k} classes", dict(probability=True), 5000) for k in (2, 7, 200)),
     *(Case(name, "targets") for name in ("SVR", "NuSVR", "QuantileSVR")),
@@ -57,6 +60,7 @@ CASES = [
     *(Case("LinearSVC", data) for data in ("2 classes", "7 classes", "300 features", "sparse")),
     *(Case("LinearSVC", data, dict(loss="hinge")) for data in ("7 classes", "sparse")),
     Case("LinearSVC", "sparse", dict(penalty="l1")),
+    Case("LinearSVC", "200 classes", most_rows=5000),
     Case("LinearSVR", "targets"),
     *(Case(name, "2 classes") for name in ("PrimalSVC", "LocalSVC")),
     *(Case(name, "targets") for name in ("PrimalSVR", "LocalSVR")),
@@ -93,13 +97,16 @@ def peers_of(case: Case) -> list[Any]:
     kinds = [getattr(decomposition, name, None)]
     if hasattr(svm, name):
         kinds = [kind for kind, _ in measure.peers(name).values()]
-    # oneDAL leaves calibration to scikit-learn, and would fit 200 classes for minutes.
-    plain = "probability" not in case.options and case.data != "200 classes"
+    # oneDAL leaves these options to scikit-learn, and would fit 200 classes for minutes.
+    left = "probability" in case.options or case.options.get("kernel") == "precomputed"
+    plain = not left and case.data != "200 classes"
     return [kind(**case.options) for kind in kinds[: 1 + plain] if kind]
 
 
 def of_estimator(case: Case, n: int) -> Iterator[tuple[str, Work, list[Work]]]:
     X, y = generated(case.data, n)
+    if case.options.get("kernel") == "precomputed":
+        X = rbf_kernel(X, X[:n])
     models = getattr(jaxsvm, case.estimator)(**case.options), *peers_of(case)
     forms = list(zip(models, (X, X, X.astype(np.float32)), strict=False))
     ours, *theirs = (partial(model.fit, rows[:n], y[:n]) for model, rows in forms)

@@ -36,6 +36,7 @@ from jaxsvm.runtime.workers import one_blas_thread
 _SHORT_WORK = 2**29  # The most steps × variables of SMO in one call, so that Ctrl-C acts soon.
 _FEW_UNSOLVED = 64  # Past the deadline, more problems of a batch than this stay as they are.
 _RECHECKS = 2
+_PROXIMAL_SOLVES = 3  # About the subproblems that Newton's method solves in feature space.
 
 Progress = Callable[[int, float], None]  # It receives the number of new steps and the gap.
 _Ending = tuple[State, np.ndarray]  # A certified state, and an error bound on each row's Kβ.
@@ -116,6 +117,7 @@ class HostDriver:
         """Give SMO on all variables about as long as Newton's method would take to finish."""
         n_free = problem.rows.width if self.keeps_weights else problem.size // 4
         steps = problem.layout.backend.newton_cost(problem.size, n_free)
+        steps *= _PROXIMAL_SOLVES if self.keeps_weights else 1
         return budget.limited(min(steps, _SHORT_WORK // problem.size) * (state.status == RUNNING))
 
     def _finished(

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsvm.gram.evaluation import HostRows
+from jaxsvm.kernels.precomputed import Precomputed
 from jaxsvm.runtime.arrays import aligned_empty, alternating, pieces
 from jaxsvm.runtime.workers import OutOfTime, in_shares
 
@@ -57,16 +58,8 @@ class HostCache:
 
     def product(self, index: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return weights @ K[index], and cache any of those rows that are missing."""
-        slots, weights = self._loaded(index), weights.astype(self.rows.dtype)
-
-        def of_share(some: slice) -> np.ndarray:
-            # As a sparse matrix, the weights read the cached rows where they lie, without a copy.
-            n = some.stop - some.start
-            parts = weights[some], slots[some], np.r_[0:n:_TERMS, n]
-            by_slot = sparse.csr_array(parts, (pieces(n, _TERMS), len(self.values)))
-            return (by_slot @ self.values).sum(0, float)
-
-        return np.sum(in_shares(of_share, len(index), _READ * len(self.rows), 2), 0)
+        slots = self._loaded(index)
+        return _sum_of_rows(self.values, slots, weights.astype(self.rows.dtype))
 
     def block(self, index: np.ndarray) -> np.ndarray | None:
         """Return K[index, index], or None if computing it is quicker than picking entries."""
@@ -132,6 +125,13 @@ class HostGram:
         self, _: None, wanted: np.ndarray, index: np.ndarray, weights: np.ndarray
     ) -> tuple[None, np.ndarray]:
         sums, places = np.zeros(len(wanted)), np.flatnonzero(wanted)
+        if type(self.rows.kernel) is Precomputed and (moved := weights != 0).any():
+            # K is symmetric, so its rows can stand for its columns, which are far slower to read.
+            given = self.rows.buckets[0].rows
+            matrix = given.matrix.T if given.matrix.flags.f_contiguous else given.matrix
+            at = given.position[self.rows.index]
+            sums[places] = _sum_of_rows(matrix, at[index[moved]], weights[moved])[at[places]]
+            return None, sums
         cached = np.zeros(len(index), bool)
         if self.cache:
             cached[weights != 0] = self.cache.serves(index[weights != 0], len(places))
@@ -140,6 +140,17 @@ class HostGram:
         if len(moved := _in_summing_order(~cached * weights)):
             sums[places] += self.rows[places].sums(self.rows[index[moved]], weights[moved])
         return None, sums
+
+
+def _sum_of_rows(matrix: np.ndarray, index: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return weights @ matrix[index]. As a sparse matrix, the weights read it without a copy."""
+
+    def of_share(some: slice) -> np.ndarray:
+        n = some.stop - some.start
+        parts = weights[some], index[some], np.r_[0:n:_TERMS, n]
+        return (sparse.csr_array(parts, (pieces(n, _TERMS), len(matrix))) @ matrix).sum(0, float)
+
+    return np.sum(in_shares(of_share, len(index), _READ * matrix.shape[1], 2), 0)
 
 
 def _in_summing_order(weights: np.ndarray) -> np.ndarray:

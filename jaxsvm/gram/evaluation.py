@@ -33,6 +33,7 @@ _TILE = 256  # The most rows in a tile.
 _SMALL_TILE, _FEW = 32, 160  # The smaller compiled tile, and the most rows that use it.
 _TILE_WORK = 2**28  # The most multiplications in one compiled call, so that Ctrl-C acts soon.
 _NUMPY_ENTRIES = 2**16  # The entries of a block that NumPy evaluates, which fit the CPU's cache.
+_COPY = 3  # The nanoseconds to copy an entry of a precomputed K to both of its places.
 _PREPARED = 64  # The most rows that are prepared at once, since a network may run on each.
 _FLAT = 1e-3  # A kernel is nearly flat if taking out a constant leaves this share of it or less.
 _SHORTEST = 64  # The width of the narrowest bucket.
@@ -202,7 +203,7 @@ class HostRows:
                     matrix[grid(b, a)] = block.T
 
         # A compiled call uses all cores by itself.
-        cost = 0 if self.buckets[0].tile else self.entry_cost * len(self) ** 2 / 2
+        cost = 0 if self.buckets[0].tile else max(self.entry_cost, _COPY) * len(self) ** 2 / 2
         in_shares(of_share, len(pairs), cost / max(len(pairs), 1))
 
     def sums(self, columns: Self, weights: Matrix) -> np.ndarray:

@@ -54,9 +54,12 @@ class Precomputed(Kernel):
         return _Indexed(X.astype(float_dtype(X)), jnp.arange(len(X)))
 
     def gram(self, A: _Indexed | _Positions, B: _Indexed | _Positions) -> Values:
-        if isinstance(A, _Positions):
-            return A.matrix[A.position[:, None], B.position]
-        return A.similarities[:, B.position]
+        if not isinstance(A, _Positions):
+            return A.similarities[:, B.position]
+        if len(B.position) and (np.diff(B.position) == 1).all():
+            # Copying a run of columns is several times quicker than picking each entry.
+            return A.matrix[A.position, B.position[0] : B.position[-1] + 1]
+        return A.matrix[A.position[:, None], B.position]
 
     def diagonal(self, A: _Indexed | _Positions) -> Values:
         if isinstance(A, _Positions):

@@ -55,7 +55,8 @@ class LinearSolver:
             self._matrix = sparse.hstack([X, sparse.csr_array(np.ones((n, ones)))], format="csr")
         else:
             self._origin = ones * bulk_origin(X, even_sample(weights))
-            self._matrix = np.ones((n, features + ones))
+            self._matrix = np.empty((n, features + ones))
+            self._matrix[:, features:] = 1
             np.subtract(X, self._origin, out=self._matrix[:, :features])
         self._row_scales = outlier_scales(self._matrix)
         if ones and not sparse.issparse(X):

@@ -124,7 +124,9 @@ class Model(Record):
         if not self.counts.any():
             return then(np.zeros((X.shape[0], *self.offset.shape)) + self.offset)
         if _is_plain_matrix(self.kernel):
-            X = X[:, self.support if columns is None else columns]
+            columns = self.support if columns is None else columns
+            # `take` keeps the rows contiguous, which indexing would not.
+            X = X[:, columns] if is_sparse(X) else X.take(columns, 1)
         parts = []
         for tile, new, sums in self.expansion.tiles(X, layout, error):
             if self.similarity is not None and diagonal is not None:

@@ -29,7 +29,7 @@ def principal_components(
     means, and the rest of the result has no meaning.
     """
     n, block = len(gram), k + _SPARE
-    if n <= max(_SHORT, 2 * _BLOCKS * block):
+    if n <= max(_SHORT, 4 * _BLOCKS * block):
         matrix = gram[:]
         centred = np.nan_to_num(_centred(_centred(matrix).T), posinf=0, neginf=0)
         values, vectors = np.linalg.eigh(centred)

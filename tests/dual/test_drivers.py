@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import svm
+from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxsvm
 from jaxsvm import Status
 from jaxsvm.dual import short
 from jaxsvm.dual.host import Policy
 from jaxsvm.dual.layout import ONE_DEVICE
-from jaxsvm.kernels import RBF, Linear
+from jaxsvm.kernels import RBF, Linear, Precomputed
 from jaxsvm.machines import expansion, outliers, svc, svr
 from jaxsvm.machines.model import Model
 from jaxsvm.machines.solving import Solver, Task
@@ -129,6 +130,19 @@ def test_folds_that_are_solved_together_are_each_their_own_fit(kind, peer, setti
     for machine, kept in zip(refits, weightings > 0, strict=True):
         expected = peer.fit(X[kept], y[kept]).decision_function(NEW)
         assert_allclose(Model.of(machine, KERNEL).values(NEW), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("k", "order"), [(2, "C"), (2, "F"), (3, "C")])
+def test_the_decomposition_method_reads_a_precomputed_kernel_by_its_rows(k, order):
+    y, weights = np.arange(2100) % k, 1.0 * (np.arange(2100) % 7 > 0)
+    K = np.asarray(rbf_kernel(blobs(2100)[0] + y[:, None]), order=order)
+    own = solver(Precomputed(), K, policy=Policy(short_rows=0))
+    machine = own.pairs(svc.Classifier, y, weights, 1.0, None)
+    kept = np.flatnonzero(weights)
+    peer = svm.SVC(kernel="precomputed", tol=TOL, decision_function_shape="ovo")
+    expected = peer.fit(K[kept][:, kept], y[kept]).decision_function(K[:50, kept])
+    found = Model.of(machine, Precomputed()).values(K[:50])
+    assert_allclose(found, expected if k > 2 else -expected[:, None], atol=1e-4)
 
 
 def test_short_folds_share_one_matrix(monkeypatch):
