@@ -261,12 +261,12 @@ class LinearSVC(ScoreClassifier, _LinearEstimator):
                 fits = [solver.margins(loss, np.where(codes == present[1], 1.0, -1.0), costs)]
             else:
 
-                def against_rest(code: np.intp) -> LinearFit:
+                def against_rest(k: int) -> tuple[np.ndarray, np.ndarray]:
                     """As in scikit-learn, a class's weight counts only in its own fit."""
-                    own = codes == code
-                    return solver.margins(loss, 2.0 * own - 1, np.where(own, costs, C * weights))
+                    own = codes == present[k]
+                    return 2.0 * own - 1, np.where(own, costs, C * weights)
 
-                fits = solver.each(against_rest, list(present))
+                fits = solver.several(loss, against_rest, len(present))
         self._arrange(np.vstack([np.c_[fit.coef, fit.intercept] for fit in fits]), present)
         self._locate(X, 1.0)
         self._conclude(fits)

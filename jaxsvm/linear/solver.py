@@ -1,9 +1,10 @@
 """Linear machines solved to a tolerance, in time linear in the entries of X."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,13 +12,13 @@ from scipy import sparse
 from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form
 from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.linear.coordinates import CoordinateDescent
-from jaxsvm.linear.newton import LinearProblem, outlier_scales
+from jaxsvm.linear.newton import Iterate, LinearProblem, outlier_scales
+from jaxsvm.linear.short import BATCH, ShortRows, Start
 from jaxsvm.linear.system import column_squares, stored_row_gram
 from jaxsvm.linear.terms import CrammerSinger, Lasso, Loss, Margins, Penalty, Ridge, RowTerm
+from jaxsvm.runtime.arrays import pieces
 from jaxsvm.runtime.forks import forked
 from jaxsvm.runtime.workers import on_all_cores, one_blas_thread
-
-T = TypeVar("T")
 
 # It turns gradients in `coef` and `intercept` into those in each row's log cost and in epsilon.
 Slopes = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
@@ -65,17 +66,29 @@ class LinearSolver:
             self._origin += (shares @ self._matrix)[:features] / shares.sum()
             np.subtract(X, self._origin, out=self._matrix[:, :features])
         self._row_gram = None if settings.l1 else stored_row_gram(self._matrix, features)
+        plain = not (settings.l1 or np.ndim(self._row_scales))
+        self._short = ShortRows.if_quicker(self._matrix, features) if plain else None
         self._descent: CoordinateDescent | None = None
         # Coordinate descent is compiled, which would hang in a forked process.
         if is_sparse(self._matrix) and not np.ndim(self._row_scales) and not forked():
             self._descent = CoordinateDescent.if_quicker(self._matrix, features, settings.l1)
 
-    def each(self, fit: Callable[[T], LinearFit], items: Sequence[T]) -> list[LinearFit]:
-        """Call `fit` on each item, side by side where one fit would use a single core."""
+    def several(
+        self, loss: Loss, statement: Callable[[int], tuple[np.ndarray, np.ndarray]], n: int
+    ) -> list[LinearFit]:
+        """Fit n classifiers. `statement(k)` gives the targets and the costs of the k-th."""
+
+        def of_batch(numbers: np.ndarray) -> list[LinearFit]:
+            targets, costs = map(np.array, zip(*map(statement, numbers), strict=True))
+            return self._separate(Margins(loss, targets), costs)
+
+        size = max(BATCH // self._matrix.shape[0], 1) if self._short else 1
+        batches = np.array_split(np.arange(n), pieces(n, size))
         if not self._descent:
-            return list(map(fit, items))
+            return [fit for batch in batches for fit in of_batch(batch)]
+        # Coordinate descent uses a single core, so its fits go side by side.
         with one_blas_thread():
-            return on_all_cores(fit, items)
+            return [fit for fits in on_all_cores(of_batch, batches) for fit in fits]
 
     def margins(
         self, loss: Loss, targets: np.ndarray, costs: np.ndarray, epsilon: float = 0
@@ -97,20 +110,43 @@ class LinearSolver:
                 # An outlier's loss has the same slope as any other, so it must not set the scale.
                 loss_cap = _OUTLIER * _median(deviations[off], costs[off])
             unit = np.average(np.minimum(deviations, loss_cap), weights=costs)
-        term = Margins(loss, (targets - offset)[:, None], epsilon, unit)
-        weights, *rest = self._solve(term, costs, offset, loss_cap)
-        if intercept and not loss.squared:
-            weights[-1] += term.best_shift(self._matrix @ weights, costs)
-        return self._fit(weights, offset, *rest)
+        term = Margins(loss, (targets - offset)[None], epsilon, unit)
+        return self._separate(term, costs[None], offset, loss_cap)[0]
 
     def crammer_singer(self, one_hot: np.ndarray, costs: np.ndarray) -> LinearFit:
         """Fit the scores of all classes in one problem. `one_hot` is (rows, classes)."""
-        weights, *rest = self._solve(CrammerSinger(one_hot), costs)
+        with self._blas_threads():
+            weights, *rest = self._solve(CrammerSinger(one_hot), costs)
         # Only the differences between the intercepts matter.
         return self._fit(weights - weights.mean(1, keepdims=True), 0, *rest)
 
+    def _separate(
+        self, batch: Margins, costs: np.ndarray, offset: float = 0, loss_cap: float = np.inf
+    ) -> list[LinearFit]:
+        """Solve a problem for each row of the batch's targets and of `costs`."""
+        _, intercept, tol, max_steps, _ = self._settings
+        fits, starts = [], [None] * len(costs)
+        with self._blas_threads():
+            if self._short:
+                starts = self._short.starts(batch, costs, tol, max_steps)
+            for targets, own, start in zip(batch.targets, costs, starts, strict=True):
+                term = replace(batch, targets=targets[:, None])
+                weights, *rest = self._solve(term, own, offset, loss_cap, start)
+                if intercept and not term.loss.squared:
+                    weights[-1] += term.best_shift(self._matrix @ weights, own)
+                fits.append(self._fit(weights, offset, *rest))
+        return fits
+
+    def _blas_threads(self) -> AbstractContextManager:
+        return one_blas_thread() if self._matrix.size < _THREADED else nullcontext()
+
     def _solve(
-        self, term: RowTerm, costs: np.ndarray, offset: float = 0, loss_cap: float = np.inf
+        self,
+        term: RowTerm,
+        costs: np.ndarray,
+        offset: float = 0,
+        loss_cap: float = np.inf,
+        start: Start | None = None,
     ) -> tuple[np.ndarray, float, int, Slopes]:
         """Return the weights of the centred matrix, their gap, the steps and their derivative."""
         l1, _, tol, max_steps, progress = self._settings
@@ -134,18 +170,20 @@ class LinearSolver:
             row_gram,
         )
         iterates = enumerate(problem.iterates(tol))
-        if max_steps and self._descent and self._descent.suits(problem):
+        if start:
+            point = Iterate(start.weights[:, None], np.inf, 0, start.alpha[:, None], np.inf, 1)
+            iterates = enumerate(problem.iterates(tol, point), start.steps)
+        elif max_steps and self._descent and self._descent.suits(problem):
             iterates = enumerate(self._descent.iterates(problem, tol), 1)
-        with one_blas_thread() if matrix.size < _THREADED else nullcontext():
-            for steps, best in iterates:
-                weights, gap = best.weights, best.gap
-                if progress:
-                    progress(min(steps, 1), gap)
-                # With a tiny C or tiny rows, the scores move the objective too little for `tol`
-                # alone to determine them.
-                enough = min(tol, max(10 * tol * best.spread, 1e-13))
-                if (steps and gap <= enough) or steps == max_steps:
-                    break
+        for steps, best in iterates:
+            weights, gap = best.weights, best.gap
+            if progress:
+                progress(min(steps, 1), gap)
+            # With a tiny C or tiny rows, the scores move the objective too little for `tol`
+            # alone to determine them.
+            enough = min(tol, max(10 * tol * best.spread, 1e-13))
+            if (steps and gap <= enough) or steps == max_steps:
+                break
         if not gap <= tol:
             weights = min(weights, _best_constant(problem), key=problem.objective)
             gap += max(problem.objective(weights) - best.objective, 0) / best.scale

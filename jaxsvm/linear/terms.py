@@ -56,7 +56,7 @@ class Margins:
     """A loss of one score: α lies in an interval, and c(α) = ε|α|, plus α²/4 if it is squared."""
 
     loss: Loss
-    targets: np.ndarray  # (rows, 1)
+    targets: np.ndarray  # (rows, 1), or (problems, rows) for a batch.
     epsilon: float = 0.0
     unit: float = 1.0  # The size of a typical residual.
 
@@ -76,7 +76,7 @@ class Margins:
     def curvature(self, width: Numbers) -> Numbers:
         return 1 / (width + self.loss.squared / 2)
 
-    def multipliers(self, scores: np.ndarray, centre: np.ndarray, width: Numbers) -> np.ndarray:
+    def multipliers(self, scores: np.ndarray, centre: Numbers, width: Numbers) -> np.ndarray:
         residual = self.targets - scores + width * centre
         if self.epsilon:
             residual -= residual.clip(-self.epsilon, self.epsilon)

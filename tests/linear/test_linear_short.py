@@ -1,0 +1,60 @@
+"""The methods that go first on short dense rows reach the optimum, alone and in batches."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import svm
+from sklearn.datasets import load_wine
+
+from jaxsvm import LinearSVC, LinearSVR
+from jaxsvm.linear import newton, short, solver
+
+from reference import blobs
+
+WINE, CULTIVAR = load_wine(return_X_y=True)
+MODELS = [
+    LinearSVC(),
+    LinearSVC(loss="hinge", class_weight={1: 3}),
+    LinearSVC(loss="hinge", fit_intercept=False),
+    LinearSVR(),
+    LinearSVR(loss="squared_epsilon_insensitive", epsilon=0.3),
+]
+
+
+@pytest.mark.parametrize("model", MODELS, ids=str)
+def test_they_need_no_step_of_the_general_method_and_agree_with_it(model, monkeypatch):
+    weights = np.arange(len(WINE)) % 4
+    with monkeypatch.context() as patch:
+        patch.delattr(newton.LinearProblem, "_newton_step")
+        found = model.set_params(tol=1e-4).fit(WINE, CULTIVAR, weights).coef_
+    assert model.converged_
+    monkeypatch.setattr(short, "_MOST_WORK", 0)
+    assert_allclose(
+        found, model.set_params(tol=1e-11).fit(WINE, CULTIVAR, weights).coef_, atol=5e-3
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 500, solver.BATCH])
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_each_class_gets_its_own_solution_however_they_are_batched(loss, batch, monkeypatch):
+    labels = np.arange(120) % 10 % 7
+    rows = blobs(120, 8)[0] + 2 * np.eye(8)[labels]
+    monkeypatch.setattr(solver, "BATCH", batch)
+    ours = LinearSVC(loss=loss, tol=1e-10, fit_intercept=False).fit(rows, labels)
+    peer = svm.LinearSVC(loss=loss, tol=1e-10, fit_intercept=False, max_iter=10**6)
+    assert_allclose(ours.coef_, peer.fit(rows, labels).coef_, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(4096, 3), (4097, 3), (512, 63), (513, 63)], ids=str)
+def test_both_sides_of_their_limits_give_libsvms_objective(shape):
+    rows, labels = blobs(*shape, distance=0.3)
+    peer = svm.SVC(kernel="linear", C=0.1, tol=1e-6).fit(rows, labels)
+    ours = LinearSVC(loss="hinge", C=0.1, tol=1e-9).fit(rows, labels)
+    assert_allclose(ours.coef_, peer.coef_, atol=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+def test_the_general_method_solves_what_they_leave(loss, monkeypatch):
+    expected = LinearSVC(loss=loss, tol=1e-10).fit(WINE, CULTIVAR).coef_
+    monkeypatch.setattr(short, "_STEPS", 2)
+    assert_allclose(LinearSVC(loss=loss, tol=1e-10).fit(WINE, CULTIVAR).coef_, expected, atol=1e-4)
