@@ -125,7 +125,7 @@ class LinearSolver:
     ) -> list[LinearFit]:
         """Solve a problem for each row of the batch's targets and of `costs`."""
         _, intercept, tol, max_steps, _ = self._settings
-        fits, starts = [], [None] * len(costs)
+        fits, starts = [], list[Start | None]([None] * len(costs))
         with self._blas_threads():
             if self._short:
                 starts = self._short.starts(batch, costs, tol, max_steps)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn import svm
+from sklearn.base import clone
 from sklearn.datasets import load_wine
+from sklearn.preprocessing import scale
 
 from jaxsvm import LinearSVC, LinearSVR
 from jaxsvm.linear import newton, short, solver
@@ -23,15 +25,13 @@ MODELS = [
 
 @pytest.mark.parametrize("model", MODELS, ids=str)
 def test_they_need_no_step_of_the_general_method_and_agree_with_it(model, monkeypatch):
-    weights = np.arange(len(WINE)) % 4
+    data = scale(WINE), CULTIVAR, np.arange(len(WINE)) % 4
     with monkeypatch.context() as patch:
         patch.delattr(newton.LinearProblem, "_newton_step")
-        found = model.set_params(tol=1e-4).fit(WINE, CULTIVAR, weights).coef_
-    assert model.converged_
+        found = clone(model).fit(*data)
+    assert found.converged_
     monkeypatch.setattr(short, "_MOST_WORK", 0)
-    assert_allclose(
-        found, model.set_params(tol=1e-11).fit(WINE, CULTIVAR, weights).coef_, atol=5e-3
-    )
+    assert_allclose(found.coef_, clone(model).set_params(tol=1e-11).fit(*data).coef_, atol=1e-3)
 
 
 @pytest.mark.parametrize("batch", [1, 500, solver.BATCH])
