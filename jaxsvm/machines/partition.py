@@ -83,7 +83,8 @@ class Partition(NamedTuple):
             middle = (first + end) // 2
             tree.normals[middle] = _principal_axis(points[own[:_SAMPLE]])
             heights = points[own] @ tree.normals[middle]
-            order, place = heights.argsort(), len(own) * (middle - first) // (end - first)
+            order = heights.argsort(kind="stable")
+            place = len(own) * (middle - first) // (end - first)
             tree.thresholds[middle] = heights[order[place - 1 : place + 1]].mean()
             heights = np.r_[heights, points[near] @ tree.normals[middle]] - tree.thresholds[middle]
             everyone, gaps = np.r_[own, near], np.r_[np.zeros(len(own)), gaps]
