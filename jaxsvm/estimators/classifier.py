@@ -1,6 +1,5 @@
 """What the kernel classifiers share: pairs of classes, their votes and their probabilities."""
 
-import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -19,6 +18,7 @@ from jaxsvm.machines.model import Model
 from jaxsvm.machines.pairs import class_pairs, pair_columns, votes
 from jaxsvm.machines.solving import Solver
 from jaxsvm.machines.svc import Classifier
+from jaxsvm.runtime.workers import OutOfTime
 
 _FOLDS = 5
 _SAMPLE = 2048  # The rows that calibrate the probabilities once `max_time` has passed.
@@ -285,12 +285,9 @@ class DualClassifier(PairClassifier, DualEstimator):
         for rest in rests:
             kept = np.bincount(codes, rest)
             rest *= (totals / np.where(kept > 0, kept, 1))[codes]
-
-        def is_late() -> bool:
-            return time.monotonic() > solver.task.deadline
-
-        refits = [] if is_late() else solver.refits(self._machine, costs, setting, rests)
-        if is_late() and sum(bool(machine.converged) for machine in refits) < len(numbers):
+        try:
+            refits = solver.refits(self._machine, codes, costs, setting, rests)
+        except OutOfTime:
             return self._calibrate_in_haste(solver, live, codes, costs)
         machines = dict(zip(numbers, refits, strict=True))
         for machine in refits:

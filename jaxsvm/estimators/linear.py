@@ -266,7 +266,7 @@ class LinearSVC(ScoreClassifier, _LinearEstimator):
                     own = codes == present[k]
                     return 2.0 * own - 1, np.where(own, costs, C * weights)
 
-                fits = solver.several(loss, against_rest, len(present))
+                fits = solver.classifiers(loss, against_rest, len(present))
         self._arrange(np.vstack([np.c_[fit.coef, fit.intercept] for fit in fits]), present)
         self._locate(X, 1.0)
         self._conclude(fits)

@@ -45,6 +45,11 @@ class Iterate(NamedTuple):
     objective: float
     scale: float  # The objective with capped losses, of which the gap is a share.
 
+    @classmethod
+    def unjudged(cls, weights: np.ndarray, alpha: np.ndarray) -> "Iterate":
+        """Make a starting point, on which any point with a known gap improves."""
+        return cls(weights, np.inf, 0, alpha, np.inf, 1)
+
 
 class _Subproblem(NamedTuple):
     """The smooth objective between two updates of the multipliers."""
@@ -76,7 +81,7 @@ class LinearProblem:
         A gap within `tol` allows for rounding errors. A larger one is an estimate.
         """
         zeros = np.zeros((self.matrix.shape[1], self.loss.targets.shape[1]))
-        best = start or Iterate(zeros, np.inf, 0, np.zeros(self.loss.targets.shape), np.inf, 1)
+        best = start or Iterate.unjudged(zeros, np.zeros(self.loss.targets.shape))
         weights, row_scales, violations = best.weights, self.row_scales, np.array(np.inf)
         scores, smoothing = self.matrix @ weights, _FIRST_SMOOTHING
         u = self.dual_weights(best.alpha)[: self.features].clip(-1, 1)

@@ -13,7 +13,7 @@ from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form
 from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.linear.coordinates import CoordinateDescent
 from jaxsvm.linear.newton import Iterate, LinearProblem, outlier_scales
-from jaxsvm.linear.short import BATCH, ShortRows, Start
+from jaxsvm.linear.starts import BATCH, ShortRows, Start
 from jaxsvm.linear.system import column_squares, stored_row_gram
 from jaxsvm.linear.terms import CrammerSinger, Lasso, Loss, Margins, Penalty, Ridge, RowTerm
 from jaxsvm.runtime.arrays import pieces
@@ -73,14 +73,14 @@ class LinearSolver:
         if is_sparse(self._matrix) and not np.ndim(self._row_scales) and not forked():
             self._descent = CoordinateDescent.if_quicker(self._matrix, features, settings.l1)
 
-    def several(
+    def classifiers(
         self, loss: Loss, statement: Callable[[int], tuple[np.ndarray, np.ndarray]], n: int
     ) -> list[LinearFit]:
         """Fit n classifiers. `statement(k)` gives the targets and the costs of the k-th."""
 
         def of_batch(numbers: np.ndarray) -> list[LinearFit]:
             targets, costs = map(np.array, zip(*map(statement, numbers), strict=True))
-            return self._separate(Margins(loss, targets), costs)
+            return self._solve_batch(Margins(loss, targets), costs)
 
         size = max(BATCH // self._matrix.shape[0], 1) if self._short else 1
         batches = np.array_split(np.arange(n), pieces(n, size))
@@ -111,7 +111,7 @@ class LinearSolver:
                 loss_cap = _OUTLIER * _median(deviations[off], costs[off])
             unit = np.average(np.minimum(deviations, loss_cap), weights=costs)
         term = Margins(loss, (targets - offset)[None], epsilon, unit)
-        return self._separate(term, costs[None], offset, loss_cap)[0]
+        return self._solve_batch(term, costs[None], offset, loss_cap)[0]
 
     def crammer_singer(self, one_hot: np.ndarray, costs: np.ndarray) -> LinearFit:
         """Fit the scores of all classes in one problem. `one_hot` is (rows, classes)."""
@@ -120,7 +120,7 @@ class LinearSolver:
         # Only the differences between the intercepts matter.
         return self._fit(weights - weights.mean(1, keepdims=True), 0, *rest)
 
-    def _separate(
+    def _solve_batch(
         self, batch: Margins, costs: np.ndarray, offset: float = 0, loss_cap: float = np.inf
     ) -> list[LinearFit]:
         """Solve a problem for each row of the batch's targets and of `costs`."""
@@ -171,14 +171,16 @@ class LinearSolver:
         )
         iterates = enumerate(problem.iterates(tol))
         if start:
-            point = Iterate(start.weights[:, None], np.inf, 0, start.alpha[:, None], np.inf, 1)
+            point = Iterate.unjudged(start.weights[:, None], start.alpha[:, None])
             iterates = enumerate(problem.iterates(tol, point), start.steps)
         elif max_steps and self._descent and self._descent.suits(problem):
             iterates = enumerate(self._descent.iterates(problem, tol), 1)
+        shown = 0
         for steps, best in iterates:
             weights, gap = best.weights, best.gap
             if progress:
-                progress(min(steps, 1), gap)
+                progress(steps - shown, gap)
+                shown = steps
             # With a tiny C or tiny rows, the scores move the objective too little for `tol`
             # alone to determine them.
             enough = min(tol, max(10 * tol * best.spread, 1e-13))

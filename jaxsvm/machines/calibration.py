@@ -225,11 +225,11 @@ def held_out_values(
             sums[used] = expansion.at(rows[used], layout)
         # A row's sum over its own class and each rival, in the layout of a model's `coef`.
         own = codes[:, None] == np.arange(k)
-        by_rival = (sums[own] + sums[~own].reshape(-1, k - 1).T, pair_numbers(codes, k))
+        over_pair, numbers = sums[own] + sums[~own].reshape(-1, k - 1).T, pair_numbers(codes, k)
         levels = []
         for model in models:
-            over_pair, numbers = (table[:, model.support].ravel() for table in by_rival)
-            totals = np.bincount(numbers, model.coef.ravel() * over_pair, len(pairs))
+            terms = model.coef * over_pair[:, model.support]
+            totals = np.bincount(numbers[:, model.support].ravel(), terms.ravel(), len(pairs))
             levels.append(totals / pair_sizes + model.offset)
 
     size = max(_VALUES // len(pairs), 1)

@@ -125,8 +125,8 @@ class Model(Record):
             return then(np.zeros((X.shape[0], *self.offset.shape)) + self.offset)
         if _is_plain_matrix(self.kernel):
             columns = self.support if columns is None else columns
-            # `take` keeps the rows contiguous, which indexing would not.
-            X = X[:, columns] if is_sparse(X) else X.take(columns, 1)
+            # `take` is quicker than indexing, but would first copy an X with any other layout.
+            X = X.take(columns, 1) if not is_sparse(X) and X.flags.c_contiguous else X[:, columns]
         parts = []
         for tile, new, sums in self.expansion.tiles(X, layout, error):
             if self.similarity is not None and diagonal is not None:

@@ -167,9 +167,11 @@ class OneAgainstOne(Multiclass):
         variables = xp.where(exists, variables, (self.n_classes - 1) * n)
         return Pair(number, rows, xp.where(of_first, 1, -1).astype(self.weights.dtype), variables)
 
-    def pair_problem(self, pair: Pair, kernel: Kernel, rows: Rows) -> Problem:
-        """State the QP of a pair. `rows` are that pair's own."""
-        weights = at(self.weights, pair.rows)
+    def pair_problem(
+        self, pair: Pair, kernel: Kernel, rows: Rows, weights: Values = None
+    ) -> Problem:
+        """State the QP of a pair. `rows`, and any other `weights` to use, are that pair's own."""
+        weights = at(self.weights, pair.rows) if weights is None else weights
         return self.binaries.problem_of(kernel, rows, pair.signs, self.setting, weights)
 
     def pair_solution(self, pair: Pair) -> Solution:

@@ -60,7 +60,7 @@ class Task(NamedTuple):
 class _Batch(NamedTuple):
     """Pairs of classes that are solved together, or one pair by itself."""
 
-    numbers: np.ndarray | np.intp  # With several fits, each fit has a further run of numbers.
+    numbers: np.ndarray | np.intp  # Each is fit × pairs + pair, since folds are several fits.
     length: int  # The rows to which each pair is padded.
     classes: np.ndarray | None = None  # For short pairs, the classes whose rows of K they share.
 
@@ -128,22 +128,30 @@ class Solver:
         return self._solved(machine, weights[None], last, scores)[0]
 
     def refits(
-        self, fitted: Any, weights: np.ndarray, setting: float, weightings: np.ndarray
+        self,
+        fitted: Any,
+        codes: np.ndarray,
+        weights: np.ndarray,
+        setting: float,
+        by_fold: np.ndarray,
     ) -> list[Any]:
-        """Fit a classifier again with each row of `weightings` for its `weights`, as folds do."""
+        """Fit a classifier again with each fold's weights in place of its own `weights`.
+
+        `by_fold` has the shape (folds, rows). Past the deadline this raises `OutOfTime`.
+        """
         if isinstance(fitted, OneAgainstOne):
-            return self._solved(fitted, weightings, fitted)
+            return self._solved(fitted, by_fold, fitted, deadline=self.task.deadline)
         # Two classes are a single pair, whose first class is the positive one.
-        kind, signs = type(fitted), np.where(fitted._positive, 1.0, -1.0)
-        start = self._unsolved(kind, 1 * (signs < 0), weights, setting)
+        start = self._unsolved(type(fitted), 1 - codes, weights, setting)
         start = start.with_coef(fitted.solution.coef[None])
+        given = self.kernel, fitted.rows, 2.0 * codes - 1, setting
         return [
             replace(
                 fitted,
-                problem=kind.problem_of(self.kernel, fitted.rows, signs, setting, one.weights),
-                solution=take(one.binaries.solution, 0),
+                problem=fitted.problem_of(*given, fold.weights),
+                solution=take(fold.binaries.solution, 0),
             )
-            for one in self._solved(start, weightings, start)
+            for fold in self._solved(start, by_fold, start, deadline=self.task.deadline)
         ]
 
     def sample_gram(self, weights: np.ndarray) -> np.ndarray:
@@ -162,19 +170,21 @@ class Solver:
     def _solved(
         self,
         machine: OneAgainstOne,
-        weightings: np.ndarray,
+        by_fit: np.ndarray,
         last: OneAgainstOne | None,
         scores: np.ndarray | None = None,
+        deadline: float = np.inf,
     ) -> list[OneAgainstOne]:
-        """Solve every pair under each of the (fits, rows) `weightings`, starting from `last`.
+        """Solve every pair under each fit's weights, which are (fits, rows), starting from `last`.
 
         Short pairs are solved in batches, which share rows of K and the work in Python. On a mesh
-        each device takes long pairs of its own, unless they are few.
+        each device takes long pairs of its own, unless they are few. Past the `deadline` this
+        raises `OutOfTime`.
         """
         task, labels, machine_class = self.task, machine.labels, type(machine.binaries)
         members, sizes = machine.class_members(), machine.pair_sizes()
         driver = replace(self._driver, keeps_weights=are_few(self._rows.features(), sizes.mean()))
-        batches, long = _grouped(np.tile(sizes, len(weightings)), members.sizes, driver, self._rows)
+        batches, long = _grouped(np.tile(sizes, len(by_fit)), members.sizes, driver, self._rows)
         whole = keeps_busy(task.layout, len(long))
         devices = task.layout.device_list if whole and driver.policy.compiles else []
         # While one pair of dense rows waits for a GPU, another can use the host.
@@ -187,13 +197,18 @@ class Solver:
             cache_size=task.cache_size / threads,
             devices=() if whole else task.layout.device_list,
         )
-        rows, weights = self._rows.less_constant(), padded(weightings, len(labels) + 1)
+        rows, weights = self._rows.less_constant(), padded(by_fit, len(labels) + 1)
+
+        def check_time() -> None:
+            if time.monotonic() > deadline:
+                raise workers.OutOfTime
 
         def solve(item: _Batch) -> tuple[Pair, Solution]:
+            check_time()
             fit, number = divmod(item.numbers, len(sizes))
             pair = machine.pair(members, number, item.length)
-            given = OnHost(self.kernel), take(rows, pair.rows), pair.signs, machine.setting
-            built = machine_class.problem_of(*given, weights[fit, pair.rows])
+            given = OnHost(self.kernel), take(rows, pair.rows), weights[fit, pair.rows]
+            built = machine.pair_problem(pair, *given)
             problem, init = replace(built, layout=HostLayout()), np.zeros(pair.rows.shape)
             if scores is not None:
                 places = pair.rows.clip(max=len(scores) - 1)
@@ -216,14 +231,12 @@ class Solver:
             found += workers.side_by_side(solve, long, threads, devices=devices)
         else:
             found += map(solve, long)
-        parts: list[list] = [[] for _ in weightings]
-        for item, solved in zip(batches + long, found, strict=True):
-            for fit in np.unique(fits := item.numbers // len(sizes)):
-                own = itemgetter((..., fits == fit))
-                parts[fit].append(solved if np.all(fits == fit) else jax.tree.map(own, solved))
+        check_time()
         return [
-            replace(machine, weights=own).with_solutions(some)
-            for own, some in zip(weightings, parts, strict=True)
+            replace(machine, weights=of_fit).with_solutions(
+                _of_fit(fit, len(sizes), batches + long, found)
+            )
+            for fit, of_fit in enumerate(by_fit)
         ]
 
     def _presolved(
@@ -279,6 +292,17 @@ class Solver:
         return found._replace(steps=np.asarray(steps), status=status), tols
 
 
+def _of_fit(
+    fit: int, n_pairs: int, items: list[_Batch], found: list[tuple[Pair, Solution]]
+) -> Iterator[tuple[Pair, Solution]]:
+    """Take one fit's pairs, with their solutions, out of batches that may hold several fits."""
+    for item, solved in zip(items, found, strict=True):
+        if (wanted := item.numbers // n_pairs == fit).all():
+            yield solved
+        elif wanted.any():
+            yield jax.tree.map(itemgetter((..., wanted)), solved)
+
+
 def _grouped(
     sizes: np.ndarray, class_sizes: np.ndarray, driver: HostDriver, rows: HostRows
 ) -> tuple[list[_Batch], list[_Batch]]:
@@ -303,7 +327,7 @@ def _short_batches(numbers: np.ndarray, class_sizes: np.ndarray) -> Iterator[_Ba
     """Halve a set of short pairs until each part fits in one table, and needs little padding."""
     if not len(numbers):
         return
-    first, second = (side.take(numbers, mode="wrap") for side in class_pairs(len(class_sizes)))
+    first, second = (side[numbers % len(side)] for side in class_pairs(len(class_sizes)))
     classes, sizes = np.union1d(first, second), class_sizes[first] + class_sizes[second]
     variables = len(numbers) * sizes.max()
     if variables > 2 * sizes.sum() + _BATCH_VARIABLES // 16:

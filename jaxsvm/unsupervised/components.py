@@ -9,6 +9,9 @@ from jaxsvm.unsupervised.base import GramMatrix
 _SPARE = 3  # The vectors past the wanted ones, without which close eigenvalues converge slowly.
 _BLOCKS = 6  # The most blocks in the Lanczos basis.
 _SHORT = 256  # Up to this many rows, the whole matrix is decomposed.
+# With close eigenvalues, so is one of up to the first number of rows, once the Lanczos steps have
+# taken as long as that would. The second number of rows counts as one step.
+_AFFORDABLE, _ROWS_PER_STEP = 2048, 8
 
 
 class Components(NamedTuple):
@@ -30,10 +33,7 @@ def principal_components(
     """
     n, block = len(gram), k + _SPARE
     if n <= max(_SHORT, 4 * _BLOCKS * block):
-        matrix = gram[:]
-        centred = np.nan_to_num(_centred(_centred(matrix).T), posinf=0, neginf=0)
-        values, vectors = np.linalg.eigh(centred)
-        return Components(values[::-1][:k], vectors[:, ::-1][:, :k], matrix.mean(0), 0.0)
+        return _decomposed(gram[:], k)
     basis = np.linalg.qr(np.random.default_rng(seed).normal(size=(n, block)))[0]
     sums = gram @ np.c_[_centred(basis), np.full(n, 1 / n)]
     image, means = _centred(sums[:, :-1]), sums[:, -1]  # `image` is the centred matrix times basis.
@@ -41,7 +41,9 @@ def principal_components(
         return Components(np.zeros(k), basis[:, :k], means, 0.0)
     # Centring cancels digits, so a residual as small as the means' rounding counts as none.
     rounding = 64 * np.finfo(float).eps * abs(means).sum()
-    for _ in range(max_steps):
+    for step in range(max_steps):
+        if n <= _AFFORDABLE and step > n // _ROWS_PER_STEP:
+            return _decomposed(gram[:], k)
         values, rotation = np.linalg.eigh(basis.T @ image)
         values, rotation = values[::-1], rotation[:, ::-1][:, : (_BLOCKS - 1) * block]
         ritz, image = basis @ rotation, image @ rotation
@@ -57,6 +59,12 @@ def principal_components(
             new = np.linalg.qr(new - ritz @ (ritz.T @ new))[0]
         basis, image = np.c_[ritz, new], np.c_[image, _centred(gram @ _centred(new))]
     return Components(values[:k], ritz[:, :k], means, error)
+
+
+def _decomposed(matrix: np.ndarray, k: int) -> Components:
+    centred = np.nan_to_num(_centred(_centred(matrix).T), posinf=0, neginf=0)
+    values, vectors = np.linalg.eigh(centred)
+    return Components(values[::-1][:k], vectors[:, ::-1][:, :k], matrix.mean(0), 0.0)
 
 
 def _centred(matrix: np.ndarray) -> np.ndarray:

@@ -126,7 +126,7 @@ def test_folds_that_are_solved_together_are_each_their_own_fit(kind, peer, setti
     else:
         whole = own.pairs(kind, y, weights, setting, None)
     peer.set_params(gamma=0.5, tol=TOL, decision_function_shape="ovo")
-    refits = own.refits(whole, weights, setting, weightings)
+    refits = own.refits(whole, y, weights, setting, weightings)
     for machine, kept in zip(refits, weightings > 0, strict=True):
         expected = peer.fit(X[kept], y[kept]).decision_function(NEW)
         assert_allclose(Model.of(machine, KERNEL).values(NEW), expected, atol=1e-4)

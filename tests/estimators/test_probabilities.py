@@ -1,3 +1,4 @@
+import time
 from itertools import combinations
 
 import numpy as np
@@ -14,6 +15,7 @@ from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsvm import SVC, GradientSearchCV, NuSVC
+from jaxsvm.dual.host import HostDriver
 from jaxsvm.dual.layout import ONE_DEVICE
 from jaxsvm.machines import calibration
 from jaxsvm.machines.calibration import Calibration, held_out_values
@@ -128,6 +130,15 @@ def test_folds_that_run_out_of_time_warn():
     model = SVC(warm_start=True).fit(X, y).set_params(probability=True, max_time=1e-9)
     with pytest.warns(ConvergenceWarning, match="calibrates.*max_time"):
         model.fit(X, y)
+
+
+def test_no_fold_is_begun_after_the_deadline(monkeypatch):
+    solved, solve = [], HostDriver.solve
+    monkeypatch.setattr(time, "monotonic", lambda: 0 if len(solved) < 2 else 100)
+    monkeypatch.setattr(HostDriver, "solve", lambda *given: solved.append(1) or solve(*given))
+    with pytest.warns(ConvergenceWarning, match="calibrates.*max_time"):
+        SVC(probability=True, max_time=10).fit(*blobs(2100))
+    assert len(solved) == 2
 
 
 @pytest.mark.parametrize(("width", "k"), [(20, 2), (2, 2), (20, 3)])

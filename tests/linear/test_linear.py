@@ -9,7 +9,7 @@ from sklearn.datasets import load_iris, make_classification
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsvm import SVC, LinearSVC, LinearSVR
-from jaxsvm.linear import short
+from jaxsvm.linear import starts
 
 from reference import blobs, line, primal_objective, signs, violations
 
@@ -22,7 +22,7 @@ PEER = dict(tol=1e-10, max_iter=10**7, fit_intercept=False, random_state=0)
 @pytest.fixture(autouse=True, params=["short methods first", "general method alone"])
 def method(request, monkeypatch):
     if request.param == "general method alone":
-        monkeypatch.setattr(short, "_MOST_WORK", 0)
+        monkeypatch.setattr(starts, "_MOST_WORK", 0)
 
 
 def random_problem(seed):

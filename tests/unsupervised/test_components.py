@@ -114,6 +114,13 @@ def test_pca_says_what_went_wrong():
         KernelPCA(4, kernel="rbf", max_iter=1).fit(LONG)
 
 
+@pytest.mark.parametrize("n", [256, 257, 500])
+def test_close_eigenvalues_are_found_without_a_warning(n):
+    rows = np.arange(1.0 * n)[:, None]
+    peer = decomposition.KernelPCA(2, kernel="rbf", eigen_solver="dense").fit(rows)
+    assert_allclose(KernelPCA(2, kernel="rbf").fit(rows).eigenvalues_, peer.eigenvalues_, 1e-10)
+
+
 def test_linear_cca_is_the_classical_one():
     Y = X @ [[1, 0, 2], [0, 1, 1], [0, 0, 0]] + blobs(seed=2)[0]
     model = KernelCCA(4, kernel="linear", alpha=1e-12).fit(X, Y)

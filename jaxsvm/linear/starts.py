@@ -15,16 +15,17 @@ References
    Journal on Optimization 13(3), 783-804.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxsvm.kernels.matrix import Matrix, is_sparse
 from jaxsvm.linear.terms import Margins
 
-BATCH = 2**14  # The most rows times problems in a batch, whose arrays then stay in the cache.
+BATCH = 2**14  # The most rows times problems in a batch. More would only miss the cache.
 _MOST_WORK = 2**21  # The most multiplications in one problem's Hessian.
 _MOST_INTERIOR = 2**12  # On more rows, interior steps cost more than those of `newton.py`.
 _STEPS = 40  # Problems that need more steps are badly conditioned, and are left to `newton.py`.
@@ -33,8 +34,23 @@ _INSIDE = 0.995  # The share of the way to the nearest bound that an interior st
 _GOAL = 0.01  # The share of `tol` that the estimated gap has to reach.
 _SIDES = np.array([[1.0], [-1.0]])  # How α moves its distances from its lower and upper bound.
 
-# The weights, α and the estimated relative gap, and then whatever else the method carries.
-_State = tuple[np.ndarray, ...]
+
+class _NewtonPoint(NamedTuple):
+    weights: np.ndarray
+    alpha: np.ndarray
+    gap: np.ndarray  # An estimate of the relative duality gap.
+    objective: np.ndarray
+    descent: np.ndarray  # The objective's negative gradient.
+
+
+class _InteriorPoint(NamedTuple):
+    """The product of `room` and `prices` falls to 0, and its sum is then the duality gap."""
+
+    weights: np.ndarray
+    alpha: np.ndarray
+    gap: np.ndarray
+    room: np.ndarray  # (problems, 2, rows) The distances of α from its two bounds.
+    prices: np.ndarray  # The multipliers of those bounds.
 
 
 class Start(NamedTuple):
@@ -67,59 +83,51 @@ class ShortRows:
     ) -> list[Start | None]:
         """Find each problem's first point within `tol`, or None if it does not come soon."""
         found: list[Start | None] = [None] * len(costs)
+        zeros, numbers = np.zeros((len(costs), len(self.penalty))), np.arange(len(costs))
+        step: Callable
+        point: Any
         if loss.loss.squared:
-            step, state = self._newton_step, self._at(loss, costs, np.zeros(self._shape(costs)))
+            step, point = self._newton_step, self._at(loss, costs, zeros)
         elif not loss.epsilon and len(self.X) <= _MOST_INTERIOR:
-            step, state = self._interior_step, self._interior_point(loss, costs)
+            step, point = self._interior_step, _first_interior_point(loss, zeros)
         else:
             return found
-        numbers = np.arange(len(costs))
         with suppress(np.linalg.LinAlgError):
             for steps in range(1, min(max_steps, _STEPS) + 1):
-                weights, alpha, gaps, *_ = state = step(loss, costs, state)
-                if (going := gaps > _GOAL * tol).all():
+                point = step(loss, costs, point)
+                if (going := point.gap > _GOAL * tol).all():
                     continue
-                for k in np.flatnonzero(gaps <= _GOAL * tol):
-                    found[numbers[k]] = Start(weights[k], alpha[k], steps)
+                for k in np.flatnonzero(point.gap <= _GOAL * tol):
+                    found[numbers[k]] = Start(point.weights[k], point.alpha[k], steps)
                 if not going.any():
                     break
-                state, numbers = tuple(part[going] for part in state), numbers[going]
+                point, numbers = point._make(part[going] for part in point), numbers[going]
                 loss, costs = replace(loss, targets=loss.targets[going]), costs[going]
         return found
 
-    def _at(self, loss: Margins, costs: np.ndarray, weights: np.ndarray) -> _State:
-        """Evaluate a squared loss, which is α² / 4. Its gap is half the squared gradient."""
+    def _at(self, loss: Margins, costs: np.ndarray, weights: np.ndarray) -> _NewtonPoint:
+        """Evaluate a squared loss, which is α² / 4. Its gap is about the squared gradient."""
         alpha = loss.multipliers(weights @ self.columns, 0, 0)
         objective = weights**2 @ self.penalty / 2 + np.vecdot(costs * alpha, alpha) / 4
         descent = self._descent(weights, costs * alpha)
-        return weights, alpha, np.vecdot(descent, descent) / objective, objective, descent
+        gap = np.vecdot(descent, descent) / objective
+        return _NewtonPoint(weights, alpha, gap, objective, descent)
 
-    def _newton_step(self, loss: Margins, costs: np.ndarray, state: _State) -> _State:
+    def _newton_step(self, loss: Margins, costs: np.ndarray, old: _NewtonPoint) -> _NewtonPoint:
         """Take a Newton step, which is halved until it lowers its problem's objective."""
-        weights, alpha, _, objective, descent = state
-        step = _solved(self._hessian(2 * costs * (alpha != 0)), descent)
+        step = _solved(self._hessian(2 * costs * (old.alpha != 0)), old.descent)
         for _ in range(_HALVINGS):
-            state = self._at(loss, costs, weights + step)
-            if not (worse := state[3] > objective * (1 + 1e-12)).any():
+            new = self._at(loss, costs, old.weights + step)
+            if not (worse := new.objective > old.objective * (1 + 1e-12)).any():
                 break
             step[worse] /= 2
-        return state
+        return new
 
-    def _interior_point(self, loss: Margins, costs: np.ndarray) -> _State:
-        """Start well inside the bounds.
-
-        `room` has the distances of α from its two bounds, and `prices` their multipliers. Both are
-        (problems, 2, rows). Their product falls to 0, and its sum is then the duality gap.
-        """
-        lower, upper = (np.broadcast_to(end, costs.shape) for end in loss.bounds)
-        alpha = (lower + upper) / 2
-        room = np.stack([alpha - lower, upper - alpha], 1)
-        prices = loss.unit + (-_SIDES * loss.targets[:, None]).clip(min=0)
-        return np.zeros(self._shape(costs)), alpha, np.ones(len(costs)), room, prices
-
-    def _interior_step(self, loss: Margins, costs: np.ndarray, state: _State) -> _State:
+    def _interior_step(
+        self, loss: Margins, costs: np.ndarray, old: _InteriorPoint
+    ) -> _InteriorPoint:
         """Take a step of Mehrotra's predictor-corrector method."""
-        weights, alpha, _, room, prices = state
+        weights, alpha, _, room, prices = old
         residuals, ratios = loss.targets - weights @ self.columns, prices / room
         freedom = 1 / (ratios[:, 0] + ratios[:, 1])
         hessian = self._hessian(costs * freedom)
@@ -146,10 +154,7 @@ class ShortRows:
         errors = self._descent(weights, costs * alpha)
         objective = np.vecdot(costs * alpha, loss.targets) - weights**2 @ self.penalty / 2
         gap = gap_of(room, prices) + np.vecdot(errors, errors)
-        return weights, alpha, gap / abs(objective), room, prices
-
-    def _shape(self, costs: np.ndarray) -> tuple[int, int]:
-        return len(costs), len(self.penalty)
+        return _InteriorPoint(weights, alpha, gap / abs(objective), room, prices)
 
     def _descent(self, weights: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """Compute Xᵀ coef less the penalty's gradient, which is 0 at the optimum."""
@@ -157,7 +162,16 @@ class ShortRows:
 
     def _hessian(self, curvature: np.ndarray) -> np.ndarray:
         """Compute each problem's Xᵀ curvature X, plus the penalty's Hessian."""
+        # The tiny term keeps the matrix regular where no row has any curvature.
         return (self.columns * curvature[:, None]) @ self.X + np.diag(self.penalty + 1e-300)
+
+
+def _first_interior_point(loss: Margins, zeros: np.ndarray) -> _InteriorPoint:
+    """Start at weights of 0, with α midway between its bounds."""
+    lower, upper = (np.broadcast_to(end, loss.targets.shape) for end in loss.bounds)
+    room = np.stack([(upper - lower) / 2] * 2, 1)
+    prices = loss.unit + (-_SIDES * loss.targets[:, None]).clip(min=0)
+    return _InteriorPoint(zeros, (lower + upper) / 2, np.ones(len(zeros)), room, prices)
 
 
 def _solved(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

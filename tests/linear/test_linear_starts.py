@@ -9,7 +9,7 @@ from sklearn.datasets import load_wine
 from sklearn.preprocessing import scale
 
 from jaxsvm import LinearSVC, LinearSVR
-from jaxsvm.linear import newton, short, solver
+from jaxsvm.linear import newton, solver, starts
 
 from reference import blobs
 
@@ -30,8 +30,13 @@ def test_they_need_no_step_of_the_general_method_and_agree_with_it(model, monkey
         patch.delattr(newton.LinearProblem, "_newton_step")
         found = clone(model).fit(*data)
     assert found.converged_
-    monkeypatch.setattr(short, "_MOST_WORK", 0)
+    monkeypatch.setattr(starts, "_MOST_WORK", 0)
     assert_allclose(found.coef_, clone(model).set_params(tol=1e-11).fit(*data).coef_, atol=1e-3)
+
+
+def test_the_progress_bar_counts_their_steps(capsys):
+    model = LinearSVC(loss="hinge", verbose=1).fit(*blobs())
+    assert model.n_iter_ > 1 and f"{model.n_iter_}/{model.n_iter_}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("batch", [1, 500, solver.BATCH])
@@ -56,5 +61,5 @@ def test_both_sides_of_their_limits_give_libsvms_objective(shape):
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
 def test_the_general_method_solves_what_they_leave(loss, monkeypatch):
     expected = LinearSVC(loss=loss, tol=1e-10).fit(WINE, CULTIVAR).coef_
-    monkeypatch.setattr(short, "_STEPS", 2)
+    monkeypatch.setattr(starts, "_STEPS", 2)
     assert_allclose(LinearSVC(loss=loss, tol=1e-10).fit(WINE, CULTIVAR).coef_, expected, atol=1e-4)
