@@ -31,7 +31,9 @@ _MOST_INTERIOR = 2**12  # On more rows, interior steps cost more than those of `
 _STEPS = 40  # Problems that need more steps are badly conditioned, and are left to `newton.py`.
 _HALVINGS = 30  # The lengths at which a Newton step is tried.
 _INSIDE = 0.995  # The share of the way to the nearest bound that an interior step may go.
-_GOAL = 0.01  # The share of `tol` that the estimated gap has to reach.
+# The estimated gap has to reach this share of `tol`, or else this floor. A derivative needs to know
+# which rows are on the margin, and that is clear only so near the optimum.
+_GOAL, _FLOOR = 1e-4, 1e-12
 _SIDES = np.array([[1.0], [-1.0]])  # How α moves its distances from its lower and upper bound.
 
 
@@ -92,12 +94,13 @@ class ShortRows:
             step, point = self._interior_step, _first_interior_point(loss, zeros)
         else:
             return found
+        goal = max(_GOAL * tol, _FLOOR)
         with suppress(np.linalg.LinAlgError):
             for steps in range(1, min(max_steps, _STEPS) + 1):
                 point = step(loss, costs, point)
-                if (going := point.gap > _GOAL * tol).all():
+                if (going := point.gap > goal).all():
                     continue
-                for k in np.flatnonzero(point.gap <= _GOAL * tol):
+                for k in np.flatnonzero(point.gap <= goal):
                     found[numbers[k]] = Start(point.weights[k], point.alpha[k], steps)
                 if not going.any():
                     break

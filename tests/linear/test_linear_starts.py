@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn import svm
 from sklearn.base import clone
-from sklearn.datasets import load_wine
+from sklearn.datasets import load_diabetes, load_wine
 from sklearn.preprocessing import scale
 
 from jaxsvm import LinearSVC, LinearSVR
@@ -32,6 +32,14 @@ def test_they_need_no_step_of_the_general_method_and_agree_with_it(model, monkey
     assert found.converged_
     monkeypatch.setattr(starts, "_MOST_WORK", 0)
     assert_allclose(found.coef_, clone(model).set_params(tol=1e-11).fit(*data).coef_, atol=1e-3)
+
+
+def test_an_interior_point_ends_near_enough_to_tell_the_rows_on_the_margin():
+    rows, targets = load_diabetes(return_X_y=True)
+    low, high = (LinearSVR(C=300 * np.exp(h), tol=1e-13).fit(rows, targets) for h in (-1e-4, 1e-4))
+    expected = (abs(high.coef_).sum() - abs(low.coef_).sum()) / 2e-4
+    (fit,) = LinearSVR(C=300)._fit(rows, targets, None)
+    assert fit.slopes(np.sign(fit.coef), np.zeros(1))[0].sum() == pytest.approx(expected, rel=0.01)
 
 
 def test_the_progress_bar_counts_their_steps(capsys):
