@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import joblib
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from scipy import sparse
 from sklearn import decomposition, svm
@@ -48,7 +49,7 @@ class Case(NamedTuple):
 CASES = [
     *(Case(name, "2 classes") for name in ("SVC", "NuSVC")),
     *(Case(name, "7 classes") for name in ("SVC", "NuSVC")),
-    *(Case("SVC", data) for data in ("200 classes", "300 features", "sparse")),
+    *(Case("SVC", data) for data in ("200 classes", "300 features", "sparse", "one-hot table")),
     *(Case("SVC", "2 classes", dict(kernel=name)) for name in ("linear", "poly")),
     Case("SVC", "7 classes", dict(kernel="linear"), 5000),
     Case("SVC", "7 classes", dict(kernel="precomputed"), 5000),
@@ -75,7 +76,7 @@ CASES = [
 
 
 def generated(kind: str, n: int) -> tuple[Any, np.ndarray]:
-    """Make 2n rows: noisy clusters, a smooth target with noise, or documents of Zipf's words."""
+    """Make 2n rows: noisy clusters, a noisy smooth target, categories, or Zipf's words."""
     random = np.random.default_rng(0)
     k = int(kind.split()[0]) if "classes" in kind else 2
     y = random.permutation(np.arange(n) % min(k, n // 2))
@@ -84,6 +85,9 @@ def generated(kind: str, n: int) -> tuple[Any, np.ndarray]:
         words = (random.zipf(1.2, (2 * n, 60)) * (1 + y[:, None] * (np.arange(60) < 6))) % 20_000
         places = np.arange(2 * n).repeat(60), words.ravel()
         return normalize(sparse.csr_matrix((np.ones(words.size), places), (2 * n, 20_000))), y
+    if kind == "one-hot table":
+        levels = random.geometric(0.3 + 0.1 * y[:, None], (2 * n, 20)).clip(max=10)
+        return pd.get_dummies(pd.DataFrame(levels).astype(str)), y
     width = 300 if kind == "300 features" else 14
     X = random.normal(size=(2 * n, width))
     if kind == "targets":

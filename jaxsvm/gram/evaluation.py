@@ -26,7 +26,7 @@ from jaxsvm.kernels.precomputed import Precomputed, holds_precomputed
 from jaxsvm.kernels.rows import Rows, count, fresh_views, take
 from jaxsvm.kernels.sparse import SparseRows
 from jaxsvm.kernels.wrappers import Densified, suited
-from jaxsvm.runtime.arrays import Values, aligned_empty, power_of_two
+from jaxsvm.runtime.arrays import Values, aligned_empty, pieces, power_of_two
 from jaxsvm.runtime.workers import OutOfTime, in_shares, stop_if_abandoned
 
 _TILE = 256  # The most rows in a tile.
@@ -160,7 +160,7 @@ class HostRows:
         """Return k(row, row) for each row."""
         found = np.empty(len(self), self.dtype)
         evaluate = programs.diagonal if self.buckets[0].tile else type(self.kernel).diagonal
-        for places, tile in self.tiles(_NUMPY_ENTRIES):
+        for places, tile in self.tiles(pieces(_NUMPY_ENTRIES, self.width)):
             found[places] = np.asarray(evaluate(self.kernel, tile))[: length(places)]
         return found
 

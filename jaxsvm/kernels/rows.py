@@ -104,9 +104,12 @@ def take(rows: Rows, index: Values) -> Rows:
     """Take the rows at `index`. An index past the end, which marks padding, gives the last row."""
 
     def of_leaf(leaf: Values) -> Values:
-        if not isinstance(leaf, np.ndarray | jax.Array):
-            return leaf[np.minimum(index, leaf.shape[0] - 1)]
-        return namespace(leaf, index).take(leaf, index, axis=0, mode="clip")
+        if isinstance(leaf, np.ndarray | jax.Array):
+            xp = namespace(leaf, index)
+            # NumPy's `take` copies the whole of an array that is stored by columns, as tables are.
+            if xp is not np or np.asarray(leaf).flags.c_contiguous:
+                return xp.take(leaf, index, axis=0, mode="clip")
+        return leaf[np.clip(index, 0, leaf.shape[0] - 1)]
 
     return jax.tree.map(of_leaf, rows)
 
