@@ -155,12 +155,16 @@ class HostDriver:
             state = state._replace(stalled=begun.steps)
 
         def is_due(state: State) -> bool:
-            return isinstance(gram, HostGram) and direct.is_due(problem, state, self.cache_size)
+            possible = isinstance(gram, HostGram) and state.steps < budget.max_steps
+            return bool(possible) and direct.is_due(problem, state, self.cache_size)
 
         state = self._run(problem, gram, state, first, until=is_due)
-        if state.status == Status.OUT_OF_STEPS and state.steps < budget.max_steps and is_due(state):
-            rows = self._rows(problem, np.float64)
-            state = direct.solve(problem, rows, state, budget.tol, self.deadline)
+        if state.status == RUNNING:
+            # Ending without more steps brings the shrunk rows' Kβ up to date.
+            state = self._run(problem, gram, state, budget.limited(0))
+            if state.status == Status.OUT_OF_STEPS:
+                rows = self._rows(problem, np.float64)
+                state = direct.solve(problem, rows, state, budget.tol, self.deadline)
         if narrow and failed(state.status):
             gram = self._gram(problem, np.float64)
             state = self._run(problem, gram, start(problem, gram, init), budget)
@@ -205,9 +209,10 @@ class HostDriver:
         budget: Budget,
         until: Callable[[State], bool] = lambda state: False,
     ) -> State:
-        while state.status == RUNNING:
-            if time.monotonic() > self.deadline or until(state):
-                budget = budget._replace(max_steps=0 * budget.max_steps)
+        """Iterate to the end, or return a running state as soon as `until` holds for it."""
+        while state.status == RUNNING and not until(state):
+            if time.monotonic() > self.deadline:
+                budget = budget.limited(0)
             # Working sets that lack many of the free variables undo each other's progress.
             if isinstance(gram, HostGram) and problem.free(state.coef).sum() > 1.25 * BLOCK:
                 gram.size = 2 * BLOCK

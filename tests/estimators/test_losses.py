@@ -94,6 +94,15 @@ def test_a_long_fit_at_a_large_c_ends_by_the_direct_method(model, monkeypatch):
         model.set_params(max_iter=2 * model.steps_).fit(rows, targets, sample_weight=weights)
 
 
+def test_the_direct_method_starts_though_its_estimate_wavers(monkeypatch):
+    rows, labels = blobs(2600)
+    answers = iter([False, True])
+    monkeypatch.setattr(direct, "is_due", lambda *_: next(answers, False))
+    model = SVC(loss="squared", C=30, gamma=1.0).fit(rows, labels)
+    errors = np.where(labels == model.classes_[1], 1, -1) - model.decision_function(rows)
+    assert_allclose(model.dual_coef_[0] / 60, errors[model.support_], atol=1e-7)
+
+
 @pytest.mark.slow
 def test_smo_goes_on_if_the_direct_method_gives_up(monkeypatch):
     rows, labels = blobs(2600)
