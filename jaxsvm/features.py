@@ -18,7 +18,7 @@ from jaxsvm.kernels.base import Scaled, has_encode
 from jaxsvm.kernels.product import whole_gram
 from jaxsvm.kernels.rows import Rows, bulk_origin, even_sample
 from jaxsvm.kernels.vectors import dots, vectors
-from jaxsvm.machines.fitting import Inputs
+from jaxsvm.machines.inputs import Inputs
 from jaxsvm.runtime.arrays import Values, matmul, namespace, pieces
 from jaxsvm.runtime.settings import standard_numerics
 

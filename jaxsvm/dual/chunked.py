@@ -96,7 +96,7 @@ class _InChunks(smo.Operations):
         return self._over_chunks(with_chunk, gradient)
 
     def _over_chunks(self, body: Callable[[Array, T], T], state: T) -> T:
-        return _for_each(lax.while_loop, self.first_index, self.end, self.chunk, body, state)
+        return smo.over_range(lax.while_loop, self.first_index, self.end, self.chunk, body, state)
 
     def _read(self, place: Array, size: int, vector: Array | _Row) -> Array:
         if not isinstance(vector, _Row):
@@ -105,20 +105,6 @@ class _InChunks(smo.Operations):
             return self._read(vector.start + self.column[place], size, self.table)
         places = vector.start + self._read(place, size, self.column)
         return self.table.at[places].get(mode="promise_in_bounds")
-
-
-def _for_each(
-    loop: Callable,
-    first: Values,
-    end: Values,
-    stride: Values,
-    body: Callable[[Array, T], T],
-    state: T,
-) -> T:
-    """Replace the state by body(k, state) for each k in range(first, end, stride)."""
-    return loop(
-        lambda own: own[0] < end, lambda own: (own[0] + stride, body(*own)), (first, state)
-    )[1]
 
 
 def optimise(
@@ -187,9 +173,9 @@ def _program(
             own = replace(ops, end=first + length * (iterate.coef[i] != 0))
             return own.after_moves(k_beta, gram, [smo.Move(i, None, -iterate.coef[i])])
 
-        k_beta = _for_each(lax.while_loop, first, first + length, 1, add_row, k_beta)
+        k_beta = smo.over_range(lax.while_loop, first, first + length, 1, add_row, k_beta)
         return iterate, k_beta, steps.at[k].set(taken)
 
     state = start, jnp.zeros_like(start.coef), max_steps
-    last, k_beta, steps = _for_each(native_loop, np.uint32(0), end, length, of_problem, state)
+    last, k_beta, steps = smo.over_range(native_loop, np.uint32(0), end, length, of_problem, state)
     return Result(last.coef, k_beta, steps)

@@ -128,9 +128,7 @@ class Operations:
 
         This is a loop even if n is 2. XLA would fuse two steps in a row, at several times the cost.
         """
-        return self.while_loop(
-            lambda own: own[0] < n, lambda own: (own[0] + 1, step(*own)), (0, state)
-        )[1]
+        return over_range(self.while_loop, 0, n, 1, step, state)
 
     def repeat(self, going: Callable[[T], Values], sweep: Callable[[T], T], state: T) -> T:
         """Run the outermost loop. A subclass may run extra sweeps, which change nothing."""
@@ -161,6 +159,20 @@ class NumPyOperations(Operations):
 
     def cond(self, holds: Values, if_so: Callable[[], T], if_not: Callable[[], T]) -> T:
         return if_so() if holds else if_not()
+
+
+def over_range(
+    loop: Callable,
+    first: Values,
+    end: Values,
+    stride: Values,
+    body: Callable[[Values, T], T],
+    state: T,
+) -> T:
+    """Replace the state by body(k, state) for each k in range(first, end, stride)."""
+    return loop(
+        lambda own: own[0] < end, lambda own: (own[0] + stride, body(*own)), (first, state)
+    )[1]
 
 
 def sort_keys(values: Values, index: Values, size: int) -> Values:

@@ -22,7 +22,7 @@ from jaxsvm.kernels.precomputed import holds_precomputed, some_rows
 from jaxsvm.kernels.rows import cast, even_sample
 from jaxsvm.kernels.wrappers import is_users
 from jaxsvm.machines import checks
-from jaxsvm.machines.fitting import origin_of
+from jaxsvm.machines.centring import origin_of
 from jaxsvm.machines.machine import Machine
 
 _NAMES = "linear", "poly", "rbf", "sigmoid", "precomputed"

@@ -16,11 +16,12 @@ from jaxsvm.dual.problem import Budget, Status, failed
 from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.product import product
 from jaxsvm.kernels.rows import Rounded, Rows, count
+from jaxsvm.machines.centring import centred
 from jaxsvm.machines.checks import weights_under
 from jaxsvm.machines.ensembles import Multiclass
-from jaxsvm.machines.fitting import centred, costs_of
 from jaxsvm.machines.machine import per_machine
 from jaxsvm.machines.padding import Resizing
+from jaxsvm.machines.terms import costs_of
 from jaxsvm.runtime.arrays import Values
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree

@@ -18,8 +18,10 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows, as_array, count, fresh_views, on_host
 from jaxsvm.machines.checks import check_range
 from jaxsvm.machines.descriptions import described
-from jaxsvm.machines.fitting import CACHE_SIZE, Init, Inputs, costs_of, fit_checked, tol_for_targets
+from jaxsvm.machines.fitting import CACHE_SIZE, fit_checked
+from jaxsvm.machines.inputs import Init, Inputs
 from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.machines.terms import costs_of, tol_for_targets
 from jaxsvm.mesh.layouts import fetched, with_inner_type
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree

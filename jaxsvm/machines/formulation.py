@@ -16,7 +16,7 @@ from jaxsvm.machines.dual import (
     held_out_bounds,
     known_or_traced,
 )
-from jaxsvm.machines.fitting import Inputs
+from jaxsvm.machines.inputs import Inputs
 from jaxsvm.runtime.arrays import namespace
 from jaxsvm.runtime.pytrees import pytree
 

@@ -18,10 +18,12 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rounded, Rows, as_array, cast
 from jaxsvm.kernels.wrappers import Prepared, prepared_rows
 from jaxsvm.machines import checks
+from jaxsvm.machines.centring import centred
 from jaxsvm.machines.crammer_singer import fit_crammer_singer
 from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.ensembles import Multiclass
-from jaxsvm.machines.fitting import CACHE_SIZE, Inputs, centred, solved
+from jaxsvm.machines.fitting import CACHE_SIZE, solved
+from jaxsvm.machines.inputs import Inputs
 from jaxsvm.machines.padding import Resizing, can_pad, padded_length
 from jaxsvm.machines.pairs import OneAgainstOne
 from jaxsvm.machines.svc import Classifier, svc_problem

@@ -16,9 +16,10 @@ from jaxsvm.kernels.rows import Rounded, Rows, take
 from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.descriptions import described
 from jaxsvm.machines.dual import DualMachine
-from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit
+from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import per_machine, prepare_new, with_new_rows
 from jaxsvm.machines.stack import Stack
+from jaxsvm.machines.terms import costs_of
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
 

@@ -15,8 +15,9 @@ from jaxsvm.kernels import Kernel
 from jaxsvm.kernels.rows import Rows
 from jaxsvm.machines.calling import takes_one_row
 from jaxsvm.machines.descriptions import described
-from jaxsvm.machines.fitting import CACHE_SIZE, costs_of, fit, squared_costs, tol_for_targets
+from jaxsvm.machines.fitting import CACHE_SIZE, fit
 from jaxsvm.machines.machine import Machine, per_machine
+from jaxsvm.machines.terms import costs_of, squared_costs, tol_for_targets
 from jaxsvm.runtime.arrays import Values, namespace
 from jaxsvm.runtime.pytrees import pytree
 

@@ -18,7 +18,7 @@ from jaxsvm.kernels.product import batch_max
 from jaxsvm.kernels.rows import as_array
 from jaxsvm.machines import checks
 from jaxsvm.machines.calling import Result, shapes_of, takes_one_row
-from jaxsvm.machines.fitting import Inputs
+from jaxsvm.machines.inputs import Inputs
 from jaxsvm.runtime.arrays import matmul, pieces
 from jaxsvm.runtime.compiling import bounded_jit
 from jaxsvm.runtime.pytrees import pytree

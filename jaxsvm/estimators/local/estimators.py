@@ -20,7 +20,7 @@ from jaxsvm.kernels.columns import are_dicts
 from jaxsvm.kernels.matrix import Matrix
 from jaxsvm.kernels.rows import even_sample
 from jaxsvm.machines import svc, svr
-from jaxsvm.machines.fitting import origin_of
+from jaxsvm.machines.centring import origin_of
 from jaxsvm.machines.local import LocalModel, Settings
 from jaxsvm.tuning.examples import classes_first, gram_matrix, ranks_within
 
