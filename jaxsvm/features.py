@@ -146,7 +146,7 @@ class Nystroem(NamedTuple):
 
     kernel: Kernel
     landmarks: Rows
-    basis: Array
+    basis: Values
 
     @classmethod
     def principal(cls, kernel: Kernel, landmarks: Rows, least: float = 0) -> Self:

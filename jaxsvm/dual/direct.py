@@ -91,7 +91,7 @@ def _residuals(problem: Problem, state: State) -> np.ndarray:
 
 def _support(problem: Problem, residuals: np.ndarray) -> np.ndarray:
     """Mark the variables that these residuals move away from 0."""
-    return np.not_equal(np.where(residuals >= 0, problem.upper, problem.lower), 0)
+    return np.where(residuals >= 0, problem.upper != 0, problem.lower != 0)
 
 
 def _solved(factor: np.ndarray, targets: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -39,7 +39,7 @@ class Nonzeros(SparseRows):
         rows, columns = np.divmod(flat := np.flatnonzero(matrix != 0), width)
         lengths = np.bincount(rows, minlength=room).astype(np.int32)
         places = rows, np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
-        shape = room, power_of_two(max(lengths.max(), _FUSED))
+        shape = room, power_of_two(int(lengths.max(initial=_FUSED)))
         if 2 * shape[1] > width:
             return None
         indices, values = aligned_empty(shape, np.uint32), aligned_empty(shape, matrix.dtype)

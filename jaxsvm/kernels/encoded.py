@@ -115,7 +115,7 @@ def each_row(X: Any, check: Callable[[Any], Any], noun: str) -> np.ndarray:
     return found
 
 
-def compressed(rows: Sequence[np.ndarray]) -> sparse.csr_array:
+def compressed(rows: Sequence[np.ndarray] | np.ndarray) -> sparse.csr_array:
     """Make vectors of any lengths the rows of a CSR array, whose columns are their positions."""
     lengths = np.array([len(row) for row in rows])
     starts = np.r_[0, lengths.cumsum()]

@@ -99,7 +99,7 @@ class Model(Record):
             origin=None if X is None else machine.origin,
             dense=is_dense,
             balanced=bool(machine._balanced),
-            absent=None if np.all(present) else np.logical_not(present),
+            absent=None if np.all(present) else ~np.asarray(present, bool),
             similarity=float(machine.common_similarity) if isinstance(machine, Ball) else None,
             primal=primal,
         )

@@ -50,7 +50,7 @@ def own_settings() -> Iterator[None]:
     refuse_if_forked()
     guards = ((guard, "allow") for guard in _GUARDS if guard.value)
     with _changed(*_STANDARD, *_OWN, *guards, (jax.default_device, float64_device())) as stack:
-        if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        if not jax.config.jax_enable_x64:  # type: ignore[attr-defined, unused-ignore]
             stack.enter_context(enable_x64(True))
         # `set_mesh` cannot be called while JAX traces, so it is called only where there is need.
         if not jax.sharding.get_abstract_mesh().empty:

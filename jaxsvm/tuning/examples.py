@@ -122,7 +122,9 @@ class Examples(NamedTuple):
 
     def can_be_left_out(self, batch: np.ndarray) -> bool:
         """Tell whether leaving out any one group leaves a good part of the batch."""
-        return self.groups is None or 4 * np.bincount(self.groups[batch]).max() < 3 * len(batch)
+        if self.groups is None:
+            return True
+        return bool(4 * np.bincount(self.groups[batch]).max() < 3 * len(batch))
 
 
 def is_clear(gains: np.ndarray) -> bool:
