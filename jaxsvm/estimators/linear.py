@@ -240,7 +240,7 @@ class LinearSVC(ScoreClassifier, _LinearEstimator):
         $self
         """
         check_is_fitted(self)
-        self.coef_ = dense(self.coef_)
+        self.coef_ = np.asfortranarray(dense(self.coef_))
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> list[LinearFit]:
@@ -267,21 +267,25 @@ class LinearSVC(ScoreClassifier, _LinearEstimator):
                     return 2.0 * own - 1, np.where(own, costs, C * weights)
 
                 fits = solver.classifiers(loss, against_rest, len(present))
-        self._arrange(np.vstack([np.c_[fit.coef, fit.intercept] for fit in fits]), present)
+        coef = np.hstack([fit.coef.T for fit in fits]).T
+        self._arrange(coef, np.concatenate([fit.intercept for fit in fits]), present)
         self._locate(X, 1.0)
         self._conclude(fits)
         return fits
 
-    def _arrange(self, outputs: np.ndarray, present: np.ndarray) -> None:
-        """Set `coef_` and `intercept_` from rows of [w, b] for the classes that have weight."""
-        if len(self.classes_) == 2:
-            table = outputs if len(outputs) == 1 else np.diff(outputs, axis=0)
-        else:
-            table = np.zeros((len(self.classes_), outputs.shape[1]))
-            table[present] = np.r_[-outputs, outputs] if len(outputs) == 1 else outputs
-            seen = np.isin(np.arange(len(table)), present)
-            table = np.column_stack(labels.with_absent(table[:, :-1], table[:, -1], seen))
-        self.coef_, self.intercept_ = table[:, :-1].copy(), table[:, -1].copy()
+    def _arrange(self, coef: np.ndarray, intercept: np.ndarray, present: np.ndarray) -> None:
+        """Set `coef_` and `intercept_` from the w and b of the classes that have weight."""
+        k = len(self.classes_)
+        if k == 2 and len(coef) == 2:
+            coef, intercept = np.diff(coef, axis=0), np.diff(intercept)
+        elif len(present) < k:
+            if len(coef) == 1:
+                coef, intercept = np.r_[-coef, coef], np.r_[-intercept, intercept]
+            seen = np.isin(np.arange(k), present)
+            ranks = seen.cumsum() - 1
+            coef, intercept = labels.with_absent(coef[ranks], intercept[ranks], seen)
+        # In any other order, SciPy would copy all weights for each product with sparse rows.
+        self.coef_, self.intercept_ = np.asfortranarray(coef), intercept
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
