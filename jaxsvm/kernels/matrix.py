@@ -11,6 +11,7 @@ Matrix: TypeAlias = np.ndarray | sparse.csr_array
 _DENSE = 0.25  # The share of nonzero entries from which dense products are quicker.
 _SPARSE_PRODUCT = 400  # SciPy multiplies two entries in the time that BLAS takes for so many.
 _FEW_ENTRIES = 2**13  # A product with fewer entries does not repay splitting its columns.
+_SORTING = 16  # Sorting an entry takes about as long as passing over this many columns.
 _SLAB = 2**18  # The entries in a slab of rows.
 
 
@@ -50,7 +51,12 @@ def slabs(X: Matrix) -> list[slice]:
 
 def without_empty_columns(X: sparse.csr_array) -> tuple[sparse.csr_array, np.ndarray]:
     """Return the matrix on the columns that hold entries, and the indices of those columns."""
-    columns, places = np.unique(X.indices, return_inverse=True)
+    if X.shape[1] > _SORTING * X.nnz:
+        columns, places = np.unique(X.indices, return_inverse=True)
+    else:
+        used = np.zeros(X.shape[1], bool)
+        used[X.indices] = True
+        columns, places = np.flatnonzero(used), (used.cumsum(dtype=X.indices.dtype) - 1)[X.indices]
     return sparse.csr_array((X.data, places, X.indptr), (X.shape[0], len(columns))), columns
 
 
@@ -59,7 +65,7 @@ def narrowed(A: sparse.csr_array, B: sparse.csr_array) -> tuple[sparse.csr_array
 
     SciPy's products allocate memory for every column, and hashed features have billions.
     """
-    if A.shape[1] <= 16 * (A.nnz + B.nnz):
+    if A.shape[1] <= _SORTING * (A.nnz + B.nnz):
         return A, B
     A, columns = without_empty_columns(A)
     places = np.searchsorted(columns, B.indices)

@@ -21,10 +21,11 @@ from scipy import sparse
 from jaxsvm.linear.newton import Iterate, LinearProblem
 from jaxsvm.linear.sweeps import Chunks, Sweeps, Terms
 from jaxsvm.linear.system import Hessian, column_squares, factors_at_once
-from jaxsvm.linear.terms import LOSSES, Margins
+from jaxsvm.linear.terms import LOSSES, Loss, Margins
 from jaxsvm.runtime.arrays import pieces
 
-_FEW_ENTRIES = 2**13  # A matrix with no more entries does not repay compiling.
+# The most entries that do not repay compiling, without and with a kink in the objective.
+_FEW_SMOOTH, _FEW_KINKED = 2**13, 2**10
 _TALL = 4  # With this many rows for each column, Newton's method is quicker.
 _SWEEPS = 8  # The sweeps between two checks of the gap, until a third of all so far is more.
 _FIRST_L1_SWEEPS = 3  # With ‖w‖₁ the first check comes sooner, to drop the weights that stay 0.
@@ -33,6 +34,7 @@ _CALL_ENTRIES = 2**19  # The entries that repay a compiled call.
 _MOST_ENTRIES = 2**26  # The entries that are read between two checks, unless one sweep has more.
 # About the passes over X in which Newton's method halves the gap, without and with any kink.
 _SMOOTH_PASSES, _KINKED_PASSES = 50, 1000
+_CHEAP_PASSES = 100  # The same with a kink, on a matrix on which its steps are cheap.
 _INTERCEPT = 0.25  # The square of the intercept's feature, over the rows' mean squared length.
 _STEP_CURVATURE = 0.6  # A step descends if it assumes over half of the highest possible curvature.
 _SHRINKING = 0.1  # A variable at a bound is still visited if so small a change would free it.
@@ -95,6 +97,7 @@ class CoordinateDescent:
 
     def __init__(self, matrix: sparse.csr_array, features: int, l1: bool) -> None:
         self._matrix, self._features, self._l1 = matrix, features, l1
+        self._newton_is_cheap = matrix.nnz <= _FEW_SMOOTH or factors_at_once(matrix)
         self._units = np.ones(matrix.shape[1])
         if l1:
             variables = self._columns = matrix.T.tocsr()
@@ -110,13 +113,18 @@ class CoordinateDescent:
     @classmethod
     def if_quicker(cls, matrix: sparse.csr_array, features: int, l1: bool) -> Self | None:
         """Set up the method, unless the rows are so few or so narrow that Newton's is quicker."""
-        wide = _TALL * matrix.shape[1] > matrix.shape[0] and not factors_at_once(matrix)
-        return cls(matrix, features, l1) if wide and matrix.nnz > _FEW_ENTRIES else None
+        wide = _TALL * matrix.shape[1] > matrix.shape[0]
+        return cls(matrix, features, l1) if wide and matrix.nnz > _FEW_KINKED else None
 
-    def suits(self, problem: LinearProblem) -> bool:
-        """Tell whether the method converges. Single weights can move only under a smooth loss."""
-        loss = problem.loss
-        return isinstance(loss, Margins) and (not self._l1 or loss.loss == LOSSES["squared_hinge"])
+    def suits(self, loss: Loss) -> bool:
+        """Tell whether the method converges under this loss, and sooner than Newton's.
+
+        Single weights can move only under a smooth loss. Newton's method needs just a few steps if
+        the whole objective is smooth, so it keeps those problems while its steps are cheap.
+        """
+        if self._l1:
+            return loss == LOSSES["squared_hinge"]
+        return not (loss.squared and self._newton_is_cheap)
 
     def iterates(self, problem: LinearProblem, tol: float) -> Iterator[Iterate]:
         """Yield this method's points for as long as the gap falls quickly, and then Newton's."""
@@ -127,9 +135,8 @@ class CoordinateDescent:
         assert isinstance(loss, Margins)
         smooth = loss.loss.squared and not self._l1
         first = _FIRST_L1_SWEEPS if self._l1 else _SWEEPS
-        schedule = _Schedule(
-            self._lengths, goal, first, _SMOOTH_PASSES if smooth else _KINKED_PASSES
-        )
+        kinked = _CHEAP_PASSES if self._newton_is_cheap else _KINKED_PASSES
+        schedule = _Schedule(self._lengths, goal, first, _SMOOTH_PASSES if smooth else kinked)
         for point in method(problem, loss, schedule):
             found = problem.with_gap(*point, goal)
             if math.isnan(found.gap):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form
+from jaxsvm.kernels.matrix import Matrix, dense, is_sparse, quickest_form, without_empty_columns
 from jaxsvm.kernels.rows import bulk_origin, even_sample
 from jaxsvm.linear.coordinates import CoordinateDescent
 from jaxsvm.linear.newton import Iterate, LinearProblem, outlier_scales
@@ -48,8 +48,13 @@ class LinearSolver:
     """The solver for problems that share their rows, such as each class against the rest."""
 
     def __init__(self, X: Matrix, weights: np.ndarray, settings: Settings) -> None:
-        """Centre dense rows, and append a column of ones for an intercept."""
-        X, (n, features), ones = quickest_form(X), X.shape, int(settings.intercept)
+        """Centre dense rows, drop empty sparse columns, and append ones for an intercept."""
+        X, self._width = quickest_form(X), X.shape[1]
+        # An empty column has a weight of 0, and hashed features leave nearly all columns empty.
+        self._columns: np.ndarray | slice = slice(None)
+        if is_sparse(X):
+            X, self._columns = without_empty_columns(X)
+        (n, features), ones = X.shape, int(settings.intercept)
         self._settings, self._features = settings, features
         if sparse.issparse(X):
             self._origin = np.zeros(features)
@@ -84,7 +89,7 @@ class LinearSolver:
 
         size = max(BATCH // self._matrix.shape[0], 1) if self._short else 1
         batches = np.array_split(np.arange(n), pieces(n, size))
-        if not self._descent:
+        if not (self._descent and self._descent.suits(loss)):
             return [fit for batch in batches for fit in of_batch(batch)]
         # Coordinate descent uses a single core, so its fits go side by side.
         with one_blas_thread():
@@ -101,7 +106,7 @@ class LinearSolver:
         if loss.regression and intercept:
             if np.ptp(targets) <= 2 * epsilon:
                 offset = (targets.min() + targets.max()) / 2
-                coef = np.zeros((1, self._features))
+                coef = np.zeros((1, self._width))
                 return LinearFit(coef, np.array([offset]), 0, 0, lambda *_: (0 * costs, 0))
             offset = _median(targets, costs)
         if loss.regression and (off := targets != offset).any():
@@ -169,12 +174,12 @@ class LinearSolver:
             loss_cap,
             row_gram,
         )
-        iterates = enumerate(problem.iterates(tol))
+        iterates, descent = enumerate(problem.iterates(tol)), self._descent
         if start:
             point = Iterate.unjudged(start.weights[:, None], start.alpha[:, None])
             iterates = enumerate(problem.iterates(tol, point), start.steps)
-        elif max_steps and self._descent and self._descent.suits(problem):
-            iterates = enumerate(self._descent.iterates(problem, tol), 1)
+        elif max_steps and descent and isinstance(term, Margins) and descent.suits(term.loss):
+            iterates = enumerate(descent.iterates(problem, tol), 1)
         shown = 0
         for steps, best in iterates:
             weights, gap = best.weights, best.gap
@@ -191,15 +196,18 @@ class LinearSolver:
             gap += max(problem.objective(weights) - best.objective, 0) / best.scale
 
         def slopes(grad_coef: np.ndarray, grad_intercept: np.ndarray) -> tuple[np.ndarray, float]:
-            gradient = np.c_[grad_coef - np.outer(grad_intercept, self._origin), grad_intercept].T
+            grad_coef = grad_coef[:, self._columns] - np.outer(grad_intercept, self._origin)
+            gradient = np.c_[grad_coef, grad_intercept].T
             return problem.vjp(best, gradient[: len(weights)], tol)
 
         return weights, gap, steps, slopes
 
     def _fit(self, weights: np.ndarray, offset: float, *rest: Any) -> LinearFit:
         """Move the weights of the centred problem back to the user's coordinates."""
-        coef, constant = weights[: self._features].T, weights[self._features :].sum(0)
-        return LinearFit(coef, offset + constant - coef @ self._origin, *rest)
+        own, constant = weights[: self._features].T, weights[self._features :].sum(0)
+        coef = np.zeros((len(own), self._width))
+        coef[:, self._columns] = own
+        return LinearFit(coef, offset + constant - own @ self._origin, *rest)
 
 
 def _best_constant(problem: LinearProblem) -> np.ndarray:

@@ -8,7 +8,7 @@ from sklearn import svm
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 
-from jaxsvm import LinearSVC, LinearSVR
+from jaxsvm import LinearSVC, LinearSVR, load, save
 from jaxsvm.linear import coordinates, newton, solver
 
 RANDOM = np.random.default_rng(0)
@@ -67,6 +67,70 @@ def test_newtons_method_goes_on_where_it_gives_up(kind, options, targets, monkey
     model = kind(tol=1e-9, **options).fit(X, targets)
     assert model.converged_
     assert_allclose(scores(model), expected, atol=1e-3 * expected.std())
+
+
+@pytest.mark.parametrize(("kind", "options", "targets"), MODELS)
+@pytest.mark.parametrize("n", [60, 90])
+def test_short_rows_take_sweeps_only_if_they_repay_compiling(
+    n, kind, options, targets, monkeypatch
+):
+    assert X[:60].nnz <= coordinates._FEW_KINKED < X[:90].nnz <= coordinates._FEW_SMOOTH
+    options = options | dict(fit_intercept=False, C=10)
+    ours = kind(tol=1e-9, **options)
+    if n == 90 and (options.get("penalty") == "l1" or not ours.loss.startswith("squared")):
+        monkeypatch.delattr(newton.LinearProblem, "_newton_step")
+    else:
+        monkeypatch.delattr(coordinates.CoordinateDescent, "iterates")
+    peer = getattr(svm, kind.__name__)(tol=1e-8, max_iter=10**6, random_state=0, **options)
+    found, expected = (scores(model.fit(X[:n], targets[:n]))[:n] for model in (ours, peer))
+    assert_allclose(found, expected, atol=1e-3 * expected.std())
+
+
+@pytest.mark.parametrize("stride", [2, 100], ids=["marked", "sorted"])
+@pytest.mark.parametrize(
+    ("kind", "options", "targets"),
+    [*MODELS, (LinearSVC, dict(multi_class="crammer_singer"), SCORES.argmax(1))],
+)
+def test_empty_columns_change_no_digit_of_the_other_weights(kind, options, targets, stride):
+    rows, targets = X[:90], targets[:90]
+    spread = sparse.csr_array((rows.data, stride * rows.indices, rows.indptr), (90, 3000 * stride))
+    used = np.unique(rows.indices)
+    expected, found = (kind(**options).fit(form, targets) for form in (rows[:, used], spread))
+    assert found.coef_.shape[-1] == 3000 * stride
+    assert_array_equal(found.coef_[..., stride * used], expected.coef_)
+    assert np.count_nonzero(found.coef_) == np.count_nonzero(expected.coef_)
+    assert_array_equal(found.intercept_, expected.intercept_)
+
+
+def test_the_solver_never_sees_an_empty_column(monkeypatch):
+    widths, iterates = [], newton.LinearProblem.iterates
+
+    def recorded(problem, *arguments):
+        widths.append(problem.features)
+        return iterates(problem, *arguments)
+
+    monkeypatch.setattr(newton.LinearProblem, "iterates", recorded)
+    LinearSVC().fit(X[:60], y[:60])
+    assert widths == [len(np.unique(X[:60].indices))]
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize(("kind", "options", "targets"), MODELS)
+def test_rows_without_any_entry_give_a_constant(kind, options, targets, intercept):
+    model = kind(fit_intercept=intercept, **options).fit(sparse.csr_array((90, 7)), targets[:90])
+    assert model.converged_
+    assert_array_equal(model.coef_.ravel(), np.zeros(7))
+    usual = np.median(targets[:90]) * intercept
+    assert_allclose(model.predict(np.ones((2, 7))), usual, rtol=0.05)
+
+
+def test_the_weights_lie_in_the_order_in_which_sparse_rows_read_them(tmp_path):
+    for weights in None, 1.0 * (np.arange(60) % 4 > 0):
+        model = LinearSVC().fit(X[:60], np.arange(60) % 4, weights)
+        save(model, tmp_path / "model")
+        assert model.coef_.T.flags.c_contiguous
+        assert load(tmp_path / "model").coef_.T.flags.c_contiguous
+        assert model.sparsify().densify().coef_.T.flags.c_contiguous
 
 
 def test_classes_side_by_side_equal_those_fitted_alone_from_any_form():

@@ -160,6 +160,12 @@ def test_the_gradient_on_other_forms_of_rows(estimator, rows, monkeypatch):
     assert len(search_of(estimator, refit=False).fit(rows, y).best_params_) > 1
 
 
+def test_a_linear_machines_gradient_passes_over_empty_columns(monkeypatch):
+    monkeypatch.setattr(Strategy, "run", check_gradient)
+    rows = sparse.csr_array((HASHED.data, HASHED.indices // 10**7, HASHED.indptr), (60, 30))
+    assert list(search_of(LinearSVC(tol=1e-11), refit=False).fit(rows, THREE).best_params_) == ["C"]
+
+
 def test_a_stored_kernel_gives_the_search_of_one_that_each_fold_computes():
     def accuracy(estimator, rows, labels):
         assert estimator.support_vectors_.shape[1] == rows.shape[1] == 3
