@@ -19,12 +19,7 @@ from jaxsvm.dual.layout import ONE_DEVICE, Layout
 from jaxsvm.dual.problem import Budget, Problem, Solution, Status, default_max_steps, failed
 from jaxsvm.dual.traced import has_stalled, solve
 from jaxsvm.kernels import Kernel
-from jaxsvm.kernels.rows import (
-    Rounded,
-    Rows,
-    as_array,
-    take,
-)
+from jaxsvm.kernels.rows import Rounded, Rows, as_array, take
 from jaxsvm.machines import checks
 from jaxsvm.machines.centring import centred, traced_sample
 from jaxsvm.machines.inputs import Init, Inputs

@@ -86,6 +86,23 @@ def test_short_rows_take_sweeps_only_if_they_repay_compiling(
     assert_allclose(found, expected, atol=1e-3 * expected.std())
 
 
+@pytest.mark.parametrize(("n", "hands_over"), [(90, True), (900, False)])
+def test_only_short_rows_have_the_earlier_hand_over_to_newton(n, hands_over, monkeypatch):
+    model = LinearSVC(loss="hinge", tol=1e-9)
+    expected = scores(model.fit(X[:n], y[:n]))
+    steps, newton_step = [], newton.LinearProblem._newton_step
+
+    def counted(*arguments):
+        steps.append(1)
+        return newton_step(*arguments)
+
+    monkeypatch.setattr(coordinates, "_CHEAP_PASSES", -1)
+    monkeypatch.setattr(newton.LinearProblem, "_newton_step", counted)
+    assert model.fit(X[:n], y[:n]).converged_
+    assert bool(steps) == hands_over
+    assert_allclose(scores(model), expected, atol=1e-3 * expected.std())
+
+
 @pytest.mark.parametrize("stride", [2, 100], ids=["marked", "sorted"])
 @pytest.mark.parametrize(
     ("kind", "options", "targets"),
